@@ -1,0 +1,1 @@
+//! CANN's C ABI implemented on the CPU.

@@ -1,0 +1,1 @@
+//! CANN's C ABI as a table of function pointers.

@@ -1,0 +1,3 @@
+//! The `ascend-llm` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! An inference engine for Qwen3-MoE on Huawei Ascend NPUs.
