@@ -1,1 +1,4 @@
 //! CANN's C ABI implemented on the CPU.
+
+#[doc(hidden)]
+pub mod kernels;
