@@ -1,1 +1,26 @@
-//! CANN's C ABI as a table of function pointers.
+//! Huawei CANN's C ABI as a table of function pointers.
+//!
+//! Nothing links against CANN. An [`Api`] is filled at run time, from an installed release by [`Cann::load`] or by
+//! another provider such as the `acl-cpu` crate. A function that the provider lacks is `None`.
+//!
+//! ```
+//! match acl_sys::Cann::load(None) {
+//!     Ok(cann) => println!("attention V4: {}", cann.api().offers(acl_sys::Operator::FusedInferAttentionScoreV4)),
+//!     Err(error) => println!("{error}"),
+//! }
+//! ```
+
+#[allow(missing_docs, non_camel_case_types, non_snake_case)]
+mod types {
+    include!("generated/types.rs");
+}
+include!("generated/functions.rs");
+
+mod api;
+mod load;
+mod operator;
+
+pub use api::Api;
+pub use load::{Cann, LoadError};
+pub use operator::{LaunchFn, Operator, Param, ParamKind, ParamType, RawArg};
+pub use types::*;

@@ -1,0 +1,198 @@
+//! Finds an installed CANN and opens its libraries.
+
+use std::env;
+use std::ffi::c_void;
+use std::path::{Path, PathBuf};
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY, RTLD_LOCAL};
+
+use crate::Api;
+
+const SYSTEM_ROOTS: [&str; 3] =
+    ["/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest", "/usr/local/Ascend/nnrt/latest"];
+/// Where the installer puts CANN for a user other than root.
+const USER_ROOTS: [&str; 2] = ["Ascend/cann", "Ascend/ascend-toolkit/latest"];
+/// The split layout's operator libraries, in load order: the others link to the first.
+const SPLIT_OPERATORS: [&str; 3] = ["libopapi_math.so", "libopapi_nn.so", "libopapi_transformer.so"];
+
+/// Why CANN could not be loaded.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum LoadError {
+    /// No folder that was searched holds the runtime library.
+    #[error(
+        "CANN was not found: there is no lib64/libacl_rt.so or lib64/libascendcl.so in {}; install CANN and source its \
+         set_env.sh, which sets ASCEND_HOME_PATH",
+        searched.iter().map(|root| root.display().to_string()).collect::<Vec<_>>().join(", ")
+    )]
+    #[non_exhaustive]
+    NotFound {
+        /// The folders, in the order tried.
+        searched: Vec<PathBuf>,
+    },
+    /// The installation lacks a library.
+    #[error("CANN in {} has no {library}; install the toolkit and the kernels (ops) package for your chip", root.display())]
+    #[non_exhaustive]
+    Incomplete {
+        /// The installation.
+        root: PathBuf,
+        /// The file's name.
+        library: &'static str,
+    },
+    /// The dynamic loader refused a library.
+    #[error(
+        "cannot load {}: {reason}; check that the Ascend driver is installed and that CANN's set_env.sh was sourced \
+         before this process started",
+        path.display()
+    )]
+    #[non_exhaustive]
+    Open {
+        /// The library.
+        path: PathBuf,
+        /// The loader's message.
+        reason: String,
+    },
+}
+
+/// A loaded CANN installation. Its libraries are never closed, since CANN's own threads keep running in them.
+#[derive(Clone, Debug)]
+pub struct Cann {
+    api: Api,
+    root: PathBuf,
+    libraries: Vec<PathBuf>,
+}
+
+impl Cann {
+    /// Loads the installation that `ASCEND_HOME_PATH` names. Without that variable it takes the first of the usual
+    /// install places, then `last_resort`.
+    pub fn load(last_resort: Option<&Path>) -> Result<Self, LoadError> {
+        let searched: Vec<PathBuf> = match env::var_os("ASCEND_HOME_PATH").filter(|home| !home.is_empty()) {
+            Some(home) => vec![home.into()],
+            None => {
+                let user = env::home_dir().into_iter().flat_map(|home| USER_ROOTS.map(|root| home.join(root)));
+                SYSTEM_ROOTS.into_iter().map(PathBuf::from).chain(user).chain(last_resort.map(Into::into)).collect()
+            }
+        };
+        match searched.iter().find(|root| runtime_library(root).is_some()) {
+            Some(root) => Self::load_from(root),
+            None => Err(LoadError::NotFound { searched }),
+        }
+    }
+
+    /// Loads the installation in `root`, which runs the code of its libraries.
+    pub fn load_from(root: &Path) -> Result<Self, LoadError> {
+        let libraries = libraries_in_load_order(root)?;
+        let mut opened = Vec::new();
+        for (index, path) in libraries.iter().enumerate() {
+            // The operator libraries expect the runtime and nnopbase in the global scope, as under torch_npu.
+            let scope = if index < 2 { RTLD_GLOBAL } else { RTLD_LOCAL };
+            // SAFETY: the file is CANN's by its place and name, and CANN's initialisers have no preconditions.
+            let library = unsafe { Library::open(Some(path.as_path()), RTLD_LAZY | scope) }.map_err(|error| {
+                let reason = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+                LoadError::Open { path: path.clone(), reason }
+            })?;
+            opened.push(std::mem::ManuallyDrop::new(library));
+        }
+        let lookup = |name: &str| {
+            // SAFETY: the symbol is only read as an address.
+            let found = opened.iter().find_map(|library| unsafe { library.get::<*const c_void>(name) }.ok());
+            found.map(|symbol| *symbol).filter(|address| !address.is_null())
+        };
+        // SAFETY: the prototypes are checked against CANN's headers, and the libraries stay open.
+        let api = unsafe { Api::resolve(lookup) };
+        Ok(Self { api, root: root.into(), libraries })
+    }
+
+    /// Its entry points.
+    pub fn api(&self) -> &Api {
+        &self.api
+    }
+
+    /// The installation's folder.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// The files that were opened, in order.
+    pub fn libraries(&self) -> &[PathBuf] {
+        &self.libraries
+    }
+}
+
+/// Only `lib64` itself is searched: `lib64/stub` and `devlib` hold link-time stubs of the same names.
+fn library(root: &Path, name: &str) -> Option<PathBuf> {
+    Some(root.join("lib64").join(name)).filter(|path| path.is_file())
+}
+
+fn runtime_library(root: &Path) -> Option<PathBuf> {
+    library(root, "libacl_rt.so").or_else(|| library(root, "libascendcl.so"))
+}
+
+fn libraries_in_load_order(root: &Path) -> Result<Vec<PathBuf>, LoadError> {
+    let incomplete = |library| LoadError::Incomplete { root: root.into(), library };
+    let mut libraries = vec![
+        runtime_library(root).ok_or_else(|| LoadError::NotFound { searched: vec![root.into()] })?,
+        library(root, "libnnopbase.so").ok_or_else(|| incomplete("libnnopbase.so"))?,
+    ];
+    // Loading the classic library beside the split ones is unsupported.
+    let split: Vec<PathBuf> = SPLIT_OPERATORS.iter().filter_map(|name| library(root, name)).collect();
+    if split.is_empty() {
+        let in_operator_package =
+            root.join("opp/built-in/op_impl/ai_core/tbe/op_api/lib/linux").join(env::consts::ARCH).join("libopapi.so");
+        let classic = library(root, "libopapi.so").or(in_operator_package.is_file().then_some(in_operator_package));
+        libraries.push(classic.ok_or_else(|| incomplete("libopapi.so or libopapi_*.so"))?);
+    }
+    libraries.extend(split);
+    Ok(libraries)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    fn install(files: &[&str]) -> tempfile::TempDir {
+        let root = tempfile::tempdir().unwrap();
+        for file in files {
+            let path = root.path().join("lib64").join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, "not a library").unwrap();
+        }
+        root
+    }
+
+    fn chosen(files: &[&str]) -> Result<Vec<String>, LoadError> {
+        let libraries = libraries_in_load_order(install(files).path())?;
+        Ok(libraries.iter().map(|path| path.file_name().unwrap().to_string_lossy().into()).collect())
+    }
+
+    #[test]
+    fn classic_layout_has_one_operator_library_in_either_place() {
+        let classic = ["libascendcl.so", "libnnopbase.so", "libopapi.so"];
+        assert_eq!(chosen(&classic).unwrap(), classic);
+        let packaged =
+            format!("../opp/built-in/op_impl/ai_core/tbe/op_api/lib/linux/{}/libopapi.so", env::consts::ARCH);
+        assert_eq!(chosen(&["libascendcl.so", "libnnopbase.so", &packaged]).unwrap(), classic);
+    }
+
+    #[test]
+    fn split_layout_leaves_the_deprecated_libraries_closed() {
+        let split = ["libacl_rt.so", "libnnopbase.so", "libopapi_math.so", "libopapi_nn.so", "libopapi_transformer.so"];
+        assert_eq!(chosen(&[&split[..], &["libascendcl.so", "libopapi.so"]].concat()).unwrap(), split);
+    }
+
+    #[test]
+    fn stubs_and_partial_installations_are_refused() {
+        assert!(matches!(chosen(&["stub/libascendcl.so"]), Err(LoadError::NotFound { .. })));
+        let error = chosen(&["libascendcl.so", "libnnopbase.so"]).unwrap_err();
+        assert!(error.to_string().contains("has no libopapi.so"), "{error}");
+    }
+
+    #[test]
+    fn a_library_that_does_not_load_is_named() {
+        let root = install(&["libascendcl.so", "libnnopbase.so", "libopapi.so"]);
+        let error = Cann::load_from(root.path()).unwrap_err().to_string();
+        assert!(error.contains("libascendcl.so") && error.contains("set_env.sh"), "{error}");
+    }
+}
