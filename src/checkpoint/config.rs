@@ -1,0 +1,376 @@
+//! `config.json`: a model's dimensions and options, as transformers 4 and 5 write them.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::json::{Object, as_count};
+use super::{Error, Result, RopeConfig, files};
+
+// Far above any released model, and low enough that no product of dimensions overflows.
+const MAX_VOCAB: usize = 1 << 24;
+const MAX_WIDTH: usize = 1 << 20;
+const MAX_LAYERS: usize = 1 << 12;
+const MAX_HEADS: usize = 1 << 12;
+const MAX_HEAD_DIM: usize = 1 << 12;
+const MAX_EXPERTS: usize = 1 << 14;
+/// RoPE angles are computed from positions held in f32, which is exact up to here.
+pub(super) const MAX_CONTEXT: usize = 1 << 24;
+
+const USE_UNQUANTISED: &str = "use the model's bf16 or fp16 checkpoint";
+
+/// A family of models.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Architecture {
+    /// Qwen3 with mixture-of-experts layers.
+    Qwen3Moe,
+    /// Dense Qwen3.
+    Qwen3,
+    /// Llama, and the models that share its layout.
+    Llama,
+}
+
+impl Architecture {
+    const ALL: [Self; 3] = [Self::Qwen3Moe, Self::Qwen3, Self::Llama];
+
+    /// The `model_type` of `config.json`.
+    pub fn name(self) -> &'static str {
+        self.facts().model_type
+    }
+
+    fn facts(self) -> Facts {
+        let qwen3 = Facts {
+            model_type: "qwen3",
+            class: "Qwen3ForCausalLM",
+            vocab_size: 151_936,
+            hidden_size: 4096,
+            intermediate_size: 22_016,
+            num_layers: 32,
+            num_kv_heads: Some(32),
+            head_dim: Some(128),
+            max_positions: 32_768,
+        };
+        match self {
+            Self::Qwen3 => qwen3,
+            Self::Qwen3Moe => Facts {
+                model_type: "qwen3_moe",
+                class: "Qwen3MoeForCausalLM",
+                hidden_size: 2048,
+                intermediate_size: 6144,
+                num_layers: 24,
+                num_kv_heads: Some(4),
+                head_dim: None,
+                ..qwen3
+            },
+            Self::Llama => Facts {
+                model_type: "llama",
+                class: "LlamaForCausalLM",
+                vocab_size: 32_000,
+                hidden_size: 4096,
+                intermediate_size: 11_008,
+                num_layers: 32,
+                num_kv_heads: None,
+                head_dim: None,
+                max_positions: 2048,
+            },
+        }
+    }
+
+    fn parse(json: &Object) -> Result<Self> {
+        let supported = "the supported model types are qwen3_moe, qwen3 and llama";
+        if let Some(name) = json.text("model_type")? {
+            let known = Self::ALL.into_iter().find(|known| known.name() == name);
+            return known.ok_or_else(|| json.unsupported("model_type", supported));
+        }
+        let class = json.get("architectures").and_then(|classes| classes.get(0)?.as_str());
+        let class = class.ok_or_else(|| json.bad_value("model_type", "qwen3_moe, qwen3 or llama"))?;
+        let known = Self::ALL.into_iter().find(|known| known.facts().class == class);
+        known.ok_or_else(|| json.unsupported("architectures", supported))
+    }
+}
+
+/// An architecture's names, and what transformers takes for absent keys. `None` is derived from other keys.
+struct Facts {
+    model_type: &'static str,
+    class: &'static str,
+    vocab_size: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_layers: usize,
+    num_kv_heads: Option<usize>,
+    head_dim: Option<usize>,
+    max_positions: usize,
+}
+
+/// A floating-point type that weights are stored in.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FloatType {
+    /// bfloat16.
+    Bf16,
+    /// IEEE half precision.
+    F16,
+    /// IEEE single precision.
+    F32,
+}
+
+impl FloatType {
+    fn parse(json: &Object) -> Result<Self> {
+        let key = json.spelling("dtype", "torch_dtype");
+        match json.text(key)?.map(|name| name.trim_start_matches("torch.")) {
+            None | Some("bfloat16" | "auto") => Ok(Self::Bf16),
+            Some("float16" | "half") => Ok(Self::F16),
+            Some("float32" | "float") => Ok(Self::F32),
+            Some(_) => Err(json.unsupported(key, "use a bfloat16, float16 or float32 checkpoint")),
+        }
+    }
+}
+
+/// A model's dimensions, and every option that changes its maths.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    /// The model's family.
+    pub architecture: Architecture,
+    /// The type that the config declares, or bf16. A tensor may be stored in another.
+    pub dtype: FloatType,
+    /// Rows of the embedding, which can outnumber the tokenizer's tokens.
+    pub vocab_size: usize,
+    /// Width of the residual stream.
+    pub hidden_size: usize,
+    /// Inner width of a dense MLP.
+    pub intermediate_size: usize,
+    /// Decoder layers.
+    pub num_layers: usize,
+    /// Query heads, a multiple of `num_kv_heads`.
+    pub num_heads: usize,
+    /// Key and value heads.
+    pub num_kv_heads: usize,
+    /// Width of a head. It is even, and need not be `hidden_size / num_heads`.
+    pub head_dim: usize,
+    /// Added to the mean square in every norm.
+    pub rms_norm_eps: f64,
+    /// Whether each query and key head is normalised before RoPE.
+    pub qk_norm: bool,
+    /// Whether the query, key, value and output projections have a bias.
+    pub attention_bias: bool,
+    /// Whether a dense MLP's three projections have a bias.
+    pub mlp_bias: bool,
+    /// Whether the embedding is also the output head.
+    pub tie_word_embeddings: bool,
+    /// The most tokens in a sequence, with YaRN's extension if that is on.
+    pub max_context: usize,
+    /// The experts, if any layer has them.
+    pub moe: Option<MoeConfig>,
+    /// The rotary position embedding.
+    pub rope: RopeConfig,
+    pub(super) stop_tokens: Vec<u32>,
+}
+
+/// The mixture-of-experts layers of a model.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct MoeConfig {
+    /// Experts in each sparse layer.
+    pub num_experts: usize,
+    /// Experts that each token is sent to.
+    pub top_k: usize,
+    /// Inner width of an expert.
+    pub expert_width: usize,
+    /// Whether the chosen experts' weights are rescaled to sum to one.
+    pub norm_topk_prob: bool,
+    sparse_layers: Vec<bool>,
+}
+
+impl Config {
+    /// Reads a `config.json`. It needs no weights beside it.
+    ///
+    /// # Errors
+    /// If the file is missing or malformed, a dimension is impossible, or an option is not supported.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let json = Object::read(path)?;
+        let architecture = Architecture::parse(&json)?;
+        refuse_quantised(&json)?;
+        let config = Self::parse(&json, architecture)?;
+        config.refuse_other_maths(&json)?;
+        config.refuse_sliding_window(&json)?;
+        Ok(config)
+    }
+
+    /// Whether a layer has experts in place of a dense MLP.
+    pub fn is_sparse(&self, layer: usize) -> bool {
+        self.moe.as_ref().is_some_and(|moe| moe.sparse_layers.get(layer) == Some(&true))
+    }
+
+    fn parse(json: &Object, architecture: Architecture) -> Result<Self> {
+        let default = architecture.facts();
+        let is_llama = architecture == Architecture::Llama;
+        let hidden_size = json.count("hidden_size", 1..=MAX_WIDTH)?.unwrap_or(default.hidden_size);
+        let num_layers = json.count("num_hidden_layers", 1..=MAX_LAYERS)?.unwrap_or(default.num_layers);
+        let num_heads = json.count("num_attention_heads", 1..=MAX_HEADS)?.unwrap_or(32);
+
+        let key = "num_key_value_heads";
+        let default_kv_heads = default.num_kv_heads.filter(|_| !json.is_null(key));
+        let num_kv_heads = json.count(key, 1..=MAX_HEADS)?.or(default_kv_heads).unwrap_or(num_heads);
+        if !num_heads.is_multiple_of(num_kv_heads) {
+            return Err(json.bad_value(key, format!("a divisor of `num_attention_heads` ({num_heads})")));
+        }
+
+        let head_dim =
+            json.count("head_dim", 2..=MAX_HEAD_DIM)?.or(default.head_dim).unwrap_or(hidden_size / num_heads);
+        if !(2..=MAX_HEAD_DIM).contains(&head_dim) || !head_dim.is_multiple_of(2) {
+            let expected = format!("even and from 2 to {MAX_HEAD_DIM} (it comes to {head_dim})");
+            return Err(json.bad_value("head_dim", expected));
+        }
+
+        let max_positions = json.count("max_position_embeddings", 1..=MAX_CONTEXT)?.unwrap_or(default.max_positions);
+        let rope = RopeConfig::parse(json, head_dim, max_positions)?;
+        let moe = if architecture == Architecture::Qwen3Moe { MoeConfig::parse(json, num_layers)? } else { None };
+
+        // A model with experts in every layer has no use for a dense width, and may give it as zero.
+        let all_sparse = moe.as_ref().is_some_and(|moe| !moe.sparse_layers.contains(&false));
+        let dense_widths = usize::from(!all_sparse)..=MAX_WIDTH;
+
+        let default_stop = if is_llama && !json.is_null("eos_token_id") { vec![2] } else { Vec::new() };
+        Ok(Self {
+            architecture,
+            dtype: FloatType::parse(json)?,
+            vocab_size: json.count("vocab_size", 1..=MAX_VOCAB)?.unwrap_or(default.vocab_size),
+            hidden_size,
+            intermediate_size: json.count("intermediate_size", dense_widths)?.unwrap_or(default.intermediate_size),
+            num_layers,
+            num_heads,
+            num_kv_heads,
+            head_dim,
+            rms_norm_eps: json.number("rms_norm_eps", 1e-30..=1.0)?.unwrap_or(1e-6),
+            qk_norm: !is_llama,
+            attention_bias: json.flag("attention_bias")?.unwrap_or(false),
+            mlp_bias: is_llama && json.flag("mlp_bias")?.unwrap_or(false),
+            tie_word_embeddings: json.flag("tie_word_embeddings")?.unwrap_or(false),
+            max_context: max_positions.max(rope.extended_context()).min(MAX_CONTEXT),
+            moe,
+            rope,
+            stop_tokens: stop_tokens(json)?.unwrap_or(default_stop),
+        })
+    }
+
+    /// Refuses keys that ask for a computation other than the one that this config describes.
+    fn refuse_other_maths(&self, json: &Object) -> Result<()> {
+        if !matches!(json.text("hidden_act")?, None | Some("silu" | "swish")) {
+            return Err(json.unsupported("hidden_act", "the activation must be silu"));
+        }
+        let fixed_flags = [
+            ("is_causal", true, "attention must be causal"),
+            ("rope_interleaved", false, "RoPE must pair element j with j + head_dim / 2"),
+            ("use_qk_norm", self.qk_norm, "Qwen3 always normalises queries and keys, and Llama never does"),
+            ("mlp_bias", self.mlp_bias, "only a llama model can have MLP biases"),
+        ];
+        for (key, fixed, fix) in fixed_flags {
+            if json.flag(key)?.is_some_and(|value| value != fixed) {
+                return Err(json.unsupported(key, fix));
+            }
+        }
+        if json.flag("qkv_bias")? == Some(true) && !self.attention_bias {
+            return Err(json.unsupported("qkv_bias", "`attention_bias` is the key for attention biases"));
+        }
+        let must_be_unset = [
+            ("shared_expert_intermediate_size", "use a model without a shared expert"),
+            ("attention_chunk_size", "use a model that attends to its whole context"),
+            ("per_layer_config", "use a model whose layers share one config"),
+        ];
+        for (key, fix) in must_be_unset {
+            if json.get(key).is_some_and(|value| as_count(value) != Some(0) && !is_empty_object(value)) {
+                return Err(json.unsupported(key, fix));
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses a window only if some layer would use it: released configs name one and leave it off.
+    fn refuse_sliding_window(&self, json: &Object) -> Result<()> {
+        let fix = "use a model whose layers all attend to the whole context";
+        let layer_types = json.parse("layer_types", "a list", Value::as_array)?;
+        if let Some(other) = layer_types.into_iter().flatten().find(|kind| *kind != "full_attention") {
+            return Err(Error::unsupported(json.path(), format!("{other} in `layer_types`"), fix));
+        }
+        let enabled = json.flag("use_sliding_window")?.unwrap_or(false);
+        let (key, applies) = match self.architecture {
+            Architecture::Qwen3Moe => ("use_sliding_window", enabled),
+            Architecture::Qwen3 if enabled && layer_types.is_none() => {
+                ("use_sliding_window", json.count("max_window_layers", 0..=MAX_LAYERS)?.unwrap_or(28) < self.num_layers)
+            }
+            Architecture::Qwen3 => return Ok(()),
+            Architecture::Llama => ("sliding_window", json.get("sliding_window").is_some()),
+        };
+        if applies
+            && !json.is_null("sliding_window")
+            && json.count("sliding_window", 1..=u32::MAX as usize)?.unwrap_or(4096) < self.max_context
+        {
+            return Err(json.unsupported(key, fix));
+        }
+        Ok(())
+    }
+}
+
+impl MoeConfig {
+    /// `None` if the options leave every layer dense.
+    fn parse(json: &Object, num_layers: usize) -> Result<Option<Self>> {
+        let key = json.spelling("num_local_experts", "num_experts");
+        let num_experts = json.count(key, 0..=MAX_EXPERTS)?.unwrap_or(128);
+        if json.count("num_experts", 0..=MAX_EXPERTS)?.is_some_and(|other| other != num_experts) {
+            return Err(json.bad_value("num_experts", format!("the same as `num_local_experts` ({num_experts})")));
+        }
+        let step = json.count("decoder_sparse_step", 1..=MAX_LAYERS)?.unwrap_or(1);
+        let layer_list = |value: &Value| value.as_array()?.iter().map(as_count).collect::<Option<Vec<_>>>();
+        let dense = json.parse("mlp_only_layers", "a list of layer numbers", layer_list)?.unwrap_or_default();
+        let sparse_layers: Vec<_> =
+            (0..num_layers).map(|layer| (layer + 1).is_multiple_of(step) && !dense.contains(&layer)).collect();
+        if num_experts == 0 || !sparse_layers.contains(&true) {
+            return Ok(None);
+        }
+        let top_k = json.count("num_experts_per_tok", 1..=MAX_EXPERTS)?.unwrap_or(8);
+        if top_k > num_experts {
+            return Err(json.bad_value("num_experts_per_tok", format!("at most `{key}` ({num_experts})")));
+        }
+        Ok(Some(Self {
+            num_experts,
+            top_k,
+            expert_width: json.count("moe_intermediate_size", 1..=MAX_WIDTH)?.unwrap_or(768),
+            norm_topk_prob: json.flag("norm_topk_prob")?.unwrap_or(false),
+            sparse_layers,
+        }))
+    }
+}
+
+fn refuse_quantised(json: &Object) -> Result<()> {
+    for key in ["quantization_config", "compression_config", "quantization"] {
+        if json.get(key).is_some_and(|value| !is_empty_object(value)) {
+            let block = json.object(key)?;
+            return Err(match block.get("quant_method") {
+                Some(_) => block.unsupported("quant_method", USE_UNQUANTISED),
+                None => json.unsupported(key, USE_UNQUANTISED),
+            });
+        }
+    }
+    // msModelSlim leaves config.json as it was, and describes its work in a file beside it.
+    let description = json.path().with_file_name(files::MODELSLIM_DESCRIPTION);
+    if files::is_present(&description) {
+        return Err(Error::unsupported(&description, "msModelSlim quantisation", USE_UNQUANTISED));
+    }
+    Ok(())
+}
+
+/// `eos_token_id`, which is one id or a list of them.
+pub(super) fn stop_tokens(json: &Object) -> Result<Option<Vec<u32>>> {
+    let id = |value: &Value| u32::try_from(as_count(value)?).ok();
+    json.parse("eos_token_id", "a token id or a list of them", |value| match value {
+        Value::Array(ids) => ids.iter().map(id).collect(),
+        one => Some(vec![id(one)?]),
+    })
+}
+
+fn is_empty_object(value: &Value) -> bool {
+    value.as_object().is_some_and(|object| object.is_empty())
+}

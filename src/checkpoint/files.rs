@@ -1,0 +1,74 @@
+//! The names of a checkpoint's files, and opening them as people really have them.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read, Seek};
+use std::path::Path;
+
+use super::{Error, Result};
+
+pub(super) const CONFIG: &str = "config.json";
+pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(super) const WEIGHTS: &str = "model.safetensors";
+pub(super) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+pub(super) const TOKENIZER: &str = "tokenizer.json";
+pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(super) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub(super) const TOOL_CHAT_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+pub(super) const MODELSLIM_DESCRIPTION: &str = "quant_model_description.json";
+
+pub(super) const DOWNLOAD_AGAIN: &str = "download or copy it again";
+
+/// Several times the largest tokenizer or shard index in use.
+const MAX_TEXT_BYTES: u64 = 256 << 20;
+const LFS_POINTER_START: &[u8] = b"version https://git-lfs";
+
+/// Whether the folder has an entry of this name. A dangling link counts, so that it is reported and not taken for
+/// an optional file that the model does not have.
+pub(super) fn is_present(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}
+
+/// Opens a regular file that holds its own content, and gives its length.
+pub(super) fn open(path: &Path) -> Result<(File, u64)> {
+    let io_error = |cause| Error::io(path, cause);
+    // Looked at before it is opened, because opening a named pipe blocks.
+    let metadata = fs::metadata(path).map_err(|cause| match cause.kind() {
+        ErrorKind::NotFound if is_present(path) => Error::bad_file(
+            path,
+            "is a link to a file that does not exist",
+            "download it again, or copy the folder with its links followed (`cp -rL`)",
+        ),
+        ErrorKind::NotFound => Error::missing_file(path, DOWNLOAD_AGAIN),
+        _ => io_error(cause),
+    })?;
+    if !metadata.is_file() {
+        return Err(Error::bad_file(path, "is not a regular file", DOWNLOAD_AGAIN));
+    }
+    let mut file = File::open(path).map_err(io_error)?;
+    let mut start = [0; LFS_POINTER_START.len()];
+    if file.read_exact(&mut start).is_ok() && start == LFS_POINTER_START {
+        let fix = "run `git lfs install` and `git lfs pull` in its folder";
+        return Err(Error::bad_file(path, "is a Git LFS pointer, not the file itself", fix));
+    }
+    file.rewind().map_err(io_error)?;
+    Ok((file, metadata.len()))
+}
+
+/// Reads a UTF-8 file, without the byte order mark that Windows editors add.
+pub(super) fn read_text(path: &Path) -> Result<String> {
+    let (mut file, len) = open(path)?;
+    if len > MAX_TEXT_BYTES {
+        let problem = format!("has {len} bytes, over the limit of {MAX_TEXT_BYTES}");
+        return Err(Error::bad_file(path, problem, "check that it is the right file"));
+    }
+    let mut text = String::new();
+    file.read_to_string(&mut text).map_err(|cause| match cause.kind() {
+        ErrorKind::InvalidData => Error::bad_file(path, "is not UTF-8 text", "save it as UTF-8, or download it again"),
+        _ => Error::io(path, cause),
+    })?;
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
+    }
+    Ok(text)
+}

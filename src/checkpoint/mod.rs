@@ -1,0 +1,91 @@
+//! Models as people download them: config, weights, tokenizer and chat template. Nothing here touches a device.
+//!
+//! [`locate`] turns a folder or a hub id into a folder, and [`Checkpoint::open`] reads and checks it. What
+//! transformers would compute from the files is what they are taken to mean. An option or a tensor that would
+//! change the result is either supported or refused by name.
+//!
+//! ```no_run
+//! use ascend_llm::checkpoint::{self, ChatOptions, Checkpoint, Message};
+//!
+//! let checkpoint = Checkpoint::open(checkpoint::locate("Qwen/Qwen3-0.6B")?)?;
+//! let prompt = checkpoint.chat_template()?.render(&[Message::user("Hello!")], &ChatOptions::new())?;
+//! let ids = checkpoint.tokenizer()?.encode_chat(&prompt)?;
+//! println!("{} of {} tokens", ids.len(), checkpoint.config().max_context);
+//! # Ok::<(), checkpoint::Error>(())
+//! ```
+
+mod config;
+mod error;
+mod files;
+mod generation;
+mod json;
+mod layout;
+mod rope;
+mod weights;
+
+use std::path::{Path, PathBuf};
+
+pub use config::{Architecture, Config, FloatType, MoeConfig};
+pub use error::{Error, Result};
+pub use generation::GenerationConfig;
+pub use rope::RopeConfig;
+pub use weights::{StoredTensor, Weights};
+
+/// A model folder whose config and weights are known to agree.
+#[derive(Debug)]
+pub struct Checkpoint {
+    dir: PathBuf,
+    config: Config,
+    generation: GenerationConfig,
+    weights: Weights,
+}
+
+impl Checkpoint {
+    /// Reads the configs and the weights' headers, and checks every tensor's name, shape and type.
+    ///
+    /// No tensor is read, with one exception: a head that is tied to the embedding but stored anyway is compared
+    /// with it. If they differ, the stored head is used, as in transformers, and [`config`](Self::config) shows no tie.
+    ///
+    /// # Errors
+    /// If a file is missing or damaged, the model is not supported, or a tensor is missing, misshapen or unused.
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        let dir = dir.as_ref();
+        let config_path = dir.join(files::CONFIG);
+        if !files::is_present(&config_path) {
+            return Err(match weights::explain_missing_weights(dir) {
+                other_format @ Error::Unsupported { .. } => other_format,
+                _ => Error::missing_file(&config_path, "give the folder that holds the model's config and weights"),
+            });
+        }
+        let mut config = Config::from_file(config_path)?;
+        let generation = GenerationConfig::read(&dir.join(files::GENERATION_CONFIG), &config)?;
+        let mut weights = Weights::open(dir)?;
+        layout::reconcile(&mut config, &mut weights)?;
+        Ok(Self { dir: dir.into(), config, generation, weights })
+    }
+
+    /// The folder that was opened.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// The model's dimensions and options.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The model's defaults for sampling and stopping.
+    pub fn generation(&self) -> &GenerationConfig {
+        &self.generation
+    }
+
+    /// The tensors that the model uses. A tied matrix is there once, as `model.embed_tokens.weight`.
+    pub fn weights(&self) -> &Weights {
+        &self.weights
+    }
+
+    /// Whether the folder has a tokenizer. Without one, a model can still be run on token ids.
+    pub fn has_tokenizer(&self) -> bool {
+        files::is_present(&self.dir.join(files::TOKENIZER))
+    }
+}

@@ -1,0 +1,282 @@
+//! A checkpoint's tensors, mapped from one safetensors file or from the shards that an index lists.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::ops::Range;
+use std::path::{Component, Path, PathBuf};
+
+use memmap2::Mmap;
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+
+use super::files::{self, DOWNLOAD_AGAIN};
+use super::json::Object;
+use super::{Error, FloatType, Result};
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+const HEADER_START: usize = size_of::<u64>();
+
+/// The tensors of a checkpoint, by name. Their bytes are read from disk when first touched.
+///
+/// The files are mapped into memory, so they must not be rewritten in place or cut short while this value lives.
+pub struct Weights {
+    /// The index, or the single file.
+    listing: PathBuf,
+    shards: Vec<Shard>,
+    tensors: BTreeMap<String, Entry>,
+}
+
+struct Shard {
+    path: PathBuf,
+    map: Mmap,
+}
+
+struct Entry {
+    shard: usize,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    range: Range<usize>,
+}
+
+impl Weights {
+    pub(super) fn open(dir: &Path) -> Result<Self> {
+        let (single, index_path) = (dir.join(files::WEIGHTS), dir.join(files::WEIGHTS_INDEX));
+        // As in transformers, the single file wins over an index left from an earlier save.
+        if files::is_present(&single) {
+            return Self::map(single.clone(), [single], |_| None);
+        }
+        if !files::is_present(&index_path) {
+            return Err(explain_missing_weights(dir));
+        }
+        let index = Index::read(&index_path)?;
+        let shards: Vec<_> = index.shards().into_iter().map(|name| dir.join(name)).collect();
+        let missing: Vec<_> = shards.iter().filter(|path| !files::is_present(path)).collect();
+        if let Some(first) = missing.first() {
+            let (absent, listed) = (missing.len(), shards.len());
+            let fix = format!("finish the download (absent: {absent} of {listed} shards in {})", files::WEIGHTS_INDEX);
+            return Err(Error::missing_file(first, fix));
+        }
+        Self::map(index_path, shards, |name| Some(dir.join(index.shard_of.get(name)?)))
+    }
+
+    /// `home` says which file's copy counts when a tensor is in several.
+    fn map(
+        listing: PathBuf,
+        paths: impl IntoIterator<Item = PathBuf>,
+        home: impl Fn(&str) -> Option<PathBuf>,
+    ) -> Result<Self> {
+        let (mut shards, mut tensors) = (Vec::new(), BTreeMap::new());
+        for path in paths {
+            let (file, _) = files::open(&path)?;
+            // SAFETY: the map is read-only, and `Weights` documents that its files must not change while it lives.
+            let map = unsafe { Mmap::map(&file) }.map_err(|cause| Error::io(&path, cause))?;
+            let (data_start, header) =
+                read_header(&map).map_err(|problem| Error::bad_file(&path, problem, DOWNLOAD_AGAIN))?;
+            for (name, info) in header.tensors() {
+                if !tensors.contains_key(&name) || home(&name).as_ref() == Some(&path) {
+                    let range = data_start + info.data_offsets.0..data_start + info.data_offsets.1;
+                    tensors.insert(
+                        name,
+                        Entry { shard: shards.len(), dtype: info.dtype, shape: info.shape.clone(), range },
+                    );
+                }
+            }
+            shards.push(Shard { path, map });
+        }
+        Ok(Self { listing, shards, tensors })
+    }
+
+    /// Whether there is a tensor of this name.
+    pub fn contains(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    /// Every tensor's name, sorted.
+    pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    /// The stored size of all tensors.
+    pub fn total_bytes(&self) -> u64 {
+        self.tensors.values().map(|entry| entry.range.len() as u64).sum()
+    }
+
+    /// The tensor of this name.
+    ///
+    /// # Errors
+    /// If there is none.
+    pub fn get(&self, name: &str) -> Result<StoredTensor<'_>> {
+        let missing = || Error::MissingTensor { name: name.into(), path: self.listing.clone() };
+        let (name, entry) = self.tensors.get_key_value(name).ok_or_else(missing)?;
+        Ok(StoredTensor { name, entry, shard: &self.shards[entry.shard] })
+    }
+
+    /// The tensor of this name, which must have the shape that the config implies.
+    ///
+    /// # Errors
+    /// If there is none, or it has another shape.
+    pub fn get_shaped(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>> {
+        let tensor = self.get(name)?;
+        if tensor.shape() != shape {
+            let (found, expected) = (tensor.shape().into(), shape.into());
+            return Err(Error::WrongShape { name: name.into(), path: tensor.file().into(), found, expected });
+        }
+        Ok(tensor)
+    }
+
+    /// Hides a tensor that is of no use.
+    pub(super) fn remove(&mut self, name: &str) {
+        self.tensors.remove(name);
+    }
+
+    pub(super) fn rename(&mut self, from: &str, to: &str) {
+        if let Some(entry) = self.tensors.remove(from) {
+            self.tensors.insert(to.into(), entry);
+        }
+    }
+}
+
+impl fmt::Debug for Weights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Weights").field("listing", &self.listing).field("tensors", &self.tensors.len()).finish()
+    }
+}
+
+/// A tensor as it lies in its file.
+#[derive(Clone, Copy)]
+pub struct StoredTensor<'a> {
+    name: &'a str,
+    entry: &'a Entry,
+    shard: &'a Shard,
+}
+
+impl<'a> StoredTensor<'a> {
+    /// Its name in the checkpoint.
+    pub fn name(&self) -> &'a str {
+        self.name
+    }
+
+    /// The file that holds it.
+    pub fn file(&self) -> &'a Path {
+        &self.shard.path
+    }
+
+    /// Its dimensions, outermost first.
+    pub fn shape(&self) -> &'a [usize] {
+        &self.entry.shape
+    }
+
+    /// Its elements, row-major and little-endian. They may not be aligned to their size.
+    pub fn bytes(&self) -> &'a [u8] {
+        &self.shard.map[self.entry.range.clone()]
+    }
+
+    /// The type of its elements, which may differ from the one that the config declares.
+    ///
+    /// # Errors
+    /// If they are not bf16, f16 or f32.
+    pub fn float_type(&self) -> Result<FloatType> {
+        match self.dtype() {
+            Dtype::BF16 => Ok(FloatType::Bf16),
+            Dtype::F16 => Ok(FloatType::F16),
+            Dtype::F32 => Ok(FloatType::F32),
+            other => {
+                Err(Error::WrongDtype { name: self.name.into(), path: self.file().into(), dtype: other.to_string() })
+            }
+        }
+    }
+
+    pub(crate) fn dtype(&self) -> Dtype {
+        self.entry.dtype
+    }
+}
+
+impl fmt::Debug for StoredTensor<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} {:?}", self.name, self.dtype(), self.shape())
+    }
+}
+
+/// `model.safetensors.index.json`.
+pub(super) struct Index {
+    shard_of: BTreeMap<String, String>,
+}
+
+impl Index {
+    pub fn read(path: &Path) -> Result<Self> {
+        let json = Object::read(path)?;
+        let weight_map = json.object("weight_map")?;
+        let mut shard_of = BTreeMap::new();
+        for (tensor, shard) in weight_map.entries() {
+            let shard = shard.as_str().filter(|shard| stays_inside(shard));
+            let shard = shard.ok_or_else(|| weight_map.bad_value(tensor, "a file inside the model's folder"))?;
+            shard_of.insert(tensor.into(), shard.into());
+        }
+        if shard_of.is_empty() {
+            return Err(json.bad_value("weight_map", "an object that gives each tensor's file"));
+        }
+        Ok(Self { shard_of })
+    }
+
+    pub fn shards(&self) -> BTreeSet<&str> {
+        self.shard_of.values().map(String::as_str).collect()
+    }
+}
+
+/// Judged on the name alone: in a hub cache every file is a link that leads out of its folder.
+fn stays_inside(name: &str) -> bool {
+    let path = Path::new(name);
+    path.file_name().is_some() && path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+}
+
+/// Where a file's data starts and what it holds, or what is wrong with it.
+fn read_header(file: &[u8]) -> Result<(usize, Metadata), String> {
+    let truncated = |needed: usize| format!("is truncated: it has {} bytes but needs {needed}", file.len());
+    let header_len = u64::from_le_bytes(*file.first_chunk().ok_or_else(|| truncated(HEADER_START))?);
+    if header_len > MAX_HEADER_BYTES {
+        return Err(format!("is not a safetensors file: it starts with \"{}\"", file[..HEADER_START].escape_ascii()));
+    }
+    let data_start = HEADER_START + header_len as usize;
+    let header = file.get(HEADER_START..data_start).ok_or_else(|| truncated(data_start))?;
+    // Deserialising checks that the tensors tile the data, each with the size of its shape.
+    let header: Metadata =
+        serde_json::from_slice(header).map_err(|cause| format!("has a damaged safetensors header ({cause})"))?;
+    match data_start.saturating_add(header.data_len()) {
+        needed if needed > file.len() => Err(truncated(needed)),
+        needed if needed < file.len() => Err(format!("has {} bytes, but its header describes {needed}", file.len())),
+        _ => Ok((data_start, header)),
+    }
+}
+
+/// Says what a folder without safetensors weights holds in their place.
+pub(super) fn explain_missing_weights(dir: &Path) -> Error {
+    let entries = dir.read_dir().into_iter().flatten().flatten();
+    let names: BTreeSet<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    explain_weight_files(dir, &names)
+}
+
+/// Says why none of `names`, the files of the model at `dir`, are weights that can be loaded.
+pub(super) fn explain_weight_files(dir: &Path, names: &BTreeSet<String>) -> Error {
+    let find = |start: &str, end: &str| names.iter().find(|name| name.starts_with(start) && name.ends_with(end));
+    if let Some(shard) = find("model-", ".safetensors") {
+        let fix = format!("it lists shards such as {shard}, so download it too");
+        return Error::missing_file(&dir.join(files::WEIGHTS_INDEX), fix);
+    }
+    if let Some(name) = find("", ".gguf") {
+        return gguf_unsupported(&dir.join(name));
+    }
+    if let Some(name) = find("pytorch_model", ".bin").or_else(|| find("", ".pth")) {
+        let fix = "download the model's safetensors files, or write them with transformers' `save_pretrained`";
+        return Error::unsupported(&dir.join(name), "PyTorch's pickle format", fix);
+    }
+    let fix = match find("", ".safetensors") {
+        Some(other) => format!("if {other} holds the whole model, give it that name"),
+        None => format!("download the weights: this file, or {} and its shards", files::WEIGHTS_INDEX),
+    };
+    Error::missing_file(&dir.join(files::WEIGHTS), fix)
+}
+
+pub(super) fn gguf_unsupported(path: &Path) -> Error {
+    Error::unsupported(path, "the GGUF format", "use the model's safetensors checkpoint")
+}
