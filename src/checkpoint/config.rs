@@ -8,7 +8,7 @@ use super::json::{Object, as_count};
 use super::{Error, Result, RopeConfig, files};
 
 // Far above any released model, and low enough that no product of dimensions overflows.
-const MAX_VOCAB: usize = 1 << 24;
+pub(super) const MAX_VOCAB: usize = 1 << 24;
 const MAX_WIDTH: usize = 1 << 20;
 const MAX_LAYERS: usize = 1 << 12;
 const MAX_HEADS: usize = 1 << 12;

@@ -14,21 +14,27 @@
 //! # Ok::<(), checkpoint::Error>(())
 //! ```
 
+mod chat;
 mod config;
 mod error;
 mod files;
 mod generation;
 mod json;
 mod layout;
+mod locate;
 mod rope;
+mod tokenizer;
 mod weights;
 
 use std::path::{Path, PathBuf};
 
+pub use chat::{ChatOptions, ChatTemplate, Message};
 pub use config::{Architecture, Config, FloatType, MoeConfig};
 pub use error::{Error, Result};
 pub use generation::GenerationConfig;
+pub use locate::{locate, locate_with_progress};
 pub use rope::RopeConfig;
+pub use tokenizer::{StreamDecoder, Tokenizer};
 pub use weights::{StoredTensor, Weights};
 
 /// A model folder whose config and weights are known to agree.
@@ -87,5 +93,21 @@ impl Checkpoint {
     /// Whether the folder has a tokenizer. Without one, a model can still be run on token ids.
     pub fn has_tokenizer(&self) -> bool {
         files::is_present(&self.dir.join(files::TOKENIZER))
+    }
+
+    /// Loads the tokenizer. Each call reads its files again, so keep the result.
+    ///
+    /// # Errors
+    /// Those of [`Tokenizer::from_dir`].
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::from_dir(&self.dir)
+    }
+
+    /// Loads the chat template. Each call compiles it again, so keep the result.
+    ///
+    /// # Errors
+    /// Those of [`ChatTemplate::from_dir`].
+    pub fn chat_template(&self) -> Result<ChatTemplate> {
+        ChatTemplate::from_dir(&self.dir)
     }
 }

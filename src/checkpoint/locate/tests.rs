@@ -1,0 +1,1 @@
+//! Lookup in caches and on a hub that the tests set up.

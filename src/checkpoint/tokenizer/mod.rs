@@ -1,0 +1,187 @@
+//! Text to token ids, and token ids to text as they arrive.
+
+pub(super) mod settings;
+mod spelling;
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, mem};
+
+use tokenizers::AddedToken;
+
+use self::spelling::Spelling;
+use super::config::MAX_VOCAB;
+use super::json::Object;
+use super::{Error, Result, files};
+
+/// A model's tokenizer. Clones share it.
+#[derive(Clone)]
+pub struct Tokenizer(Arc<Shared>);
+
+struct Shared {
+    path: PathBuf,
+    encoder: tokenizers::Tokenizer,
+    /// By id. Decoding from this table costs the same for every token, wherever it stands in a text.
+    tokens: Vec<Token>,
+    drops_first_space: bool,
+}
+
+#[derive(Clone, Default)]
+struct Token {
+    bytes: Box<[u8]>,
+    special: bool,
+}
+
+impl Tokenizer {
+    /// Reads `tokenizer.json` from a model's folder, which needs no weights.
+    ///
+    /// # Errors
+    /// If the file is missing or damaged, or its decoder is of a kind that is not supported.
+    pub fn from_dir(dir: impl AsRef<Path>) -> Result<Self> {
+        let dir = dir.as_ref();
+        let path = dir.join(files::TOKENIZER);
+        if !files::is_present(&path) {
+            let fix = "download it or write it with transformers' `save_pretrained`, or give the prompt as token ids";
+            return Err(Error::missing_file(&path, fix));
+        }
+        let invalid = |cause: &dyn fmt::Display| {
+            Error::bad_file(&path, format!("is not a valid tokenizer ({cause})"), files::DOWNLOAD_AGAIN)
+        };
+        let mut encoder: tokenizers::Tokenizer = files::read_text(&path)?.parse().map_err(|cause| invalid(&cause))?;
+        // These are left over from training, and would cut a prompt short in silence.
+        encoder.with_padding(None).with_truncation(None).map_err(|cause| invalid(&cause))?;
+        let lacking = lacking_tokens(dir, &encoder)?;
+        if !lacking.is_empty() {
+            encoder.add_tokens(lacking).map_err(|cause| invalid(&cause))?;
+        }
+
+        let decoder = serde_json::to_value(encoder.get_decoder()).map_err(|cause| invalid(&cause))?;
+        let spelling = Spelling::new(&decoder).map_err(|part| {
+            Error::unsupported(&path, format!("the decoder {part}"), "use a byte-level or SentencePiece tokenizer")
+        })?;
+        let vocabulary = encoder.get_vocab(false).into_iter().map(|(text, id)| (id, text, false));
+        let added =
+            encoder.get_added_tokens_decoder().into_iter().map(|(id, token)| (id, token.content, token.special));
+        let mut tokens = Vec::new();
+        for (id, text, special) in vocabulary.chain(added) {
+            let id = id as usize;
+            if id >= MAX_VOCAB {
+                return Err(invalid(&format_args!("token id {id} is past the limit of {MAX_VOCAB} tokens")));
+            }
+            if id >= tokens.len() {
+                tokens.resize(id + 1, Token::default());
+            }
+            tokens[id] = Token { bytes: spelling.bytes(text).into(), special };
+        }
+        Ok(Self(Arc::new(Shared { path, encoder, tokens, drops_first_space: spelling.drops_first_space })))
+    }
+
+    /// The ids of a plain prompt, with whatever the model expects around one, such as Llama's opening token.
+    ///
+    /// # Errors
+    /// If the vocabulary has no way to write the text.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.ids(self.0.encoder.encode_fast(text, true))
+    }
+
+    /// The ids of a rendered conversation. Nothing is added, because the template has written every token.
+    ///
+    /// # Errors
+    /// If the vocabulary has no way to write the text.
+    pub fn encode_chat(&self, rendered: &str) -> Result<Vec<u32>> {
+        self.ids(self.0.encoder.encode_fast(rendered, false))
+    }
+
+    fn ids(&self, encoded: tokenizers::Result<tokenizers::Encoding>) -> Result<Vec<u32>> {
+        let encoding =
+            encoded.map_err(|cause| Error::Encode { path: self.0.path.clone(), reason: cause.to_string() })?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// The text of these ids. Special tokens and ids past the last give none, and broken UTF-8 becomes U+FFFD.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        let mut decoder = self.decoder();
+        let text: String = ids.iter().map(|&id| decoder.push(id)).collect::<Result<_>>()?;
+        Ok(text + &decoder.finish())
+    }
+
+    /// A decoder for ids that start a text.
+    pub fn decoder(&self) -> StreamDecoder {
+        self.decoder_after(&[])
+    }
+
+    /// A decoder for ids that continue `prompt`. It keeps a first space that SentencePiece drops at a text's start.
+    pub fn decoder_after(&self, prompt: &[u32]) -> StreamDecoder {
+        let at_start = prompt.iter().rev().all(|&id| self.visible_bytes(id).is_empty());
+        StreamDecoder { tokenizer: self.clone(), held: Vec::new(), drop_space: self.0.drops_first_space && at_start }
+    }
+
+    /// The bytes that a token, special or not, stands for inside a text. They may be part of a character, and are
+    /// empty for an id past the last.
+    pub fn token_bytes(&self, id: u32) -> &[u8] {
+        self.0.tokens.get(id as usize).map_or(&[], |token| &token.bytes)
+    }
+
+    /// Whether decoding skips this token. Qwen3's `<think>` and `<tool_call>` are not special.
+    pub fn is_special(&self, id: u32) -> bool {
+        self.0.tokens.get(id as usize).is_some_and(|token| token.special)
+    }
+
+    /// One more than the last id. A model's logits can be wider.
+    pub fn vocab_size(&self) -> usize {
+        self.0.tokens.len()
+    }
+
+    fn visible_bytes(&self, id: u32) -> &[u8] {
+        if self.is_special(id) { &[] } else { self.token_bytes(id) }
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokenizer").field("path", &self.0.path).field("vocab_size", &self.vocab_size()).finish()
+    }
+}
+
+/// The tokens that transformers adds on loading, because the settings name them and `tokenizer.json` does not.
+fn lacking_tokens(dir: &Path, encoder: &tokenizers::Tokenizer) -> Result<Vec<AddedToken>> {
+    let json = Object::read_optional(&dir.join(files::TOKENIZER_CONFIG))?;
+    let mut known: HashSet<_> =
+        encoder.get_added_tokens_decoder().into_iter().map(|(_, token)| token.content).collect();
+    let mut tokens = settings::added_tokens(&json)?;
+    tokens.extend(settings::role_tokens(dir, &json)?.into_iter().map(|(_, text)| AddedToken::from(text, true)));
+    tokens.retain(|token| known.insert(token.content.clone()));
+    Ok(tokens)
+}
+
+/// Turns ids into text one at a time. The pieces add up to what [`Tokenizer::decode`] gives.
+#[derive(Debug, Clone)]
+pub struct StreamDecoder {
+    tokenizer: Tokenizer,
+    /// The first bytes of a character whose last has not arrived.
+    held: Vec<u8>,
+    drop_space: bool,
+}
+
+impl StreamDecoder {
+    /// The text that this token completes, which is empty if it only starts a character.
+    pub fn push(&mut self, id: u32) -> Result<String> {
+        let mut bytes = self.tokenizer.visible_bytes(id);
+        if !bytes.is_empty() && mem::take(&mut self.drop_space) {
+            bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
+        }
+        self.held.extend_from_slice(bytes);
+        let tail = self.held.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+        let ready = self.held.len() - if unfinished { tail.len() } else { 0 };
+        let text = String::from_utf8_lossy(&self.held[..ready]).into_owned();
+        self.held.drain(..ready);
+        Ok(text)
+    }
+
+    /// What was held back: U+FFFD if the ids ended inside a character, else nothing.
+    pub fn finish(&mut self) -> String {
+        String::from_utf8_lossy(&mem::take(&mut self.held)).into_owned()
+    }
+}
