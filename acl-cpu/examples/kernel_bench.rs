@@ -1,0 +1,201 @@
+//! Times the CPU kernels on the shapes of Qwen3-30B-A3B and SmolLM2-135M, beside the machine's own limits.
+//!
+//! `cargo run --release -p ascend-acl-cpu --example kernel_bench -- [THREADS] [NAME_PART]`
+//!
+//! Each figure is the best of several runs. Weights and caches are cut in turn from a buffer far larger than the
+//! processor's caches, so they come from memory, as they do in a model.
+
+use std::cell::Cell;
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use acl_cpu::kernels::{self, Attention, BlockTable, Heads, HeadsMut, Mask, Sequence, Strides, ThreadPool};
+use acl_cpu::kernels::{WeightLayout, Weights};
+use half::bf16;
+
+const MEMORY_LEN: usize = 256 << 20;
+const PAGE_TOKENS: usize = 128;
+
+struct Bench {
+    pool: ThreadPool,
+    filter: String,
+    memory: Vec<bf16>,
+    cursor: Cell<usize>,
+    bytes_per_second: f64,
+    /// Unknown on processors that `peak_flops` has no loop for.
+    flops_per_second: Option<f64>,
+}
+
+fn main() -> Result<(), String> {
+    let mut args = std::env::args().skip(1);
+    let threads = match args.next() {
+        Some(text) => text.parse().map_err(|_| format!("THREADS must be a number, not {text}"))?,
+        None => std::thread::available_parallelism().map_or(1, usize::from),
+    };
+    let bench = Bench::new(ThreadPool::new(threads), args.next().unwrap_or_default());
+    for rows in [1, 3, 4, 8, 32, 512] {
+        bench.matmul("qwen q_proj", &[rows], 4096, 2048);
+    }
+    for rows in [1, 512] {
+        bench.matmul("qwen k_proj", &[rows], 512, 2048);
+        bench.matmul("qwen o_proj", &[rows], 2048, 4096);
+        bench.matmul("smol q_proj", &[rows], 576, 576);
+        bench.matmul("smol gate_up", &[rows], 3072, 576);
+        bench.matmul("smol down", &[rows], 576, 1536);
+    }
+    let ragged = |mean: usize| (0..32).map(|expert| mean / 2 + expert * 7 % (mean + 1)).collect();
+    for groups in [vec![1; 8], ragged(2), ragged(8), ragged(32)] {
+        bench.matmul("qwen experts gate_up", &groups, 1536, 2048);
+        bench.matmul("qwen experts down", &groups, 2048, 768);
+    }
+    for (queries, keys) in [(1, 128), (1, 4096), (512, 512), (512, 4096)] {
+        bench.attention("qwen attention", [32, 4, 128], queries, keys);
+        bench.attention("smol attention", [9, 3, 64], queries, keys);
+    }
+    for rows in [1, 512] {
+        bench.row_kernels(rows, 2048);
+    }
+    Ok(())
+}
+
+impl Bench {
+    fn new(pool: ThreadPool, filter: String) -> Self {
+        let noise: Vec<_> = (0..65521).map(|i| bf16::from_f32((i as f32).sin())).collect();
+        let mut memory = noise.repeat(MEMORY_LEN.div_ceil(noise.len()) + 1);
+        memory.truncate(MEMORY_LEN);
+        let bytes_per_second = peak_bandwidth(&pool, bytemuck::cast_slice(&memory));
+        let flops_per_second = peak_flops(&pool);
+        print!(
+            "{} threads, {}: memory {:.1} GB/s",
+            pool.threads(),
+            pool.instruction_set().name(),
+            bytes_per_second / 1e9
+        );
+        println!("{}", flops_per_second.map_or(String::new(), |peak| format!(", FMA peak {:.0} GFLOP/s", peak / 1e9)));
+        Self { pool, filter, memory, cursor: Cell::new(0), bytes_per_second, flops_per_second }
+    }
+
+    /// Values that have not been read for a long time, starting on a cache line.
+    fn cold(&self, len: usize) -> &[bf16] {
+        let memory = &self.memory[self.memory.as_ptr().align_offset(64)..];
+        let start = if self.cursor.get() + len > memory.len() { 0 } else { self.cursor.get() };
+        self.cursor.set((start + len).next_multiple_of(32));
+        &memory[start..][..len]
+    }
+
+    fn report(&self, name: &str, bytes: usize, flops: usize, run: impl FnMut()) {
+        if !name.contains(&self.filter) {
+            return;
+        }
+        let seconds = best_seconds(run);
+        let (bytes, flops) = (bytes as f64 / seconds, flops as f64 / seconds);
+        print!("{name:40} {:9.1} us {:6.1} GB/s", seconds * 1e6, bytes / 1e9);
+        print!(" {:3.0}% {:6.1} GFLOP/s", 100.0 * bytes / self.bytes_per_second, flops / 1e9);
+        println!("{}", self.flops_per_second.map_or(String::new(), |peak| format!(" {:3.0}%", 100.0 * flops / peak)));
+    }
+
+    fn matmul(&self, name: &str, group_rows: &[usize], n: usize, k: usize) {
+        let (rows, len) = (group_rows.iter().sum::<usize>(), group_rows.len() * n * k);
+        let (x, mut out) = (self.cold(rows * k), vec![bf16::ZERO; rows * n]);
+        self.report(&format!("{name} {rows}x{n}x{k}"), 2 * len, 2 * rows * n * k, || {
+            let weights = Weights { data: self.cold(len), layout: WeightLayout::Nk, n, k, bias: None };
+            kernels::grouped_matmul(&self.pool, x, weights, group_rows, &mut out);
+        });
+    }
+
+    fn attention(&self, name: &str, [heads, kv_heads, dim]: [usize; 3], query_len: usize, kv_len: usize) {
+        let query_strides = Strides { outer: 0, token: heads * dim, head: dim };
+        let cache_strides = Strides { outer: PAGE_TOKENS * kv_heads * dim, token: kv_heads * dim, head: dim };
+        let query = Heads { data: self.cold(query_len * heads * dim), dim, strides: query_strides };
+        let mut out = query.data.to_vec();
+        let blocks: Vec<i32> = (0..).take(kv_len / PAGE_TOKENS).collect();
+        let (cache_len, pairs) = (kv_len * kv_heads * dim, query_len * kv_len - query_len * (query_len - 1) / 2);
+        self.report(&format!("{name} {query_len} of {kv_len}"), 4 * cache_len, 4 * pairs * heads * dim, || {
+            let cache = || Heads { data: self.cold(cache_len), dim, strides: cache_strides };
+            let inputs = Attention {
+                sequences: &[Sequence { query_start: 0, query_len, kv_start: 0, kv_len }],
+                heads,
+                kv_heads,
+                query,
+                key: cache(),
+                value: cache(),
+                extra: None,
+                block_table: Some(BlockTable { blocks: &blocks, row_len: blocks.len(), block_size: PAGE_TOKENS }),
+                mask: Mask::CausalBottomRight,
+                scale: (dim as f32).sqrt().recip(),
+            };
+            kernels::attention(&self.pool, &inputs, HeadsMut { data: &mut out, strides: query_strides }, None);
+        });
+    }
+
+    fn row_kernels(&self, rows: usize, width: usize) {
+        let (pool, len) = (&self.pool, rows * width);
+        let (pair, gamma, table) = (self.cold(2 * len), self.cold(width), self.cold(rows * 128));
+        let (a, b) = pair.split_at(len);
+        let (mut y, mut sum, mut rstd, mut ids) = (a.to_vec(), a.to_vec(), vec![0.0; rows], vec![0; rows]);
+        let name = |kernel| format!("row {kernel} {rows}x{width}");
+        self.report(&name("add_rms_norm"), 8 * len, 0, || {
+            kernels::add_rms_norm(pool, [a, b], gamma, 1e-6, &mut y, &mut rstd, &mut sum);
+        });
+        self.report(&name("rope"), 4 * len, 0, || kernels::rope(pool, &mut y, table, table, 128));
+        self.report(&name("swiglu"), 6 * len, 0, || kernels::swiglu(pool, pair, width, &mut y));
+        self.report(&name("log_softmax"), 4 * len, 0, || kernels::log_softmax(pool, a, width, &mut y));
+        self.report(&name("argmax"), 2 * len, 0, || kernels::argmax(pool, a, width, &mut ids));
+    }
+}
+
+/// The time of one call, averaged over a few milliseconds, in the best of several such samples.
+fn best_seconds(mut run: impl FnMut()) -> f64 {
+    let (began, mut best, mut samples) = (Instant::now(), f64::INFINITY, 0);
+    while samples < 3 || began.elapsed() < Duration::from_millis(120) {
+        let (start, mut calls) = (Instant::now(), 0.0);
+        while start.elapsed() < Duration::from_millis(3) {
+            run();
+            calls += 1.0;
+        }
+        best = best.min(start.elapsed().as_secs_f64() / calls);
+        samples += 1;
+    }
+    best
+}
+
+/// Bytes per second when each thread reads one byte of every cache line, in four streams.
+fn peak_bandwidth(pool: &ThreadPool, memory: &[u8]) -> f64 {
+    let stream = memory.len() / pool.threads() / 4;
+    let seconds = best_seconds(|| {
+        pool.run(pool.threads(), |thread| {
+            let streams: [_; 4] = std::array::from_fn(|i| &memory[(4 * thread + i) * stream..][..stream]);
+            black_box((0..stream).step_by(64).fold(0, |all, at| streams.iter().fold(all, |all, s| all ^ s[at])));
+        });
+    });
+    memory.len() as f64 / seconds
+}
+
+#[cfg(target_arch = "x86_64")]
+fn peak_flops(pool: &ThreadPool) -> Option<f64> {
+    use std::arch::x86_64::{_mm256_fmadd_ps, _mm256_set1_ps};
+    const STEPS: usize = 1 << 20;
+    const CHAINS: usize = 12;
+
+    #[target_feature(enable = "fma")]
+    fn multiply_add() {
+        let (factor, mut sums) = (black_box(_mm256_set1_ps(0.5)), black_box([_mm256_set1_ps(1.0); CHAINS]));
+        for _ in 0..STEPS {
+            for sum in &mut sums {
+                *sum = _mm256_fmadd_ps(*sum, factor, factor);
+            }
+        }
+        black_box(sums);
+    }
+
+    is_x86_feature_detected!("fma").then(|| {
+        // SAFETY: FMA was just detected.
+        let seconds = best_seconds(|| pool.run(pool.threads(), |_| unsafe { multiply_add() }));
+        (pool.threads() * STEPS * CHAINS * 16) as f64 / seconds
+    })
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn peak_flops(_: &ThreadPool) -> Option<f64> {
+    None
+}

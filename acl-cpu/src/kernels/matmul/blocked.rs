@@ -1,0 +1,70 @@
+//! The product of many rows: weights are decoded a panel at a time, and each panel meets every row.
+
+use std::ops::Range;
+
+use super::Part;
+use super::weights::{Column, WeightSource};
+use crate::kernels::element::{Element, convert};
+use crate::kernels::memory::Scratch;
+use crate::kernels::simd::{Simd, vectorized};
+use crate::kernels::tile::{self, Block, Upcoming, panel_width};
+
+/// The most values in a panel: half of a 32 KB first-level cache.
+const PANEL_LEN: usize = 4096;
+
+/// Computes `part`. `fresh_rows` are its rows of `x`, unless the last call left them in `scratch`.
+pub(super) fn multiply<S: Simd, T: Element, W: WeightSource>(
+    s: S,
+    mut part: Part<T, W>,
+    fresh_rows: Option<&[T]>,
+    scratch: &mut Scratch,
+) {
+    let Part { weights, group, .. } = part;
+    let ([_, k], rows, width) = (weights.shape(), part.rows.len(), panel_width::<S>());
+    let depths = even_pieces(k, PANEL_LEN / width);
+    let [x, panel, sums] = scratch.split([rows * k, PANEL_LEN, rows * width]);
+
+    // `x` is kept as `[piece of K, row, depth]`, the order in which it is read.
+    if let Some(fresh_rows) = fresh_rows {
+        vectorized!(s, {
+            for (row, src) in fresh_rows.chunks_exact(k.max(1)).enumerate() {
+                for depth in depths.clone() {
+                    convert(s, &src[depth.clone()], &mut x[depth.start * rows + row * depth.len()..][..depth.len()]);
+                }
+            }
+        });
+    }
+
+    for start in part.columns.clone().step_by(width) {
+        let columns = start..part.columns.end.min(start + width);
+        let mut upcoming = Upcoming::NOTHING;
+        if weights.has_contiguous_columns() {
+            let first = weights.column(group, start);
+            let (next_panel, bytes) =
+                (first.address(width * k), first.address(width * k).addr() - first.address(0).addr());
+            upcoming = Upcoming::contiguous(next_panel, bytes, rows, k);
+        }
+        sums.fill(0.0);
+        for depth in depths.clone() {
+            weights.pack(s, group, columns.clone(), depth.clone(), panel);
+            let left = Block { data: &x[depth.start * rows..], rows, columns: depth.len(), stride: depth.len() };
+            tile::multiply(s, left, panel, sums, width, &mut upcoming);
+        }
+        let bias = weights.bias(group).map(|bias| &bias[columns.clone()]);
+        vectorized!(s, {
+            for (row, sums) in sums.chunks_exact_mut(width).enumerate() {
+                let sums = &mut sums[..columns.len()];
+                if let Some(bias) = bias {
+                    s.add_scaled(sums, 1.0, bias);
+                }
+                convert(s, sums, part.output(row, columns.clone()));
+            }
+        });
+    }
+}
+
+/// Cuts `0..len` into nearly equal pieces of whole cache lines, at most `max` long.
+fn even_pieces(len: usize, max: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    let step = len.div_ceil(len.div_ceil(max).max(1)).max(1).next_multiple_of(32);
+    (0..len).step_by(step).map(move |start| start..len.min(start + step))
+}

@@ -1,0 +1,98 @@
+//! The product of a few rows: each weight goes from memory to a register once, and is never stored.
+
+use super::Part;
+use super::weights::{Column, WeightSource};
+use crate::kernels::element::{Element, convert};
+use crate::kernels::memory::Scratch;
+use crate::kernels::simd::{Simd, vectorized};
+
+/// The most rows whose sums fit in registers.
+pub(super) const MAX_ROWS: usize = 3;
+/// Columns read at once. One stream alone leaves much of a core's memory bandwidth unused.
+const STREAMS: usize = 4;
+/// Weights per stream between prefetches: a cache line of 16-bit ones.
+const STEP: usize = 32;
+/// How far ahead of each stream to prefetch, in bytes.
+const PREFETCH_DISTANCE: usize = 512;
+
+/// Computes `part`. `fresh_rows` are its rows of `x`, unless the last call left them in `scratch`.
+pub(super) fn multiply<S: Simd, T: Element, W: WeightSource>(
+    s: S,
+    part: Part<T, W>,
+    fresh_rows: Option<&[T]>,
+    scratch: &mut Scratch,
+) {
+    let [_, k] = part.weights.shape();
+    let [x] = scratch.split([part.rows.len() * k]);
+    if let Some(fresh_rows) = fresh_rows {
+        vectorized!(s, convert(s, fresh_rows, x));
+    }
+    match part.rows.len() {
+        1 => multiply_rows::<S, T, W, 1>(s, part, x),
+        2 => multiply_rows::<S, T, W, 2>(s, part, x),
+        _ => multiply_rows::<S, T, W, MAX_ROWS>(s, part, x),
+    }
+}
+
+fn multiply_rows<S: Simd, T: Element, W: WeightSource, const ROWS: usize>(s: S, mut part: Part<T, W>, x: &[f32]) {
+    let Part { weights, group, .. } = part;
+    let ([_, k], bias) = (weights.shape(), weights.bias(group));
+    let x: [&[f32]; ROWS] = std::array::from_fn(|row| &x[row * k..][..k]);
+    // Each stream takes its own stretch of the columns, so that it runs on through memory from one to the next.
+    // Streams that run out repeat the last column.
+    let (first, last, stretch) = (part.columns.start, part.columns.end - 1, part.columns.len().div_ceil(STREAMS));
+    for offset in 0..stretch {
+        let indices: [usize; STREAMS] = std::array::from_fn(|stream| last.min(first + stream * stretch + offset));
+        let columns = indices.map(|index| weights.column(group, index));
+        // SAFETY: the rows and the columns are all `k` long.
+        let sums = vectorized!(s, unsafe { dot_products(s, x, columns, k) });
+        for (index, sums) in indices.into_iter().zip(sums) {
+            for (row, sum) in sums.into_iter().enumerate() {
+                part.output(row, index..index + 1)[0] = T::from_f32(sum + bias.map_or(0.0, |bias| bias[index]));
+            }
+        }
+    }
+}
+
+/// # Safety
+/// Every row and column must be `k` long.
+#[inline(always)]
+unsafe fn dot_products<S: Simd, C: Column, const ROWS: usize>(
+    s: S,
+    x: [&[f32]; ROWS],
+    columns: [C; STREAMS],
+    k: usize,
+) -> [[f32; ROWS]; STREAMS] {
+    let mut sums = [[s.splat(0.0); ROWS]; STREAMS];
+    for step in 0..k / STEP {
+        for column in columns {
+            s.prefetch(column.address(step * STEP).wrapping_add(PREFETCH_DISTANCE));
+        }
+        for vector in 0..STEP / S::LANES {
+            let at = step * STEP + vector * S::LANES;
+            for (sums, column) in sums.iter_mut().zip(columns) {
+                // SAFETY: `at + LANES` is at most `k`.
+                let weights = unsafe { column.load(s, at) };
+                for (sum, x) in sums.iter_mut().zip(x) {
+                    // SAFETY: as above.
+                    *sum = s.mul_add(weights, unsafe { s.load(x.as_ptr().add(at)) }, *sum);
+                }
+            }
+        }
+    }
+    let mut totals = [[0.0; ROWS]; STREAMS];
+    for (totals, sums) in totals.iter_mut().zip(sums) {
+        for (total, sum) in totals.iter_mut().zip(sums) {
+            *total = s.sum_lanes(sum);
+        }
+    }
+    for at in (k / STEP * STEP..k).step_by(S::LANES) {
+        for (totals, column) in totals.iter_mut().zip(columns) {
+            let weights = column.read(s, at);
+            for (total, x) in totals.iter_mut().zip(x) {
+                *total += s.sum_lanes(s.mul(weights, s.read(&x[at..])));
+            }
+        }
+    }
+    totals
+}

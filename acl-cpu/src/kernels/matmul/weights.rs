@@ -1,0 +1,120 @@
+//! Where a matmul's weights come from. The drivers see only [`WeightSource`], whatever the storage format.
+
+use std::ops::Range;
+
+use crate::kernels::Element;
+use crate::kernels::simd::Simd;
+use crate::kernels::tile::{self, Block};
+
+/// How a weight matrix is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WeightLayout {
+    /// `[N, K]`, as in checkpoints. The fast one.
+    Nk,
+    /// `[K, N]`.
+    Kn,
+}
+
+/// One weight matrix, or one per group, back to back.
+#[derive(Clone, Copy)]
+pub struct Weights<'a, T> {
+    /// `N * K` elements per group.
+    pub data: &'a [T],
+    /// The order of each matrix's axes.
+    pub layout: WeightLayout,
+    /// Output width.
+    pub n: usize,
+    /// Input width.
+    pub k: usize,
+    /// `N` values per group, added before rounding.
+    pub bias: Option<&'a [f32]>,
+}
+
+/// A stack of matrices that can be decoded to `f32`. A *column* is the `K` weights behind one output.
+pub(super) trait WeightSource: Sync {
+    type Column: Column;
+
+    /// `[N, K]`.
+    fn shape(&self) -> [usize; 2];
+
+    /// A group's `N` biases.
+    fn bias(&self, group: usize) -> Option<&[f32]>;
+
+    /// Whether each column is stored in one piece, followed by the next.
+    fn has_contiguous_columns(&self) -> bool;
+
+    /// One column, if they are contiguous.
+    fn column(&self, group: usize, column: usize) -> Self::Column;
+
+    /// Decodes the `depth` part of at most a panel's width of columns into `panel`.
+    fn pack<S: Simd>(&self, s: S, group: usize, columns: Range<usize>, depth: Range<usize>, panel: &mut [f32]);
+}
+
+/// The `K` weights behind one output, read in order.
+pub(super) trait Column: Copy {
+    /// Where weight `at` is stored. It may lie past the end, for prefetching.
+    fn address(self, at: usize) -> *const u8;
+
+    /// A vector of weights from `at`, padded with zeros past the end.
+    fn read<S: Simd>(self, s: S, at: usize) -> S::Vector;
+
+    /// [`Self::read`] without the check.
+    ///
+    /// # Safety
+    /// `at + S::LANES` must be at most `K`.
+    unsafe fn load<S: Simd>(self, s: S, at: usize) -> S::Vector;
+}
+
+impl<'a, T: Element> WeightSource for Weights<'a, T> {
+    type Column = &'a [T];
+
+    fn shape(&self) -> [usize; 2] {
+        [self.n, self.k]
+    }
+
+    fn bias(&self, group: usize) -> Option<&[f32]> {
+        self.bias.map(|bias| &bias[group * self.n..][..self.n])
+    }
+
+    fn has_contiguous_columns(&self) -> bool {
+        self.layout == WeightLayout::Nk
+    }
+
+    #[inline(always)]
+    fn column(&self, group: usize, column: usize) -> &'a [T] {
+        &self.data[(group * self.n + column) * self.k..][..self.k]
+    }
+
+    fn pack<S: Simd>(&self, s: S, group: usize, columns: Range<usize>, depth: Range<usize>, panel: &mut [f32]) {
+        let Self { n, k, .. } = *self;
+        let matrix = &self.data[group * n * k..][..n * k];
+        match self.layout {
+            WeightLayout::Nk => {
+                let data = &matrix[columns.start * k + depth.start..];
+                tile::pack_transposed(s, Block { data, rows: columns.len(), columns: depth.len(), stride: k }, panel);
+            }
+            WeightLayout::Kn => {
+                let data = &matrix[depth.start * n + columns.start..];
+                tile::pack(s, Block { data, rows: depth.len(), columns: columns.len(), stride: n }, panel);
+            }
+        }
+    }
+}
+
+impl<T: Element> Column for &[T] {
+    #[inline(always)]
+    fn address(self, at: usize) -> *const u8 {
+        self.as_ptr().wrapping_add(at).cast()
+    }
+
+    #[inline(always)]
+    fn read<S: Simd>(self, s: S, at: usize) -> S::Vector {
+        s.read(&self[at..])
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, at: usize) -> S::Vector {
+        // SAFETY: the slice holds `K` weights, and the caller stays within them.
+        unsafe { s.load(self.as_ptr().add(at)) }
+    }
+}

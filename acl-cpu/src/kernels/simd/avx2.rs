@@ -1,0 +1,177 @@
+//! AVX2 with FMA and F16C: eight lanes.
+
+use std::arch::x86_64::*;
+
+use super::Simd;
+use crate::kernels::element::{Element, Encoding};
+
+/// The bits of an `f32` that a `bf16` keeps.
+const HIGH_HALF: i32 = -1 << 16;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+/// Defines methods whose bodies use intrinsics but touch no memory.
+macro_rules! register_ops {
+    ($(fn $name:ident $(<$element:ident>)? ($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name $(<$element: Element>)? (self, $($arg: $type),*) -> $result {
+            // SAFETY: an `Avx2` exists only where the instructions were detected.
+            unsafe { $body }
+        }
+    )*};
+}
+
+impl Avx2 {
+    register_ops! {
+        // Rounds to nearest even in the high half of each lane, and leaves the low half unspecified.
+        fn round_high_half(a: __m256) -> __m256i {
+            let bits = _mm256_castps_si256(a);
+            let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+            let rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff)));
+            // The carry could turn a NaN into a number. All ones is a NaN.
+            _mm256_or_si256(rounded, _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(a, a)))
+        }
+
+        // Transposes the 4x4 square in the low halves of `rows`, and the one in the high halves.
+        fn transpose_halves(rows: [__m256; 4]) -> [__m256; 4] {
+            let [a, b, c, d] = rows;
+            let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            [
+                _mm256_shuffle_ps::<0x44>(ab_low, cd_low),
+                _mm256_shuffle_ps::<0xee>(ab_low, cd_low),
+                _mm256_shuffle_ps::<0x44>(ab_high, cd_high),
+                _mm256_shuffle_ps::<0xee>(ab_high, cd_high),
+            ]
+        }
+    }
+}
+
+impl Simd for Avx2 {
+    type Vector = __m256;
+    const LANES: usize = 8;
+
+    fn name(self) -> &'static str {
+        "AVX2"
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, f: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(f: impl FnOnce() -> R) -> R {
+            f()
+        }
+        // SAFETY: an `Avx2` exists only where the instructions were detected.
+        unsafe { enabled(f) }
+    }
+
+    register_ops! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn all_at_most(a: __m256, b: __m256) -> bool { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_LE_OQ>(a, b)) == 0xff }
+
+        fn shift_into_exponent(a: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)))
+        }
+
+        fn round<T>(a: __m256) -> __m256 {
+            match T::ENCODING {
+                Encoding::Bf16 => {
+                    _mm256_castsi256_ps(_mm256_and_si256(Avx2(()).round_high_half(a), _mm256_set1_epi32(HIGH_HALF)))
+                }
+                Encoding::F16 => _mm256_cvtph_ps(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)),
+                Encoding::F32 => a,
+            }
+        }
+
+        fn sum_lanes(a: __m256) -> f32 {
+            let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+
+        fn max_lane(a: __m256) -> f32 {
+            let four = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn load<T: Element>(self, src: *const T) -> __m256 {
+        // SAFETY: the instructions were detected, and the caller promises eight elements.
+        unsafe {
+            match T::ENCODING {
+                Encoding::Bf16 => {
+                    _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(src.cast()))))
+                }
+                Encoding::F16 => _mm256_cvtph_ps(_mm_loadu_si128(src.cast())),
+                Encoding::F32 => _mm256_loadu_ps(src.cast()),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store<T: Element>(self, dst: *mut T, a: __m256) {
+        // SAFETY: the instructions were detected, and the caller promises room for eight elements.
+        unsafe {
+            match T::ENCODING {
+                Encoding::Bf16 => {
+                    let bits = _mm256_srli_epi32::<16>(self.round_high_half(a));
+                    let packed = _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256::<1>(bits));
+                    _mm_storeu_si128(dst.cast(), packed);
+                }
+                Encoding::F16 => _mm_storeu_si128(dst.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)),
+                Encoding::F32 => _mm256_storeu_ps(dst.cast(), a),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose<T: Element>(self, src: *const T, src_stride: usize, dst: *mut f32, dst_stride: usize) {
+        // SAFETY: the instructions were detected, and the caller promises both squares.
+        unsafe {
+            let (mut left, mut right) = ([self.splat(0.0); 4], [self.splat(0.0); 4]);
+            for row in 0..4 {
+                let (upper, lower) = (src.add(row * src_stride), src.add((row + 4) * src_stride));
+                if T::ENCODING == Encoding::Bf16 {
+                    left[row] = _mm256_castsi256_ps(_mm256_loadu2_m128i(lower.cast(), upper.cast()));
+                } else {
+                    let (upper, lower) = (self.load(upper), self.load(lower));
+                    left[row] = _mm256_permute2f128_ps::<0x20>(upper, lower);
+                    right[row] = _mm256_permute2f128_ps::<0x31>(upper, lower);
+                }
+            }
+            let (left, right) = (self.transpose_halves(left), self.transpose_halves(right));
+            for i in 0..4 {
+                if T::ENCODING == Encoding::Bf16 {
+                    // Neighbours moved together as one lane, which halves the shuffles.
+                    let pairs = _mm256_castps_si256(left[i]);
+                    let odd = _mm256_and_si256(pairs, _mm256_set1_epi32(HIGH_HALF));
+                    self.store(dst.add(2 * i * dst_stride), _mm256_castsi256_ps(_mm256_slli_epi32::<16>(pairs)));
+                    self.store(dst.add((2 * i + 1) * dst_stride), _mm256_castsi256_ps(odd));
+                } else {
+                    self.store(dst.add(i * dst_stride), left[i]);
+                    self.store(dst.add((i + 4) * dst_stride), right[i]);
+                }
+            }
+        }
+    }
+}

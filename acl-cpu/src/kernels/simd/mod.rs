@@ -1,0 +1,221 @@
+//! The vector operations that kernels are written in, and the choice of instruction set at run time.
+//!
+//! Another instruction set is one file that implements [`Simd`], a variant of [`Backend`], and a line each in
+//! [`InstructionSet::available`] and `with_backend!`.
+//!
+//! Vector instructions are only emitted inside [`Simd::enter`], and only for code inlined into it. So helpers are
+//! `#[inline(always)]`, and kernels use `for` loops where a closure passed to an iterator might be left out of line.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod portable;
+
+use std::sync::LazyLock;
+
+use super::element::Element;
+
+/// The most lanes that any instruction set has.
+const MAX_LANES: usize = 16;
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub struct InstructionSet(pub(super) Backend);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Backend {
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    Portable(portable::Portable),
+}
+
+impl InstructionSet {
+    /// All that this processor has, fastest first. The last is the portable one.
+    pub fn available() -> Vec<Self> {
+        let backends = [
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Backend::Avx2),
+            Some(Backend::Portable(portable::Portable)),
+        ];
+        backends.into_iter().flatten().map(Self).collect()
+    }
+
+    /// The fastest that this processor has.
+    pub fn best() -> Self {
+        static BEST: LazyLock<InstructionSet> = LazyLock::new(|| InstructionSet::available()[0]);
+        *BEST
+    }
+
+    /// A name for reports.
+    pub fn name(self) -> &'static str {
+        with_backend!(self, |s| s.name())
+    }
+}
+
+/// Evaluates `$body` with `$s` bound to the [`Simd`] implementation of an [`InstructionSet`].
+macro_rules! with_backend {
+    ($set:expr, |$s:ident| $body:expr) => {
+        match $set.0 {
+            #[cfg(target_arch = "x86_64")]
+            $crate::kernels::simd::Backend::Avx2($s) => $body,
+            $crate::kernels::simd::Backend::Portable($s) => $body,
+        }
+    };
+}
+
+/// Evaluates `$body` with the instructions of `$s` enabled.
+macro_rules! vectorized {
+    ($s:ident, $body:expr) => {
+        $s.enter(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+
+/// `with_backend!` and `vectorized!` in one.
+macro_rules! with_simd {
+    ($set:expr, |$s:ident| $body:expr) => {
+        $crate::kernels::simd::with_backend!($set, |$s| $crate::kernels::simd::vectorized!($s, $body))
+    };
+}
+
+pub(super) use {vectorized, with_backend, with_simd};
+
+/// Operations on vectors of `f32`. Holding a value proves that the processor has the instructions.
+pub(super) trait Simd: Copy + Send + Sync {
+    type Vector: Copy;
+    const LANES: usize;
+
+    fn name(self) -> &'static str;
+    /// Calls `f`, compiled for this instruction set.
+    fn enter<R>(self, f: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`, fused where that is faster.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// `b` where either is NaN.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `b` where either is NaN.
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Moves the low nine bits of each lane into the place of its sign and exponent.
+    fn shift_into_exponent(self, a: Self::Vector) -> Self::Vector;
+    /// The nearest values that `T` holds.
+    fn round<T: Element>(self, a: Self::Vector) -> Self::Vector;
+
+    fn sum_lanes(self, a: Self::Vector) -> f32;
+    /// Of lanes that are not NaN.
+    fn max_lane(self, a: Self::Vector) -> f32;
+    /// Whether `a <= b` in every lane, which a NaN makes false.
+    fn all_at_most(self, a: Self::Vector, b: Self::Vector) -> bool;
+
+    /// Hints that `address`, which need not be valid, will be read soon.
+    fn prefetch(self, address: *const u8);
+
+    /// # Safety
+    /// `LANES` elements must be readable at `src`.
+    unsafe fn load<T: Element>(self, src: *const T) -> Self::Vector;
+
+    /// # Safety
+    /// `LANES` elements must be writable at `dst`.
+    unsafe fn store<T: Element>(self, dst: *mut T, a: Self::Vector);
+
+    /// Widens and transposes a square of `LANES` rows.
+    ///
+    /// # Safety
+    /// The square must be readable at `src` and writable at `dst`, each with its stride between rows.
+    unsafe fn transpose<T: Element>(self, src: *const T, src_stride: usize, dst: *mut f32, dst_stride: usize);
+
+    /// The first `LANES` elements of `src`, padded with zeros.
+    #[inline(always)]
+    fn read<T: Element>(self, src: &[T]) -> Self::Vector {
+        self.read_or(src, 0.0)
+    }
+
+    /// The first `LANES` elements of `src`, padded with `fill`.
+    #[inline(always)]
+    fn read_or<T: Element>(self, src: &[T], fill: f32) -> Self::Vector {
+        const { assert!(Self::LANES <= MAX_LANES) };
+        // SAFETY: both sources have at least `LANES` elements.
+        unsafe { if src.len() >= Self::LANES { self.load(src.as_ptr()) } else { self.load(pad(src, fill).as_ptr()) } }
+    }
+
+    /// Writes as many lanes as `dst` has room for.
+    #[inline(always)]
+    fn write<T: Element>(self, dst: &mut [T], a: Self::Vector) {
+        if dst.len() >= Self::LANES {
+            // SAFETY: the length was just checked.
+            unsafe { self.store(dst.as_mut_ptr(), a) };
+        } else {
+            let mut lanes = [0.0; MAX_LANES];
+            // SAFETY: no instruction set has more than `MAX_LANES`.
+            unsafe { self.store(lanes.as_mut_ptr(), a) };
+            write_short(dst, &lanes);
+        }
+    }
+
+    /// `e^x` to a few units in the last place. It is 0 below -87.7 and infinite above 88.4.
+    #[inline(always)]
+    fn exp(self, x: Self::Vector) -> Self::Vector {
+        // Adding this rounds to an integer and leaves it, biased as an exponent, in the low bits.
+        const ROUNDER: f32 = 12_582_912.0 + 127.0;
+        // The high part has so few bits that its product with `n` is exact.
+        const LN_2_HIGH: f32 = 355.0 / 512.0;
+        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+
+        // e^x = 2^n * e^r with |r| <= ln(2) / 2, where Taylor's series converges quickly.
+        let x = self.min(self.splat(89.0), self.max(self.splat(-88.0), x));
+        let biased = self.mul_add(x, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
+        let n = self.sub(biased, self.splat(ROUNDER));
+        let r = self.mul_add(n, self.splat(-LN_2_LOW), self.mul_add(n, self.splat(-LN_2_HIGH), x));
+        let mut series = self.splat(1.0 / 720.0);
+        for factorial in [120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+            series = self.mul_add(series, r, self.splat(1.0 / factorial));
+        }
+        self.mul(series, self.shift_into_exponent(biased))
+    }
+
+    /// The largest element of `x` that is not NaN, or minus infinity.
+    #[inline(always)]
+    fn max_of<T: Element>(self, x: &[T]) -> f32 {
+        let mut max = self.splat(f32::NEG_INFINITY);
+        for x in x.chunks(Self::LANES) {
+            max = self.max(self.read_or(x, f32::NEG_INFINITY), max);
+        }
+        self.max_lane(max)
+    }
+
+    /// `sums += weight * x`.
+    #[inline(always)]
+    fn add_scaled<T: Element>(self, sums: &mut [f32], weight: f32, x: &[T]) {
+        assert_eq!(sums.len(), x.len());
+        for (sums, x) in sums.chunks_mut(Self::LANES).zip(x.chunks(Self::LANES)) {
+            self.write(sums, self.mul_add(self.splat(weight), self.read(x), self.read(sums)));
+        }
+    }
+
+    /// `x *= factor`.
+    #[inline(always)]
+    fn scale(self, x: &mut [f32], factor: f32) {
+        for x in x.chunks_mut(Self::LANES) {
+            self.write(x, self.mul(self.splat(factor), self.read(x)));
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn pad<T: Element>(src: &[T], fill: f32) -> [f32; MAX_LANES] {
+    let mut lanes = [fill; MAX_LANES];
+    lanes.iter_mut().zip(src).for_each(|(lane, x)| *lane = x.to_f32());
+    lanes
+}
+
+#[cold]
+#[inline(never)]
+fn write_short<T: Element>(dst: &mut [T], lanes: &[f32; MAX_LANES]) {
+    dst.iter_mut().zip(lanes).for_each(|(x, &lane)| *x = T::from_f32(lane));
+}

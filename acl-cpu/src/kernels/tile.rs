@@ -1,0 +1,221 @@
+//! The register-blocked product behind large matmuls and attention.
+//!
+//! The right operand is a *panel*: `[depth, width]` in `f32`, two vectors wide and small enough for the first-level
+//! cache, packed just before use. The left operand is plain `f32` rows, taken a few at a time.
+
+use super::element::{Element, convert};
+use super::simd::{Simd, vectorized};
+
+/// Rows in a tile. Their twelve sums, two panel vectors and one broadcast fit sixteen registers.
+const TILE_ROWS: usize = 6;
+/// Steps along the depth between rounds of prefetching.
+const ROUND: usize = 8;
+/// Bytes that a round can prefetch.
+const ROUND_BYTES: usize = 256;
+
+/// The number of columns in a panel.
+pub(super) const fn panel_width<S: Simd>() -> usize {
+    2 * S::LANES
+}
+
+/// Part of a matrix whose rows are contiguous.
+#[derive(Clone, Copy)]
+pub(super) struct Block<'a, T> {
+    pub data: &'a [T],
+    pub rows: usize,
+    pub columns: usize,
+    pub stride: usize,
+}
+
+impl<'a, T> Block<'a, T> {
+    #[inline(always)]
+    fn row(&self, row: usize) -> &'a [T] {
+        &self.data[row * self.stride..][..self.columns]
+    }
+
+    #[inline(always)]
+    fn check_bounds(&self) {
+        let inside = self.rows == 0 || (self.rows - 1) * self.stride + self.columns <= self.data.len();
+        assert!(inside, "a matrix reaches past the end of its slice");
+    }
+}
+
+/// Fills a panel whose columns are the rows of `src`, then zeros.
+pub(super) fn pack_transposed<S: Simd, T: Element>(s: S, src: Block<T>, panel: &mut [f32]) {
+    let width = panel_width::<S>();
+    let panel = &mut panel[..src.columns * width];
+    src.check_bounds();
+    assert!(src.rows <= width);
+    if src.rows < width {
+        panel.fill(0.0);
+    }
+    let (whole_rows, whole_columns) = (src.rows / S::LANES * S::LANES, src.columns / S::LANES * S::LANES);
+    vectorized!(s, {
+        let (from, stride, to) = (src.data.as_ptr(), src.stride, panel.as_mut_ptr());
+        let width = panel_width::<S>();
+        for row in (0..whole_rows).step_by(S::LANES) {
+            for column in (0..whole_columns).step_by(S::LANES) {
+                // SAFETY: the square lies inside `src` and `panel`, whose bounds were checked above.
+                unsafe { s.transpose(from.add(row * stride + column), stride, to.add(column * width + row), width) };
+            }
+        }
+    });
+    for row in 0..src.rows {
+        let done = if row < whole_rows { whole_columns } else { 0 };
+        for (column, x) in src.row(row).iter().enumerate().skip(done) {
+            panel[column * width + row] = x.to_f32();
+        }
+    }
+}
+
+/// Fills a panel whose columns are the columns of `src`, then zeros.
+pub(super) fn pack<S: Simd, T: Element>(s: S, src: Block<T>, panel: &mut [f32]) {
+    vectorized!(s, {
+        let (src, width) = (src, panel_width::<S>());
+        for (row, dst) in panel[..src.rows * width].chunks_exact_mut(width).enumerate() {
+            if src.columns == width {
+                let row = &src.row(row)[..width];
+                s.write(dst, s.read(row));
+                s.write(&mut dst[S::LANES..], s.read(&row[S::LANES..]));
+            } else {
+                dst.fill(0.0);
+                convert(s, src.row(row), &mut dst[..src.columns]);
+            }
+        }
+    });
+}
+
+/// Memory that will be packed next. [`multiply`] prefetches it bit by bit, so that its arrival overlaps arithmetic.
+#[derive(Clone, Copy)]
+pub(super) struct Upcoming {
+    /// A round fetches two cache lines here, and two `gap` bytes further on.
+    at: *const u8,
+    gap: usize,
+    /// How far `at` moves in a round.
+    step: usize,
+    rounds: usize,
+}
+
+impl Upcoming {
+    pub const NOTHING: Self = Self { at: std::ptr::null(), gap: 0, step: 0, rounds: 0 };
+
+    /// `bytes` contiguous bytes, spread over products of `rows` rows whose depths add up to `depth`.
+    pub fn contiguous(at: *const u8, bytes: usize, rows: usize, depth: usize) -> Self {
+        let rounds = rows.div_ceil(TILE_ROWS) * depth.div_ceil(ROUND);
+        let step = bytes.div_ceil(rounds.max(1)).min(ROUND_BYTES);
+        Self { at, gap: step.saturating_sub(ROUND_BYTES / 2), step, rounds }
+    }
+
+    /// The rows of `block`, or the start of each if they are long and apart.
+    pub fn rows<T>(block: Block<T>) -> Self {
+        let (at, stride) = (block.data.as_ptr().cast(), block.stride * size_of::<T>());
+        let row_bytes = block.columns * size_of::<T>();
+        if stride == row_bytes {
+            Self { at, gap: ROUND_BYTES / 2, step: ROUND_BYTES, rounds: (block.rows * stride).div_ceil(ROUND_BYTES) }
+        } else if row_bytes <= ROUND_BYTES / 2 {
+            Self { at, gap: stride, step: 2 * stride, rounds: block.rows.div_ceil(2) }
+        } else {
+            Self { at, gap: ROUND_BYTES / 2, step: stride, rounds: block.rows }
+        }
+    }
+
+    #[inline(always)]
+    fn fetch_round<S: Simd>(&mut self, s: S) {
+        if self.rounds > 0 {
+            for offset in [0, 64, self.gap, self.gap + 64] {
+                s.prefetch(self.at.wrapping_add(offset));
+            }
+            self.at = self.at.wrapping_add(self.step);
+            self.rounds -= 1;
+        }
+    }
+}
+
+/// `sums += left * panel`, where the rows of `sums` are a panel wide and `sums_stride` apart.
+pub(super) fn multiply<S: Simd>(
+    s: S,
+    left: Block<f32>,
+    panel: &[f32],
+    sums: &mut [f32],
+    sums_stride: usize,
+    upcoming: &mut Upcoming,
+) {
+    // Tiles of even height, because a very low one has too few sums to hide the latency of its additions.
+    let mut row = 0;
+    for tiles_left in (1..=left.rows.div_ceil(TILE_ROWS)).rev() {
+        let rows = (left.rows - row).div_ceil(tiles_left);
+        let tile = match rows {
+            1 => multiply_tile::<S, 1>,
+            2 => multiply_tile::<S, 2>,
+            3 => multiply_tile::<S, 3>,
+            4 => multiply_tile::<S, 4>,
+            5 => multiply_tile::<S, 5>,
+            _ => multiply_tile::<S, TILE_ROWS>,
+        };
+        let left = Block { data: &left.data[row * left.stride..], rows, ..left };
+        tile(s, left, panel, &mut sums[row * sums_stride..], sums_stride, upcoming);
+        row += rows;
+    }
+}
+
+fn multiply_tile<S: Simd, const ROWS: usize>(
+    s: S,
+    left: Block<f32>,
+    panel: &[f32],
+    sums: &mut [f32],
+    sums_stride: usize,
+    upcoming: &mut Upcoming,
+) {
+    left.check_bounds();
+    assert!(left.rows == ROWS && panel.len() >= left.columns * panel_width::<S>());
+    assert!(sums.len() >= (ROWS - 1) * sums_stride + panel_width::<S>());
+    // SAFETY: the assertions above cover `ROWS` rows of `left` and `sums`, and a panel row per column of `left`.
+    vectorized!(s, unsafe {
+        let (stride, depth, sums, sums_stride) = (left.stride, left.columns, sums.as_mut_ptr(), sums_stride);
+        let (mut left, mut panel, mut ahead) = (left.data.as_ptr(), panel.as_ptr(), *upcoming);
+        let mut next_tile = left.wrapping_add(ROWS * stride);
+        let mut tile = [[s.splat(0.0); 2]; ROWS];
+        for _ in 0..depth / ROUND {
+            ahead.fetch_round(s);
+            for line in 0..ROWS.div_ceil(2) {
+                s.prefetch(next_tile.cast::<u8>().wrapping_add(64 * line));
+            }
+            next_tile = next_tile.wrapping_add(ROWS * ROUND);
+            for _ in 0..ROUND {
+                add_outer_product(s, &mut tile, left, stride, panel);
+                (left, panel) = (left.add(1), panel.add(panel_width::<S>()));
+            }
+        }
+        for _ in 0..depth % ROUND {
+            add_outer_product(s, &mut tile, left, stride, panel);
+            (left, panel) = (left.add(1), panel.add(panel_width::<S>()));
+        }
+        for (row, halves) in tile.iter().enumerate() {
+            for (half, &product) in halves.iter().enumerate() {
+                let sums = sums.add(row * sums_stride + half * S::LANES);
+                s.store(sums, s.add(s.load(sums), product));
+            }
+        }
+        *upcoming = ahead;
+    });
+}
+
+/// # Safety
+/// `ROWS` values `stride` apart must be readable at `column`, and a panel's width at `panel_row`.
+#[inline(always)]
+unsafe fn add_outer_product<S: Simd, const ROWS: usize>(
+    s: S,
+    tile: &mut [[S::Vector; 2]; ROWS],
+    column: *const f32,
+    stride: usize,
+    panel_row: *const f32,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let right = [s.load(panel_row), s.load(panel_row.add(S::LANES))];
+        for (row, sums) in tile.iter_mut().enumerate() {
+            let left = s.splat(*column.add(row * stride));
+            *sums = [s.mul_add(left, right[0], sums[0]), s.mul_add(left, right[1], sums[1])];
+        }
+    }
+}
