@@ -7,12 +7,18 @@
 //! register-blocked product of `tile`.
 
 mod attention;
+pub(crate) mod broadcast;
+pub(crate) mod dtype;
 mod element;
+pub(crate) mod gather;
 mod matmul;
 mod memory;
 mod pool;
+pub(crate) mod routing;
 mod rows;
 mod simd;
+pub(crate) mod sort;
+pub(crate) mod strided;
 #[cfg(test)]
 mod tests;
 mod tile;

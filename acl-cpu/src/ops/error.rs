@@ -2,20 +2,6 @@
 
 use acl_sys::aclnnStatus;
 
-/// A required pointer is NULL.
-pub(super) const NULL_POINTER: aclnnStatus = 161001;
-/// The operator's entry point rejects a dtype, shape or value.
-pub(super) const INVALID: aclnnStatus = 161002;
-/// The operator's tiling rejects the call.
-pub(super) const TILING: aclnnStatus = 561002;
-/// There is no kernel for the call. Also given for what a card accepts and this device does not implement.
-pub(super) const NO_KERNEL: aclnnStatus = 561003;
-
-/// A fault in an operator that runs on the cube cores.
-pub(super) const AI_CORE: i32 = 507015;
-/// A fault in an operator that runs on the vector cores.
-pub(super) const VECTOR_CORE: i32 = 507035;
-
 /// Why phase one failed. The message starts with the operator's name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Refusal {
@@ -29,3 +15,47 @@ pub(crate) struct Fault {
     pub status: i32,
     pub message: String,
 }
+
+/// A refusal as a contract words it. Its status depends on the operator too.
+#[derive(Debug)]
+pub(super) enum Objection {
+    /// A required pointer is NULL.
+    Null(String),
+    /// A dtype or descriptor that the operator's entry point rejects.
+    Invalid(String),
+    /// A shape or value, which some operators check at their entry point and others in tiling.
+    Rule(String),
+    /// Something that a card may accept.
+    NotImplemented(String),
+}
+
+pub(super) type Result<T, E = Objection> = std::result::Result<T, E>;
+
+/// Returns an [`Objection`] of the given kind.
+macro_rules! refuse {
+    ($kind:ident, $($message:tt)+) => {
+        return Err($crate::ops::error::Objection::$kind(format!($($message)+)))
+    };
+}
+
+/// Refuses the call unless a rule holds.
+macro_rules! require {
+    ($rule:expr, $($message:tt)+) => {
+        let holds: bool = $rule;
+        if !holds {
+            $crate::ops::error::refuse!(Rule, $($message)+);
+        }
+    };
+}
+
+/// In a kernel: faults unless the contents of device memory keep a rule.
+macro_rules! verify {
+    ($rule:expr, $($message:tt)+) => {
+        let holds: bool = $rule;
+        if !holds {
+            return Err(format!($($message)+));
+        }
+    };
+}
+
+pub(super) use {refuse, require, verify};

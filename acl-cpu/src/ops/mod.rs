@@ -1,62 +1,158 @@
 //! One contract per operator: what Atlas A2 accepts, and the kernel call that computes it.
-#![allow(dead_code, unused_imports)]
+//!
+//! A contract is a function from a [`Call`] to a [`Kernel`]. It takes its arguments by name, states its rules, binds
+//! the tensors, and returns a closure that sees them as contiguous slices. What holds for every operator is written
+//! once: descriptors in `operand`, aliasing and unread arguments in `call`, strided tensors in `plan`.
 
 mod args;
+mod arithmetic;
+mod attention;
+mod call;
+mod copy;
 mod error;
+mod index;
+mod matmul;
+mod moe;
+mod norm;
+mod operand;
+mod overlap;
+mod plan;
 mod profile;
+mod reduce;
+mod rope;
+mod shape;
+mod sort;
 
-use std::ops::Range;
-
-use acl_sys::Operator;
+use acl_sys::{self as sys, Operator};
 
 pub(crate) use args::{Arg, Args, Dims, Scalar, Tensor};
+use call::Call;
 pub(crate) use error::{Fault, Refusal};
+use error::{Objection, Result, refuse};
+use plan::Kernel;
+pub(crate) use plan::{Access, Plan};
 pub use profile::{ParseProfileError, Profile};
 
-use crate::kernels::ThreadPool;
+/// What the contracts share.
+mod prelude {
+    pub(super) use super::call::Call;
+    pub(super) use super::error::{Result, refuse, require, verify};
+    pub(super) use super::operand::{FLOATS, INDICES, Operand};
+    pub(super) use super::plan::{Input, Kernel, Run};
+    pub(super) use super::shape::Shape;
+    pub(super) use super::with_float;
+    pub(super) use crate::kernels::dtype::Dtype;
+    pub(super) use crate::kernels::{self};
+}
+
+/// Runs `$body` with `$float` naming the Rust type of `$dtype`, which must be one of [`operand::FLOATS`].
+macro_rules! with_float {
+    ($dtype:expr, $float:ident => $body:expr) => {
+        match $dtype {
+            Dtype::BF16 => {
+                type $float = half::bf16;
+                $body
+            }
+            Dtype::F16 => {
+                type $float = half::f16;
+                $body
+            }
+            Dtype::F32 => {
+                type $float = f32;
+                $body
+            }
+            other => unreachable!("the contract let {other} through"),
+        }
+    };
+}
+use with_float;
+
+/// How an operator is built on a card, which decides its status codes and whether it always wants a workspace.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Build {
+    /// Vector kernels behind an entry point that checks everything.
+    Basic,
+    /// One fused vector kernel, whose tiling checks shapes and values.
+    Fused,
+    /// A cube kernel behind an entry point that checks everything.
+    Cube,
+    /// One fused cube kernel, whose tiling checks shapes and values.
+    FusedCube,
+}
+
+/// Stands for the megabytes that CANN reserves for a fused or cube kernel. It is small because strict mode fills it.
+const SYSTEM_WORKSPACE: usize = 1024;
+
+type Contract = fn(&mut Call) -> Result<Kernel>;
+
+fn contract(operator: Operator) -> (Build, Contract) {
+    use Build::*;
+    use Operator::*;
+    match operator {
+        RmsNorm => (Fused, norm::rms_norm),
+        AddRmsNorm => (Fused, norm::add_rms_norm),
+        Matmul => (Cube, matmul::matmul),
+        GroupedMatmulV4 | GroupedMatmulV5 => (Cube, matmul::grouped_matmul),
+        FusedInferAttentionScore | FusedInferAttentionScoreV4 => (FusedCube, attention::fused_infer_attention_score),
+        ApplyRotaryPosEmb => (Fused, rope::apply_rotary_pos_emb),
+        MoeGatingTopKSoftmax => (Fused, moe::gating_top_k_softmax),
+        MoeGatingTopKSoftmaxV2 => (Fused, moe::gating_top_k_softmax_v2),
+        MoeInitRoutingV2 => (Fused, moe::init_routing_v2),
+        MoeInitRoutingV3 => (Fused, moe::init_routing_v3),
+        MoeFinalizeRoutingV2 => (Fused, moe::finalize_routing_v2),
+        MoeTokenUnpermute => (Fused, moe::token_unpermute),
+        SwiGlu => (Fused, arithmetic::swi_glu),
+        Silu => (Basic, arithmetic::silu),
+        Neg => (Basic, arithmetic::neg),
+        Add => (Basic, arithmetic::add),
+        Mul => (Basic, arithmetic::mul),
+        Div => (Basic, arithmetic::div),
+        Addcmul => (Basic, arithmetic::addcmul),
+        InplaceAdds => (Basic, arithmetic::inplace_adds),
+        Cast => (Basic, copy::cast),
+        InplaceCopy => (Basic, copy::inplace_copy),
+        IndexSelect => (Basic, index::index_select),
+        ScatterNdUpdate => (Fused, index::scatter_nd_update),
+        ScatterPaKvCache => (Fused, index::scatter_pa_kv_cache),
+        ReduceSum => (Basic, reduce::reduce_sum),
+        ArgMax => (Basic, reduce::arg_max),
+        Softmax => (Basic, reduce::softmax),
+        LogSoftmax => (Basic, reduce::log_softmax),
+        Argsort => (Basic, sort::argsort),
+        Topk => (Basic, sort::topk),
+        ApplyTopKTopP => (Basic, sort::apply_top_k_top_p),
+        _ => (Basic, |_| refuse!(NotImplemented, "this operator")),
+    }
+}
 
 /// Phase one: checks `args` against the operator's contract. It reads no device memory.
-pub(crate) fn plan(operator: Operator, _args: &Args, _profile: Profile) -> Result<Plan, Refusal> {
-    Err(Refusal { status: error::NO_KERNEL, message: format!("{operator}: not implemented by the CPU device") })
-}
-
-/// The addresses that a plan touches through one argument. Never empty.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Access {
-    /// The parameter's C name.
-    pub name: &'static str,
-    pub bytes: Range<usize>,
-    pub writes: bool,
-}
-
-/// A checked call, which can run any number of times.
-pub(crate) struct Plan(Operator);
-
-impl Plan {
-    pub fn operator(&self) -> Operator {
-        self.0
+pub(crate) fn plan(operator: Operator, args: &Args, profile: Profile) -> Result<Plan, Refusal> {
+    let (build, contract) = contract(operator);
+    let refusal = |status, message| Refusal { status, message: format!("{operator}: {message}") };
+    let object = |objection| match objection {
+        Objection::Null(message) => refusal(sys::ACLNN_ERR_PARAM_NULLPTR, message),
+        Objection::Rule(message) if matches!(build, Build::Fused | Build::FusedCube) => {
+            refusal(sys::ACLNN_ERR_INNER_TILING_ERROR, message)
+        }
+        Objection::Invalid(message) | Objection::Rule(message) => refusal(sys::ACLNN_ERR_PARAM_INVALID, message),
+        Objection::NotImplemented(what) => {
+            refusal(sys::ACLNN_ERR_INNER_FIND_KERNEL_ERROR, format!("{what} is not implemented by the CPU device"))
+        }
+    };
+    if !profile.offers(operator) {
+        return Err(refusal(sys::ACLNN_ERR_INNER_FIND_KERNEL_ERROR, format!("profile {profile} has no such operator")));
     }
 
-    pub fn workspace_size(&self) -> usize {
-        0
+    let mut call = Call::new(operator, args, profile);
+    if build != Build::Basic {
+        call.reserve(SYSTEM_WORKSPACE);
     }
-
-    /// How many copy, cast and transpose kernels a card would launch beside the operator's own.
-    pub fn hidden_copies(&self) -> usize {
-        0
-    }
-
-    /// All the memory that `run` touches, apart from the workspace.
-    pub fn accesses(&self) -> impl Iterator<Item = Access> {
-        std::iter::empty()
-    }
-
-    /// Computes the outputs. If `strict`, the workspace and whatever is unspecified are left holding NaNs.
-    ///
-    /// # Safety
-    /// Every range of `accesses`, and `workspace_size` bytes at `workspace`, must be live memory that no other thread
-    /// writes, or reads where this plan writes, until the call returns.
-    pub unsafe fn run(&self, _pool: &ThreadPool, _workspace: *mut u8, _strict: bool) -> Result<(), Fault> {
-        Ok(())
-    }
+    let kernel = contract(&mut call).map_err(object)?;
+    let hidden_copies = call.hidden_copies;
+    let (bindings, workspace_size) = call.finish().map_err(object)?;
+    let fault_status = match build {
+        Build::Basic | Build::Fused => sys::ACL_ERROR_RT_VECTOR_CORE_EXCEPTION,
+        Build::Cube | Build::FusedCube => sys::ACL_ERROR_RT_AICORE_EXCEPTION,
+    };
+    Ok(Plan { operator, bindings, kernel, workspace_size, hidden_copies, fault_status })
 }

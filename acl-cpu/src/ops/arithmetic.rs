@@ -1,0 +1,131 @@
+//! Element-wise arithmetic and activations, with PyTorch's broadcasting and type promotion.
+
+use super::Scalar;
+use super::plan::Output;
+use super::prelude::*;
+use crate::kernels::broadcast;
+use crate::kernels::dtype::{Lane, with_lane};
+use crate::kernels::strided::Walk;
+
+/// Inputs broadcast against each other, and the output of their common shape.
+struct Elementwise<const N: usize> {
+    dtype: Dtype,
+    walk: Walk<N>,
+    inputs: [Input; N],
+    out: Output,
+}
+
+impl<const N: usize> Elementwise<N> {
+    /// Binds `inputs` and the parameter `out`, to be computed in `dtype`.
+    fn new(call: &mut Call, inputs: [Operand; N], dtype: Dtype) -> Result<Self> {
+        let shape = inputs.iter().try_fold(Shape::default(), |shape, input| shape.broadcast(&input.shape))?;
+        let out = call.tensor("out")?.shaped(&shape)?;
+        if !fits(dtype, out.dtype) {
+            refuse!(Invalid, "the result is {dtype}, which out, of {}, cannot hold", out.dtype);
+        }
+        let strides = inputs.each_ref().map(|input| input.shape.broadcast_strides(&shape));
+        let walk = Walk::new(&shape, strides.each_ref().map(|strides| &**strides));
+        Ok(Self { dtype, walk, inputs: inputs.map(|input| call.read_as(input, dtype)), out: call.write_as(out, dtype) })
+    }
+
+    fn kernel<L: Lane>(self, f: impl Fn([L; N]) -> L + Send + Sync + 'static) -> Kernel {
+        Box::new(move |run| {
+            let inputs = self.inputs.map(|input| run.read(input));
+            broadcast::map(run.pool, self.dtype, &self.walk, inputs, run.write(self.out), &f);
+            Ok(())
+        })
+    }
+}
+
+/// Whether a `from` may be stored as a `to`: never a float as an integer, nor a number as a bool.
+fn fits(from: Dtype, to: Dtype) -> bool {
+    (to.is_float() || !from.is_float()) && (to != Dtype::Bool || from == Dtype::Bool)
+}
+
+/// The scalar parameter `name` in the lane of `dtype`.
+fn scalar<L: Lane>(call: &mut Call, name: &str, dtype: Dtype) -> Result<L> {
+    let mut lane = [L::zeroed()];
+    match call.scalar(name)? {
+        Scalar::Float(value) if dtype.is_float() => L::load(Dtype::F64, bytemuck::bytes_of(&value), &mut lane),
+        Scalar::Float(value) => refuse!(Invalid, "{name} is the float {value}, but the tensors are {dtype}"),
+        Scalar::Int(value) => L::load(Dtype::I64, bytemuck::bytes_of(&value), &mut lane),
+        Scalar::Bool(value) => L::load(Dtype::Bool, &[value.into()], &mut lane),
+    }
+    Ok(lane[0])
+}
+
+pub(super) fn add(call: &mut Call) -> Result<Kernel> {
+    let (x, y) = (call.tensor("self")?, call.tensor("other")?);
+    let dtype = x.dtype.promote(y.dtype);
+    with_lane!(dtype, L => {
+        let alpha: L = scalar(call, "alpha", dtype)?;
+        Ok(Elementwise::new(call, [x, y], dtype)?.kernel::<L>(move |[x, y]| x + alpha * y))
+    })
+}
+
+pub(super) fn mul(call: &mut Call) -> Result<Kernel> {
+    let (x, y) = (call.tensor("self")?, call.tensor("other")?);
+    let product = Elementwise::new(call, [x, y], x.dtype.promote(y.dtype))?;
+    Ok(with_lane!(product.dtype, L => product.kernel::<L>(|[x, y]| x * y)))
+}
+
+pub(super) fn div(call: &mut Call) -> Result<Kernel> {
+    let (x, y) = (call.tensor("self")?, call.tensor("other")?);
+    let dtype = Some(x.dtype.promote(y.dtype)).filter(|dtype| dtype.is_float()).unwrap_or(Dtype::F32);
+    let quotient = Elementwise::new(call, [x, y], dtype)?;
+    Ok(if dtype == Dtype::F64 {
+        quotient.kernel::<f64>(|[x, y]| x / y)
+    } else {
+        quotient.kernel::<f32>(|[x, y]| x / y)
+    })
+}
+
+pub(super) fn addcmul(call: &mut Call) -> Result<Kernel> {
+    let (x, a, b) = (call.tensor("self")?, call.tensor("tensor1")?, call.tensor("tensor2")?);
+    let dtype = x.dtype.promote(a.dtype).promote(b.dtype);
+    require!(dtype != Dtype::Bool, "the tensors may not all be Bool");
+    with_lane!(dtype, L => {
+        let value: L = scalar(call, "value", dtype)?;
+        Ok(Elementwise::new(call, [x, a, b], dtype)?.kernel::<L>(move |[x, a, b]| x + value * a * b))
+    })
+}
+
+pub(super) fn neg(call: &mut Call) -> Result<Kernel> {
+    use Dtype::*;
+    let x = call.tensor("self")?.typed(&[F16, BF16, F32, F64, I8, I32, I64])?;
+    let negation = Elementwise::new(call, [x], x.dtype)?;
+    Ok(with_lane!(x.dtype, L => negation.kernel::<L>(|[x]| -x)))
+}
+
+pub(super) fn inplace_adds(call: &mut Call) -> Result<Kernel> {
+    let x = call.tensor("selfRef")?;
+    let dtype = x.dtype;
+    with_lane!(dtype, L => {
+        let addend = scalar::<L>(call, "other", dtype)? * scalar::<L>(call, "alpha", dtype)?;
+        let x = call.update(x);
+        Ok(Box::new(move |run| {
+            broadcast::map_in_place::<L>(run.pool, dtype, run.write(x), |x| x + addend);
+            Ok(())
+        }))
+    })
+}
+
+pub(super) fn silu(call: &mut Call) -> Result<Kernel> {
+    let x = call.tensor("self")?.typed(FLOATS)?;
+    call.tensor("out")?.like(&x)?;
+    Ok(Elementwise::new(call, [x], x.dtype)?.kernel::<f32>(|[x]| x / (1.0 + (-x).exp())))
+}
+
+pub(super) fn swi_glu(call: &mut Call) -> Result<Kernel> {
+    let x = call.tensor("x")?.typed(FLOATS)?.contiguous()?.at_least_1d();
+    let axis = x.axis(call.int("dim"))?;
+    require!(x.shape[axis] % 2 == 0, "axis {axis} of x, of shape {:?}, cannot be halved", x.shape);
+    let out = call.tensor("out")?.is(x.dtype, &x.shape.with(axis, x.shape[axis] / 2))?.contiguous()?;
+
+    let (dtype, width) = (x.dtype, out.shape[axis..].iter().product());
+    let (x, out) = (call.read(x), call.write(out));
+    Ok(Box::new(move |run| {
+        with_float!(dtype, T => kernels::swiglu::<T>(run.pool, run.read(x), width, run.write(out)));
+        Ok(())
+    }))
+}

@@ -1,0 +1,162 @@
+//! Matrix products, plain and grouped.
+
+use super::prelude::*;
+use crate::kernels::strided::Walk;
+use crate::kernels::{Element, WeightLayout, Weights};
+
+/// The right operand as it is stored, which spares a copy of a transposed one.
+fn as_stored(weight: Operand) -> (Operand, WeightLayout) {
+    weight.untransposed().map_or((weight, WeightLayout::Kn), |stored| (stored, WeightLayout::Nk))
+}
+
+pub(super) fn matmul(call: &mut Call) -> Result<Kernel> {
+    let (x, w) = (call.tensor("self")?.typed(FLOATS)?, call.tensor("mat2")?.typed(FLOATS)?);
+    let out = call.tensor("out")?.typed(FLOATS)?;
+    for operand in [&x, &w] {
+        require!(
+            (1..=6).contains(&operand.rank()),
+            "{} has rank {}, but must have 1 to 6",
+            operand.name,
+            operand.rank()
+        );
+    }
+    let (dtype, hf32) = match (call.int("cubeMathType"), x.dtype.promote(w.dtype)) {
+        (1 | 3, Dtype::F32) => (Dtype::F32, true),
+        (0 | 1, dtype) => (dtype, false),
+        (2, Dtype::F16 | Dtype::F32) => (Dtype::F16, false),
+        (other, dtype) => refuse!(Rule, "cubeMathType {other} is not for {dtype}; use 0"),
+    };
+
+    // As in `torch.matmul`, a vector is a matrix whose added axis the result lacks.
+    let (x_is_matrix, w_is_matrix) = (x.rank() > 1, w.rank() > 1);
+    let (mut x, w) = (if x_is_matrix { x } else { x.unsqueezed(0) }, if w_is_matrix { w } else { w.unsqueezed(1) });
+    let split = |shape: Shape| (Shape::of(&shape[..shape.len() - 2]), shape[shape.len() - 2], shape[shape.len() - 1]);
+    let ((x_batch, m, k), (w_batch, w_rows, n)) = (split(x.shape), split(w.shape));
+    require!(k == w_rows, "self, of shape {:?}, cannot be multiplied by mat2, of shape {:?}", x.shape, w.shape);
+    let batch = x_batch.broadcast(&w_batch)?;
+    out.shaped(
+        &batch.iter().copied().chain(x_is_matrix.then_some(m)).chain(w_is_matrix.then_some(n)).collect::<Shape>(),
+    )?;
+
+    // One right operand serves the whole batch in a single product.
+    let (m, pairs) = match w_batch.count() {
+        1 => (m * batch.count(), Walk::new(&[], [&[], &[]])),
+        _ => (m, Walk::new(&batch, [&x_batch.broadcast_strides(&batch), &w_batch.broadcast_strides(&batch)])),
+    };
+    x.needs_packing &= x.untransposed().is_none();
+    let (w, layout) = as_stored(w);
+    let (x, w, out) = (call.read_as(x, dtype), call.read_as(w, dtype), call.write_as(out, dtype));
+    let product = Product { m, n, k, layout, pairs };
+    Ok(Box::new(move |run| {
+        if hf32 {
+            product.compute(run, &to_hf32(run.read(x)), &to_hf32(run.read(w)), run.write(out));
+        } else {
+            with_float!(dtype, T => product.compute::<T>(run, run.read(x), run.read(w), run.write(out)));
+        }
+        Ok(())
+    }))
+}
+
+/// A batch of `[m, k]` by `[k, n]` products.
+struct Product {
+    m: usize,
+    n: usize,
+    k: usize,
+    layout: WeightLayout,
+    /// Which matrix of each operand goes into each result.
+    pairs: Walk<2>,
+}
+
+impl Product {
+    fn compute<T: Element>(&self, run: &Run, x: &[T], w: &[T], out: &mut [T]) {
+        let Self { m, n, k, layout, .. } = *self;
+        if k == 0 {
+            return out.fill(T::zeroed());
+        }
+        for (i, out) in out.chunks_exact_mut(m * n).enumerate() {
+            let [x_index, w_index] = self.pairs.positions(i);
+            let weights = Weights { data: &w[w_index * n * k..][..n * k], layout, n, k, bias: None };
+            kernels::matmul(run.pool, &x[x_index * m * k..][..m * k], weights, out);
+        }
+    }
+}
+
+/// Rounds away the lower half of each mantissa, as the cube cores' HF32 mode does.
+fn to_hf32(values: &[f32]) -> Vec<f32> {
+    const DROPPED: u32 = (1 << 12) - 1;
+    let round = |x: f32| if x.is_finite() { f32::from_bits((x.to_bits() + DROPPED / 2) & !DROPPED) } else { x };
+    values.iter().copied().map(round).collect()
+}
+
+const MAX_GROUPS: usize = 1024;
+/// The longest innermost stored axis of a grouped operand.
+const MAX_ROW: usize = 65535;
+
+/// V4 and V5, which adds only a tuning hint.
+pub(super) fn grouped_matmul(call: &mut Call) -> Result<Kernel> {
+    let (x, w, out) = (call.tensor("x")?, call.tensor("weight")?, call.tensor("out")?);
+    if matches!(w.dtype, Dtype::I8 | Dtype::I32) {
+        refuse!(NotImplemented, "a quantised weight");
+    }
+    match call.int("groupType") {
+        0 => {}
+        2 => refuse!(NotImplemented, "groupType 2"),
+        other => refuse!(Rule, "groupType is {other}, but must be 0 with one tensor in each list"),
+    }
+    let (split_item, list_type, activation) = (call.int("splitItem"), call.int("groupListType"), call.int("actType"));
+    require!(matches!(split_item, 2 | 3), "splitItem is {split_item}, but must be 2 or 3 with a single output");
+    require!(matches!(list_type, 0 | 1), "groupListType is {list_type}, but must be 0 (running sums) or 1 (counts)");
+    require!(activation == 0, "actType is {activation}, but must be 0 with float inputs");
+    for name in
+        ["activationInput", "activationQuantScale", "activationQuantOffset", "activationFeatureOut", "dynQuantScaleOut"]
+    {
+        require!(!call.is_given(name), "{name}Optional must be NULL");
+    }
+
+    let dtype = x.typed(FLOATS)?.dtype;
+    let [m, k] = x.dims("[rows, k]")?;
+    let [groups, _, n] = w.not_empty()?.dims("[groups, k, n]")?;
+    w.is(dtype, &[groups, k, n])?;
+    out.is(dtype, &[m, n])?;
+    require!(groups <= MAX_GROUPS, "there are {groups} groups, and at most {MAX_GROUPS} are allowed");
+    require!(x.is_contiguous() || x.untransposed().is_none(), "x may not be transposed");
+    let (w, layout) = as_stored(w);
+    require!(k.max(w.shape[2]) <= MAX_ROW, "the innermost stored axes of x and weight may be at most {MAX_ROW} long");
+    let bias_dtype = if dtype == Dtype::F16 { Dtype::F16 } else { Dtype::F32 };
+    let bias = call.optional("bias", |bias| bias.is(bias_dtype, &[groups, n]))?;
+    let Some(list) = call.optional("groupList", |list| list.is(Dtype::I64, &[groups]))? else {
+        refuse!(Rule, "groupListOptional is required with a single x");
+    };
+    if call.declares("tuningConfig")
+        && let Some(&[expected_rows, ..]) = call.ints("tuningConfig")
+    {
+        require!((0..=m as i64).contains(&expected_rows), "tuningConfig[0] is {expected_rows}, but x has {m} rows");
+    }
+
+    let (x, w, list, out) = (call.read(x), call.read(w), call.read(list), call.write(out));
+    let bias = bias.map(|bias| call.read(bias));
+    Ok(Box::new(move |run| {
+        let rows = group_rows(run.read(list), list_type == 0, m)?;
+        let (used, bias) = (rows.iter().sum::<usize>(), bias.map(|bias| run.floats(bias)));
+        with_float!(dtype, T => {
+            let (out, spare) = run.write::<T>(out).split_at_mut(used * n);
+            let weights = Weights { data: run.read(w), layout, n, k, bias: bias.as_deref() };
+            kernels::grouped_matmul(run.pool, &run.read(x)[..used * k], weights, &rows, out);
+            run.leave_unspecified(dtype, spare);
+        });
+        Ok(())
+    }))
+}
+
+/// How many of the `rows` rows each group has.
+fn group_rows(list: &[i64], cumulative: bool, rows: usize) -> Result<Vec<usize>, String> {
+    let (mut counts, mut total) = (Vec::with_capacity(list.len()), 0);
+    for (group, &entry) in list.iter().enumerate() {
+        let count = if cumulative { entry.saturating_sub(total) } else { entry };
+        verify!(count >= 0, "groupList[{group}] is {entry}, which leaves the group {count} rows; check groupListType");
+        total = total.saturating_add(count);
+        verify!(total <= rows as i64, "groups 0 to {group} have {total} rows, but x has {rows}; check groupListType");
+        counts.push(count as usize);
+    }
+    Ok(counts)
+}
