@@ -1,0 +1,48 @@
+//! What an instance has been asked to do.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// An instance's totals over all its devices, counted where the calls cross the ABI.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Successful calls of an operator's phase two, captured ones and task updates included. A replay adds none.
+    pub operator_launches: u64,
+    /// The copy, cast and transpose kernels that a card would add to those launches.
+    pub hidden_copies: u64,
+    /// Waits for a stream, an event or a device, including the one inside an asynchronous copy of pageable memory.
+    pub synchronizations: u64,
+    /// Successful calls of `aclrtMalloc`.
+    pub device_allocations: u64,
+    /// Successful calls of `aclmdlRIExecuteAsync`.
+    pub graph_replays: u64,
+    /// Device memory allocated now, with the padding that CANN adds.
+    pub bytes_in_use: usize,
+    /// The most that `bytes_in_use` has been.
+    pub peak_bytes: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Counter(AtomicU64);
+
+impl Counter {
+    pub fn add(&self, count: usize) {
+        if count > 0 {
+            self.0.fetch_add(count as u64, Relaxed);
+        }
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// The running side of [`Counters`].
+#[derive(Default)]
+pub(super) struct Tally {
+    pub operator_launches: Counter,
+    pub hidden_copies: Counter,
+    pub synchronizations: Counter,
+    pub device_allocations: Counter,
+    pub graph_replays: Counter,
+}

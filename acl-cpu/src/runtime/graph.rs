@@ -1,0 +1,152 @@
+//! Captured graphs: replaying them and updating their task groups.
+
+use std::sync::{Arc, Mutex};
+
+use acl_sys::*;
+
+use super::state::State;
+use super::task::{Action, Task, Work};
+use super::thread::Caller;
+use super::{Error, Handle, Result, lock, stream};
+
+/// CANN 8.1's headers have no name for it.
+const MODEL_RUNNING: i32 = 107037;
+
+pub(super) struct Graph {
+    pub context: Handle,
+    pub device: usize,
+    pub tasks: Vec<Task>,
+    pub groups: Vec<Handle>,
+}
+
+/// Operator calls in a graph that can be replaced between replays.
+pub(super) struct Group {
+    context: Handle,
+    works: Mutex<Arc<[Arc<Work>]>>,
+}
+
+impl Group {
+    pub fn new(context: Handle, works: Arc<[Arc<Work>]>) -> Self {
+        Self { context, works: Mutex::new(works) }
+    }
+
+    pub fn admit(task: Task) -> Result<Arc<Work>> {
+        match task {
+            Task::Work(work) if matches!(work.action, Action::Operator { .. }) => Ok(work),
+            _ => Err(Error::misuse(ACL_ERROR_STREAM_TASK_GROUP_INTR, "a task group can hold only operators")),
+        }
+    }
+
+    pub fn works(&self) -> Arc<[Arc<Work>]> {
+        lock(&self.works).clone()
+    }
+
+    pub fn replace(&self, works: Arc<[Arc<Work>]>) {
+        *lock(&self.works) = works;
+    }
+}
+
+/// A group's replacement, while it is being collected.
+pub(super) struct Update {
+    group: Arc<Group>,
+    works: Vec<Arc<Work>>,
+}
+
+impl Update {
+    pub fn add(&mut self, task: Task) -> Result {
+        self.works.push(Group::admit(task)?);
+        Ok(())
+    }
+}
+
+/// The kernels that a card would launch for `works`, which an update must leave as they are.
+fn kernels(works: &[Arc<Work>]) -> impl Iterator<Item = &'static str> {
+    works.iter().flat_map(|work| {
+        let copies = if let Action::Operator { plan, .. } = &work.action { plan.hidden_copies() } else { 0 };
+        std::iter::repeat_n("a hidden copy", copies).chain([work.name()])
+    })
+}
+
+impl State {
+    pub fn remove_graph(&mut self, graph: Handle) -> Result {
+        let graph = self.graphs.remove(graph)?;
+        self.release_graph_resources(graph.device, &graph.groups);
+        Ok(())
+    }
+
+    pub fn release_graph_resources(&mut self, device: usize, groups: &[Handle]) {
+        self.devices[device].streams -= 1;
+        for &group in groups {
+            let _ = self.groups.remove(group);
+        }
+    }
+}
+
+fn check_context(caller: &Caller, context: Handle) -> Result {
+    if context != caller.context {
+        let message = "the graph belongs to another context than this thread's current one";
+        return Err(Error::misuse(ACL_ERROR_RT_MODEL_CONTEXT, message));
+    }
+    Ok(())
+}
+
+/// `aclmdlRIExecuteAsync`
+pub(crate) fn replay(graph: Handle, stream: Handle) -> Result {
+    let caller = Caller::using(graph)?;
+    let mut state = caller.shared.state();
+    let stream = state.resolve(&caller, stream)?;
+    let graph = state.graphs.get(graph)?.clone();
+    check_context(&caller, graph.context)?;
+    // Whoever waits for an external event names no stream to release, so what sets one is never deferred.
+    let hurry = caller.shared.is_strict() && graph.tasks.iter().any(|task| matches!(task, Task::Set(_)));
+    state.submit(&caller, stream, Task::Replay(graph))?;
+    caller.shared.tally.graph_replays.add(1);
+    if hurry { stream::hurry(&caller.shared, state, stream) } else { Ok(()) }
+}
+
+/// `aclmdlRIDestroy`
+pub(crate) fn destroy(handle: Handle) -> Result {
+    let caller = Caller::using(handle)?;
+    let mut state = caller.shared.state();
+    let graph = state.graphs.get(handle)?;
+    check_context(&caller, graph.context)?;
+    let replays_it = |task: &Task| matches!(task, Task::Replay(queued) if Arc::ptr_eq(queued, graph));
+    if caller.shared.is_strict() && state.queued().any(replays_it) {
+        return Err(Error::misuse(MODEL_RUNNING, "a replay of the graph is still queued; synchronise first"));
+    }
+    state.remove_graph(handle)
+}
+
+/// `aclmdlRICaptureTaskUpdateBegin`
+pub(crate) fn begin_update(stream: Handle, group: Handle) -> Result {
+    let caller = Caller::using(group)?;
+    let mut state = caller.shared.state();
+    let stream = state.resolve(&caller, stream)?;
+    let group = state.groups.get(group)?.clone();
+    check_context(&caller, group.context)?;
+    if state.capture_of(stream).is_some() {
+        return Err(Error::misuse(ACL_ERROR_RT_STREAM_CAPTURED, "a task update needs a stream that is not capturing"));
+    }
+    if state.streams.values().any(|other| other.context == caller.context && other.update.is_some()) {
+        return Err(Error::misuse(ACL_ERROR_STREAM_TASK_GROUP_STATUS, "another task update has not ended"));
+    }
+    state.streams.get_mut(stream)?.update = Some(Update { group, works: Vec::new() });
+    Ok(())
+}
+
+/// `aclmdlRICaptureTaskUpdateEnd`. The update takes effect when the stream gets to it.
+pub(crate) fn end_update(stream: Handle) -> Result {
+    let caller = Caller::using(stream)?;
+    let mut state = caller.shared.state();
+    let stream = state.resolve(&caller, stream)?;
+    let Some(Update { group, works }) = state.streams.get_mut(stream)?.update.take() else {
+        return Err(Error::misuse(ACL_ERROR_STREAM_TASK_GROUP_STATUS, "no task update has begun on the stream"));
+    };
+    let captured = group.works();
+    if !kernels(&captured).eq(kernels(&works)) {
+        let list = |works| kernels(works).collect::<Vec<_>>().join(", ");
+        let message = format!("the task group holds [{}], but the update has [{}]", list(&captured), list(&works));
+        return Err(Error::misuse(ACL_ERROR_RT_INTERNAL_ERROR, message));
+    }
+    state.submit(&caller, stream, Task::Update(group, works.into()))
+}

@@ -1,0 +1,102 @@
+//! The host memory behind one allocation.
+
+use std::alloc::{self, Layout};
+use std::ops::Range;
+use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::pages;
+
+/// What `aclrtMalloc` and `aclrtMallocHost` promise.
+const ALIGNMENT: usize = 64;
+/// From this size on a block has its own mapping, so that freeing it returns its pages to the system.
+const MAPPED_FROM: usize = 256 << 10;
+/// From this size on, fresh zero pages are cheaper than writing zeros, and cost nothing until they are touched.
+const REMAP_FROM: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    Device(usize),
+    Pinned,
+}
+
+/// Tasks share ownership, so a block that is freed too early is still there when they run.
+pub(crate) struct Block {
+    pub place: Place,
+    /// Exposed addresses.
+    pub bytes: Range<usize>,
+    freed: AtomicBool,
+}
+
+impl Block {
+    /// `None` if the host has no room. A poisoned block reads as NaN in every float type, and -1 in integers.
+    pub fn new(place: Place, len: usize, poisoned: bool) -> Option<Self> {
+        let layout = Layout::from_size_align(len, ALIGNMENT).ok().filter(|_| len > 0)?;
+        let start = if len >= MAPPED_FROM {
+            pages::map(len)?
+        } else {
+            // SAFETY: the size is not zero. Zeroed, because kernels may make slices of memory that nothing wrote.
+            Some(unsafe { alloc::alloc_zeroed(layout) }).filter(|start| !start.is_null())?.expose_provenance()
+        };
+        let block = Self { place, bytes: start..start + len, freed: AtomicBool::new(false) };
+        // SAFETY: nothing else knows the block yet, and one this long is a mapping.
+        if poisoned && !(len >= pages::LAZY_POISON_FROM && unsafe { pages::poison(start, len) }) {
+            // SAFETY: likewise.
+            unsafe { block.fill(block.bytes.clone(), pages::POISON) };
+        }
+        Some(block)
+    }
+
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub fn is_freed(&self) -> bool {
+        self.freed.load(Relaxed)
+    }
+
+    pub fn mark_freed(&self) {
+        self.freed.store(true, Relaxed);
+    }
+
+    /// Gives a mapped block's pages back to the system, and keeps its addresses.
+    pub fn discard_contents(&mut self) {
+        if self.len() >= MAPPED_FROM {
+            // SAFETY: the block is a mapping, which no task shares.
+            unsafe { pages::zero(self.bytes.start, self.len().next_multiple_of(pages::size())) };
+        }
+    }
+
+    /// # Safety
+    /// `bytes` must be inside the block, and no other thread may use them meanwhile.
+    pub unsafe fn fill(&self, bytes: Range<usize>, value: u8) {
+        // SAFETY: called with parts of `bytes` only.
+        let write = |part: Range<usize>| unsafe {
+            ptr::write_bytes(ptr::with_exposed_provenance_mut::<u8>(part.start), value, part.len());
+        };
+        if value == 0 && bytes.len() >= REMAP_FROM {
+            let whole = bytes.start.next_multiple_of(pages::size())..bytes.end - bytes.end % pages::size();
+            // SAFETY: a block this long is a mapping, and `whole` is whole pages of it.
+            if unsafe { pages::zero(whole.start, whole.len()) } {
+                write(bytes.start..whole.start);
+                return write(whole.end..bytes.end);
+            }
+        }
+        write(bytes);
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let (start, len) = (self.bytes.start, self.len());
+        // SAFETY: `new` got this memory in the matching way, and its last user is gone.
+        unsafe {
+            if len >= MAPPED_FROM {
+                pages::unmap(start, len);
+            } else {
+                let layout = Layout::from_size_align_unchecked(len, ALIGNMENT);
+                alloc::dealloc(ptr::with_exposed_provenance_mut(start), layout);
+            }
+        }
+    }
+}

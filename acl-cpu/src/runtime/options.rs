@@ -1,0 +1,180 @@
+//! An instance's settings.
+
+use std::time::Duration;
+use std::{env, fmt};
+
+use crate::ops::Profile;
+
+/// The settings of an [`Instance`](crate::Instance).
+///
+/// The default is one device of the current profile, not strict, with all the host's cores and available memory.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(super) strict: bool,
+    pub(super) profile: Profile,
+    pub(super) threads: Option<usize>,
+    pub(super) memory: Option<usize>,
+    pub(super) devices: usize,
+    pub(super) deadlock_timeout: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            strict: false,
+            profile: Profile::default(),
+            threads: None,
+            memory: None,
+            devices: 1,
+            deadlock_timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+impl Options {
+    /// The default, changed by whichever of these variables are set and not empty.
+    ///
+    /// | variable | value |
+    /// |---|---|
+    /// | `ACL_CPU_STRICT` | `1` or `0` |
+    /// | `ACL_CPU_PROFILE` | `8.1`, `current` or `next` |
+    /// | `ACL_CPU_THREADS` | a number from 1 to 1024 |
+    /// | `ACL_CPU_MEMORY` | bytes, or a size such as `512M` or `1.5GiB` |
+    ///
+    /// # Errors
+    /// If a variable has any other value.
+    pub fn from_env() -> Result<Self, OptionsError> {
+        Self::from_variables(|name| env::var_os(name).map(|value| value.to_string_lossy().into_owned()))
+    }
+
+    fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, OptionsError> {
+        type Apply = fn(Options, &str) -> Option<Options>;
+        let variables: [(&str, &str, Apply); 4] = [
+            ("ACL_CPU_STRICT", "1 or 0", |options, text| Some(options.strict(parse_switch(text)?))),
+            ("ACL_CPU_PROFILE", "8.1, current or next", |options, text| Some(options.profile(text.parse().ok()?))),
+            ("ACL_CPU_THREADS", "a number from 1 to 1024", |options, text| {
+                Some(options.threads(text.parse().ok().filter(|threads| (1..=MAX_THREADS).contains(threads))?))
+            }),
+            ("ACL_CPU_MEMORY", "a size such as 512M or 16G", |options, text| Some(options.memory(parse_size(text)?))),
+        ];
+        variables.into_iter().try_fold(Self::default(), |options, (variable, expected, apply)| {
+            match lookup(variable).filter(|value| !value.trim().is_empty()) {
+                Some(value) => apply(options, value.trim()).ok_or(OptionsError { variable, value, expected }),
+                None => Ok(options),
+            }
+        })
+    }
+
+    /// Defers work until something waits for it, fills fresh memory with NaNs, and reports hazards that a card would
+    /// let pass in silence. See [`Instance::violations`](crate::Instance::violations).
+    pub fn strict(self, strict: bool) -> Self {
+        Self { strict, ..self }
+    }
+
+    /// Which CANN release's operators and limits the devices have.
+    pub fn profile(self, profile: Profile) -> Self {
+        Self { profile, ..self }
+    }
+
+    /// How many threads compute an operator, at most 1024. Zero means one for each core.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: (threads > 0).then_some(threads.min(MAX_THREADS)), ..self }
+    }
+
+    /// The memory of all devices together. Each gets an equal share.
+    pub fn memory(self, bytes: usize) -> Self {
+        Self { memory: Some(bytes), ..self }
+    }
+
+    /// How many devices there are, at most 1024.
+    pub fn devices(self, devices: usize) -> Self {
+        Self { devices: devices.min(MAX_DEVICES), ..self }
+    }
+
+    /// How long the host may wait, with nothing running, on a stream that is blocked by an external event, before
+    /// the stream fails. The default is 30 seconds.
+    pub fn deadlock_timeout(self, deadlock_timeout: Duration) -> Self {
+        Self { deadlock_timeout, ..self }
+    }
+}
+
+const MAX_THREADS: usize = 1024;
+const MAX_DEVICES: usize = 1024;
+
+fn parse_switch(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "on" | "yes" => Some(true),
+        "0" | "false" | "off" | "no" => Some(false),
+        _ => None,
+    }
+}
+
+/// Every unit is a power of 1024.
+fn parse_size(text: &str) -> Option<usize> {
+    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
+    let power = match unit.to_ascii_uppercase().as_str() {
+        "" | "B" => 0,
+        "K" | "KB" | "KIB" => 1,
+        "M" | "MB" | "MIB" => 2,
+        "G" | "GB" | "GIB" => 3,
+        "T" | "TB" | "TIB" => 4,
+        _ => return None,
+    };
+    let bytes = number.trim().parse::<f64>().ok()? * 1024f64.powi(power);
+    (1.0..isize::MAX as f64).contains(&bytes).then_some(bytes as usize)
+}
+
+/// An environment variable with a value that [`Options::from_env`] does not understand.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OptionsError {
+    variable: &'static str,
+    value: String,
+    expected: &'static str,
+}
+
+impl fmt::Display for OptionsError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} is {:?}; set it to {}, or unset it", self.variable, self.value, self.expected)
+    }
+}
+
+impl std::error::Error for OptionsError {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &[(&str, &str)]) -> Result<Options, OptionsError> {
+        Options::from_variables(|name| variables.iter().find(|(key, _)| *key == name).map(|(_, text)| text.to_string()))
+    }
+
+    #[test]
+    fn variables_set_each_option() {
+        let options = read(&[
+            ("ACL_CPU_STRICT", "1"),
+            ("ACL_CPU_PROFILE", "8.1"),
+            ("ACL_CPU_THREADS", " 3 "),
+            ("ACL_CPU_MEMORY", "1.5GiB"),
+        ])
+        .unwrap();
+        assert!(options.strict);
+        assert_eq!((options.profile, options.threads, options.memory), (Profile::Cann8_1, Some(3), Some(3 << 29)));
+        assert!(!read(&[("ACL_CPU_STRICT", "")]).unwrap().strict);
+    }
+
+    #[test]
+    fn a_bad_value_is_named_with_its_variable() {
+        for (variable, value) in [
+            ("ACL_CPU_STRICT", "maybe"),
+            ("ACL_CPU_PROFILE", "7"),
+            ("ACL_CPU_THREADS", "0"),
+            ("ACL_CPU_THREADS", "99999"),
+            ("ACL_CPU_MEMORY", "-1G"),
+            ("ACL_CPU_MEMORY", "lots"),
+        ] {
+            let message = read(&[(variable, value)]).unwrap_err().to_string();
+            assert!(message.starts_with(&format!("{variable} is {value:?}")), "{message}");
+        }
+    }
+}
