@@ -154,10 +154,15 @@ impl Download {
     }
 
     fn fetch(&self, name: &str, size: u64, revision: &str, share: Option<Share>) -> Result<PathBuf> {
-        self.report(Report::Alive)?;
         let relay = Progress::new(Relay { reports: self.reports.clone(), share });
-        let path = self.repo.download_file().filename(name).revision(revision).progress(relay).send();
-        let path = path.map_err(|cause| explain(&self.id, &cause))?;
+        let path = loop {
+            self.report(Report::Alive)?;
+            match self.repo.download_file().filename(name).revision(revision).progress(relay.clone()).send() {
+                // Another process, such as another rank, is fetching this file, and the client waits only briefly.
+                Err(HFError::CacheLockTimeout { .. }) => tracing::info!("waiting for another download of {name}"),
+                result => break result.map_err(|cause| explain(&self.id, &cause))?,
+            }
+        };
         // The client stores whatever body it is sent, an error page included, and would serve it for ever.
         let received = fs::metadata(&path).map_err(|cause| Error::io(&path, cause))?.len();
         if received != size {
@@ -213,19 +218,16 @@ fn failed(id: &HubId, reason: String) -> Error {
 }
 
 fn explain(id: &HubId, error: &HFError) -> Error {
+    // The hub answers alike for a model that is private and one that does not exist.
+    let not_found = || Error::ModelNotFound {
+        model: id.to_string(),
+        reason: "it is not a folder, and the hub has no such model or does not allow access; check the name, \
+                 and for a private or gated model set HF_TOKEN"
+            .into(),
+    };
     match error {
-        // The hub answers alike for a model that is private and one that does not exist.
-        HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
-            Error::ModelNotFound {
-                model: id.to_string(),
-                reason: "it is not a folder, and the hub has no such model or does not allow access; check the name, \
-                     and for a private or gated model set HF_TOKEN"
-                    .into(),
-            }
-        }
-        HFError::CacheLockTimeout { .. } => {
-            failed(id, "another process is downloading it; try again when that ends".into())
-        }
+        HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. } => not_found(),
+        HFError::Http { context } if matches!(context.status.as_u16(), 401 | 403 | 404) => not_found(),
         HFError::Io(cause) => failed(id, format!("{cause}; check the cache's space and permissions, or set HF_HOME")),
         _ => {
             let root = iter::successors(std::error::Error::source(error), |cause| cause.source()).last();

@@ -1,1 +1,0 @@
-//! Lookup in caches and on a hub that the tests set up.
