@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 
-const CACHE_LINE: usize = 64;
+pub(super) const CACHE_LINE: usize = 64;
 const LINE_FLOATS: usize = CACHE_LINE / size_of::<f32>();
 
 thread_local! {

@@ -4,14 +4,15 @@
 //! cache, packed just before use. The left operand is plain `f32` rows, taken a few at a time.
 
 use super::element::{Element, convert};
+use super::memory::CACHE_LINE;
 use super::simd::{Simd, vectorized};
 
 /// Rows in a tile. Their twelve sums, two panel vectors and one broadcast fit sixteen registers.
 const TILE_ROWS: usize = 6;
 /// Steps along the depth between rounds of prefetching.
 const ROUND: usize = 8;
-/// Bytes that a round can prefetch.
-const ROUND_BYTES: usize = 256;
+/// Packing a panel prefetches as often as multiplying this many tiles by it.
+const PACKING_IN_TILES: usize = 2;
 
 /// The number of columns in a panel.
 pub(super) const fn panel_width<S: Simd>() -> usize {
@@ -41,7 +42,7 @@ impl<'a, T> Block<'a, T> {
 }
 
 /// Fills a panel whose columns are the rows of `src`, then zeros.
-pub(super) fn pack_transposed<S: Simd, T: Element>(s: S, src: Block<T>, panel: &mut [f32]) {
+pub(super) fn pack_transposed<S: Simd, T: Element>(s: S, src: Block<T>, panel: &mut [f32], upcoming: &mut Upcoming) {
     let width = panel_width::<S>();
     let panel = &mut panel[..src.columns * width];
     src.check_bounds();
@@ -52,13 +53,15 @@ pub(super) fn pack_transposed<S: Simd, T: Element>(s: S, src: Block<T>, panel: &
     let (whole_rows, whole_columns) = (src.rows / S::LANES * S::LANES, src.columns / S::LANES * S::LANES);
     vectorized!(s, {
         let (from, stride, to) = (src.data.as_ptr(), src.stride, panel.as_mut_ptr());
-        let width = panel_width::<S>();
+        let (width, mut ahead) = (panel_width::<S>(), *upcoming);
         for row in (0..whole_rows).step_by(S::LANES) {
             for column in (0..whole_columns).step_by(S::LANES) {
+                ahead.fetch_round(s);
                 // SAFETY: the square lies inside `src` and `panel`, whose bounds were checked above.
                 unsafe { s.transpose(from.add(row * stride + column), stride, to.add(column * width + row), width) };
             }
         }
+        *upcoming = ahead;
     });
     for row in 0..src.rows {
         let done = if row < whole_rows { whole_columns } else { 0 };
@@ -69,10 +72,13 @@ pub(super) fn pack_transposed<S: Simd, T: Element>(s: S, src: Block<T>, panel: &
 }
 
 /// Fills a panel whose columns are the columns of `src`, then zeros.
-pub(super) fn pack<S: Simd, T: Element>(s: S, src: Block<T>, panel: &mut [f32]) {
+pub(super) fn pack<S: Simd, T: Element>(s: S, src: Block<T>, panel: &mut [f32], upcoming: &mut Upcoming) {
     vectorized!(s, {
-        let (src, width) = (src, panel_width::<S>());
+        let (src, width, mut ahead) = (src, panel_width::<S>(), *upcoming);
         for (row, dst) in panel[..src.rows * width].chunks_exact_mut(width).enumerate() {
+            if row % (ROUND / PACKING_IN_TILES) == 0 {
+                ahead.fetch_round(s);
+            }
             if src.columns == width {
                 let row = &src.row(row)[..width];
                 s.write(dst, s.read(row));
@@ -82,13 +88,14 @@ pub(super) fn pack<S: Simd, T: Element>(s: S, src: Block<T>, panel: &mut [f32]) 
                 convert(s, src.row(row), &mut dst[..src.columns]);
             }
         }
+        *upcoming = ahead;
     });
 }
 
-/// Memory that will be packed next. [`multiply`] prefetches it bit by bit, so that its arrival overlaps arithmetic.
+/// Memory that will be packed next. Packing and multiplying prefetch it bit by bit, so that its arrival overlaps them.
 #[derive(Clone, Copy)]
 pub(super) struct Upcoming {
-    /// A round fetches two cache lines here, and two `gap` bytes further on.
+    /// A round fetches the cache line here, and the one `gap` bytes further on.
     at: *const u8,
     gap: usize,
     /// How far `at` moves in a round.
@@ -99,32 +106,25 @@ pub(super) struct Upcoming {
 impl Upcoming {
     pub const NOTHING: Self = Self { at: std::ptr::null(), gap: 0, step: 0, rounds: 0 };
 
-    /// `bytes` contiguous bytes, spread over products of `rows` rows whose depths add up to `depth`.
+    /// `bytes` contiguous bytes, spread over products of `rows` rows with panels whose depths add up to `depth`.
     pub fn contiguous(at: *const u8, bytes: usize, rows: usize, depth: usize) -> Self {
-        let rounds = rows.div_ceil(TILE_ROWS) * depth.div_ceil(ROUND);
-        let step = bytes.div_ceil(rounds.max(1)).min(ROUND_BYTES);
-        Self { at, gap: step.saturating_sub(ROUND_BYTES / 2), step, rounds }
+        let rounds = (rows.div_ceil(TILE_ROWS) + PACKING_IN_TILES) * depth.div_ceil(ROUND);
+        let gap = bytes / 2;
+        let step = gap.div_ceil(rounds.max(1)).clamp(1, CACHE_LINE);
+        Self { at, gap, step, rounds: gap.div_ceil(step) }
     }
 
-    /// The rows of `block`, or the start of each if they are long and apart.
+    /// The start and middle of each row of `block`.
     pub fn rows<T>(block: Block<T>) -> Self {
-        let (at, stride) = (block.data.as_ptr().cast(), block.stride * size_of::<T>());
-        let row_bytes = block.columns * size_of::<T>();
-        if stride == row_bytes {
-            Self { at, gap: ROUND_BYTES / 2, step: ROUND_BYTES, rounds: (block.rows * stride).div_ceil(ROUND_BYTES) }
-        } else if row_bytes <= ROUND_BYTES / 2 {
-            Self { at, gap: stride, step: 2 * stride, rounds: block.rows.div_ceil(2) }
-        } else {
-            Self { at, gap: ROUND_BYTES / 2, step: stride, rounds: block.rows }
-        }
+        let (gap, step) = (block.columns * size_of::<T>() / 2, block.stride * size_of::<T>());
+        Self { at: block.data.as_ptr().cast(), gap, step, rounds: block.rows }
     }
 
     #[inline(always)]
     fn fetch_round<S: Simd>(&mut self, s: S) {
         if self.rounds > 0 {
-            for offset in [0, 64, self.gap, self.gap + 64] {
-                s.prefetch(self.at.wrapping_add(offset));
-            }
+            s.prefetch(self.at);
+            s.prefetch(self.at.wrapping_add(self.gap));
             self.at = self.at.wrapping_add(self.step);
             self.rounds -= 1;
         }
@@ -178,7 +178,7 @@ fn multiply_tile<S: Simd, const ROWS: usize>(
         for _ in 0..depth / ROUND {
             ahead.fetch_round(s);
             for line in 0..ROWS.div_ceil(2) {
-                s.prefetch(next_tile.cast::<u8>().wrapping_add(64 * line));
+                s.prefetch(next_tile.cast::<u8>().wrapping_add(CACHE_LINE * line));
             }
             next_tile = next_tile.wrapping_add(ROWS * ROUND);
             for _ in 0..ROUND {

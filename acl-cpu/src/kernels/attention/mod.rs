@@ -1,8 +1,10 @@
 //! Attention over a batch of sequences, paged or not.
 //!
 //! A task is some queries of one sequence with all the heads that share a KV head, so that each block of keys and
-//! values is read once for the group. `online` takes a task through its keys. A sequence with too few queries to make
-//! several tasks is split along its keys, and the pieces are merged afterwards.
+//! values is read once for the group. `online` takes a task through its keys.
+//!
+//! A sequence with few queries is bound by memory. Its tasks take every KV head, so as to read the cache in the order
+//! it is stored, and split the keys instead. The pieces are merged afterwards.
 
 mod inputs;
 mod online;
@@ -16,13 +18,13 @@ use super::pool::MIN_CYCLES;
 use super::simd::{Simd, vectorized, with_backend};
 use super::{Element, ThreadPool};
 pub use inputs::{Attention, BlockTable, Heads, HeadsMut, Mask, Sequence, Strides};
-use online::{BLOCK_KEYS, Running};
+use online::Running;
 
-/// The rows (queries times heads) that a task aims for.
+/// The rows (queries times heads) per KV head that a task aims for.
 const TASK_ROWS: usize = 96;
-/// The fewest keys in a piece of a split sequence.
-const MIN_PIECE_KEYS: usize = 2 * BLOCK_KEYS;
-const MAX_PIECES: usize = 16;
+/// The most keys in a block, for tasks of one KV head and for tasks of all.
+const BLOCK_KEYS: usize = 128;
+const ALL_HEADS_BLOCK_KEYS: usize = 64;
 
 /// `out = softmax(scale * Q K^T, masked) V`, and the log-sum-exp of the visible scores in `lse`.
 ///
@@ -43,9 +45,10 @@ pub fn attention<T: Element>(pool: &ThreadPool, inputs: &Attention<T>, out: Head
 
 struct Task {
     sequence: usize,
-    kv_head: usize,
+    kv_heads: Range<usize>,
     queries: Range<usize>,
     keys: Range<usize>,
+    block_keys: usize,
     /// The tasks that cover these queries' keys between them, this one included.
     pieces: Range<usize>,
     /// The [`Running`] state of a piece, until it is merged.
@@ -60,10 +63,15 @@ impl<T> Attention<'_, T> {
         self.heads / self.kv_heads
     }
 
-    /// The query and head of each of a task's rows.
-    fn rows(&self, task: &Task) -> impl Iterator<Item = (usize, usize)> + use<T> {
-        let heads = task.kv_head * self.group()..(task.kv_head + 1) * self.group();
-        task.queries.clone().flat_map(move |query| heads.clone().map(move |head| (query, head)))
+    fn row_count(&self, task: &Task) -> usize {
+        task.kv_heads.len() * task.queries.len() * self.group()
+    }
+
+    /// The query and head of each of a task's rows, ordered by KV head, then query, then head.
+    fn rows(&self, task: &Task) -> impl Iterator<Item = (usize, usize)> {
+        let group = self.group();
+        let groups = task.kv_heads.clone().flat_map(|kv_head| task.queries.clone().map(move |query| (query, kv_head)));
+        groups.flat_map(move |(query, kv_head)| (0..group).map(move |head| (query, kv_head * group + head)))
     }
 
     /// Where a query's vector starts in a tensor with these strides.
@@ -76,20 +84,33 @@ impl<T> Attention<'_, T> {
         let (mut tasks, mut cost) = (Vec::new(), 0);
         let task_queries = (TASK_ROWS / self.group()).max(1);
         for (index, sequence) in self.sequences.iter().enumerate() {
-            for kv_head in 0..self.kv_heads {
+            let few_queries = sequence.query_len <= task_queries;
+            let (task_heads, block_keys) =
+                if few_queries { (self.kv_heads, ALL_HEADS_BLOCK_KEYS) } else { (1, BLOCK_KEYS) };
+            for kv_head in (0..self.kv_heads).step_by(task_heads) {
                 for start in (0..sequence.query_len).step_by(task_queries) {
                     let queries = start..sequence.query_len.min(start + task_queries);
                     let keys = self.mask.span(sequence, start).start..self.mask.span(sequence, queries.end - 1).end;
-                    let most_pieces = if sequence.query_len <= task_queries { MAX_PIECES } else { 1 };
-                    let piece_keys = keys.len().div_ceil(most_pieces).next_multiple_of(BLOCK_KEYS).max(MIN_PIECE_KEYS);
+                    // A longer sequence gets more pieces, for the threads, and longer ones, to keep merging cheap.
+                    let piece_keys = if few_queries { 4 * keys.len().isqrt() } else { keys.len() };
+                    let piece_keys = piece_keys.max(1).next_multiple_of(block_keys);
                     let pieces = tasks.len()..tasks.len() + keys.len().div_ceil(piece_keys).max(1);
-                    let key_cost = (queries.len() * self.group() + 4) * (self.key.dim + self.value.dim) / 16;
+                    let key_cost =
+                        task_heads * (queries.len() * self.group() + 4) * (self.key.dim + self.value.dim) / 16;
                     for first in (keys.start..).step_by(piece_keys).take(pieces.len()) {
                         let keys = first..keys.end.min(first + piece_keys);
                         let cost_before = cost;
                         cost += 1 + keys.len() * key_cost;
-                        let (queries, pieces, partial) = (queries.clone(), pieces.clone(), OnceLock::new());
-                        tasks.push(Task { sequence: index, kv_head, queries, keys, pieces, partial, cost_before });
+                        tasks.push(Task {
+                            sequence: index,
+                            kv_heads: kv_head..kv_head + task_heads,
+                            queries: queries.clone(),
+                            keys,
+                            block_keys,
+                            pieces: pieces.clone(),
+                            partial: OnceLock::new(),
+                            cost_before,
+                        });
                     }
                 }
             }
@@ -123,10 +144,10 @@ fn run<S: Simd, T: Element>(s: S, pool: &ThreadPool, inputs: &Attention<T>, outp
     });
 
     let split: Vec<&[Task]> = tasks.chunk_by(|a, b| a.pieces == b.pieces).filter(|pieces| pieces.len() > 1).collect();
-    let merge_cost = MAX_PIECES * inputs.group() * inputs.value.dim / S::LANES;
+    let merge_cost = inputs.heads * inputs.value.dim;
     pool.share(split.len(), MIN_CYCLES.div_ceil(merge_cost.max(1)), &|claims| {
         for pieces in claims.flatten().map(|index| split[index]) {
-            let rows = pieces[0].queries.len() * inputs.group();
+            let rows = inputs.row_count(&pieces[0]);
             let mut partials = pieces.iter().map(|piece| piece.partial.get().expect("every task has run"));
             let mut state = partials.next().expect("a split has pieces").clone();
             let mut running = Running::from_slice(&mut state, rows);

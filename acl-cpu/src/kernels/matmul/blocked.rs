@@ -46,7 +46,7 @@ pub(super) fn multiply<S: Simd, T: Element, W: WeightSource>(
         }
         sums.fill(0.0);
         for depth in depths.clone() {
-            weights.pack(s, group, columns.clone(), depth.clone(), panel);
+            weights.pack(s, group, columns.clone(), depth.clone(), panel, &mut upcoming);
             let left = Block { data: &x[depth.start * rows..], rows, columns: depth.len(), stride: depth.len() };
             tile::multiply(s, left, panel, sums, width, &mut upcoming);
         }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::kernels::Element;
 use crate::kernels::simd::Simd;
-use crate::kernels::tile::{self, Block};
+use crate::kernels::tile::{self, Block, Upcoming};
 
 /// How a weight matrix is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +47,15 @@ pub(super) trait WeightSource: Sync {
     fn column(&self, group: usize, column: usize) -> Self::Column;
 
     /// Decodes the `depth` part of at most a panel's width of columns into `panel`.
-    fn pack<S: Simd>(&self, s: S, group: usize, columns: Range<usize>, depth: Range<usize>, panel: &mut [f32]);
+    fn pack<S: Simd>(
+        &self,
+        s: S,
+        group: usize,
+        columns: Range<usize>,
+        depth: Range<usize>,
+        panel: &mut [f32],
+        upcoming: &mut Upcoming,
+    );
 }
 
 /// The `K` weights behind one output, read in order.
@@ -85,17 +93,30 @@ impl<'a, T: Element> WeightSource for Weights<'a, T> {
         &self.data[(group * self.n + column) * self.k..][..self.k]
     }
 
-    fn pack<S: Simd>(&self, s: S, group: usize, columns: Range<usize>, depth: Range<usize>, panel: &mut [f32]) {
+    fn pack<S: Simd>(
+        &self,
+        s: S,
+        group: usize,
+        columns: Range<usize>,
+        depth: Range<usize>,
+        panel: &mut [f32],
+        upcoming: &mut Upcoming,
+    ) {
         let Self { n, k, .. } = *self;
         let matrix = &self.data[group * n * k..][..n * k];
         match self.layout {
             WeightLayout::Nk => {
                 let data = &matrix[columns.start * k + depth.start..];
-                tile::pack_transposed(s, Block { data, rows: columns.len(), columns: depth.len(), stride: k }, panel);
+                tile::pack_transposed(
+                    s,
+                    Block { data, rows: columns.len(), columns: depth.len(), stride: k },
+                    panel,
+                    upcoming,
+                );
             }
             WeightLayout::Kn => {
                 let data = &matrix[depth.start * n + columns.start..];
-                tile::pack(s, Block { data, rows: depth.len(), columns: columns.len(), stride: n }, panel);
+                tile::pack(s, Block { data, rows: depth.len(), columns: columns.len(), stride: n }, panel, upcoming);
             }
         }
     }

@@ -160,6 +160,12 @@ pub(super) trait Simd: Copy + Send + Sync {
     /// `e^x` to a few units in the last place. It is 0 below -87.7 and infinite above 88.4.
     #[inline(always)]
     fn exp(self, x: Self::Vector) -> Self::Vector {
+        self.exp_each([x])[0]
+    }
+
+    /// [`Self::exp`] of several vectors in step, which hides the latency of the series.
+    #[inline(always)]
+    fn exp_each<const N: usize>(self, mut x: [Self::Vector; N]) -> [Self::Vector; N] {
         // Adding this rounds to an integer and leaves it, biased as an exponent, in the low bits.
         const ROUNDER: f32 = 12_582_912.0 + 127.0;
         // The high part has so few bits that its product with `n` is exact.
@@ -167,15 +173,23 @@ pub(super) trait Simd: Copy + Send + Sync {
         const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
 
         // e^x = 2^n * e^r with |r| <= ln(2) / 2, where Taylor's series converges quickly.
-        let x = self.min(self.splat(89.0), self.max(self.splat(-88.0), x));
-        let biased = self.mul_add(x, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
-        let n = self.sub(biased, self.splat(ROUNDER));
-        let r = self.mul_add(n, self.splat(-LN_2_LOW), self.mul_add(n, self.splat(-LN_2_HIGH), x));
-        let mut series = self.splat(1.0 / 720.0);
-        for factorial in [120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
-            series = self.mul_add(series, r, self.splat(1.0 / factorial));
+        let (mut powers, mut series) = (x, [self.splat(1.0 / 720.0); N]);
+        for (r, power) in x.iter_mut().zip(&mut powers) {
+            let x = self.min(self.splat(89.0), self.max(self.splat(-88.0), *r));
+            let biased = self.mul_add(x, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
+            let n = self.sub(biased, self.splat(ROUNDER));
+            *r = self.mul_add(n, self.splat(-LN_2_LOW), self.mul_add(n, self.splat(-LN_2_HIGH), x));
+            *power = self.shift_into_exponent(biased);
         }
-        self.mul(series, self.shift_into_exponent(biased))
+        for factorial in [120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+            for (series, &r) in series.iter_mut().zip(&x) {
+                *series = self.mul_add(*series, r, self.splat(1.0 / factorial));
+            }
+        }
+        for (series, &power) in series.iter_mut().zip(&powers) {
+            *series = self.mul(*series, power);
+        }
+        series
     }
 
     /// The largest element of `x` that is not NaN, or minus infinity.

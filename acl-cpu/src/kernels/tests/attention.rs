@@ -166,7 +166,7 @@ fn check_case<T: Element>(case: &Case) {
 prop_compose! {
     fn cases()(
         lengths in prop::collection::vec(prop_oneof![(0..4usize, 0..700usize), (0..50usize, 0..150usize)], 1..4),
-        (group, kv_heads) in (1..6usize, 1..3usize),
+        (group, kv_heads) in (1..6usize, 1..4usize),
         dims in (1..40usize, prop_oneof![Just(0), 1..12usize], 1..40usize),
         (packed, heads_first) in any::<(bool, bool)>(),
         block_size in prop::sample::select(vec![None, None, Some(5), Some(16), Some(128), Some(192)]),
