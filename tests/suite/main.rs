@@ -6,3 +6,7 @@ mod checkpoint_fixture;
 mod checkpoint_released;
 mod checkpoint_tokenizer;
 mod checkpoint_weights;
+mod accuracy;
+mod acl;
+mod common;
+mod vectors;

@@ -1,0 +1,140 @@
+//! The C form of one call's arguments. It is made afresh for each call, because phase one may rewrite descriptors.
+
+use acl_sys::{Api, Operator, RawArg, aclTensor};
+use smallvec::SmallVec;
+
+use super::dtype::DType;
+use super::error::{Error, Result, recent_message};
+use super::launch::Arg;
+use super::tensor::{MAX_RANK, Tensor};
+
+/// Above the parameter count of every operator.
+const MAX_PARAMS: usize = 56;
+
+/// One argument per parameter, in C order. It must live until phase two has returned.
+pub(super) struct Descriptors<'a> {
+    api: &'a Api,
+    args: SmallVec<[RawArg; MAX_PARAMS]>,
+}
+
+impl<'a> Descriptors<'a> {
+    pub(super) fn new(api: &'a Api) -> Self {
+        Self { api, args: SmallVec::new() }
+    }
+
+    /// `named` follows the order of the parameters. Those that it leaves out are NULL or zero.
+    pub(super) fn describe(&mut self, operator: Operator, named: &'a [(&str, Arg<'a>)]) -> Result<()> {
+        let mut named = named.iter().peekable();
+        for param in operator.params() {
+            // Versions of one operator differ in which names carry the suffix.
+            let is_named = |name: &str| matches!(param.name.strip_prefix(name), Some("" | "Optional"));
+            let arg = match named.next_if(|(name, _)| is_named(name)) {
+                Some((_, arg)) => self.create(arg)?,
+                None => RawArg::Unset,
+            };
+            self.args.push(arg);
+        }
+        match named.next() {
+            Some((name, _)) => Err(Error::Invalid(format!("{operator} has no parameter {name} at that position"))),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn args(&self) -> &[RawArg] {
+        &self.args
+    }
+
+    fn create(&self, arg: &Arg) -> Result<RawArg> {
+        Ok(match *arg {
+            Arg::None => RawArg::Unset,
+            Arg::Tensor(tensor, _) => RawArg::Tensor(self.tensor(tensor)?),
+            Arg::List(tensors, _) => RawArg::TensorList(self.list(tensors)?),
+            Arg::Ints(values) => {
+                // SAFETY: CANN copies the array.
+                let array =
+                    self.api.aclCreateIntArray.map(|create| unsafe { create(values.as_ptr(), values.len() as u64) });
+                RawArg::IntArray(self.created("aclCreateIntArray", array)?)
+            }
+            Arg::Scalar(value, dtype) => {
+                let mut bits: u64 = match dtype {
+                    DType::I64 => value as i64 as u64,
+                    _ => dtype.encode(&[value as f32]).iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte)),
+                };
+                // SAFETY: CANN copies one element from the low end of `bits`.
+                let scalar =
+                    self.api.aclCreateScalar.map(|create| unsafe { create((&raw mut bits).cast(), dtype.to_acl()) });
+                RawArg::Scalar(self.created("aclCreateScalar", scalar)?)
+            }
+            Arg::Str(text) => RawArg::Str(text.as_ptr()),
+            Arg::Int(value) => RawArg::Int(value),
+            Arg::Float(value) => RawArg::Float(value),
+            Arg::Bool(value) => RawArg::Bool(value),
+        })
+    }
+
+    fn tensor(&self, tensor: &Tensor) -> Result<*const aclTensor> {
+        let (mut shape, mut strides) = ([0; MAX_RANK], [0; MAX_RANK]);
+        for (axis, (&dim, &stride)) in tensor.shape().iter().zip(tensor.strides()).enumerate() {
+            (shape[axis], strides[axis]) = (dim as i64, stride as i64);
+        }
+        // As torch_npu does, the storage is one axis over the whole buffer.
+        let storage = [tensor.storage_len() as i64];
+        // SAFETY: CANN copies the arrays, and a tensor's view always lies inside its buffer.
+        let descriptor = self.api.aclCreateTensor.map(|create| unsafe {
+            let (rank, dtype, offset) = (tensor.shape().len() as u64, tensor.dtype().to_acl(), tensor.offset() as i64);
+            let format = acl_sys::ACL_FORMAT_ND;
+            create(shape.as_ptr(), rank, dtype, strides.as_ptr(), offset, format, storage.as_ptr(), 1, tensor.base().0)
+        });
+        self.created("aclCreateTensor", descriptor)
+    }
+
+    fn list(&self, tensors: &[Tensor]) -> Result<*const acl_sys::aclTensorList> {
+        let mut members = SmallVec::<[*const aclTensor; 2]>::new();
+        let list = tensors
+            .iter()
+            .try_for_each(|tensor| self.tensor(tensor).map(|member| members.push(member)))
+            .and_then(|()| {
+                // SAFETY: the members are live; CANN copies the array and the list takes them over.
+                let list = self
+                    .api
+                    .aclCreateTensorList
+                    .map(|create| unsafe { create(members.as_ptr(), members.len() as u64) });
+                self.created("aclCreateTensorList", list)
+            });
+        if list.is_err() {
+            members.iter().for_each(|&member| self.destroy(RawArg::Tensor(member)));
+        }
+        list
+    }
+
+    fn created<T>(&self, function: &'static str, result: Option<*mut T>) -> Result<*const T> {
+        match result {
+            Some(pointer) if !pointer.is_null() => Ok(pointer),
+            Some(_) => Err(Error::Runtime {
+                function,
+                status: acl_sys::ACLNN_ERR_INNER_NULLPTR,
+                message: recent_message(self.api),
+            }),
+            None => Err(Error::Missing { function }),
+        }
+    }
+
+    fn destroy(&self, arg: RawArg) {
+        // SAFETY: each descriptor was made here and is destroyed once; a list destroys its own members.
+        unsafe {
+            match arg {
+                RawArg::Tensor(tensor) => self.api.aclDestroyTensor.map(|destroy| destroy(tensor)),
+                RawArg::TensorList(list) => self.api.aclDestroyTensorList.map(|destroy| destroy(list)),
+                RawArg::IntArray(array) => self.api.aclDestroyIntArray.map(|destroy| destroy(array)),
+                RawArg::Scalar(scalar) => self.api.aclDestroyScalar.map(|destroy| destroy(scalar)),
+                _ => None,
+            };
+        }
+    }
+}
+
+impl Drop for Descriptors<'_> {
+    fn drop(&mut self) {
+        self.args.iter().for_each(|&arg| self.destroy(arg));
+    }
+}

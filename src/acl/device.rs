@@ -1,0 +1,229 @@
+//! Choosing and opening a device: the only place that knows there are two providers of the ABI.
+
+use std::ffi::{CStr, c_void};
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use acl_sys::{Api, Cann, LoadError, Operator};
+
+use super::error::{Error, Result, log_failure, require};
+
+/// Which device to open. Parses from `auto`, `cpu`, `npu` and `npu:N`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeviceSpec {
+    /// The first NPU if there is one, else the CPU.
+    #[default]
+    Auto,
+    /// The CPU device.
+    Cpu,
+    /// The NPU with this number, counted among those that `ASCEND_RT_VISIBLE_DEVICES` leaves visible.
+    Npu(u32),
+}
+
+impl FromStr for DeviceSpec {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "auto" => Some(Self::Auto),
+            "cpu" => Some(Self::Cpu),
+            "npu" => Some(Self::Npu(0)),
+            other => other.strip_prefix("npu:").and_then(|index| index.parse().ok()).map(Self::Npu),
+        }
+        .ok_or_else(|| Error::Invalid(format!("{text:?} is not a device; use cpu, npu:0, npu:1 and so on, or auto")))
+    }
+}
+
+impl fmt::Display for DeviceSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Npu(index) => write!(f, "npu:{index}"),
+        }
+    }
+}
+
+/// A device's memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryInfo {
+    /// Not allocated by any process.
+    pub free: usize,
+    /// All that the system leaves to applications.
+    pub total: usize,
+}
+
+/// An opaque CANN handle or a device address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Handle(pub(super) *mut c_void);
+
+// SAFETY: CANN's handles and addresses are valid on any thread that has bound their context, as `Device::bind` does.
+unsafe impl Send for Handle {}
+// SAFETY: as above; the value itself is never changed.
+unsafe impl Sync for Handle {}
+
+impl Handle {
+    pub(super) const NULL: Self = Self(std::ptr::null_mut());
+}
+
+enum Provider {
+    Cpu(acl_cpu::Instance),
+    Cann(Arc<Cann>),
+}
+
+impl Provider {
+    /// The table, with calls that take no context directed to this provider.
+    fn select(&self) -> Api {
+        match self {
+            Self::Cpu(instance) => {
+                instance.select();
+                instance.api()
+            }
+            Self::Cann(cann) => *cann.api(),
+        }
+    }
+}
+
+/// An NPU or the CPU device. Clones share it, and any thread may use it.
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    api: Api,
+    context: Handle,
+    index: i32,
+    chip: String,
+    provider: Provider,
+}
+
+impl Device {
+    /// Opens a device. The CPU device takes its settings from the `ACL_CPU_*` environment variables.
+    pub fn open(spec: DeviceSpec) -> Result<Self> {
+        Self::open_with(spec, None)
+    }
+
+    /// Like [`open`](Self::open), with the number of threads that the CPU device computes on. An NPU ignores it.
+    pub fn open_with(spec: DeviceSpec, threads: Option<usize>) -> Result<Self> {
+        require!(threads.is_none_or(|n| (1..=1024).contains(&n)), "the number of threads must be from 1 to 1024");
+        match spec {
+            DeviceSpec::Npu(index) => Self::start(Provider::Cann(installed_cann()?), index),
+            DeviceSpec::Cpu => {
+                let options = acl_cpu::Options::from_env().map_err(|error| Error::Invalid(error.to_string()))?;
+                let options = if let Some(threads) = threads { options.threads(threads) } else { options };
+                Self::on_cpu(&acl_cpu::Instance::new(options))
+            }
+            DeviceSpec::Auto => Self::open(DeviceSpec::Npu(0)).or_else(|error| {
+                if !matches!(error, Error::Load(LoadError::NotFound { .. })) {
+                    tracing::warn!("CANN is installed but no NPU could be opened, so the CPU is used: {error}");
+                }
+                Self::open_with(DeviceSpec::Cpu, threads)
+            }),
+        }
+    }
+
+    /// Opens the first device of a CPU provider that the caller has set up, for instance in strict mode.
+    pub fn on_cpu(instance: &acl_cpu::Instance) -> Result<Self> {
+        Self::start(Provider::Cpu(instance.clone()), 0)
+    }
+
+    fn start(provider: Provider, index: u32) -> Result<Self> {
+        let api = &provider.select();
+        // SAFETY: a null path asks for the default configuration. `aclFinalize` is never called: it would end CANN
+        // for everyone else in the process.
+        match unsafe { call!(api, aclInit(std::ptr::null())) } {
+            Err(error) if error.status() != Some(acl_sys::ACL_ERROR_REPEAT_INITIALIZE) => return Err(error),
+            _ => {}
+        }
+        let mut count = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(api, aclrtGetDeviceCount(&mut count)) }?;
+        require!(
+            index < count,
+            "there is no npu:{index}: CANN sees {count} device(s); check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES"
+        );
+        let index = index as i32;
+        // SAFETY: balanced by the reset in `Inner::drop`.
+        unsafe { call!(api, aclrtSetDevice(index)) }?;
+        let mut inner = Inner { api: *api, context: Handle::NULL, index, chip: String::new(), provider };
+        // SAFETY: the pointer is to a field of a local.
+        unsafe { call!(api, aclrtGetCurrentContext(&mut inner.context.0)) }?;
+        // SAFETY: the function takes no arguments.
+        let chip = api.aclrtGetSocName.map(|name| unsafe { name() }).filter(|name| !name.is_null());
+        // SAFETY: CANN returns a C string that it keeps.
+        inner.chip =
+            chip.map_or("unknown chip".into(), |name| unsafe { CStr::from_ptr(name) }.to_string_lossy().into());
+        Ok(Self(Arc::new(inner)))
+    }
+
+    /// The chip's name, such as `Ascend910B3`. The CPU device gives the chip whose rules it follows.
+    pub fn chip(&self) -> &str {
+        &self.0.chip
+    }
+
+    /// Whether the installed release has `operator`. It may still refuse some modes of it.
+    pub fn offers(&self, operator: Operator) -> bool {
+        self.0.api.offers(operator)
+    }
+
+    /// Free and total memory now. What a stream's pool keeps for reuse counts as used.
+    pub fn memory(&self) -> Result<MemoryInfo> {
+        let api = self.bind()?;
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe { call!(api, aclrtGetMemInfo(acl_sys::ACL_HBM_MEM, &mut free, &mut total)) }?;
+        Ok(MemoryInfo { free, total })
+    }
+
+    /// Makes this device's context the thread's, and gives the table to call. It is done before every call because
+    /// other code on the thread, torch_npu for one, may have switched contexts.
+    #[inline]
+    pub(super) fn bind(&self) -> Result<&Api> {
+        // SAFETY: the context lives until `Inner` is dropped.
+        unsafe { call!(&self.0.api, aclrtSetCurrentContext(self.0.context.0)) }?;
+        Ok(&self.0.api)
+    }
+
+    pub(super) fn is(&self, other: &Self) -> bool {
+        self.0.context == other.0.context
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        let api = &self.provider.select();
+        // SAFETY: every stream, event and allocation holds a `Device`, so none is left.
+        log_failure(unsafe { call!(api, aclrtResetDevice(self.index)) });
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0.provider {
+            Provider::Cpu(_) => f.write_str("cpu"),
+            Provider::Cann(cann) => {
+                write!(f, "npu:{} ({}, CANN in {})", self.0.index, self.0.chip, cann.root().display())
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}
+
+/// A process can hold only one CANN, so the first that loads is kept.
+fn installed_cann() -> Result<Arc<Cann>> {
+    static LOADED: Mutex<Option<Arc<Cann>>> = Mutex::new(None);
+    let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(cann) = &*loaded {
+        return Ok(cann.clone());
+    }
+    let cann = Cann::load(option_env!("ASCEND_LLM_BUILD_CANN").map(Path::new))?;
+    Ok(loaded.insert(Arc::new(cann)).clone())
+}

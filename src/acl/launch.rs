@@ -1,0 +1,167 @@
+//! The one place where operators are called.
+
+use std::ffi::CStr;
+use std::fmt;
+
+use acl_sys::{Api, Operator};
+
+use super::descriptors::Descriptors;
+use super::dtype::DType;
+use super::error::{Error, Result, log_failure, recent_message, require};
+use super::stream::Stream;
+use super::tensor::Tensor;
+
+/// What an operator does with a tensor. CANN's prototypes do not tell: many outputs are `const`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Input,
+    Output,
+    InPlace,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Arg<'a> {
+    None,
+    Tensor(&'a Tensor, Role),
+    List(&'a [Tensor], Role),
+    Ints(&'a [i64]),
+    Scalar(f64, DType),
+    Str(&'a CStr),
+    Int(i64),
+    Float(f64),
+    Bool(bool),
+}
+
+impl<'a> Arg<'a> {
+    pub(super) fn input(tensor: &'a Tensor) -> Self {
+        Self::Tensor(tensor, Role::Input)
+    }
+
+    pub(super) fn output(tensor: &'a Tensor) -> Self {
+        Self::Tensor(tensor, Role::Output)
+    }
+
+    pub(super) fn in_place(tensor: &'a Tensor) -> Self {
+        Self::Tensor(tensor, Role::InPlace)
+    }
+
+    pub(super) fn optional(tensor: Option<&'a Tensor>) -> Self {
+        tensor.map_or(Self::None, Self::input)
+    }
+
+    pub(super) fn input_list(only: &'a Tensor) -> Self {
+        Self::List(std::slice::from_ref(only), Role::Input)
+    }
+
+    pub(super) fn size(value: usize) -> Self {
+        Self::Int(i64::try_from(value).unwrap_or(i64::MAX))
+    }
+
+    pub(super) fn tensors(&self) -> (&'a [Tensor], Role) {
+        match *self {
+            Self::Tensor(tensor, role) => (std::slice::from_ref(tensor), role),
+            Self::List(tensors, role) => (tensors, role),
+            _ => (&[], Role::Input),
+        }
+    }
+}
+
+impl fmt::Display for Arg<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::None => f.write_str("NULL"),
+            Self::Tensor(tensor, _) => write!(f, "{tensor}"),
+            Self::List(tensors, _) => {
+                write!(f, "[{}]", tensors.iter().map(Tensor::to_string).collect::<Vec<_>>().join(", "))
+            }
+            Self::Ints(values) if values.len() > 16 => write!(f, "{:?} and {} more", &values[..16], values.len() - 16),
+            Self::Ints(values) => write!(f, "{values:?}"),
+            Self::Scalar(value, _) | Self::Float(value) => write!(f, "{value:?}"),
+            Self::Str(text) => write!(f, "{text:?}"),
+            Self::Int(value) => write!(f, "{value}"),
+            Self::Bool(value) => write!(f, "{value}"),
+        }
+    }
+}
+
+/// One call of an operator, as a record of named arguments in the order of its C parameters.
+#[derive(Clone, Copy)]
+pub(super) struct Call<'a> {
+    pub(super) operator: Operator,
+    pub(super) args: &'a [(&'a str, Arg<'a>)],
+}
+
+/// Queues `operator` on the stream of its tensors.
+pub(super) fn launch(operator: Operator, args: &[(&str, Arg)]) -> Result<()> {
+    let call = Call { operator, args };
+    call.queue_on(call.check_tensors()?)
+}
+
+impl<'a> Call<'a> {
+    fn tensors(&self) -> impl Iterator<Item = (&'a str, &'a Tensor, Role)> {
+        self.args.iter().flat_map(|(name, arg)| {
+            let (tensors, role) = arg.tensors();
+            tensors.iter().map(move |tensor| (*name, tensor, role))
+        })
+    }
+
+    /// The stream that all the tensors share. A card would check neither this nor aliasing.
+    fn check_tensors(&self) -> Result<&'a Stream> {
+        let operator = self.operator;
+        let Some((first, tensor, _)) = self.tensors().next() else {
+            return Err(Error::Invalid(format!("{operator} was given no tensor")));
+        };
+        let stream = tensor.stream();
+        for (index, (name, tensor, role)) in self.tensors().enumerate() {
+            require!(tensor.stream().is(stream), "{operator}: {name} and {first} belong to different streams");
+            if role == Role::InPlace {
+                for (_, (other_name, other, _)) in self.tensors().enumerate().filter(|(other, _)| *other != index) {
+                    require!(!tensor.overlaps(other), "{operator} overwrites {name}, which overlaps {other_name}");
+                }
+            }
+        }
+        Ok(stream)
+    }
+
+    fn queue_on(&self, stream: &Stream) -> Result<()> {
+        let operator = self.operator;
+        let api = stream.device().bind()?;
+        let phase_two = api.launcher(operator).ok_or_else(|| Error::Missing { function: operator.name() })?;
+        let mut descriptors = Descriptors::new(api);
+        descriptors.describe(operator, self.args)?;
+
+        let (mut workspace_bytes, mut executor) = (0, std::ptr::null_mut());
+        // SAFETY: the descriptors are live and this provider's.
+        match unsafe { api.plan(operator, descriptors.args(), &mut workspace_bytes, &mut executor) } {
+            Some(status) => self.check(api, status)?,
+            None => return Err(Error::Invalid(format!("{operator}({self}): an argument is of the wrong kind"))),
+        }
+
+        let mut queue = stream.queue();
+        let workspace = (!stream.plans_only()).then(|| stream.workspace(&mut queue, workspace_bytes as usize));
+        let Some(Ok(workspace)) = workspace else {
+            // SAFETY: the executor was never launched, so it is still ours to destroy.
+            log_failure(unsafe { call!(api, aclDestroyAclOpExecutor(executor)) });
+            return workspace.transpose().map(drop);
+        };
+        queue.queued += 1;
+        // SAFETY: the executor is fresh and its descriptors are live. The workspace and every tensor belong to this
+        // stream, which frees nothing before the task has run.
+        self.check(api, unsafe { phase_two(workspace.0, workspace_bytes, executor, stream.raw()) })
+    }
+
+    fn check(&self, api: &Api, status: i32) -> Result<()> {
+        if status == acl_sys::ACLNN_SUCCESS {
+            return Ok(());
+        }
+        let message = recent_message(api);
+        Err(Error::Operator { operator: self.operator, arguments: self.to_string(), status, message })
+    }
+}
+
+impl fmt::Display for Call<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let given = self.args.iter().filter(|(_, arg)| !matches!(arg, Arg::None));
+        f.write_str(&given.map(|(name, arg)| format!("{name}: {arg}")).collect::<Vec<_>>().join(", "))
+    }
+}

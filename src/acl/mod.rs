@@ -1,0 +1,53 @@
+//! A safe layer over CANN: devices, streams, tensors and operators.
+//!
+//! ```
+//! use ascend_llm::acl::{Device, DeviceSpec, Stream, Tensor, ops};
+//!
+//! let stream = Stream::new(&Device::open(DeviceSpec::Cpu)?)?;
+//! let x = Tensor::from_slice(&stream, &[1.0f32, 2.0, 3.0, 4.0], &[2, 2])?;
+//! let product = ops::matmul(&x, &x.transpose(0, 1)?)?;
+//! assert_eq!(product.to_vec::<f32>()?, [5.0, 11.0, 11.0, 25.0]);
+//! # Ok::<(), ascend_llm::acl::Error>(())
+//! ```
+//!
+//! An operator returns once it is queued, and only reading a result waits. A [`Tensor`] belongs to one [`Stream`], whose
+//! order makes it safe to drop at any time: its memory goes back to the stream's pool, and to the driver only after the
+//! stream has passed it. A fault in a kernel surfaces at the next wait.
+//!
+//! **A card does not check index tensors** (token ids, cache slots, block tables, routing indices). A bad value reads
+//! or overwrites other device memory there, while the CPU device reports a fault. Host memory is safe on both.
+
+/// Calls a runtime function that returns a status, with the device's context already bound. Needs `unsafe`.
+macro_rules! call {
+    ($api:expr, $name:ident($($arg:expr),* $(,)?)) => {
+        match $api.$name {
+            Some(function) => $crate::acl::error::check($api, stringify!($name), function($($arg),*)),
+            None => Err($crate::acl::Error::Missing { function: stringify!($name) }),
+        }
+    };
+}
+
+mod case;
+mod descriptors;
+mod device;
+mod dtype;
+mod error;
+mod event;
+mod launch;
+pub mod ops;
+mod pool;
+mod staging;
+mod stream;
+mod tensor;
+mod transfer;
+
+pub use acl_sys::Operator;
+pub use case::Case;
+pub use device::{Device, DeviceSpec, MemoryInfo};
+pub use dtype::{DType, Element};
+pub use error::{Error, Result};
+pub use event::Event;
+pub use stream::Stream;
+pub use tensor::Tensor;
+pub use transfer::Download;
+pub(crate) use transfer::Writer;

@@ -1,0 +1,28 @@
+//! Gathering and scattering rows. A card does not check that the indices are in range.
+
+use crate::acl::error::require;
+use crate::acl::launch::{Arg, launch};
+use crate::acl::tensor::Dims;
+use crate::acl::{Operator, Result, Tensor};
+
+/// The entries of `x` along `axis` that `index` (`[n]`, i32 or i64) names, in its order.
+pub fn index_select(x: &Tensor, axis: usize, index: &Tensor) -> Result<Tensor> {
+    require!(axis < x.shape().len(), "{x} has no axis {axis}");
+    let mut shape = Dims::from_slice(x.shape());
+    shape[axis] = index.len();
+    let out = x.output(&shape, x.dtype())?;
+    launch(
+        Operator::IndexSelect,
+        &[("self", Arg::input(x)), ("dim", Arg::size(axis)), ("index", Arg::input(index)), ("out", Arg::output(&out))],
+    )?;
+    Ok(out)
+}
+
+/// `target[index[i]] = rows[i]`, through ScatterNdUpdate. `index` is `[n]`, i32 or i64, without repeats.
+pub fn scatter_rows(target: &Tensor, index: &Tensor, rows: &Tensor) -> Result<()> {
+    let index = index.reshape(&[index.len(), 1])?;
+    launch(
+        Operator::ScatterNdUpdate,
+        &[("varRef", Arg::in_place(target)), ("indices", Arg::input(&index)), ("updates", Arg::input(rows))],
+    )
+}

@@ -1,0 +1,48 @@
+//! Typed wrappers, one per CANN operator. Each allocates its results on its inputs' stream and returns at once.
+//!
+//! Shapes are written with `T` for tokens, `H` for the hidden size, `N` for heads, `D` for the head dimension, `E` for
+//! experts and `K` for experts per token. What an operator accepts is decided by the device.
+
+mod attention;
+mod elementwise;
+mod index;
+mod matmul;
+mod moe;
+mod norm;
+mod reduce;
+
+pub use attention::{Attend, Attended, AttentionLayout, CausalMask, apply_rotary_pos_emb};
+pub use elementwise::{add, add_scalar_in_place, addcmul, cast, contiguous, copy_into, div, mul, neg, silu, swiglu};
+pub use index::{index_select, scatter_rows};
+pub use matmul::{grouped_matmul, grouped_matmul_v5, matmul};
+pub use moe::{
+    Choice, Routed, TopKWeights, moe_finalize_routing, moe_gating, moe_gating_v2, moe_init_routing_v2,
+    moe_init_routing_v3,
+};
+pub use norm::{add_rms_norm, rms_norm};
+pub use reduce::{Order, arg_max, argsort, log_softmax, reduce_sum, softmax, top_k};
+
+use super::error::{Error, Result};
+use super::tensor::{Dims, Tensor};
+
+/// `x`'s shape with another length on the last axis.
+fn with_last(x: &Tensor, len: usize) -> Result<Dims> {
+    last_dim(x)?;
+    let mut shape = Dims::from_slice(x.shape());
+    shape[x.shape().len() - 1] = len;
+    Ok(shape)
+}
+
+fn last_dim(x: &Tensor) -> Result<usize> {
+    x.shape().last().copied().ok_or_else(|| Error::Invalid(format!("expected at least one axis, but got {x}")))
+}
+
+/// The shape that two others broadcast to. If they do not, the operator refuses the call and says so.
+fn broadcast(left: &[usize], right: &[usize]) -> Dims {
+    let (long, short) = if left.len() >= right.len() { (left, right) } else { (right, left) };
+    let mut shape = Dims::from_slice(long);
+    for (dim, &other) in shape.iter_mut().rev().zip(short.iter().rev()).filter(|(dim, _)| **dim == 1) {
+        *dim = other;
+    }
+    shape
+}

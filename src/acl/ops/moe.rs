@@ -1,0 +1,158 @@
+//! Mixture-of-experts routing: choose experts, sort rows by expert, and combine the results.
+//!
+//! The operators have several index conventions, and a wrong pairing gives wrong rows with no error. These wrappers
+//! fix the one pairing that agrees: each slot's position among the sorted rows, listed token by token.
+
+use super::with_last;
+use crate::acl::launch::{Arg, launch};
+use crate::acl::{DType, Operator, Result, Tensor};
+
+/// Each token's experts, best first.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Choice {
+    /// `[T, K]`, i32.
+    pub ids: Tensor,
+    /// `[T, K]`, in the dtype of the logits.
+    pub weights: Tensor,
+}
+
+/// What the chosen experts' weights are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TopKWeights {
+    /// Their share of the softmax over all experts, so they sum to less than 1.
+    AsScored,
+    /// The same, scaled to sum to 1.
+    Renormalised,
+}
+
+/// A copy of each token's row for each of its experts, sorted by expert.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Routed {
+    /// `[T * K, H]`
+    pub rows: Tensor,
+    /// `[T * K]`, i32: where each token's `K` copies are in `rows`.
+    pub positions: Tensor,
+    /// `[E]`, i64: the number of rows for each expert.
+    pub counts: Tensor,
+}
+
+fn choice_for(logits: &Tensor, k: usize) -> Result<Choice> {
+    let shape = with_last(logits, k)?;
+    Ok(Choice { ids: logits.output(&shape, DType::I32)?, weights: logits.output(&shape, logits.dtype())? })
+}
+
+/// The `k` best experts for `logits` (`[T, E]`), weighted [`AsScored`](TopKWeights::AsScored).
+pub fn moe_gating(logits: &Tensor, k: usize) -> Result<Choice> {
+    let choice = choice_for(logits, k)?;
+    let unused_row_index = choice.ids.output_like()?;
+    launch(
+        Operator::MoeGatingTopKSoftmax,
+        &[
+            ("x", Arg::input(logits)),
+            ("k", Arg::size(k)),
+            ("yOut", Arg::output(&choice.weights)),
+            ("expertIdxOut", Arg::output(&choice.ids)),
+            ("rowIdxOut", Arg::output(&unused_row_index)),
+        ],
+    )?;
+    Ok(choice)
+}
+
+/// [`moe_gating`] that can renormalise in the same kernel.
+pub fn moe_gating_v2(logits: &Tensor, k: usize, weights: TopKWeights) -> Result<Choice> {
+    let choice = choice_for(logits, k)?;
+    launch(
+        Operator::MoeGatingTopKSoftmaxV2,
+        &[
+            ("x", Arg::input(logits)),
+            ("k", Arg::size(k)),
+            ("renorm", Arg::Int((weights == TopKWeights::Renormalised).into())),
+            ("yOut", Arg::output(&choice.weights)),
+            ("expertIdxOut", Arg::output(&choice.ids)),
+        ],
+    )?;
+    Ok(choice)
+}
+
+fn routed_for(x: &Tensor, ids: &Tensor, experts: usize, count_type: DType) -> Result<Routed> {
+    let [_, hidden] = x.dims()?;
+    Ok(Routed {
+        rows: x.output(&[ids.len(), hidden], x.dtype())?,
+        positions: x.output(&[ids.len()], DType::I32)?,
+        counts: x.output(&[experts], count_type)?,
+    })
+}
+
+/// Sorts the rows of `x` (`[T, H]`) by the experts in `ids` (`[T, K]`), of which there are `experts`.
+pub fn moe_init_routing_v3(x: &Tensor, ids: &Tensor, experts: usize) -> Result<Routed> {
+    const COUNTS: i64 = 1;
+    const NOT_QUANTISED: i64 = -1;
+    const INDEX_HOLDS_POSITIONS: i64 = 0;
+    let routed = routed_for(x, ids, experts, DType::I64)?;
+    let unused_scales = x.output(&[ids.len()], DType::F32)?;
+    launch(
+        Operator::MoeInitRoutingV3,
+        &[
+            ("x", Arg::input(x)),
+            ("expertIdx", Arg::input(ids)),
+            ("activeNum", Arg::size(ids.len())),
+            ("expertNum", Arg::size(experts)),
+            ("expertTokensNumType", Arg::Int(COUNTS)),
+            ("expertTokensNumFlag", Arg::Bool(true)),
+            ("quantMode", Arg::Int(NOT_QUANTISED)),
+            ("activeExpertRange", Arg::Ints(&[0, experts as i64])),
+            ("rowIdxType", Arg::Int(INDEX_HOLDS_POSITIONS)),
+            ("expandedXOut", Arg::output(&routed.rows)),
+            ("expandedRowIdxOut", Arg::output(&routed.positions)),
+            ("expertTokensCountOrCumsumOut", Arg::output(&routed.counts)),
+            ("expandedScaleOut", Arg::output(&unused_scales)),
+        ],
+    )?;
+    Ok(routed)
+}
+
+/// [`moe_init_routing_v3`] for CANN 8.1, in two calls: MoeInitRoutingV2 and a cast of its i32 counts.
+pub fn moe_init_routing_v2(x: &Tensor, ids: &Tensor, experts: usize) -> Result<Routed> {
+    // Not V3's numbering: here 1 means running sums.
+    const COUNTS: i64 = 2;
+    let routed = routed_for(x, ids, experts, DType::I32)?;
+    let unused_counts = routed.counts.output_like()?;
+    launch(
+        Operator::MoeInitRoutingV2,
+        &[
+            ("x", Arg::input(x)),
+            ("expertIdx", Arg::input(ids)),
+            ("activeNum", Arg::size(ids.len())),
+            ("expertNum", Arg::size(experts)),
+            ("expertTokensCountOrCumsumFlag", Arg::Int(COUNTS)),
+            ("expandedXOut", Arg::output(&routed.rows)),
+            ("expandedRowIdxOut", Arg::output(&routed.positions)),
+            ("expertTokensCountOrCumsumOut", Arg::output(&routed.counts)),
+            ("expertTokensBeforeCapacityOut", Arg::output(&unused_counts)),
+        ],
+    )?;
+    Ok(Routed { counts: super::cast(&routed.counts, DType::I64)?, ..routed })
+}
+
+/// Each token's sum of its experts' `rows` (`[T * K, H]`), found at [`Routed::positions`] and scaled by `weights`
+/// (`[T, K]`).
+pub fn moe_finalize_routing(rows: &Tensor, positions: &Tensor, weights: &Tensor) -> Result<Tensor> {
+    // Mode 0 reads the index slot by slot, which is the same only for a single token.
+    const DROPLESS_TOKEN_MAJOR: i64 = 2;
+    let ([_, hidden], [tokens, _]) = (rows.dims()?, weights.dims()?);
+    let out = rows.output(&[tokens, hidden], rows.dtype())?;
+    launch(
+        Operator::MoeFinalizeRoutingV2,
+        &[
+            ("expandedX", Arg::input(rows)),
+            ("expandedRowIdx", Arg::input(positions)),
+            ("scales", Arg::input(weights)),
+            ("dropPadMode", Arg::Int(DROPLESS_TOKEN_MAJOR)),
+            ("out", Arg::output(&out)),
+        ],
+    )?;
+    Ok(out)
+}

@@ -1,0 +1,86 @@
+//! Reductions, sorting and softmax, all along the last axis.
+
+use super::{last_dim, with_last};
+use crate::acl::launch::{Arg, launch};
+use crate::acl::{DType, Operator, Result, Tensor};
+
+const LAST_AXIS: (&str, Arg) = ("dim", Arg::Int(-1));
+
+/// The direction of a sort.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// Smallest first.
+    Ascending,
+    /// Largest first.
+    Descending,
+}
+
+/// The sum of each row, keeping the last axis with length 1.
+pub fn reduce_sum(x: &Tensor) -> Result<Tensor> {
+    let out = x.output(&with_last(x, 1)?, x.dtype())?;
+    launch(
+        Operator::ReduceSum,
+        &[
+            ("self", Arg::input(x)),
+            ("dims", Arg::Ints(&[-1])),
+            ("keepDims", Arg::Bool(true)),
+            ("dtype", Arg::Int(x.dtype().to_acl().into())),
+            ("out", Arg::output(&out)),
+        ],
+    )?;
+    Ok(out)
+}
+
+/// The position (i32) of each row's largest value. Which of several equal ones a card picks is not documented.
+pub fn arg_max(x: &Tensor) -> Result<Tensor> {
+    last_dim(x)?;
+    let out = x.output(&x.shape()[..x.shape().len() - 1], DType::I32)?;
+    launch(Operator::ArgMax, &[("self", Arg::input(x)), LAST_AXIS, ("out", Arg::output(&out))])?;
+    Ok(out)
+}
+
+/// The positions (i64) that sort each row. The sort is not stable.
+pub fn argsort(x: &Tensor, order: Order) -> Result<Tensor> {
+    let out = x.output(x.shape(), DType::I64)?;
+    let descending = Arg::Bool(order == Order::Descending);
+    launch(
+        Operator::Argsort,
+        &[("self", Arg::input(x)), LAST_AXIS, ("descending", descending), ("out", Arg::output(&out))],
+    )?;
+    Ok(out)
+}
+
+/// The `k` largest values of each row, largest first, and their positions (i64).
+pub fn top_k(x: &Tensor, k: usize) -> Result<(Tensor, Tensor)> {
+    let shape = with_last(x, k)?;
+    let (values, positions) = (x.output(&shape, x.dtype())?, x.output(&shape, DType::I64)?);
+    launch(
+        Operator::Topk,
+        &[
+            ("self", Arg::input(x)),
+            ("k", Arg::size(k)),
+            LAST_AXIS,
+            ("largest", Arg::Bool(true)),
+            ("sorted", Arg::Bool(true)),
+            ("valuesOut", Arg::output(&values)),
+            ("indicesOut", Arg::output(&positions)),
+        ],
+    )?;
+    Ok((values, positions))
+}
+
+/// The softmax of each row, in `x`'s dtype: cast logits to f32 first.
+pub fn softmax(x: &Tensor) -> Result<Tensor> {
+    row_wise(Operator::Softmax, x)
+}
+
+/// The logarithm of [`softmax`].
+pub fn log_softmax(x: &Tensor) -> Result<Tensor> {
+    row_wise(Operator::LogSoftmax, x)
+}
+
+fn row_wise(operator: Operator, x: &Tensor) -> Result<Tensor> {
+    let out = x.output_like()?;
+    launch(operator, &[("self", Arg::input(x)), LAST_AXIS, ("out", Arg::output(&out))])?;
+    Ok(out)
+}

@@ -1,0 +1,90 @@
+//! One stream's device memory, kept for reuse because `aclrtMalloc` is slow and `aclrtFree` does not wait.
+
+use super::device::{Device, Handle};
+use super::error::{Error, Result, log_failure};
+
+const SMALLEST_BLOCK: usize = 512;
+/// From this size on a request may take a larger free block, so that prefills of many lengths share one set of
+/// buffers rather than each leaving its own behind.
+const SHARED_FROM: usize = 1 << 20;
+
+/// One driver allocation. Dropping it frees at once, so it must be kept until the stream has passed it.
+#[derive(Debug)]
+pub(super) struct Block {
+    pub(super) address: Handle,
+    pub(super) capacity: usize,
+    reusable: bool,
+    device: Device,
+}
+
+/// How long a tensor is expected to live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Lifetime {
+    /// An activation or workspace: rounded up, and reused when dropped.
+    Brief,
+    /// A weight or cache: sized exactly, and freed when dropped.
+    Resident,
+}
+
+impl Block {
+    pub(super) fn allocate(device: &Device, bytes: usize, lifetime: Lifetime) -> Result<Self> {
+        let reusable = lifetime == Lifetime::Brief;
+        let capacity = if reusable { 1 << size_class(bytes) } else { bytes.max(1) };
+        let api = device.bind()?;
+        let mut address = Handle::NULL;
+        // SAFETY: the pointer is to a local.
+        match unsafe { call!(api, aclrtMalloc(&mut address.0, capacity, acl_sys::ACL_MEM_MALLOC_HUGE_FIRST)) } {
+            Ok(()) => Ok(Self { address, capacity, reusable, device: device.clone() }),
+            Err(error) if error.status() == Some(acl_sys::ACL_ERROR_RT_MEMORY_ALLOCATION) => {
+                let memory = device.memory()?;
+                Err(Error::OutOfMemory { requested: capacity, free: memory.free, total: memory.total })
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: blocks are dropped only by their stream, after it has been synchronised.
+        log_failure(self.device.bind().and_then(|api| unsafe { call!(api, aclrtFree(self.address.0)) }));
+    }
+}
+
+/// Sizes are at most `isize::MAX`, which tensors check.
+fn size_class(bytes: usize) -> usize {
+    bytes.max(SMALLEST_BLOCK).next_power_of_two().trailing_zeros() as usize
+}
+
+/// Blocks that no tensor owns. Queued work may still use them, which is safe for later work on the same stream.
+#[derive(Debug)]
+pub(super) struct Pool {
+    free: [Vec<Block>; usize::BITS as usize],
+    /// Resident blocks, waiting for the stream to pass them.
+    retired: Vec<Block>,
+}
+
+impl Pool {
+    pub(super) fn new() -> Self {
+        Self { free: std::array::from_fn(|_| Vec::new()), retired: Vec::new() }
+    }
+
+    pub(super) fn take(&mut self, bytes: usize) -> Option<Block> {
+        let class = size_class(bytes);
+        if bytes < SHARED_FROM { self.free[class].pop() } else { self.free[class..].iter_mut().find_map(Vec::pop) }
+    }
+
+    pub(super) fn give_back(&mut self, block: Block) {
+        if block.reusable { self.free[size_class(block.capacity)].push(block) } else { self.retired.push(block) }
+    }
+
+    /// Marks every free block for release as well.
+    pub(super) fn retire_all(&mut self) {
+        self.free.iter_mut().for_each(|class| self.retired.append(class));
+    }
+
+    /// The blocks to drop once the work queued so far has run.
+    pub(super) fn take_retired(&mut self) -> Vec<Block> {
+        std::mem::take(&mut self.retired)
+    }
+}

@@ -1,0 +1,182 @@
+//! A queue of device work, with the memory that is ordered by it.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::device::{Device, Handle};
+use super::error::{Error, Result, log_failure, require};
+use super::event::Event;
+use super::pool::{Block, Lifetime, Pool};
+use super::staging::{Staging, Ticket};
+
+/// An ordered queue of work on one device. Clones share it, and every tensor keeps its stream alive.
+#[derive(Clone)]
+pub struct Stream(Arc<Inner>);
+
+struct Inner {
+    raw: Handle,
+    plans_only: bool,
+    /// Locked before `pool` when both are needed.
+    queue: Mutex<Queue>,
+    pool: Mutex<Pool>,
+    device: Device,
+}
+
+/// Held while queueing, since CANN leaves the order of two threads' calls on one stream to the caller.
+#[derive(Default)]
+pub(super) struct Queue {
+    pub(super) queued: Ticket,
+    pub(super) staging: Staging,
+    /// Tasks on one stream never overlap, so they all share one workspace.
+    workspace: Option<Block>,
+}
+
+impl Stream {
+    /// Creates a stream.
+    pub fn new(device: &Device) -> Result<Self> {
+        Self::create(device, false)
+    }
+
+    /// A stream on which operators go through phase one and are then discarded: the way to ask whether this chip and
+    /// release accept a call. Its tensors hold nothing.
+    pub(crate) fn for_probing(device: &Device) -> Result<Self> {
+        Self::create(device, true)
+    }
+
+    fn create(device: &Device, plans_only: bool) -> Result<Self> {
+        let api = device.bind()?;
+        let mut raw = Handle::NULL;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(api, aclrtCreateStream(&mut raw.0)) }?;
+        let pool = Mutex::new(Pool::new());
+        Ok(Self(Arc::new(Inner { raw, plans_only, queue: Mutex::default(), pool, device: device.clone() })))
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Blocks until everything queued has run, and reports a kernel's fault.
+    pub fn synchronize(&self) -> Result<()> {
+        self.drain(&mut self.queue())
+    }
+
+    /// Synchronises, then returns to the driver the device and pinned memory that is only kept for reuse.
+    pub fn release_cached_memory(&self) -> Result<()> {
+        let mut queue = self.queue();
+        self.release_blocks(&mut queue)?;
+        queue.staging.release_idle();
+        Ok(())
+    }
+
+    /// Sets `event` to the current end of the queue.
+    pub fn record(&self, event: &Event) -> Result<()> {
+        self.record_locked(&mut self.queue(), event)
+    }
+
+    /// Holds back work queued from now on until `event`'s latest record has been passed. The host does not wait.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        require!(event.device.is(self.device()), "the event belongs to another device than the stream");
+        let _queue = self.queue();
+        let api = self.device().bind()?;
+        // SAFETY: both are live on this device.
+        unsafe { call!(api, aclrtStreamWaitEvent(self.raw(), event.raw.0)) }
+    }
+
+    pub(super) fn record_locked(&self, _queue: &mut Queue, event: &Event) -> Result<()> {
+        require!(event.device.is(self.device()), "the event belongs to another device than the stream");
+        let api = self.device().bind()?;
+        // SAFETY: both are live on this device.
+        unsafe { call!(api, aclrtRecordEvent(event.raw.0, self.raw())) }
+    }
+
+    pub(super) fn drain(&self, queue: &mut Queue) -> Result<()> {
+        let api = self.device().bind()?;
+        // SAFETY: the stream is live.
+        unsafe { call!(api, aclrtSynchronizeStream(self.raw())) }?;
+        queue.staging.passed(queue.queued);
+        // Nothing can be queued while `queue` is held, so no task uses these.
+        let retired = self.pool().take_retired();
+        drop(retired);
+        Ok(())
+    }
+
+    fn release_blocks(&self, queue: &mut Queue) -> Result<()> {
+        let mut pool = self.pool();
+        queue.workspace.take().into_iter().for_each(|block| pool.give_back(block));
+        pool.retire_all();
+        drop(pool);
+        self.drain(queue)
+    }
+
+    pub(super) fn allocate(&self, bytes: usize, lifetime: Lifetime) -> Result<Block> {
+        let reused = if lifetime == Lifetime::Brief { self.pool().take(bytes) } else { None };
+        reused.map_or_else(|| self.allocate_fresh(&mut self.queue(), bytes, lifetime), Ok)
+    }
+
+    fn allocate_fresh(&self, queue: &mut Queue, bytes: usize, lifetime: Lifetime) -> Result<Block> {
+        match Block::allocate(self.device(), bytes, lifetime) {
+            Err(Error::OutOfMemory { .. }) => {
+                self.release_blocks(queue)?;
+                Block::allocate(self.device(), bytes, lifetime)
+            }
+            result => result,
+        }
+    }
+
+    pub(super) fn give_back(&self, block: Block) {
+        self.pool().give_back(block);
+    }
+
+    /// Scratch memory for the next task.
+    pub(super) fn workspace(&self, queue: &mut Queue, bytes: usize) -> Result<Handle> {
+        match &queue.workspace {
+            _ if bytes == 0 => return Ok(Handle::NULL),
+            Some(block) if block.capacity >= bytes => return Ok(block.address),
+            _ => queue.workspace.take().into_iter().for_each(|outgrown| self.give_back(outgrown)),
+        }
+        let reused = self.pool().take(bytes);
+        let block = reused.map_or_else(|| self.allocate_fresh(queue, bytes, Lifetime::Brief), Ok)?;
+        Ok(queue.workspace.insert(block).address)
+    }
+
+    pub(super) fn queue(&self) -> MutexGuard<'_, Queue> {
+        self.0.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn pool(&self) -> MutexGuard<'_, Pool> {
+        self.0.pool.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn raw(&self) -> acl_sys::aclrtStream {
+        self.0.raw.0
+    }
+
+    pub(super) fn plans_only(&self) -> bool {
+        self.0.plans_only
+    }
+
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        // The pool and the staging buffers are freed after this, as fields.
+        log_failure(self.device.bind().and_then(|api| {
+            // SAFETY: the stream is live, and this is its last owner.
+            unsafe {
+                log_failure(call!(api, aclrtSynchronizeStream(self.raw.0)));
+                call!(api, aclrtDestroyStream(self.raw.0))
+            }
+        }));
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({})", self.device())
+    }
+}

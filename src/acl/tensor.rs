@@ -1,0 +1,223 @@
+//! Device tensors and their views.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::device::Handle;
+use super::dtype::DType;
+use super::error::{Error, Result, require};
+use super::pool::{Block, Lifetime};
+use super::stream::Stream;
+
+/// CANN's operators take no more axes.
+pub(super) const MAX_RANK: usize = 8;
+/// Far above any device's memory, and low enough that no size computed from a valid tensor overflows.
+const MAX_ELEMENTS: usize = 1 << 48;
+
+pub(super) type Dims = SmallVec<[usize; 4]>;
+
+struct Buffer {
+    /// `None` only while dropping.
+    block: Option<Block>,
+    address: Handle,
+    bytes: usize,
+    stream: Stream,
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.block.take().into_iter().for_each(|block| self.stream.give_back(block));
+    }
+}
+
+/// A strided view of device memory. Clones and views share the memory, so an in-place operator shows through all.
+#[derive(Clone)]
+pub struct Tensor {
+    buffer: Arc<Buffer>,
+    dtype: DType,
+    shape: Dims,
+    strides: Dims,
+    offset: usize,
+}
+
+/// The number of elements, if the shape is one that a tensor may have.
+fn checked_len(shape: &[usize]) -> Result<usize> {
+    let extent = shape.iter().try_fold(1usize, |product, &dim| product.checked_mul(dim.max(1)));
+    require!(shape.len() <= MAX_RANK, "the shape {shape:?} has more than {MAX_RANK} axes");
+    require!(extent.is_some_and(|extent| extent <= MAX_ELEMENTS), "the shape {shape:?} is too large");
+    Ok(shape.iter().product())
+}
+
+fn row_major(shape: &[usize]) -> Dims {
+    let mut strides = Dims::from_elem(1, shape.len());
+    for axis in (1..shape.len()).rev() {
+        strides[axis - 1] = strides[axis] * shape[axis].max(1);
+    }
+    strides
+}
+
+impl Tensor {
+    /// A tensor whose contents are unspecified, from the stream's pool.
+    pub fn empty(stream: &Stream, shape: &[usize], dtype: DType) -> Result<Self> {
+        Self::allocate(stream, shape, dtype, Lifetime::Brief)
+    }
+
+    /// Like [`empty`](Self::empty), for weights and caches: allocated at its exact size, and freed rather than pooled.
+    pub fn resident(stream: &Stream, shape: &[usize], dtype: DType) -> Result<Self> {
+        Self::allocate(stream, shape, dtype, Lifetime::Resident)
+    }
+
+    fn allocate(stream: &Stream, shape: &[usize], dtype: DType, lifetime: Lifetime) -> Result<Self> {
+        let bytes = checked_len(shape)? * dtype.size();
+        let block = stream.allocate(bytes, lifetime)?;
+        let buffer = Arc::new(Buffer { address: block.address, block: Some(block), bytes, stream: stream.clone() });
+        Ok(Self { buffer, dtype, shape: Dims::from_slice(shape), strides: row_major(shape), offset: 0 })
+    }
+
+    /// A new tensor on the same stream, to take an operator's result.
+    pub(super) fn output(&self, shape: &[usize], dtype: DType) -> Result<Self> {
+        Self::empty(self.stream(), shape, dtype)
+    }
+
+    pub(super) fn output_like(&self) -> Result<Self> {
+        self.output(&self.shape, self.dtype)
+    }
+
+    /// The stream that orders all work on it.
+    pub fn stream(&self) -> &Stream {
+        &self.buffer.stream
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The length of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The shape, or an error if it does not have `N` axes.
+    pub fn dims<const N: usize>(&self) -> Result<[usize; N]> {
+        self.shape().try_into().map_err(|_| Error::Invalid(format!("expected a tensor with {N} axes, but got {self}")))
+    }
+
+    /// The step along each axis, in elements.
+    pub fn strides(&self) -> &[usize] {
+        &self.strides
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// Whether the strides are row-major, axes of length 1 aside. A card copies most other inputs before using them.
+    pub fn is_contiguous(&self) -> bool {
+        let mut expected = 1;
+        let mut axes = self.shape.iter().zip(&self.strides).rev();
+        self.is_empty() || axes.all(|(&dim, &stride)| (dim == 1 || stride == expected, expected *= dim).0)
+    }
+
+    /// A view of `len` entries from `start` along `axis`.
+    pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Result<Self> {
+        let fits = self.shape.get(axis).is_some_and(|&dim| start <= dim && len <= dim - start);
+        require!(fits, "cannot take {len} entries from {start} along axis {axis} of {self}");
+        let mut view = self.clone();
+        view.shape[axis] = len;
+        if len > 0 {
+            view.offset += start * self.strides[axis];
+        }
+        Ok(view)
+    }
+
+    /// A view with two axes swapped.
+    pub fn transpose(&self, first: usize, second: usize) -> Result<Self> {
+        require!(first.max(second) < self.shape.len(), "cannot swap axes {first} and {second} of {self}");
+        let mut view = self.clone();
+        view.shape.swap(first, second);
+        view.strides.swap(first, second);
+        Ok(view)
+    }
+
+    /// A view of a contiguous tensor in another shape. It never copies; see [`ops::contiguous`](super::ops::contiguous).
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        require!(checked_len(shape)? == self.len(), "cannot view {self} as {shape:?}: the sizes differ");
+        require!(self.is_contiguous(), "cannot view {self} as {shape:?}: make it contiguous first");
+        let (shape, strides) = (Dims::from_slice(shape), row_major(shape));
+        Ok(Self { buffer: self.buffer.clone(), dtype: self.dtype, shape, strides, offset: self.offset })
+    }
+
+    /// Any view of the memory that this tensor shares. `strides` and `offset` count elements, the latter from the start
+    /// of that memory.
+    pub fn as_strided(&self, shape: &[usize], strides: &[usize], offset: usize) -> Result<Self> {
+        let last = shape.iter().zip(strides).try_fold(offset, |last, (&dim, &stride)| {
+            last.checked_add(dim.saturating_sub(1).checked_mul(stride)?).filter(|_| stride <= MAX_ELEMENTS)
+        });
+        let end = last.map(|last| last.saturating_add(checked_len(shape).map_or(usize::MAX, |len| len.min(1))));
+        require!(
+            shape.len() == strides.len() && end.is_some_and(|end| end <= self.storage_len()),
+            "the view {shape:?} with strides {strides:?} at offset {offset} does not fit in {} elements",
+            self.storage_len()
+        );
+        let (shape, strides) = (Dims::from_slice(shape), Dims::from_slice(strides));
+        Ok(Self { buffer: self.buffer.clone(), dtype: self.dtype, shape, strides, offset })
+    }
+
+    /// The same bytes read as another type of the same size.
+    pub fn view_as(&self, dtype: DType) -> Result<Self> {
+        require!(dtype.size() == self.dtype.size(), "cannot view {self} as {dtype}, which has another size");
+        Ok(Self { dtype, ..self.clone() })
+    }
+
+    pub(super) fn offset(&self) -> usize {
+        self.offset
+    }
+
+    /// The start of the shared memory. CANN wants this and an offset: a moved pointer would lose its alignment.
+    pub(super) fn base(&self) -> Handle {
+        self.buffer.address
+    }
+
+    pub(super) fn storage_len(&self) -> usize {
+        self.buffer.bytes / self.dtype.size()
+    }
+
+    /// The bytes of the shared memory from the first element to the last.
+    pub(super) fn span(&self) -> Range<usize> {
+        let reach: usize =
+            self.shape.iter().zip(&self.strides).map(|(dim, stride)| dim.saturating_sub(1) * stride).sum();
+        let len = if self.is_empty() { 0 } else { reach + 1 };
+        self.offset * self.dtype.size()..(self.offset + len) * self.dtype.size()
+    }
+
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.buffer, &other.buffer) && {
+            let (ours, theirs) = (self.span(), other.span());
+            ours.start < theirs.end && theirs.start < ours.end
+        }
+    }
+}
+
+impl fmt::Display for Tensor {
+    /// As `bf16[4, 128]`, with the strides if they are not row-major.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape())?;
+        if self.is_contiguous() { Ok(()) } else { write!(f, " strides {:?}", self.strides()) }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({self})")
+    }
+}

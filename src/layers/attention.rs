@@ -1,0 +1,69 @@
+//! Grouped-query attention over the paged cache.
+
+use super::cache::LayerCache;
+use super::linear::{Linear, QkvLinear};
+use super::loader::Loader;
+use super::norm::RmsNorm;
+use super::recipe::PagedAttention;
+use super::step::Step;
+use crate::Result;
+use crate::acl::Tensor;
+
+/// Causal self-attention with rotary positions and, as in Qwen3, an optional norm on each query and key head.
+#[derive(Debug)]
+pub struct Attention {
+    path: String,
+    qkv_proj: QkvLinear,
+    qk_norm: Option<(RmsNorm, RmsNorm)>,
+    o_proj: Linear,
+    head_dim: usize,
+}
+
+impl Attention {
+    /// Loads the module at `path`, such as `model.layers.0.self_attn`.
+    pub fn load(loader: &Loader, path: &str) -> Result<Self> {
+        let config = loader.config();
+        let (hidden, head_dim) = (config.hidden_size, config.head_dim);
+        let (q_width, kv_width) = (config.num_heads * head_dim, config.num_kv_heads * head_dim);
+        let [q, k, v, o] = ["q", "k", "v", "o"].map(|name| format!("{path}.{name}_proj"));
+        let norm = |name| RmsNorm::load(loader, &format!("{path}.{name}"), head_dim);
+        Ok(Self {
+            path: path.into(),
+            qkv_proj: QkvLinear::load(loader, [(&q, q_width), (&k, kv_width), (&v, kv_width)], hidden)?,
+            qk_norm: if config.qk_norm { Some((norm("q_norm")?, norm("k_norm")?)) } else { None },
+            o_proj: Linear::load(loader, &o, q_width, hidden)?,
+            head_dim,
+        })
+    }
+
+    /// `x` and the result are `[tokens, hidden]`. The tokens' keys and values are written to `cache`.
+    pub fn forward(&self, step: &Step, x: &Tensor, cache: &mut LayerCache) -> Result<Tensor> {
+        let tap = |name, tensor| step.tap(&self.path, name, tensor);
+        let [tokens, _] = x.dims()?;
+        let into_heads = |x: Tensor| x.reshape(&[tokens, x.shape()[1] / self.head_dim, self.head_dim]);
+
+        let [q, k, v] = self.qkv_proj.forward(x)?;
+        let (q, k, v) =
+            (tap("q_proj", into_heads(q)?)?, tap("k_proj", into_heads(k)?)?, tap("v_proj", into_heads(v)?)?);
+        let (q, k) = match &self.qk_norm {
+            Some((q_norm, k_norm)) => (q_norm.forward(step, &q)?, k_norm.forward(step, &k)?),
+            None => (q, k),
+        };
+        let (q, k) = step.recipe().rope.run(q, k, &step.angles)?;
+        let (q, k) = (tap("q_rope", q)?, tap("k_rope", k)?);
+
+        cache.write(step, &k, &v)?;
+        let heads = step.recipe().attention.run(&PagedAttention {
+            query: &q,
+            keys: cache.keys(),
+            values: cache.values(),
+            block_table: &step.block_table,
+            query_lengths: &step.query_lengths,
+            kv_lengths: &step.kv_lengths,
+            mask: &step.backdrop.mask,
+            scale: (self.head_dim as f64).powf(-0.5),
+        })?;
+        let heads = tap("attention", heads)?;
+        tap("o_proj", self.o_proj.forward(&heads.reshape(&[tokens, heads.len() / tokens])?)?)
+    }
+}

@@ -1,0 +1,72 @@
+//! What all the layers of one model share.
+
+use super::batch::Batch;
+use super::loader::Loader;
+use super::recipe::Recipe;
+use super::rope::RopeTables;
+use super::step::Step;
+use crate::Result;
+use crate::acl::ops::CausalMask;
+use crate::acl::{DType, Stream, Tensor};
+use crate::checkpoint::Config;
+
+/// What all the layers of one model share on one stream: the operator sequences that the device accepts for its shapes,
+/// the rotary tables and the causal mask.
+#[derive(Debug)]
+pub struct Backdrop {
+    config: Config,
+    dtype: DType,
+    stream: Stream,
+    rope: RopeTables,
+    pub(super) mask: CausalMask,
+    pub(super) recipe: Recipe,
+}
+
+impl Backdrop {
+    /// Asks the device which operators take this model's shapes, and uploads the tables. No weight is read.
+    pub fn new(loader: &Loader) -> Result<Self> {
+        let (stream, config, dtype) = (loader.stream(), loader.config(), loader.dtype());
+        Ok(Self {
+            recipe: Recipe::probe(stream.device(), config, dtype)?,
+            rope: RopeTables::new(stream, config, dtype)?,
+            mask: CausalMask::new(stream)?,
+            config: config.clone(),
+            dtype,
+            stream: stream.clone(),
+        })
+    }
+
+    /// The model's dimensions and options.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The dtype of activations.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The stream that the layers run on.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// Checks `batch` and queues its upload, in one copy.
+    pub fn step(&self, batch: &Batch) -> Result<Step<'_>> {
+        let packed = batch.pack(self.config.vocab_size, self.config.max_context)?;
+        let indices = Tensor::from_slice(&self.stream, &packed.indices, &[packed.indices.len()])?;
+        let table_shape = [packed.query_lengths.len(), packed.table_width];
+        Ok(Step {
+            backdrop: self,
+            tokens: indices.narrow(0, 0, batch.len())?,
+            angles: self.rope.at(&indices.narrow(0, packed.positions_at, batch.len())?)?,
+            slots: indices.narrow(0, packed.slots_at, batch.len())?,
+            wanted_rows: indices.narrow(0, packed.wanted_at, packed.wanted_len)?,
+            block_table: indices.as_strided(&table_shape, &[packed.table_width, 1], packed.table_at)?,
+            query_lengths: packed.query_lengths,
+            kv_lengths: packed.kv_lengths,
+            blocks_needed: packed.blocks_needed,
+            observer: None,
+        })
+    }
+}

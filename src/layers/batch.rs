@@ -1,0 +1,175 @@
+//! The host's description of one step.
+
+use super::cache::BLOCK_SIZE;
+use crate::Result;
+use crate::error::ensure;
+
+/// The new tokens of any number of sequences, run in one forward pass. Prefill, a chunk of a prefill and decode differ
+/// only in how many tokens a sequence brings.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    tokens: Vec<u32>,
+    /// Every sequence's blocks, one list after another.
+    blocks: Vec<u32>,
+    sequences: Vec<Sequence>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Sequence {
+    past: usize,
+    new: usize,
+    blocks: usize,
+    wanted_rows: usize,
+}
+
+/// A checked batch as the device takes it: index arrays that travel in one upload, and the lengths that stay on the host.
+#[derive(Debug)]
+pub(super) struct Packed {
+    pub(super) indices: Vec<i32>,
+    pub(super) positions_at: usize,
+    pub(super) slots_at: usize,
+    pub(super) wanted_at: usize,
+    pub(super) wanted_len: usize,
+    pub(super) table_at: usize,
+    pub(super) table_width: usize,
+    pub(super) query_lengths: Vec<usize>,
+    pub(super) kv_lengths: Vec<usize>,
+    /// How many blocks a cache must have for every block named to exist.
+    pub(super) blocks_needed: usize,
+}
+
+impl Batch {
+    /// An empty batch.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Empties it, keeping its memory.
+    pub fn clear(&mut self) {
+        self.tokens.clear();
+        self.blocks.clear();
+        self.sequences.clear();
+    }
+
+    /// Adds a sequence's next `tokens`, which follow the `past` ones that the cache holds. `blocks` lists its cache
+    /// blocks in order, enough for both. The model returns results for the last `wanted_rows` of the tokens.
+    ///
+    /// On CANN 8.1, neighbours with equal numbers of tokens share an attention call, so add decoding sequences together.
+    pub fn push(&mut self, tokens: &[u32], past: usize, blocks: &[u32], wanted_rows: usize) {
+        let blocks = &blocks[..blocks.len().min(past.saturating_add(tokens.len()).div_ceil(BLOCK_SIZE))];
+        self.tokens.extend_from_slice(tokens);
+        self.blocks.extend_from_slice(blocks);
+        self.sequences.push(Sequence { past, new: tokens.len(), blocks: blocks.len(), wanted_rows });
+    }
+
+    /// The number of tokens.
+    pub fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// Whether it has no tokens.
+    pub fn is_empty(&self) -> bool {
+        self.tokens.is_empty()
+    }
+
+    /// A card checks no index, so everything that becomes one is checked here.
+    fn check(&self, vocab_size: usize, max_context: usize) -> Result<()> {
+        ensure!(!self.sequences.is_empty(), "the batch is empty");
+        for &token in &self.tokens {
+            ensure!((token as usize) < vocab_size, "token id {token} is outside the vocabulary of {vocab_size}");
+        }
+        for &block in &self.blocks {
+            ensure!((block as usize) < i32::MAX as usize / BLOCK_SIZE, "no cache has a block {block}");
+        }
+        for (index, &Sequence { past, new, blocks, wanted_rows }) in self.sequences.iter().enumerate() {
+            let total = past.saturating_add(new);
+            ensure!(new > 0, "sequence {index} of the batch has no tokens");
+            ensure!(wanted_rows <= new, "sequence {index} wants results for {wanted_rows} of its {new} tokens");
+            ensure!(
+                total <= max_context,
+                "sequence {index} has {total} tokens, but the model's context is {max_context}"
+            );
+            ensure!(
+                total <= blocks * BLOCK_SIZE,
+                "sequence {index} has {total} tokens, but only {blocks} blocks of {BLOCK_SIZE}"
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn pack(&self, vocab_size: usize, max_context: usize) -> Result<Packed> {
+        self.check(vocab_size, max_context)?;
+        // Each array starts on 64 bytes, as it would in an allocation of its own.
+        let stride = self.len().next_multiple_of(16);
+        let [positions_at, slots_at, wanted_at, table_at] = [1, 2, 3, 4].map(|array| array * stride);
+        let table_width = self.sequences.iter().map(|sequence| sequence.blocks).max().unwrap_or(1);
+        let mut indices = vec![0; table_at + self.sequences.len() * table_width];
+
+        let (mut row, mut wanted_len, mut remaining_blocks) = (0, 0, &self.blocks[..]);
+        for (index, sequence) in self.sequences.iter().enumerate() {
+            let blocks;
+            (blocks, remaining_blocks) = remaining_blocks.split_at(sequence.blocks);
+            for (entry, &block) in indices[table_at + index * table_width..].iter_mut().zip(blocks) {
+                *entry = block as i32;
+            }
+            let end = sequence.past + sequence.new;
+            for position in sequence.past..end {
+                indices[row] = self.tokens[row] as i32;
+                indices[positions_at + row] = position as i32;
+                indices[slots_at + row] =
+                    (blocks[position / BLOCK_SIZE] as usize * BLOCK_SIZE + position % BLOCK_SIZE) as i32;
+                if position >= end - sequence.wanted_rows {
+                    indices[wanted_at + wanted_len] = row as i32;
+                    wanted_len += 1;
+                }
+                row += 1;
+            }
+        }
+        Ok(Packed {
+            indices,
+            positions_at,
+            slots_at,
+            wanted_at,
+            wanted_len,
+            table_at,
+            table_width,
+            query_lengths: self.sequences.iter().map(|sequence| sequence.new).collect(),
+            kv_lengths: self.sequences.iter().map(|sequence| sequence.past + sequence.new).collect(),
+            blocks_needed: self.blocks.iter().max().map_or(0, |&block| block as usize + 1),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slots_follow_each_sequences_blocks() {
+        let mut batch = Batch::new();
+        batch.push(&[9], 5, &[3, 8], 1);
+        batch.push(&[4, 5, 6], 126, &[7, 1], 2);
+        let packed = batch.pack(10, 200).unwrap();
+        let array = |at: usize, len: usize| &packed.indices[at..at + len];
+        assert_eq!(array(0, 4), [9, 4, 5, 6]);
+        assert_eq!(array(packed.positions_at, 4), [5, 126, 127, 128]);
+        assert_eq!(array(packed.slots_at, 4), [3 * 128 + 5, 7 * 128 + 126, 7 * 128 + 127, 128]);
+        assert_eq!(array(packed.wanted_at, packed.wanted_len), [0, 2, 3]);
+        assert_eq!(array(packed.table_at, 4), [3, 0, 7, 1]);
+        assert_eq!((packed.query_lengths, packed.kv_lengths, packed.blocks_needed), (vec![1, 3], vec![6, 129], 8));
+    }
+
+    #[test]
+    fn what_would_be_a_bad_index_is_refused() {
+        let refusal = |tokens: &[u32], past, blocks: &[u32]| {
+            let mut batch = Batch::new();
+            batch.push(tokens, past, blocks, 0);
+            batch.pack(10, 200).unwrap_err().to_string()
+        };
+        assert!(refusal(&[10], 0, &[0]).contains("outside the vocabulary"));
+        assert!(refusal(&[1], 200, &[0, 1]).contains("context is 200"));
+        assert!(refusal(&[1], 128, &[0]).contains("only 1 blocks"));
+        assert!(refusal(&[1], 0, &[u32::MAX]).contains("no cache has"));
+        assert!(refusal(&[], 0, &[0]).contains("no tokens"));
+    }
+}

@@ -1,0 +1,35 @@
+//! The dense feed-forward layer.
+
+use super::linear::Linear;
+use super::loader::Loader;
+use super::step::Step;
+use crate::Result;
+use crate::acl::{Tensor, ops};
+
+/// `down(silu(gate(x)) * up(x))`
+#[derive(Debug)]
+pub struct Mlp {
+    path: String,
+    gate_up_proj: Linear,
+    down_proj: Linear,
+}
+
+impl Mlp {
+    /// Loads the module at `path`, such as `model.layers.0.mlp`.
+    pub fn load(loader: &Loader, path: &str) -> Result<Self> {
+        let (hidden, width) = (loader.config().hidden_size, loader.config().intermediate_size);
+        let [gate, up, down] = ["gate", "up", "down"].map(|name| format!("{path}.{name}_proj"));
+        Ok(Self {
+            path: path.into(),
+            gate_up_proj: Linear::load_fused(loader, &[(&gate, width), (&up, width)], hidden)?,
+            down_proj: Linear::load(loader, &down, width, hidden)?,
+        })
+    }
+
+    /// `x` and the result are `[tokens, hidden]`.
+    pub fn forward(&self, step: &Step, x: &Tensor) -> Result<Tensor> {
+        let gate_up = step.tap(&self.path, "gate_up_proj", self.gate_up_proj.forward(x)?)?;
+        let hidden = step.tap(&self.path, "swiglu", ops::swiglu(&gate_up)?)?;
+        step.tap(&self.path, "", self.down_proj.forward(&hidden)?)
+    }
+}

@@ -1,0 +1,34 @@
+//! The layers of a decoder, each of which can be loaded and run alone.
+//!
+//! A [`Loader`] reads one checkpoint's weights onto a stream. A [`Backdrop`] holds what its layers share, and turns a
+//! [`Batch`] of tokens into the [`Step`] that their `forward` functions take. Activations are flat, `[tokens, hidden]`,
+//! whatever mix of sequences the batch holds, and no layer waits for the device. `examples/attention_layer.rs` shows
+//! one layer from load to result.
+
+mod attention;
+mod backdrop;
+mod batch;
+mod cache;
+mod embedding;
+mod linear;
+mod loader;
+mod mlp;
+mod moe;
+mod norm;
+mod recipe;
+mod residual;
+mod rope;
+mod step;
+
+pub use attention::Attention;
+pub use backdrop::Backdrop;
+pub use batch::Batch;
+pub use cache::{BLOCK_SIZE, LayerCache};
+pub use embedding::Embedding;
+pub use linear::Linear;
+pub use loader::Loader;
+pub use mlp::Mlp;
+pub use moe::SparseMoe;
+pub use norm::RmsNorm;
+pub(crate) use residual::Residual;
+pub use step::{Observer, Step};

@@ -1,0 +1,127 @@
+//! Ways to rotate queries and keys, and to attend over the paged cache.
+
+use std::fmt;
+
+use super::Sequence;
+use crate::acl::ops::{self, Attend, AttentionLayout, CausalMask};
+use crate::acl::{Operator, Result, Tensor};
+use crate::layers::rope::Angles;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::layers) enum RopeSequence {
+    Fused,
+    /// For what the fused kernel refuses: a head dimension other than 128 before 2026, or very many heads.
+    Composed,
+}
+
+impl Sequence for RopeSequence {
+    const JOB: &str = "rotary embedding";
+    const CANDIDATES: &[Self] = &[Self::Fused, Self::Composed];
+}
+
+impl fmt::Display for RopeSequence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Fused => "aclnnApplyRotaryPosEmb",
+            Self::Composed => "aclnnNeg, aclnnInplaceCopy, aclnnMul and aclnnAddcmul",
+        })
+    }
+}
+
+impl RopeSequence {
+    /// Rotates `[tokens, heads, head_dim]` queries and keys, in place or not.
+    pub(in crate::layers) fn run(self, query: Tensor, key: Tensor, angles: &Angles) -> Result<(Tensor, Tensor)> {
+        match self {
+            Self::Fused => ops::apply_rotary_pos_emb(&query, &key, &angles.cos, &angles.sin).map(|()| (query, key)),
+            Self::Composed => Ok((rotate(&query, angles)?, rotate(&key, angles)?)),
+        }
+    }
+}
+
+/// `x * cos + concat(-x[half..], x[..half]) * sin`
+fn rotate(x: &Tensor, angles: &Angles) -> Result<Tensor> {
+    let [tokens, _, head_dim] = x.dims()?;
+    let half = head_dim / 2;
+    let turned = Tensor::empty(x.stream(), x.shape(), x.dtype())?;
+    ops::copy_into(&turned.narrow(2, 0, half)?, &ops::neg(&x.narrow(2, half, half)?)?)?;
+    ops::copy_into(&turned.narrow(2, half, half)?, &x.narrow(2, 0, half)?)?;
+    let per_head = |table: &Tensor| table.reshape(&[tokens, 1, head_dim]);
+    ops::addcmul(&ops::mul(x, &per_head(&angles.cos)?)?, &turned, &per_head(&angles.sin)?, 1.0)
+}
+
+/// Causal attention of a flat batch of sequences.
+pub(in crate::layers) struct PagedAttention<'a> {
+    /// `[tokens, heads, head_dim]`
+    pub query: &'a Tensor,
+    /// `[blocks, block size, kv_heads * head_dim]`
+    pub keys: &'a Tensor,
+    pub values: &'a Tensor,
+    pub block_table: &'a Tensor,
+    pub query_lengths: &'a [usize],
+    pub kv_lengths: &'a [usize],
+    pub mask: &'a CausalMask,
+    pub scale: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::layers) enum AttentionSequence {
+    /// One call for any batch, in the TND layout.
+    Packed,
+    /// One call, in the BSH layout, for each run of sequences that bring equally many tokens.
+    ByLength(Operator),
+}
+
+impl Sequence for AttentionSequence {
+    const JOB: &str = "attention";
+    const CANDIDATES: &[Self] = &[
+        Self::Packed,
+        Self::ByLength(Operator::FusedInferAttentionScore),
+        Self::ByLength(Operator::FusedInferAttentionScoreV4),
+    ];
+}
+
+impl fmt::Display for AttentionSequence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Packed => write!(f, "{}, paged TND", Operator::FusedInferAttentionScoreV4),
+            Self::ByLength(operator) => write!(f, "{operator}, paged BSH"),
+        }
+    }
+}
+
+impl AttentionSequence {
+    /// The result is shaped like the query.
+    pub(in crate::layers) fn run(self, call: &PagedAttention) -> Result<Tensor> {
+        let Self::ByLength(operator) = self else {
+            return Ok(call.attend(AttentionLayout::Tnd, call.query)?.launch_v4()?.output);
+        };
+        let [_, heads, head_dim] = call.query.dims()?;
+        let output = Tensor::empty(call.query.stream(), call.query.shape(), call.query.dtype())?;
+        let (mut first_sequence, mut first_token) = (0, 0);
+        for lengths in call.query_lengths.chunk_by(|a, b| a == b) {
+            let (sequences, length) = (lengths.len(), lengths[0]);
+            let rows = |x: &Tensor| {
+                x.narrow(0, first_token, sequences * length)?.reshape(&[sequences, length, heads * head_dim])
+            };
+            call.attend(AttentionLayout::Bsh, &rows(call.query)?)?
+                .paged(&call.block_table.narrow(0, first_sequence, sequences)?)
+                .lengths(lengths, &call.kv_lengths[first_sequence..][..sequences])
+                .output(&rows(&output)?)
+                .launch(operator)?;
+            first_sequence += sequences;
+            first_token += sequences * length;
+        }
+        Ok(output)
+    }
+}
+
+impl PagedAttention<'_> {
+    fn attend<'a>(&'a self, layout: AttentionLayout, query: &'a Tensor) -> Result<Attend<'a>> {
+        let ([_, heads, head_dim], [_, _, kv_width]) = (self.query.dims()?, self.keys.dims()?);
+        Ok(Attend::new(layout, query, self.keys, self.values, heads, self.scale)
+            .kv_heads(kv_width / head_dim)
+            .lengths(self.query_lengths, self.kv_lengths)
+            .paged(self.block_table)
+            .causal(self.mask))
+    }
+}

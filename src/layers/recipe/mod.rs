@@ -1,0 +1,129 @@
+//! The operator sequences that differ between CANN releases, and the choice among them.
+//!
+//! Neither a symbol nor a version number tells whether a release takes a given mode, so each candidate is put to the
+//! device's own `GetWorkspaceSize` with the model's shapes, best first.
+
+mod attention;
+mod moe;
+
+use std::fmt;
+
+pub(super) use attention::PagedAttention;
+use attention::{AttentionSequence, RopeSequence};
+use moe::{GatingSequence, GroupedMatmulSequence, RoutingSequence};
+
+use super::cache::BLOCK_SIZE;
+use super::rope::Angles;
+use crate::acl::ops::CausalMask;
+use crate::acl::{self, DType, Device, Stream, Tensor};
+use crate::checkpoint::{Config, MoeConfig};
+use crate::{Error, Result};
+
+/// One of several ways to compute the same thing.
+trait Sequence: Copy + fmt::Display + 'static {
+    /// What it computes.
+    const JOB: &str;
+    /// Best first.
+    const CANDIDATES: &[Self];
+}
+
+/// The sequences that one device accepts for one model.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Recipe {
+    pub(super) rope: RopeSequence,
+    pub(super) attention: AttentionSequence,
+    pub(super) gating: GatingSequence,
+    pub(super) routing: RoutingSequence,
+    pub(super) grouped_matmul: GroupedMatmulSequence,
+}
+
+impl Recipe {
+    pub(crate) fn probe(device: &Device, config: &Config, dtype: DType) -> Result<Self> {
+        let probe = Probe { stream: Stream::for_probing(device)?, dtype };
+        let mut recipe = Self {
+            rope: probe.rope(config)?,
+            attention: probe.attention(config)?,
+            gating: GatingSequence::CANDIDATES[0],
+            routing: RoutingSequence::CANDIDATES[0],
+            grouped_matmul: GroupedMatmulSequence::CANDIDATES[0],
+        };
+        if let Some(moe) = &config.moe {
+            (recipe.gating, recipe.routing, recipe.grouped_matmul) = probe.moe(moe, config.hidden_size)?;
+        }
+        Ok(recipe)
+    }
+}
+
+struct Probe {
+    stream: Stream,
+    dtype: DType,
+}
+
+impl Probe {
+    /// A mixed batch: two sequences that decode and one in mid-prefill.
+    const QUERY_LENGTHS: [usize; 3] = [1, 1, 3];
+    const KV_LENGTHS: [usize; 3] = [7, 2, 5];
+    const TOKENS: usize = 5;
+
+    fn floats(&self, shape: &[usize]) -> acl::Result<Tensor> {
+        Tensor::empty(&self.stream, shape, self.dtype)
+    }
+
+    fn first_accepted<S: Sequence, T>(&self, call: impl Fn(S) -> acl::Result<T>) -> Result<S> {
+        let mut refusals = String::new();
+        for &candidate in S::CANDIDATES {
+            match call(candidate) {
+                Ok(_) => return Ok(candidate),
+                Err(error @ (acl::Error::Operator { .. } | acl::Error::Missing { .. })) => {
+                    tracing::debug!("{}: not using {candidate}: {error}", S::JOB);
+                    refusals += &format!("\n  {candidate}: {error}");
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        let device = self.stream.device();
+        Err(Error::Unsupported(format!(
+            "the device {device} cannot run this model's {}. It refused:{refusals}",
+            S::JOB
+        )))
+    }
+
+    fn rope(&self, config: &Config) -> Result<RopeSequence> {
+        let heads = |count| self.floats(&[Self::TOKENS, count, config.head_dim]);
+        let table = || self.floats(&[Self::TOKENS, config.head_dim]);
+        let angles = Angles { cos: table()?, sin: table()? };
+        self.first_accepted(|rope: RopeSequence| {
+            rope.run(heads(config.num_heads)?, heads(config.num_kv_heads)?, &angles)
+        })
+    }
+
+    fn attention(&self, config: &Config) -> Result<AttentionSequence> {
+        let sequences = Self::QUERY_LENGTHS.len();
+        let cache = || self.floats(&[sequences, BLOCK_SIZE, config.num_kv_heads * config.head_dim]);
+        let call = PagedAttention {
+            query: &self.floats(&[Self::TOKENS, config.num_heads, config.head_dim])?,
+            keys: &cache()?,
+            values: &cache()?,
+            block_table: &Tensor::empty(&self.stream, &[sequences, 1], DType::I32)?,
+            query_lengths: &Self::QUERY_LENGTHS,
+            kv_lengths: &Self::KV_LENGTHS,
+            mask: &CausalMask::new(&self.stream)?,
+            scale: 1.0,
+        };
+        self.first_accepted(|attention: AttentionSequence| attention.run(&call))
+    }
+
+    fn moe(&self, moe: &MoeConfig, hidden: usize) -> Result<(GatingSequence, RoutingSequence, GroupedMatmulSequence)> {
+        let logits = self.floats(&[Self::TOKENS, moe.num_experts])?;
+        let x = self.floats(&[Self::TOKENS, hidden])?;
+        let ids = Tensor::empty(&self.stream, &[Self::TOKENS, moe.top_k], DType::I32)?;
+        // Two experts stand for all, whose weights would be gigabytes.
+        let weights = self.floats(&[2, 2 * moe.expert_width, hidden])?.transpose(1, 2)?;
+        let counts = Tensor::empty(&self.stream, &[2], DType::I64)?;
+        Ok((
+            self.first_accepted(|gating: GatingSequence| gating.run(&logits, moe))?,
+            self.first_accepted(|routing: RoutingSequence| routing.run(&x, &ids, moe.num_experts))?,
+            self.first_accepted(|matmul: GroupedMatmulSequence| matmul.run(&x, &weights, &counts))?,
+        ))
+    }
+}

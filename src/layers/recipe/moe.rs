@@ -1,0 +1,128 @@
+//! Ways to choose experts, sort rows by them and multiply.
+
+use std::fmt;
+
+use super::Sequence;
+use crate::acl::ops::{self, Choice, Routed, TopKWeights};
+use crate::acl::{Result, Tensor};
+use crate::checkpoint::MoeConfig;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::layers) enum GatingSequence {
+    V2,
+    /// The first version, with the renormalisation as two more calls.
+    V1,
+}
+
+impl Sequence for GatingSequence {
+    const JOB: &str = "expert choice";
+    const CANDIDATES: &[Self] = &[Self::V2, Self::V1];
+}
+
+impl fmt::Display for GatingSequence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::V2 => "aclnnMoeGatingTopKSoftmaxV2",
+            Self::V1 => "aclnnMoeGatingTopKSoftmax, aclnnReduceSum and aclnnDiv",
+        })
+    }
+}
+
+impl GatingSequence {
+    pub(in crate::layers) fn run(self, logits: &Tensor, config: &MoeConfig) -> Result<Choice> {
+        self.top_k(
+            logits,
+            config.top_k,
+            if config.norm_topk_prob { TopKWeights::Renormalised } else { TopKWeights::AsScored },
+        )
+    }
+
+    fn top_k(self, logits: &Tensor, k: usize, weights: TopKWeights) -> Result<Choice> {
+        if self == Self::V2 {
+            return ops::moe_gating_v2(logits, k, weights);
+        }
+        let mut choice = ops::moe_gating(logits, k)?;
+        if weights == TopKWeights::Renormalised {
+            choice.weights = ops::div(&choice.weights, &ops::reduce_sum(&choice.weights)?)?;
+        }
+        Ok(choice)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::layers) enum RoutingSequence {
+    V3,
+    V2,
+}
+
+impl Sequence for RoutingSequence {
+    const JOB: &str = "expert routing";
+    const CANDIDATES: &[Self] = &[Self::V3, Self::V2];
+}
+
+impl fmt::Display for RoutingSequence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::V3 => "aclnnMoeInitRoutingV3",
+            Self::V2 => "aclnnMoeInitRoutingV2 and aclnnCast",
+        })
+    }
+}
+
+impl RoutingSequence {
+    pub(in crate::layers) fn run(self, x: &Tensor, ids: &Tensor, experts: usize) -> Result<Routed> {
+        match self {
+            Self::V3 => ops::moe_init_routing_v3(x, ids, experts),
+            Self::V2 => ops::moe_init_routing_v2(x, ids, experts),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::layers) enum GroupedMatmulSequence {
+    /// Preferred while it exists, as it does in every release so far.
+    V4,
+    V5,
+}
+
+impl Sequence for GroupedMatmulSequence {
+    const JOB: &str = "expert matmul";
+    const CANDIDATES: &[Self] = &[Self::V4, Self::V5];
+}
+
+impl fmt::Display for GroupedMatmulSequence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "aclnnGroupedMatmul{self:?}")
+    }
+}
+
+impl GroupedMatmulSequence {
+    pub(in crate::layers) fn run(self, rows: &Tensor, weights: &Tensor, counts: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::V4 => ops::grouped_matmul(rows, weights, counts),
+            Self::V5 => ops::grouped_matmul_v5(rows, weights, counts),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use approx::assert_relative_eq;
+
+    use super::*;
+    use crate::acl::{Device, DeviceSpec, Stream};
+
+    /// No profile of the CPU device refuses V2, so the model tests never reach V1.
+    #[test]
+    fn both_gating_sequences_give_the_softmax_of_the_best() {
+        let stream = Stream::new(&Device::open(DeviceSpec::Cpu).unwrap()).unwrap();
+        let logits = Tensor::from_slice(&stream, &[1.0, 4.0, 2.0, 3.0f32].map(f32::ln), &[1, 4]).unwrap();
+        for sequence in GatingSequence::CANDIDATES {
+            for (weights, total) in [(TopKWeights::AsScored, 10.0), (TopKWeights::Renormalised, 7.0)] {
+                let choice = sequence.top_k(&logits, 2, weights).unwrap();
+                assert_eq!(choice.ids.to_vec::<i32>().unwrap(), [1, 3]);
+                assert_relative_eq!(choice.weights.to_f32().unwrap()[..], [4.0 / total, 3.0 / total], epsilon = 1e-6);
+            }
+        }
+    }
+}

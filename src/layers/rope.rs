@@ -1,0 +1,44 @@
+//! The cosines and sines of rotary position embedding.
+
+use crate::Result;
+use crate::acl::{DType, Stream, Tensor, Writer, ops};
+use crate::checkpoint::Config;
+
+/// One row per position, `[context, head_dim]`, with each frequency in both halves.
+#[derive(Debug)]
+pub(super) struct RopeTables {
+    cos: Tensor,
+    sin: Tensor,
+}
+
+/// The rows for one step's tokens, `[tokens, head_dim]`.
+#[derive(Debug)]
+pub(super) struct Angles {
+    pub(super) cos: Tensor,
+    pub(super) sin: Tensor,
+}
+
+impl RopeTables {
+    pub(super) fn new(stream: &Stream, config: &Config, dtype: DType) -> Result<Self> {
+        let (frequencies, factor) = (config.rope.inverse_frequencies(), config.rope.attention_factor());
+        let table = |function: fn(f32) -> f32| -> Result<Tensor> {
+            let table = Tensor::resident(stream, &[config.max_context, config.head_dim], dtype)?;
+            let mut writer = Writer::new(&table)?;
+            for position in 0..config.max_context {
+                // The angle is an f32 product, as it was when the model was trained.
+                let half: Vec<f32> = frequencies.iter().map(|f| function(position as f32 * f) * factor).collect();
+                writer.put(&dtype.encode(&half).repeat(2))?;
+            }
+            writer.finish()?;
+            Ok(table)
+        };
+        Ok(Self { cos: table(f32::cos)?, sin: table(f32::sin)? })
+    }
+
+    pub(super) fn at(&self, positions: &Tensor) -> Result<Angles> {
+        Ok(Angles {
+            cos: ops::index_select(&self.cos, 0, positions)?,
+            sin: ops::index_select(&self.sin, 0, positions)?,
+        })
+    }
+}

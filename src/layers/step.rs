@@ -1,0 +1,64 @@
+//! One forward pass's inputs on the device, and the taps on its intermediates.
+
+use std::cell::RefCell;
+
+use super::backdrop::Backdrop;
+use super::recipe::Recipe;
+use super::rope::Angles;
+use crate::Result;
+use crate::acl::Tensor;
+
+/// Sees each intermediate result of the layers, in the order computed.
+///
+/// Names follow transformers' module paths, such as `model.layers.3.self_attn.o_proj`, and the first axis of every
+/// tensor counts tokens. Closures of the method's signature implement it.
+pub trait Observer {
+    /// Returns the tensor to carry on with: `tensor`, or a replacement of the same shape and dtype. Later operators may
+    /// overwrite it, so to keep its values call [`Tensor::download`] here.
+    fn tap(&mut self, name: &str, tensor: Tensor) -> Result<Tensor>;
+}
+
+impl<F: FnMut(&str, Tensor) -> Result<Tensor>> Observer for F {
+    fn tap(&mut self, name: &str, tensor: Tensor) -> Result<Tensor> {
+        self(name, tensor)
+    }
+}
+
+/// A [`Batch`](super::Batch) on the device, made by [`Backdrop::step`].
+pub struct Step<'a> {
+    pub(super) backdrop: &'a Backdrop,
+    pub(super) tokens: Tensor,
+    pub(super) angles: Angles,
+    pub(super) slots: Tensor,
+    pub(super) wanted_rows: Tensor,
+    pub(super) block_table: Tensor,
+    pub(super) query_lengths: Vec<usize>,
+    pub(super) kv_lengths: Vec<usize>,
+    pub(super) blocks_needed: usize,
+    pub(super) observer: Option<RefCell<&'a mut dyn Observer>>,
+}
+
+impl<'a> Step<'a> {
+    /// Hands every intermediate of the layers that run on this step to `observer`.
+    #[must_use]
+    pub fn observed_by(self, observer: &'a mut dyn Observer) -> Self {
+        Self { observer: Some(RefCell::new(observer)), ..self }
+    }
+
+    pub(crate) fn wants_results(&self) -> bool {
+        !self.wanted_rows.is_empty()
+    }
+
+    pub(super) fn recipe(&self) -> &Recipe {
+        &self.backdrop.recipe
+    }
+
+    /// Passes `tensor` through the observer as `path.name`, or as `path` if `name` is empty.
+    pub(crate) fn tap(&self, path: &str, name: &str, tensor: Tensor) -> Result<Tensor> {
+        match &self.observer {
+            None => Ok(tensor),
+            Some(observer) if name.is_empty() => observer.borrow_mut().tap(path, tensor),
+            Some(observer) => observer.borrow_mut().tap(&format!("{path}.{name}"), tensor),
+        }
+    }
+}

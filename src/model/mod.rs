@@ -1,0 +1,141 @@
+//! A whole decoder-only model. Qwen3-MoE, Qwen3 and Llama differ only in their [`Config`].
+//!
+//! Most programs want the [`Engine`](crate::Engine), which adds scheduling, sampling and text on top of this.
+
+mod decoder;
+
+pub(crate) use decoder::DecoderLayer;
+
+use crate::acl::{Stream, Tensor};
+use crate::checkpoint::{Checkpoint, Config};
+use crate::error::ensure;
+pub use crate::layers::{BLOCK_SIZE, Batch};
+use crate::layers::{Backdrop, Embedding, LayerCache, Linear, Loader, Observer, Residual, RmsNorm, Step};
+use crate::{Error, Result};
+
+/// A model's weights on one stream.
+#[derive(Debug)]
+pub struct Model {
+    backdrop: Backdrop,
+    embed_tokens: Embedding,
+    layers: Vec<DecoderLayer>,
+    norm: RmsNorm,
+    lm_head: Linear,
+}
+
+/// Every layer's keys and values, made by [`Model::new_cache`]. A block has the same number in each layer.
+#[derive(Debug)]
+pub struct KvCache {
+    layers: Vec<LayerCache>,
+}
+
+impl Model {
+    /// Uploads the weights, calling `progress` with the bytes read so far and in all.
+    ///
+    /// # Errors
+    /// Before any weight is read, if the model does not fit the device's free memory or its operators' limits.
+    pub fn load(stream: &Stream, checkpoint: &Checkpoint, progress: &mut dyn FnMut(u64, u64)) -> Result<Self> {
+        let total = checkpoint.weights().total_bytes();
+        let loader = Loader::new(stream, checkpoint)?.on_progress(|done| progress(done, total));
+        check_fit(&loader)?;
+        let Config { hidden_size, vocab_size, num_layers, tie_word_embeddings, .. } = *loader.config();
+        let backdrop = Backdrop::new(&loader)?;
+        let embed_tokens = Embedding::load(&loader)?;
+        let layers = (0..num_layers).map(|index| DecoderLayer::load(&loader, index)).collect::<Result<_>>()?;
+        let norm = RmsNorm::load(&loader, "model.norm", hidden_size)?;
+        let lm_head = if tie_word_embeddings {
+            embed_tokens.as_head()?
+        } else {
+            Linear::load(&loader, "lm_head", hidden_size, vocab_size)?
+        };
+        stream.release_cached_memory()?;
+        Ok(Self { backdrop, embed_tokens, layers, norm, lm_head })
+    }
+
+    /// Its dimensions and options.
+    pub fn config(&self) -> &Config {
+        self.backdrop.config()
+    }
+
+    /// The stream that it runs on.
+    pub fn stream(&self) -> &Stream {
+        self.backdrop.stream()
+    }
+
+    /// Allocates a cache of `blocks` blocks of [`BLOCK_SIZE`] tokens.
+    pub fn new_cache(&self, blocks: usize) -> Result<KvCache> {
+        let layers = self.layers.iter().map(|_| LayerCache::new(&self.backdrop, blocks)).collect::<Result<_>>()?;
+        Ok(KvCache { layers })
+    }
+
+    /// The device memory that one cache block takes, over all layers.
+    pub fn cache_block_bytes(&self) -> usize {
+        self.layers.len() * LayerCache::block_bytes(&self.backdrop)
+    }
+
+    /// The device memory to leave free for steps of up to `tokens` tokens, `logit_rows` of which get f32 logits.
+    pub(crate) fn activation_bytes(&self, tokens: usize, logit_rows: usize) -> usize {
+        let config = self.config();
+        let hidden = config.hidden_size;
+        let attention = 3 * (config.num_heads + config.num_kv_heads) * config.head_dim;
+        let has_dense = (0..config.num_layers).any(|layer| !config.is_sparse(layer));
+        let dense = if has_dense { 3 * config.intermediate_size } else { 0 };
+        let sparse = config.moe.as_ref().map_or(0, |moe| moe.top_k * (2 * hidden + 3 * moe.expert_width));
+        let per_token = (6 * hidden + attention + dense + sparse) * self.backdrop.dtype().size();
+        // As computed, cast to f32, and after a softmax.
+        let per_logit_row = config.vocab_size * (2 + 4 + 4);
+        // The pool rounds up to powers of two, and smaller steps may have left buffers of their own in it.
+        tokens.saturating_mul(per_token).saturating_add(logit_rows.saturating_mul(per_logit_row)).saturating_mul(3)
+    }
+
+    /// Queues one forward pass, and returns the final hidden state, `[rows, hidden]`, of the rows that `batch` wants.
+    /// The batch's keys and values are written to `cache`. Nothing waits for the device.
+    pub fn forward(&self, batch: &Batch, cache: &mut KvCache) -> Result<Tensor> {
+        self.run(&self.backdrop.step(batch)?, cache)
+    }
+
+    /// Like [`forward`](Self::forward), handing each intermediate to `observer`. From the last layer's attention on,
+    /// those hold only the wanted rows.
+    pub fn forward_observed(&self, batch: &Batch, cache: &mut KvCache, observer: &mut dyn Observer) -> Result<Tensor> {
+        self.run(&self.backdrop.step(batch)?.observed_by(observer), cache)
+    }
+
+    fn run(&self, step: &Step, cache: &mut KvCache) -> Result<Tensor> {
+        ensure!(cache.layers.len() == self.layers.len(), "the KV cache was made by another model");
+        let mut hidden = Residual::new(self.embed_tokens.forward(step)?);
+        for (index, (layer, cache)) in self.layers.iter().zip(&mut cache.layers).enumerate() {
+            layer.attend(step, &mut hidden, cache)?;
+            // Past the last attention no row affects another, so those that nobody wants can go.
+            if index + 1 == self.layers.len() {
+                if !step.wants_results() {
+                    return Ok(Tensor::empty(self.stream(), &[0, self.config().hidden_size], self.backdrop.dtype())?);
+                }
+                hidden.keep_wanted_rows(step)?;
+            }
+            layer.feed_forward(step, &mut hidden)?;
+        }
+        hidden.normed(step, &self.norm)
+    }
+
+    /// Queues the output head: `[rows, hidden]` to `[rows, vocabulary]`, in the model's dtype.
+    pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        if hidden.is_empty() {
+            return Ok(Tensor::empty(self.stream(), &[0, self.config().vocab_size], hidden.dtype())?);
+        }
+        self.lm_head.forward(hidden)
+    }
+}
+
+fn check_fit(loader: &Loader) -> Result<()> {
+    let device = loader.stream().device();
+    let (needed, free) = (loader.total_device_bytes()?, device.memory()?.free);
+    if needed <= free {
+        return Ok(());
+    }
+    let gigabytes = |bytes: usize| bytes as f64 / 1e9;
+    Err(Error::Unsupported(format!(
+        "the model's weights take {:.3} GB, but the device {device} has {:.3} GB free; free some or use a smaller model",
+        gigabytes(needed),
+        gigabytes(free)
+    )))
+}

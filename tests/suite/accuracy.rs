@@ -1,0 +1,176 @@
+//! Whole models against transformers. `test-data/README.md` describes the references.
+
+use std::path::Path;
+
+use acl_cpu::Profile;
+use ascend_llm::acl::{DType, Device, Stream, ops};
+use ascend_llm::checkpoint::{self, Checkpoint};
+use ascend_llm::model::{BLOCK_SIZE, Batch, Model};
+use serde::Deserialize;
+
+use crate::common;
+
+#[derive(Deserialize)]
+struct Reference {
+    cases: Vec<Case>,
+}
+
+#[derive(Deserialize)]
+struct Case {
+    prompt_ids: Vec<u32>,
+    logprobs: Runs,
+    continuation: Continuation,
+}
+
+#[derive(Deserialize)]
+struct Continuation {
+    token_ids: Vec<u32>,
+    logprobs: Runs,
+}
+
+#[derive(Deserialize)]
+struct Runs {
+    f32: Vec<f32>,
+    bf16: Vec<f32>,
+}
+
+/// Absolute errors against transformers in f32, summed: ours, and those of its own bf16 run.
+#[derive(Default)]
+struct Errors {
+    ours: f32,
+    noise: f32,
+    count: usize,
+}
+
+impl Errors {
+    fn add(&mut self, ours: &[f32], runs: &Runs) {
+        assert_eq!(ours.len(), runs.f32.len());
+        let distance = |run: &[f32]| run.iter().zip(&runs.f32).map(|(a, b)| (a - b).abs()).sum::<f32>();
+        self.ours += distance(ours);
+        self.noise += distance(&runs.bf16);
+        self.count += ours.len();
+    }
+
+    fn assert_within_twice_the_noise(&self, what: &str) {
+        let (ours, noise) = (self.ours / self.count as f32, self.noise / self.count as f32);
+        println!("{what}: off by {ours:.4} on average, {:.2} times transformers' bf16 run", ours / noise);
+        assert!(ours <= 2.0 * noise, "{what}: off by {ours} on average, but transformers' bf16 run only by {noise}");
+    }
+}
+
+fn load(device: &Device, dir: impl AsRef<Path>) -> Model {
+    Model::load(&Stream::new(device).unwrap(), &Checkpoint::open(dir).unwrap(), &mut |_, _| {}).unwrap()
+}
+
+/// The log-probability of each token after the first. The first `prefill` are run in one step and the rest singly.
+fn logprobs(model: &Model, tokens: &[u32], prefill: usize) -> Vec<f32> {
+    let block_count = tokens.len().div_ceil(BLOCK_SIZE);
+    let mut cache = model.new_cache(block_count).unwrap();
+    let blocks: Vec<u32> = (0..block_count as u32).rev().collect();
+    let vocab = model.config().vocab_size;
+    let mut result = Vec::new();
+    for new in [&tokens[..prefill]].into_iter().chain(tokens[prefill..tokens.len() - 1].chunks(1)) {
+        let mut batch = Batch::new();
+        batch.push(new, result.len(), &blocks, new.len());
+        let hidden = model.forward(&batch, &mut cache).unwrap();
+        for start in (0..new.len()).step_by(64) {
+            let logits = model.logits(&hidden.narrow(0, start, 64.min(new.len() - start)).unwrap()).unwrap();
+            let rows = ops::log_softmax(&ops::cast(&logits, DType::F32).unwrap()).unwrap().to_vec::<f32>().unwrap();
+            rows.chunks(vocab).for_each(|row| result.push(row[tokens[result.len() + 1] as usize]));
+        }
+    }
+    result
+}
+
+fn check_against_transformers(device: &Device, dir: impl AsRef<Path>, reference: impl AsRef<Path>, label: &str) {
+    let reference: Reference = serde_json::from_slice(&std::fs::read(reference).unwrap()).unwrap();
+    let model = load(device, dir);
+    let (mut prefilled, mut decoded) = (Errors::default(), Errors::default());
+    for Case { prompt_ids, logprobs: runs, continuation } in &reference.cases {
+        let tokens = [&prompt_ids[..], &continuation.token_ids].concat();
+        let ours = logprobs(&model, &tokens, prompt_ids.len());
+        let (prompt, rest) = ours.split_at(prompt_ids.len() - 1);
+        prefilled.add(prompt, runs);
+        decoded.add(rest, &continuation.logprobs);
+        // The prompt that crosses into a second block is also run token by token.
+        if prompt_ids.len() == BLOCK_SIZE + 1 {
+            decoded.add(&logprobs(&model, prompt_ids, 1), runs);
+        }
+    }
+    prefilled.assert_within_twice_the_noise(&format!("{label}, prefill"));
+    decoded.assert_within_twice_the_noise(&format!("{label}, decode"));
+}
+
+fn check_tiny(device: &Device, label: &str) {
+    let reference = common::repository_path("test-data/reference/tiny-qwen3-moe.json");
+    check_against_transformers(device, common::TINY, reference, label);
+}
+
+#[test]
+fn tiny_model_agrees_with_transformers() {
+    check_tiny(&common::device(), "tiny");
+}
+
+#[test]
+fn tiny_model_agrees_with_transformers_on_every_profile_and_without_strict_mode() {
+    for profile in [Profile::Cann8_1, Profile::Next] {
+        check_tiny(&common::cpu_device(common::strict_options().profile(profile)), &format!("tiny, {profile}"));
+    }
+    check_tiny(&common::cpu_device(common::strict_options().strict(false)), "tiny, not strict");
+}
+
+#[test]
+fn decoding_token_by_token_agrees_with_one_prefill() {
+    let device = common::device();
+    let model = load(&device, common::TINY);
+    let reference = std::fs::read(common::repository_path("test-data/reference/tiny-qwen3-moe.json")).unwrap();
+    let reference: Reference = serde_json::from_slice(&reference).unwrap();
+    let case = reference.cases.iter().find(|case| case.prompt_ids.len() == BLOCK_SIZE + 1).unwrap();
+    let (prefilled, decoded) = (logprobs(&model, &case.prompt_ids, BLOCK_SIZE), logprobs(&model, &case.prompt_ids, 1));
+    let distance = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f32>();
+    assert!(distance(&prefilled, &decoded) <= distance(&case.logprobs.bf16, &case.logprobs.f32));
+}
+
+#[test]
+#[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
+fn random_models_agree_with_transformers() {
+    let models = common::random_models();
+    assert!(models.len() >= 9, "{models:?}");
+    for dir in models {
+        let (name, reference) = (dir.file_name().unwrap().to_string_lossy(), dir.join("reference.json"));
+        check_against_transformers(&common::device(), &dir, &reference, &name);
+        for profile in [Profile::Cann8_1, Profile::Next] {
+            let device = common::cpu_device(common::strict_options().profile(profile).strict(profile == Profile::Cann8_1));
+            check_against_transformers(&device, &dir, &reference, &format!("{name}, {profile}"));
+        }
+    }
+}
+
+#[test]
+#[ignore = "downloads HuggingFaceTB/SmolLM2-135M-Instruct"]
+fn smollm2_agrees_with_transformers() {
+    let dir = checkpoint::locate(common::SMOLLM2).unwrap();
+    let reference = common::repository_path("test-data/reference/SmolLM2-135M-Instruct.json");
+    check_against_transformers(&common::device_with_memory(2 << 30), dir, reference, "SmolLM2");
+}
+
+#[test]
+#[ignore = "reads ../shared/checkpoints"]
+fn both_expert_layouts_saved_by_transformers_give_its_logits() {
+    let shared = common::repository_path("../shared/checkpoints");
+    let file = std::fs::read(shared.join("tiny-moe-logits.safetensors")).unwrap();
+    let file = safetensors::SafeTensors::deserialize(&file).unwrap();
+    let ids = file.tensor("input_ids").unwrap();
+    let tokens: Vec<u32> = ids.data().chunks(ids.dtype().bitsize() / 8).map(|id| bytemuck::pod_read_unaligned(&id[..4])).collect();
+    let expected: Vec<f32> = file.tensor("expect.logits").unwrap().data().chunks(4).map(bytemuck::pod_read_unaligned).collect();
+    for name in ["tiny-moe-per-expert", "tiny-moe-fused"] {
+        let device = common::device();
+        let model = load(&device, shared.join(name));
+        let mut batch = Batch::new();
+        batch.push(&tokens, 0, &[0], tokens.len());
+        let hidden = model.forward(&batch, &mut model.new_cache(1).unwrap()).unwrap();
+        let error = common::relative_l2(&model.logits(&hidden).unwrap().to_f32().unwrap(), &expected);
+        // transformers' own bf16 run is off by 0.009.
+        assert!(error <= 2.0 * 0.009, "{name}: {error}");
+    }
+}

@@ -1,0 +1,79 @@
+//! What the test modules share.
+
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+
+use acl_cpu::{Instance, Options};
+use ascend_llm::acl::{Device, DeviceSpec};
+
+pub const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/test-data/tiny-qwen3-moe");
+pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// The folders that `scripts/make_random_models.py` wrote.
+pub fn random_models() -> Vec<PathBuf> {
+    let root = std::env::var_os("ASCEND_LLM_RANDOM_MODELS").expect("ASCEND_LLM_RANDOM_MODELS is not set");
+    let mut models: Vec<_> = std::fs::read_dir(root).unwrap().map(|entry| entry.unwrap().path()).collect();
+    models.retain(|dir| dir.is_dir());
+    models.sort();
+    models
+}
+
+pub fn relative_l2(got: &[f32], expected: &[f32]) -> f64 {
+    assert_eq!(got.len(), expected.len());
+    let difference: f64 = got.iter().zip(expected).map(|(&a, &b)| (f64::from(a) - f64::from(b)).powi(2)).sum();
+    (difference / expected.iter().map(|&b| f64::from(b).powi(2)).sum::<f64>()).sqrt()
+}
+
+pub fn repository_path(relative: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(relative)
+}
+
+/// A device that, if it is the CPU's, fails the test on any hazard or leak when dropped. Declare it before whatever
+/// uses it, so that it is dropped last.
+pub struct TestDevice {
+    device: Option<Device>,
+    pub cpu: Option<Instance>,
+}
+
+/// The card that `ASCEND_LLM_DEVICE` names, else a strict CPU device of the profile that `ACL_CPU_PROFILE` names.
+pub fn device() -> TestDevice {
+    device_with_memory(MEMORY)
+}
+
+/// Like [`device`], for a model that needs more than [`MEMORY`].
+pub fn device_with_memory(bytes: usize) -> TestDevice {
+    match std::env::var("ASCEND_LLM_DEVICE").map(|spec| spec.parse().unwrap()) {
+        Ok(spec @ DeviceSpec::Npu(_)) => TestDevice { device: Some(Device::open(spec).unwrap()), cpu: None },
+        _ => cpu_device(strict_options().memory(bytes)),
+    }
+}
+
+/// Small, because strict mode fills all that is allocated, and an engine sizes its cache from what is free.
+const MEMORY: usize = 256 << 20;
+
+pub fn strict_options() -> Options {
+    Options::from_env().unwrap().strict(true).memory(MEMORY)
+}
+
+pub fn cpu_device(options: Options) -> TestDevice {
+    let instance = Instance::new(options);
+    TestDevice { device: Some(Device::on_cpu(&instance).unwrap()), cpu: Some(instance) }
+}
+
+impl Deref for TestDevice {
+    type Target = Device;
+
+    fn deref(&self) -> &Device {
+        self.device.as_ref().unwrap()
+    }
+}
+
+impl Drop for TestDevice {
+    fn drop(&mut self) {
+        if let Some(instance) = self.cpu.as_ref().filter(|_| !std::thread::panicking()) {
+            assert_eq!(instance.leaks(), [""; 0], "leaked on the device");
+            self.device = None;
+            assert_eq!(instance.violations(), [""; 0], "hazards on the device");
+        }
+    }
+}
