@@ -1,5 +1,7 @@
 //! The crate's error.
 
+use std::sync::Arc;
+
 use crate::{acl, checkpoint};
 
 /// The result of anything in this crate that can fail.
@@ -8,6 +10,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// Any failure. Its text names the cause and, where there is one, the fix.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message shows what its fields hold")]
 pub enum Error {
     /// The device failed, or refused a call.
     #[error(transparent)]
@@ -21,6 +24,58 @@ pub enum Error {
     /// The caller's input cannot be used.
     #[error("{0}")]
     InvalidInput(String),
+    /// A setting of the engine or of a request is out of range.
+    #[error("{name} is {value}, but must be {expected}")]
+    #[non_exhaustive]
+    BadSetting { name: &'static str, value: String, expected: &'static str },
+    /// The prompt has no tokens.
+    #[error("the prompt is empty; the model needs at least one token to start from")]
+    EmptyPrompt,
+    /// A prompt holds an id that the model has no embedding for.
+    #[error(
+        "token id {id} at position {position} of the prompt is outside the model's vocabulary; \
+         ids must be below {vocab_size}"
+    )]
+    #[non_exhaustive]
+    TokenOutOfRange { id: u32, position: usize, vocab_size: usize },
+    /// A prompt does not fit the model's context.
+    #[error("the prompt has {tokens} tokens, but the model's context of {max_context} allows {limit}; shorten it")]
+    #[non_exhaustive]
+    PromptTooLong { tokens: usize, limit: usize, max_context: usize },
+    /// A request would not fit the KV cache even alone.
+    #[error(
+        "the request needs {needed} KV cache blocks for {tokens} tokens of prompt and output, but the cache has \
+         {blocks}; shorten the prompt, ask for fewer tokens, or give the cache more memory"
+    )]
+    #[non_exhaustive]
+    CacheTooSmall { tokens: usize, needed: usize, blocks: usize },
+    /// The weights leave too little of the device's memory.
+    #[error(
+        "a KV cache of {blocks} blocks ({} MB) and a step's activations ({} MB) do not fit the {} MB that are free on \
+         the device after loading; free some memory, or lower kv_blocks, max_batch or max_step_tokens",
+        bytes.div_ceil(1_000_000), activations.div_ceil(1_000_000), free / 1_000_000
+    )]
+    #[non_exhaustive]
+    NoRoomForCache { blocks: usize, bytes: u64, activations: u64, free: u64 },
+    /// The model's output is no probability distribution. Only the request that met it fails.
+    #[error(
+        "the model's logits at position {position} are NaN or infinite; its weights are damaged, or its activations \
+         overflow fp16 and need a bf16 checkpoint"
+    )]
+    #[non_exhaustive]
+    NonFiniteLogits { position: usize },
+    /// The engine failed, for every request. A new one has to be built.
+    #[error("the engine has stopped: {cause}")]
+    #[non_exhaustive]
+    EngineStopped { cause: Arc<Error> },
+    /// The engine's thread panicked. It is the cause of an [`EngineStopped`](Self::EngineStopped).
+    #[error("its thread panicked, which is a bug: {message}")]
+    #[non_exhaustive]
+    Panic { message: String },
+    /// The operating system refused to start the engine's thread.
+    #[error("cannot start the engine's thread: {cause}")]
+    #[non_exhaustive]
+    Thread { cause: std::io::Error },
 }
 
 /// Returns [`Error::InvalidInput`] with a formatted message unless the condition holds.

@@ -2,8 +2,14 @@
 
 pub mod acl;
 pub mod checkpoint;
+mod engine;
 mod error;
 pub mod layers;
 pub mod model;
 
+pub use acl::DeviceSpec;
+pub use checkpoint::{ChatOptions, Message};
+pub use engine::{
+    Completion, Engine, EngineBuilder, Event, FinishReason, Generation, GenerationStream, Request, Score, Stats,
+};
 pub use error::{Error, Result};

@@ -18,6 +18,22 @@ pub fn random_models() -> Vec<PathBuf> {
     models
 }
 
+/// A copy of [`TINY`] to change or damage.
+pub fn copy_of_tiny() -> tempfile::TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    for entry in std::fs::read_dir(TINY).unwrap().map(Result::unwrap) {
+        std::fs::write(copy.path().join(entry.file_name()), std::fs::read(entry.path()).unwrap()).unwrap();
+    }
+    copy
+}
+
+pub fn edit_config(model: &Path, key: &str, value: impl Into<serde_json::Value>) {
+    let path = model.join("config.json");
+    let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    config[key] = value.into();
+    std::fs::write(path, config.to_string()).unwrap();
+}
+
 pub fn relative_l2(got: &[f32], expected: &[f32]) -> f64 {
     assert_eq!(got.len(), expected.len());
     let difference: f64 = got.iter().zip(expected).map(|(&a, &b)| (f64::from(a) - f64::from(b)).powi(2)).sum();

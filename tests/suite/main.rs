@@ -8,5 +8,7 @@ mod checkpoint_tokenizer;
 mod checkpoint_weights;
 mod accuracy;
 mod acl;
+mod cli;
 mod common;
+mod engine;
 mod vectors;

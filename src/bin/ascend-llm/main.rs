@@ -1,3 +1,60 @@
-//! The `ascend-llm` command.
+//! The `ascend-llm` command: a thin shell over the library.
+//!
+//! Results go to stdout and everything else to stderr. The exit status is 1 for an error and 2 for wrong usage.
 
-fn main() {}
+mod args;
+mod chat;
+mod generate;
+mod load;
+mod output;
+mod score;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("ASCEND_LLM_COMMIT"), ")");
+
+/// Runs Qwen3-MoE, Qwen3 and Llama models on Huawei Ascend NPUs, or on the CPU
+#[derive(Parser)]
+#[command(name = "ascend-llm", version = VERSION)]
+enum Command {
+    /// Continue a prompt
+    Generate(generate::Args),
+    /// Give the log-probability of each token of a prompt, and its perplexity
+    Score(score::Args),
+    /// Talk to a model, one line a turn, until the input ends (Ctrl-D)
+    Chat(chat::Args),
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Library(#[from] ascend_llm::Error),
+    #[error("cannot read stdin: {0}")]
+    Stdin(io::Error),
+    #[error("cannot write to stdout: {0}")]
+    Stdout(io::Error),
+}
+
+type Result<T = ()> = std::result::Result<T, Error>;
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    output::log_warnings();
+    let result = match command {
+        Command::Generate(args) => generate::run(&args),
+        Command::Score(args) => score::run(&args),
+        Command::Chat(args) => chat::run(&args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has seen enough, as `head` does.
+        Err(Error::Stdout(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(format_args!("error: {error}"));
+            ExitCode::FAILURE
+        }
+    }
+}

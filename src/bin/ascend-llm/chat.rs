@@ -1,0 +1,83 @@
+//! `ascend-llm chat`
+
+use std::io::{self, BufRead, IsTerminal, Write};
+
+use ascend_llm::{Engine, Generation, Message, Request};
+
+use crate::args::{ModelArgs, SamplingArgs};
+use crate::output::{Transcript, note, print};
+use crate::{Error, Result, load};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+pub fn run(args: &Args) -> Result {
+    let engine = load::engine(&args.model)?;
+    // Found out now, rather than after the user has typed a turn.
+    engine.chat_template()?;
+
+    let mut history = Vec::new();
+    while let Some(turn) = read_turn()? {
+        if turn.trim().is_empty() {
+            continue;
+        }
+        history.push(Message::user(turn));
+        match submit(&engine, &args.sampling, &mut history) {
+            Ok(generation) => {
+                let transcript = Transcript::record(generation, |event| print(event.text()))?;
+                print("\n")?;
+                transcript.note_speed();
+                history.push(Message::assistant(transcript.text));
+            }
+            Err(error) if is_too_long(&error) => {
+                note(format_args!("this turn is left out: {error}"));
+                history.pop();
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+/// The next line, or `None` at the end of the input.
+fn read_turn() -> Result<Option<String>> {
+    let prompt = |text: &str| {
+        if io::stdin().is_terminal() {
+            let _ = io::stderr().write_all(text.as_bytes());
+        }
+    };
+    prompt("> ");
+    let mut line = Vec::new();
+    if io::stdin().lock().read_until(b'\n', &mut line).map_err(Error::Stdin)? == 0 {
+        prompt("\n");
+        return Ok(None);
+    }
+    // Some terminals leave half a character behind a backspace, which should not end the conversation.
+    Ok(Some(String::from_utf8_lossy(&line).trim_end_matches(['\r', '\n']).into()))
+}
+
+/// Submits the conversation, and forgets as many of its oldest exchanges as it takes to fit. If not even the newest
+/// turn fits, nothing is forgotten.
+fn submit(engine: &Engine, sampling: &SamplingArgs, history: &mut Vec<Message>) -> ascend_llm::Result<Generation> {
+    let mut start = 0;
+    let generation = loop {
+        match engine.submit(sampling.apply(Request::chat(history[start..].to_vec()))) {
+            Err(error) if is_too_long(&error) && start + 1 < history.len() => start += 2,
+            result => break result?,
+        }
+    };
+    if start > 0 {
+        note(format_args!("the conversation has outgrown the context; forgetting its oldest {start} messages"));
+        history.drain(..start);
+    }
+    Ok(generation)
+}
+
+fn is_too_long(error: &ascend_llm::Error) -> bool {
+    matches!(error, ascend_llm::Error::PromptTooLong { .. } | ascend_llm::Error::CacheTooSmall { .. })
+}

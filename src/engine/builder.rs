@@ -1,0 +1,154 @@
+//! Loading a model and starting its engine.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::blocks::BlockAllocator;
+use super::limits::{CacheBudget, Limits};
+use super::runner::{Runner, scored_rows};
+use super::scheduler::{Scheduler, StepLimits};
+use super::text::Text;
+use super::worker::WorkerHandle;
+use super::{Engine, Shared};
+use crate::acl::{Device, DeviceSpec, Stream};
+use crate::checkpoint::{self, Checkpoint};
+use crate::model::{BLOCK_SIZE, Model};
+use crate::{Error, Result};
+
+/// Configures an [`Engine`]. Made by [`Engine::builder`].
+#[must_use]
+pub struct EngineBuilder {
+    model: PathBuf,
+    device: DeviceChoice,
+    threads: Option<usize>,
+    kv_blocks: Option<usize>,
+    step: StepLimits,
+    on_load_progress: Box<dyn FnMut(u64, u64) + Send>,
+}
+
+enum DeviceChoice {
+    Open(DeviceSpec),
+    Opened(Device),
+}
+
+impl EngineBuilder {
+    pub(super) fn new(model: PathBuf) -> Self {
+        Self {
+            model,
+            device: DeviceChoice::Open(DeviceSpec::Auto),
+            threads: None,
+            kv_blocks: None,
+            step: StepLimits { sequences: 256, tokens: 2048 },
+            on_load_progress: Box::new(|_, _| {}),
+        }
+    }
+
+    /// The device to open. The default is an NPU if there is one, else the CPU.
+    pub fn device(mut self, device: DeviceSpec) -> Self {
+        self.device = DeviceChoice::Open(device);
+        self
+    }
+
+    /// Runs on a device that is already open, in place of [`device`](Self::device) and [`threads`](Self::threads).
+    pub fn on_device(mut self, device: Device) -> Self {
+        self.device = DeviceChoice::Opened(device);
+        self
+    }
+
+    /// How many threads the CPU device computes with. An NPU does not use it.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.threads = Some(threads);
+        self
+    }
+
+    /// The size of the KV cache, in blocks of 128 tokens.
+    ///
+    /// The default is half of the device memory that weights and activations leave, but no more than
+    /// [`max_batch`](Self::max_batch) full contexts.
+    pub fn kv_blocks(mut self, blocks: usize) -> Self {
+        self.kv_blocks = Some(blocks);
+        self
+    }
+
+    /// The most requests that run at once; others wait their turn. The default is 256.
+    pub fn max_batch(mut self, requests: usize) -> Self {
+        self.step.sequences = requests;
+        self
+    }
+
+    /// The most tokens in one step, 2,048 by default. Longer prompts are run in chunks, so a smaller value means
+    /// shorter pauses for running requests and less memory for activations.
+    pub fn max_step_tokens(mut self, tokens: usize) -> Self {
+        self.step.tokens = tokens;
+        self
+    }
+
+    /// Calls `callback(done, total)`, in bytes, as the weights reach the device.
+    pub fn on_load_progress(mut self, callback: impl FnMut(u64, u64) + Send + 'static) -> Self {
+        self.on_load_progress = Box::new(callback);
+        self
+    }
+
+    /// Finds or downloads the model, loads it and starts the engine's thread. It blocks until all that is done.
+    ///
+    /// # Errors
+    /// If a setting is zero, the device cannot be opened, the checkpoint is missing, damaged or unsupported, or the
+    /// weights and cache do not fit the device's memory.
+    pub fn build(mut self) -> Result<Engine> {
+        self.check()?;
+        // The device comes first, so that its absence is not found out after a long download.
+        let device = match self.device {
+            DeviceChoice::Open(spec) => Device::open_with(spec, self.threads)?,
+            DeviceChoice::Opened(device) => device,
+        };
+        let checkpoint = Checkpoint::open(checkpoint::locate(&self.model)?)?;
+        let text = Text::load(&checkpoint)?;
+        let model = Model::load(&Stream::new(&device)?, &checkpoint, &mut *self.on_load_progress)?;
+
+        let limits = size_cache(&device, &model, self.kv_blocks, self.step)?;
+        let scheduler = Scheduler::new(self.step, BlockAllocator::new(limits.kv_blocks as u32, BLOCK_SIZE));
+        let worker = WorkerHandle::spawn(scheduler, Runner::new(model, limits.kv_blocks)?)?;
+        let (config, defaults) = (checkpoint.config().clone(), checkpoint.generation().clone());
+        Ok(Engine { shared: Arc::new(Shared { worker, device, config, defaults, text, limits }) })
+    }
+
+    fn check(&self) -> Result<()> {
+        let counts = [
+            ("threads", self.threads),
+            ("kv_blocks", self.kv_blocks),
+            ("max_batch", Some(self.step.sequences)),
+            ("max_step_tokens", Some(self.step.tokens)),
+        ];
+        for (name, count) in counts {
+            if let Some(count) = count.filter(|count| !(1..=MAX_COUNT).contains(count)) {
+                return Err(Error::BadSetting { name, value: count.to_string(), expected: "from 1 to 16777215" });
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The most blocks whose slots an i32 can number, and far more than any other count needs.
+const MAX_COUNT: usize = i32::MAX as usize / BLOCK_SIZE;
+
+fn size_cache(device: &Device, model: &Model, asked: Option<usize>, step: StepLimits) -> Result<Limits> {
+    let (vocab_size, max_context) = (model.config().vocab_size, model.config().max_context);
+    let tokens = step.tokens.min(step.sequences * max_context);
+    let sequences = step.sequences.min(tokens);
+    // A step's sampled rows are done with before its scored ones begin.
+    let logit_rows = sequences.max(scored_rows(vocab_size).min(tokens));
+    let budget = CacheBudget {
+        free: device.memory()?.free as u64,
+        activations: model.activation_bytes(tokens, logit_rows) as u64,
+        block: model.cache_block_bytes() as u64,
+    };
+    let kv_blocks = budget.blocks(asked, (sequences * max_context.div_ceil(BLOCK_SIZE)).min(MAX_COUNT))?;
+    Ok(Limits { vocab_size, max_context, kv_blocks })
+}
+
+impl fmt::Debug for EngineBuilder {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("EngineBuilder").field("model", &self.model).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,198 @@
+//! What a request gives back.
+
+use std::fmt;
+use std::iter::FusedIterator;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use super::Engine;
+use super::channel::Receiver;
+use crate::{Error, Result};
+
+/// Why a generation ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// The model produced a stop token.
+    Stop,
+    /// It reached the request's `max_tokens`, or filled the context or the whole KV cache.
+    Length,
+}
+
+impl FinishReason {
+    /// The name that the OpenAI API uses: `stop` or `length`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+        }
+    }
+}
+
+impl fmt::Display for FinishReason {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.pad(self.as_str())
+    }
+}
+
+/// One generated token.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Event {
+    pub(super) token_id: Option<u32>,
+    pub(super) text: String,
+    pub(super) finish_reason: Option<FinishReason>,
+}
+
+impl Event {
+    /// The token, or `None` if the generation ends without one, as it does for `max_tokens(0)`.
+    pub fn token_id(&self) -> Option<u32> {
+        self.token_id
+    }
+
+    /// The text that this token completes. It is empty for a stop token, while a character is still split between
+    /// tokens, and if the model has no tokenizer.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// Set on the last event, and only there.
+    pub fn finish_reason(&self) -> Option<FinishReason> {
+        self.finish_reason
+    }
+}
+
+/// A finished generation.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The prompt as the model saw it, after any chat template.
+    pub prompt_ids: Vec<u32>,
+    /// The generated tokens, with the stop token if one ended them.
+    pub token_ids: Vec<u32>,
+    /// Their text, without the stop token. Empty if the model has no tokenizer.
+    pub text: String,
+    /// Why it ended.
+    pub finish_reason: FinishReason,
+}
+
+/// How likely a model finds a prompt.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Score {
+    /// The prompt as the model saw it.
+    pub prompt_ids: Vec<u32>,
+    /// The natural logarithm of the probability of each token after the first, given those before it.
+    pub logprobs: Vec<f32>,
+}
+
+impl Score {
+    /// `exp(-mean(logprobs))`, or `None` for a prompt of one token.
+    pub fn perplexity(&self) -> Option<f64> {
+        let sum: f64 = self.logprobs.iter().copied().map(f64::from).sum();
+        (!self.logprobs.is_empty()).then(|| (-sum / self.logprobs.len() as f64).exp())
+    }
+}
+
+/// A running request, read as a blocking iterator or, after [`into_stream`](Self::into_stream), from async code.
+///
+/// The last item is an event with a finish reason, or an error. The engine does not wait for the reader: events queue
+/// up until they are read. Dropping it cancels the request and frees its cache blocks before the next step.
+#[must_use = "dropping a generation cancels it"]
+pub struct Generation {
+    prompt_ids: Vec<u32>,
+    events: Receiver<Result<Event>>,
+    has_ended: bool,
+    engine: Engine,
+}
+
+impl Generation {
+    pub(super) fn new(engine: Engine, prompt_ids: Vec<u32>, events: Receiver<Result<Event>>) -> Self {
+        Self { prompt_ids, events, has_ended: false, engine }
+    }
+
+    /// The prompt as the model sees it, after any chat template.
+    pub fn prompt_ids(&self) -> &[u32] {
+        &self.prompt_ids
+    }
+
+    /// Blocks until the end, and gathers the events that have not been read yet.
+    ///
+    /// # Errors
+    /// If the request or the engine fails, or if the last item was already read.
+    pub fn wait(mut self) -> Result<Completion> {
+        let (mut token_ids, mut text) = (Vec::new(), String::new());
+        while let Some(event) = self.next().transpose()? {
+            token_ids.extend(event.token_id);
+            text += &event.text;
+            if let Some(finish_reason) = event.finish_reason {
+                let prompt_ids = std::mem::take(&mut self.prompt_ids);
+                return Ok(Completion { prompt_ids, token_ids, text, finish_reason });
+            }
+        }
+        Err(Error::InvalidInput("the generation has already been read to its end".into()))
+    }
+
+    /// The same events as a [`Stream`](futures_core::Stream), which works with any async runtime.
+    pub fn into_stream(self) -> GenerationStream {
+        GenerationStream(self)
+    }
+
+    /// A channel that closes before its last item means that the engine has failed.
+    fn accept(&mut self, received: Option<Result<Event>>) -> Result<Event> {
+        let item = received.unwrap_or_else(|| Err(self.engine.shared.worker.failure()));
+        self.has_ended = item.as_ref().map_or(true, |event| event.finish_reason.is_some());
+        item
+    }
+}
+
+impl Iterator for Generation {
+    type Item = Result<Event>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        (!self.has_ended).then(|| self.accept(self.events.receive()))
+    }
+}
+
+impl FusedIterator for Generation {}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        if !self.has_ended {
+            self.events.close();
+            self.engine.shared.worker.remove_cancelled();
+        }
+    }
+}
+
+impl fmt::Debug for Generation {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("Generation").field("prompt_tokens", &self.prompt_ids.len()).finish_non_exhaustive()
+    }
+}
+
+/// A [`Generation`] for async code. It is a type of its own because `next` would be ambiguous on one that is both an
+/// iterator and a stream.
+///
+/// Polling is cancel safe: an event is only taken when it is returned.
+#[derive(Debug)]
+#[must_use = "dropping a generation cancels it"]
+pub struct GenerationStream(Generation);
+
+impl GenerationStream {
+    /// The prompt as the model sees it, after any chat template.
+    pub fn prompt_ids(&self) -> &[u32] {
+        self.0.prompt_ids()
+    }
+}
+
+impl futures_core::Stream for GenerationStream {
+    type Item = Result<Event>;
+
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
+        let generation = &mut self.get_mut().0;
+        if generation.has_ended {
+            return Poll::Ready(None);
+        }
+        generation.events.poll(context).map(|received| Some(generation.accept(received)))
+    }
+}

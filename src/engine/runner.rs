@@ -1,0 +1,235 @@
+//! Runs one step on the device. It knows tokens and blocks, but nothing of requests or scheduling.
+//!
+//! [`Runner::launch`] only queues work, and [`Launched::wait`] is the step's one wait.
+
+use super::sampler::{Logits, Need};
+use crate::Result;
+use crate::acl::{DType, Download, Stream, Tensor, ops};
+use crate::model::{Batch, KvCache, Model};
+
+/// Scoring makes this many logits at a time, 64 MB in f32. A whole step's would take gigabytes.
+const SCORED_LOGITS: usize = 1 << 24;
+
+/// How many rows are scored at a time.
+pub(super) fn scored_rows(vocab_size: usize) -> usize {
+    (SCORED_LOGITS / vocab_size).max(1)
+}
+
+/// One sequence's share of a step.
+pub(super) struct Work<'a> {
+    pub tokens: &'a [u32],
+    /// How many tokens precede them in the cache.
+    pub past: usize,
+    pub blocks: &'a [u32],
+    pub want: Want<'a>,
+}
+
+/// What the host needs back from a piece of [`Work`].
+pub(super) enum Want<'a> {
+    /// It only fills the cache.
+    Nothing,
+    /// The logits after its last token.
+    Next(Need),
+    /// The log-probability of one given token after each of its tokens.
+    Logprobs(&'a [u32]),
+}
+
+/// The answer to a [`Want`].
+pub(super) enum Answer<'a> {
+    Nothing,
+    Next(Logits<'a>),
+    Logprobs(&'a [f32]),
+}
+
+/// Where an answer will be among the step's downloads.
+enum Place {
+    Nothing,
+    Next(Need, usize),
+    Logprobs(std::ops::Range<usize>),
+}
+
+/// Which rows of a step's output go to which download.
+#[derive(Default)]
+struct Layout {
+    places: Vec<Place>,
+    /// Rows of the hidden states.
+    sampled: Vec<i32>,
+    scored: Vec<i32>,
+    /// The token to look up in each scored row.
+    targets: Vec<u32>,
+    /// Rows of the sampled rows' logits, by what is needed of them.
+    best: Vec<i32>,
+    top: Vec<i32>,
+    whole: Vec<i32>,
+    /// The largest k among `top`.
+    top_k: usize,
+}
+
+impl Layout {
+    /// Makes room for an answer, and returns how many rows of hidden states it takes.
+    fn push(&mut self, want: &Want) -> usize {
+        let next_row = (self.sampled.len() + self.scored.len()) as i32;
+        let (place, rows) = match *want {
+            Want::Nothing => (Place::Nothing, 0),
+            Want::Next(need) => {
+                let group = match need {
+                    Need::Best => &mut self.best,
+                    Need::Top(k) => {
+                        self.top_k = self.top_k.max(k);
+                        &mut self.top
+                    }
+                    Need::Row => &mut self.whole,
+                };
+                group.push(self.sampled.len() as i32);
+                self.sampled.push(next_row);
+                (Place::Next(need, group.len() - 1), 1)
+            }
+            Want::Logprobs(targets) => {
+                let start = self.targets.len();
+                self.scored.extend((next_row..).take(targets.len()));
+                self.targets.extend_from_slice(targets);
+                (Place::Logprobs(start..self.targets.len()), targets.len())
+            }
+        };
+        self.places.push(place);
+        rows
+    }
+}
+
+/// A model and its cache on one device.
+pub(super) struct Runner {
+    model: Model,
+    cache: KvCache,
+    batch: Batch,
+}
+
+impl Runner {
+    pub fn new(model: Model, blocks: usize) -> Result<Self> {
+        let cache = model.new_cache(blocks)?;
+        model.stream().synchronize()?;
+        Ok(Self { model, cache, batch: Batch::new() })
+    }
+
+    /// Queues a step and its downloads.
+    pub fn launch<'a>(&mut self, step: impl Iterator<Item = Work<'a>>) -> Result<Launched> {
+        let mut layout = Layout::default();
+        self.batch.clear();
+        for work in step {
+            self.batch.push(work.tokens, work.past, work.blocks, layout.push(&work.want));
+        }
+        let hidden = self.model.forward(&self.batch, &mut self.cache)?;
+
+        let mut downloads = Downloads::default();
+        if let Some(hidden) = self.select(&hidden, &layout.sampled)? {
+            let logits = self.model.logits(&hidden)?;
+            if let Some(rows) = self.select(&logits, &layout.best)? {
+                downloads.best = Some(ops::arg_max(&rows)?.download()?);
+            }
+            if let Some(rows) = self.select(&logits, &layout.top)? {
+                let (values, ids) = ops::top_k(&rows, layout.top_k)?;
+                downloads.top_values = Some(values.download()?);
+                downloads.top_ids = Some(ids.download()?);
+            }
+            if let Some(rows) = self.select(&logits, &layout.whole)? {
+                downloads.whole = Some(rows.download()?);
+            }
+        }
+        let vocab_size = self.model.config().vocab_size;
+        let at_once = scored_rows(vocab_size);
+        for (rows, targets) in layout.scored.chunks(at_once).zip(layout.targets.chunks(at_once)) {
+            if let Some(hidden) = self.select(&hidden, rows)? {
+                downloads.logprobs.push(self.logprobs(&hidden, targets)?.download()?);
+            }
+        }
+        Ok(Launched { stream: self.model.stream().clone(), layout, vocab_size, downloads })
+    }
+
+    /// The given rows, which ascend, or `None` for no rows. Adjacent ones, the usual case, cost no operator call.
+    fn select(&self, matrix: &Tensor, rows: &[i32]) -> Result<Option<Tensor>> {
+        let (Some(&first), Some(&last)) = (rows.first(), rows.last()) else { return Ok(None) };
+        Ok(Some(if (last - first) as usize + 1 == rows.len() {
+            matrix.narrow(0, first as usize, rows.len())?
+        } else {
+            ops::index_select(matrix, 0, &Tensor::from_slice(self.model.stream(), rows, &[rows.len()])?)?
+        }))
+    }
+
+    /// The log-probability of `targets[i]` after row `i` of `hidden`.
+    fn logprobs(&self, hidden: &Tensor, targets: &[u32]) -> Result<Tensor> {
+        let vocab_size = self.model.config().vocab_size;
+        let logprobs = ops::log_softmax(&ops::cast(&self.model.logits(hidden)?, DType::F32)?)?;
+        let places: Vec<i32> = (0..).step_by(vocab_size).zip(targets).map(|(row, &id)| row + id as i32).collect();
+        let places = Tensor::from_slice(self.model.stream(), &places, &[places.len()])?;
+        Ok(ops::index_select(&logprobs.reshape(&[targets.len() * vocab_size])?, 0, &places)?)
+    }
+}
+
+#[derive(Default)]
+struct Downloads {
+    best: Option<Download>,
+    top_values: Option<Download>,
+    top_ids: Option<Download>,
+    whole: Option<Download>,
+    logprobs: Vec<Download>,
+}
+
+/// A step that the device may still be running.
+pub(super) struct Launched {
+    stream: Stream,
+    layout: Layout,
+    vocab_size: usize,
+    downloads: Downloads,
+}
+
+impl Launched {
+    pub fn wait(self) -> Result<Answers> {
+        let Self { stream, layout, vocab_size, downloads } = self;
+        if layout.sampled.is_empty() && layout.scored.is_empty() {
+            // Otherwise a long prompt's chunks would all be queued at once, ahead of new requests and cancellations.
+            stream.synchronize()?;
+        }
+        let mut logprobs = Vec::with_capacity(layout.scored.len());
+        for download in downloads.logprobs {
+            logprobs.extend(download.wait::<f32>()?);
+        }
+        Ok(Answers {
+            best: downloads.best.map_or(Ok(Vec::new()), Download::wait)?,
+            top_values: downloads.top_values.map_or(Ok(Vec::new()), Download::wait_f32)?,
+            top_ids: downloads.top_ids.map_or(Ok(Vec::new()), Download::wait)?,
+            whole: downloads.whole.map_or(Ok(Vec::new()), Download::wait_f32)?,
+            logprobs,
+            layout,
+            vocab_size,
+        })
+    }
+}
+
+/// What a step sent back.
+pub(super) struct Answers {
+    layout: Layout,
+    vocab_size: usize,
+    best: Vec<i32>,
+    top_values: Vec<f32>,
+    top_ids: Vec<i64>,
+    whole: Vec<f32>,
+    logprobs: Vec<f32>,
+}
+
+impl Answers {
+    /// One answer for each piece of work, in order.
+    pub fn iter(&self) -> impl Iterator<Item = Answer<'_>> {
+        let top_k = self.layout.top_k;
+        self.layout.places.iter().map(move |place| match *place {
+            Place::Nothing => Answer::Nothing,
+            Place::Next(Need::Best, row) => Answer::Next(Logits::Best(self.best[row] as u32)),
+            Place::Next(Need::Top(_), row) => Answer::Next(Logits::Top {
+                values: &self.top_values[row * top_k..][..top_k],
+                ids: &self.top_ids[row * top_k..][..top_k],
+            }),
+            Place::Next(Need::Row, row) => {
+                Answer::Next(Logits::Row(&self.whole[row * self.vocab_size..][..self.vocab_size]))
+            }
+            Place::Logprobs(ref range) => Answer::Logprobs(&self.logprobs[range.clone()]),
+        })
+    }
+}

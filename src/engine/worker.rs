@@ -1,0 +1,157 @@
+//! The engine's thread: it takes in requests, plans a step, runs it and hands out the results, over and over.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::thread::{self, JoinHandle};
+
+use super::job::Job;
+use super::runner::{Runner, Work};
+use super::sampler::Candidate;
+use super::scheduler::{Chunk, Scheduler, Stats};
+use crate::{Error, Result};
+
+enum Command {
+    Add(Vec<u32>, Job),
+    RemoveCancelled,
+    Stop,
+}
+
+/// What the thread tells the handles.
+struct Status {
+    stats: Mutex<Stats>,
+    failure: OnceLock<Arc<Error>>,
+}
+
+/// Owns the thread. Dropping it waits for the current step and until the device's memory is freed.
+pub(super) struct WorkerHandle {
+    commands: mpsc::Sender<Command>,
+    status: Arc<Status>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl WorkerHandle {
+    pub fn spawn(scheduler: Scheduler<Job>, runner: Runner) -> Result<Self> {
+        let (commands, inbox) = mpsc::channel();
+        let status = Arc::new(Status { stats: Mutex::new(scheduler.stats()), failure: OnceLock::new() });
+        let worker = Worker { scheduler, inbox, runner, status: status.clone(), plan: Vec::new(), scratch: Vec::new() };
+        let thread = thread::Builder::new().name("ascend-llm-engine".into()).spawn(|| worker.run());
+        Ok(Self { commands, status, thread: Some(thread.map_err(|cause| Error::Thread { cause })?) })
+    }
+
+    pub fn add(&self, tokens: Vec<u32>, job: Job) -> Result<()> {
+        let is_sent = self.status.failure.get().is_none() && self.commands.send(Command::Add(tokens, job)).is_ok();
+        if is_sent { Ok(()) } else { Err(self.failure()) }
+    }
+
+    /// Frees the blocks of requests whose reader has gone, before the next step.
+    pub fn remove_cancelled(&self) {
+        // A thread that has stopped holds no blocks.
+        let _ = self.commands.send(Command::RemoveCancelled);
+    }
+
+    pub fn stats(&self) -> Stats {
+        *self.status.stats.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Why the thread dropped a request without finishing it.
+    pub fn failure(&self) -> Error {
+        let unrecorded = || Arc::new(Error::Panic { message: "the request was dropped".into() });
+        Error::EngineStopped { cause: self.status.failure.get().cloned().unwrap_or_else(unrecorded) }
+    }
+}
+
+impl Drop for WorkerHandle {
+    fn drop(&mut self) {
+        let _ = self.commands.send(Command::Stop);
+        // A waker runs on the engine's thread and may drop the last stream there.
+        if let Some(thread) = self.thread.take().filter(|thread| thread.thread().id() != thread::current().id()) {
+            let _ = thread.join();
+        }
+    }
+}
+
+/// Dropping `scheduler` and `inbox` ends the open requests. They come first, since a failed device may be slow to free.
+struct Worker {
+    scheduler: Scheduler<Job>,
+    inbox: mpsc::Receiver<Command>,
+    runner: Runner,
+    status: Arc<Status>,
+    plan: Vec<Chunk>,
+    scratch: Vec<Candidate>,
+}
+
+impl Worker {
+    fn run(mut self) {
+        let served = catch_unwind(AssertUnwindSafe(|| self.serve()));
+        if let Err(cause) = served.unwrap_or_else(|panic| Err(Error::Panic { message: panic_message(&*panic) })) {
+            self.status.failure.get_or_init(|| Arc::new(cause));
+            self.scheduler.remove_if(|_| true);
+            self.publish_stats();
+        }
+    }
+
+    fn serve(&mut self) -> Result<()> {
+        while self.receive() {
+            self.step()?;
+        }
+        Ok(())
+    }
+
+    /// Obeys the commands that have arrived, and sleeps until there is work. Returns false when told to stop.
+    fn receive(&mut self) -> bool {
+        let mut has_cancelled = false;
+        loop {
+            let command = match self.inbox.try_recv() {
+                Ok(command) => command,
+                Err(_) => {
+                    if std::mem::take(&mut has_cancelled) {
+                        self.scheduler.remove_if(Job::is_cancelled);
+                    }
+                    if !self.scheduler.is_idle() {
+                        return true;
+                    }
+                    self.publish_stats();
+                    self.inbox.recv().unwrap_or(Command::Stop)
+                }
+            };
+            match command {
+                Command::Add(tokens, job) => self.scheduler.add(tokens, job),
+                Command::RemoveCancelled => has_cancelled = true,
+                Command::Stop => return false,
+            }
+        }
+    }
+
+    fn step(&mut self) -> Result<()> {
+        self.scheduler.plan(&mut self.plan);
+        self.publish_stats();
+        let launched = self.runner.launch(self.plan.iter().map(|chunk| {
+            let sequence = self.scheduler.get(chunk.id);
+            Work {
+                tokens: &sequence.tokens[chunk.positions.clone()],
+                past: chunk.positions.start,
+                blocks: sequence.blocks(),
+                want: sequence.job.want(chunk),
+            }
+        }))?;
+
+        let answers = launched.wait()?;
+        for (chunk, answer) in self.plan.iter().zip(answers.iter()) {
+            let sequence = self.scheduler.get_mut(chunk.id);
+            if sequence.job.advance(chunk, answer, &mut sequence.tokens, &mut self.scratch).is_break() {
+                self.scheduler.remove(chunk.id);
+            }
+        }
+        Ok(())
+    }
+
+    fn publish_stats(&self) {
+        *self.status.stats.lock().unwrap_or_else(PoisonError::into_inner) = self.scheduler.stats();
+    }
+}
+
+fn panic_message(panic: &(dyn Any + Send)) -> String {
+    let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
+    text.unwrap_or("no message").into()
+}
