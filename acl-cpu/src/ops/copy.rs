@@ -32,6 +32,7 @@ pub(super) fn inplace_copy(call: &mut Call) -> Result<Kernel> {
     );
     if (src.address, src.dtype, src.shape, src.strides) == (out.address, out.dtype, out.shape, out.strides) {
         call.read(src);
+        call.hidden_copies = 0;
         return Ok(Box::new(|_| Ok(())));
     }
     let steps = [src.needs_packing, src.count() != out.count(), src.dtype != out.dtype, out.needs_packing];

@@ -22,12 +22,14 @@ mod reduce;
 mod rope;
 mod shape;
 mod sort;
+#[cfg(test)]
+mod tests;
 
 use acl_sys::{self as sys, Operator};
 
 pub(crate) use args::{Arg, Args, Dims, Scalar, Tensor};
 use call::Call;
-pub(crate) use error::{Fault, Refusal};
+pub(crate) use error::Refusal;
 use error::{Objection, Result, refuse};
 use plan::Kernel;
 pub(crate) use plan::{Access, Plan};
@@ -41,8 +43,8 @@ mod prelude {
     pub(super) use super::plan::{Input, Kernel, Run};
     pub(super) use super::shape::Shape;
     pub(super) use super::with_float;
+    pub(super) use crate::kernels;
     pub(super) use crate::kernels::dtype::Dtype;
-    pub(super) use crate::kernels::{self};
 }
 
 /// Runs `$body` with `$float` naming the Rust type of `$dtype`, which must be one of [`operand::FLOATS`].

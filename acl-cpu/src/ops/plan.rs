@@ -207,7 +207,7 @@ impl Run<'_> {
         let binding = &self.bindings[i];
         assert!(!binding.writes());
         // SAFETY: `Plan::run`'s caller vouches for the memory, and `Call::finish` that no output's slice overlaps it.
-        cast(unsafe { shared(binding.kernel_bytes(self.workspace)) })
+        bytemuck::cast_slice(unsafe { shared(binding.kernel_bytes(self.workspace)) })
     }
 
     /// The elements of an output, or with `u8` its bytes. Each can be taken once.
@@ -217,8 +217,7 @@ impl Run<'_> {
         assert!(binding.writes() && self.taken.replace(self.taken.get() | 1 << i) & 1 << i == 0);
         // SAFETY: `Plan::run`'s caller vouches for the memory, `Call::finish` that no other binding's slice overlaps
         // it, and the assertion that this is its only slice.
-        let bytes = unsafe { exclusive(binding.kernel_bytes(self.workspace)) };
-        if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
+        bytemuck::cast_slice_mut(unsafe { exclusive(binding.kernel_bytes(self.workspace)) })
     }
 
     /// A small input as `f32`, whatever its dtype.
@@ -234,9 +233,7 @@ impl Run<'_> {
     fn converted<L: Lane, T: Pod>(&self, input: Input) -> Vec<T> {
         let binding = &self.bindings[input.0];
         let mut values = vec![T::zeroed(); binding.view.count()];
-        if !values.is_empty() {
-            L::load(binding.dtype, self.read(input), bytemuck::cast_slice_mut(&mut values));
-        }
+        L::load(binding.dtype, self.read(input), bytemuck::cast_slice_mut(&mut values));
         values
     }
 
@@ -248,26 +245,25 @@ impl Run<'_> {
     }
 }
 
-/// An empty slice of bytes need not be aligned for `T`.
-fn cast<T: Pod>(bytes: &[u8]) -> &[T] {
-    if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) }
-}
-
+/// The bytes at these addresses. An empty range, whose address may be anything, gives a slice aligned for any dtype.
+///
 /// # Safety
 /// `bytes` must be live memory that nothing writes during `'a`.
 unsafe fn shared<'a>(bytes: Range<usize>) -> &'a [u8] {
     if bytes.is_empty() {
-        return &[];
+        return bytemuck::cast_slice::<u64, u8>(&[]);
     }
     // SAFETY: the caller's promise.
     unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(bytes.start), bytes.len()) }
 }
 
+/// [`shared`], for writing.
+///
 /// # Safety
 /// `bytes` must be live memory that nothing else touches during `'a`.
 unsafe fn exclusive<'a>(bytes: Range<usize>) -> &'a mut [u8] {
     if bytes.is_empty() {
-        return &mut [];
+        return bytemuck::cast_slice_mut::<u64, u8>(&mut []);
     }
     // SAFETY: the caller's promise.
     unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(bytes.start), bytes.len()) }
