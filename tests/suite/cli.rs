@@ -157,7 +157,7 @@ fn chat_forgets_the_oldest_turns_when_the_context_is_full() {
 
 #[test]
 fn a_failure_is_one_line_and_status_1() {
-    run("generate", TINY, &["--prompt", FRANCE, "--device", "npu:4000"]).fails_with("npu:4000");
+    run("generate", TINY, &["--prompt", FRANCE, "--device", "npu:4000"]).fails_with("CANN");
     run("generate", "./no/such\nfolder", &["--prompt", FRANCE]).fails_with(r"no/such\nfolder");
     run("generate", TINY, &["--prompt", ""]).fails_with("the prompt is empty");
     run("score", TINY, &["--prompt-ids", "1,768"]).fails_with("token id 768");

@@ -1,13 +1,14 @@
 //! The library's API, on the tiny model and a strict CPU device.
 
 use std::fs;
+use std::path::Path;
 use std::pin::Pin;
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use ascend_llm::acl::{self, DType, Tensor};
+use ascend_llm::acl::{self, DType, Device, Tensor};
 use ascend_llm::{ChatOptions, Completion, Engine, EngineBuilder, Error, FinishReason, Generation, Message, Request};
 use futures_core::Stream;
 use serde_json::Value;
@@ -18,19 +19,8 @@ const FRANCE: &str = "The capital of France is";
 const CONTEXT: usize = 4096;
 const VOCAB: u32 = 768;
 
-/// Runs `test` on an engine, and then has the device check that nothing was misused or leaked.
-fn with_engine<T>(configure: impl FnOnce(EngineBuilder) -> EngineBuilder, test: impl FnOnce(&Engine) -> T) -> T {
-    with_model(TINY, configure, test)
-}
-
-fn with_model<T>(
-    model: impl Into<std::path::PathBuf>,
-    configure: impl FnOnce(EngineBuilder) -> EngineBuilder,
-    test: impl FnOnce(&Engine) -> T,
-) -> T {
-    let device = common::device();
-    let engine = configure(Engine::builder(model).on_device(device.clone()).kv_blocks(8)).build().unwrap();
-    test(&engine)
+fn builder(model: impl AsRef<Path>, device: &Device) -> EngineBuilder {
+    Engine::builder(model.as_ref()).on_device(device.clone()).kv_blocks(8)
 }
 
 fn run(engine: &Engine, request: impl Into<Request>) -> Completion {
@@ -53,7 +43,7 @@ fn endless(engine: &Engine) -> Generation {
 }
 
 fn scrambled_ids(seed: u32, len: u32) -> Vec<u32> {
-    (1..=len).map(|position| (position * position * 31 + seed * position * 97 + seed) % 750).collect()
+    (1..=len).map(|position| (position * position * 31 + seed * position * 97 + seed) % 500).collect()
 }
 
 #[track_caller]
@@ -65,7 +55,7 @@ fn eventually(condition: impl Fn() -> bool) {
     }
 }
 
-/// transformers' results for the prompt of 129 tokens, which crosses a block boundary.
+/// transformers' results for one prompt.
 struct Reference {
     prompt_ids: Vec<u32>,
     logprobs: Vec<f32>,
@@ -79,14 +69,20 @@ struct Reference {
 const TIE: f32 = 0.25;
 
 impl Reference {
-    fn load() -> Self {
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/test-data/reference/tiny-qwen3-moe.json");
+    /// The prompt crosses a block boundary.
+    fn tiny() -> Self {
+        let reference = Self::load("tiny-qwen3-moe", 129);
+        assert!(reference.continuation.len() >= 4, "the reference ties too early to test anything");
+        reference
+    }
+
+    fn load(model: &str, len: usize) -> Self {
+        let path = common::repository_path(&format!("test-data/reference/{model}.json"));
         let file: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
-        let case = file["cases"].as_array().unwrap().iter().find(|case| ids(&case["prompt_ids"]).len() == 129).unwrap();
+        let case = file["cases"].as_array().unwrap().iter().find(|case| ids(&case["prompt_ids"]).len() == len).unwrap();
         let logprobs = floats(&case["logprobs"]["f32"]);
         let noise = mean_error(&floats(&case["logprobs"]["bf16"]), &logprobs);
         let clear = floats(&case["continuation"]["gaps"]).iter().take_while(|&&gap| gap > TIE).count();
-        assert!(clear >= 4, "the reference ties too early to test anything");
         let continuation = ids(&case["continuation"]["token_ids"])[..clear].to_vec();
         Self { prompt_ids: ids(&case["prompt_ids"]), logprobs, noise, continuation }
     }
@@ -125,57 +121,72 @@ fn assert_same_up_to_a_tie(engine: &Engine, a: &Completion, b: &Completion) {
 
 #[test]
 fn completes_text_and_answers_chat() {
-    with_engine(
-        |builder| builder,
-        |engine| {
-            let completion = run(engine, FRANCE);
-            assert_eq!((completion.text.as_str(), completion.finish_reason), (" Paris.", FinishReason::Stop));
-            assert_eq!(completion.token_ids.last(), Some(&750));
+    let device = common::device();
+    let engine = &builder(TINY, &device).build().unwrap();
+    let completion = run(engine, FRANCE);
+    assert_eq!((completion.text.as_str(), completion.finish_reason), (" Paris.", FinishReason::Stop));
+    assert_eq!(completion.token_ids.last(), Some(&750));
 
-            let options = ChatOptions::new().variable("enable_thinking", false);
-            let generation = engine.submit(Request::chat_with([Message::user("Hello!")], options)).unwrap();
-            let events: Vec<_> = generation.map(Result::unwrap).collect();
-            // The emoji is four tokens, and arrives whole.
-            assert_eq!(events.iter().map(|event| event.text()).collect::<String>(), "Hello! 🙂 Ask me for a capital.");
-            assert_eq!(events.iter().position(|event| event.finish_reason().is_some()), Some(events.len() - 1));
-        },
-    );
+    let options = ChatOptions::new().variable("enable_thinking", false);
+    let generation = engine.submit(Request::chat_with([Message::user("Hello!")], options)).unwrap();
+    let events: Vec<_> = generation.map(Result::unwrap).collect();
+    // The emoji is four tokens, and arrives whole.
+    assert_eq!(events.iter().map(|event| event.text()).collect::<String>(), "Hello! 🙂 Ask me for a capital.");
+    assert_eq!(events.iter().position(|event| event.finish_reason().is_some()), Some(events.len() - 1));
 }
 
 #[test]
 fn agrees_with_transformers_however_the_prompt_is_chunked() {
-    let reference = Reference::load();
+    let reference = Reference::tiny();
     for step_tokens in [2048, 128, 50] {
-        with_engine(
-            |builder| builder.max_step_tokens(step_tokens),
-            |engine| {
-                reference.assert_scored_by(engine);
-                let completion = run(engine, greedy(reference.prompt_ids.clone(), reference.continuation.len()));
-                assert_eq!(completion.token_ids, reference.continuation);
-                assert_eq!(completion.finish_reason, FinishReason::Length);
-            },
-        );
+        let device = common::device();
+        let engine = &builder(TINY, &device).max_step_tokens(step_tokens).build().unwrap();
+        reference.assert_scored_by(engine);
+        let completion = run(engine, greedy(reference.prompt_ids.clone(), reference.continuation.len()));
+        assert_eq!(completion.token_ids, reference.continuation);
+        assert_eq!(completion.finish_reason, FinishReason::Length);
+    }
+}
+
+fn check_batching_changes_nothing(model: &Path) {
+    let requests: Vec<_> = (0..6).map(|seed| greedy(scrambled_ids(seed, 127 - seed), 12)).collect();
+    let device = common::device();
+    let alone = run_together(&builder(model, &device).max_batch(1).build().unwrap(), &requests);
+    assert!(alone.iter().any(|other| other.token_ids != alone[0].token_ids));
+
+    for (blocks, step_tokens, is_preempted) in [(12, 2048, false), (12, 45, false), (2, 2048, true)] {
+        let engine = builder(model, &device).kv_blocks(blocks).max_step_tokens(step_tokens).build().unwrap();
+        for (together, alone) in run_together(&engine, &requests).iter().zip(&alone) {
+            assert_same_up_to_a_tie(&engine, together, alone);
+        }
+        eventually(|| engine.stats().free_blocks == blocks);
+        assert_eq!(engine.stats().preemptions > 0, is_preempted);
     }
 }
 
 #[test]
 fn greedy_output_is_the_same_alone_batched_and_preempted() {
-    let requests: Vec<_> = (0..6).map(|seed| greedy(scrambled_ids(seed, 127 - seed), 12)).collect();
-    let alone = with_engine(|builder| builder.max_batch(1), |engine| run_together(engine, &requests));
-    assert!(alone.iter().any(|other| other.token_ids != alone[0].token_ids));
+    check_batching_changes_nothing(Path::new(TINY));
+}
 
-    for (blocks, step_tokens, is_preempted) in [(12, 2048, false), (12, 45, false), (2, 2048, true)] {
-        with_engine(
-            |builder| builder.kv_blocks(blocks).max_step_tokens(step_tokens),
-            |engine| {
-                for (together, alone) in run_together(engine, &requests).iter().zip(&alone) {
-                    assert_same_up_to_a_tie(engine, together, alone);
-                }
-                eventually(|| engine.stats().free_blocks == blocks);
-                assert_eq!(engine.stats().preemptions > 0, is_preempted);
-            },
-        );
-    }
+/// Their output depends on the whole context, as a trained toy's does not.
+#[test]
+#[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
+fn greedy_output_of_random_models_is_the_same_alone_batched_and_preempted() {
+    let models = common::random_models();
+    assert!(!models.is_empty());
+    models.iter().for_each(|model| check_batching_changes_nothing(model));
+}
+
+/// Its vocabulary is wide enough that a step's rows are scored in several pieces.
+#[test]
+#[ignore = "downloads HuggingFaceTB/SmolLM2-135M-Instruct"]
+fn smollm2_scores_a_long_prompt_and_answers_a_question() {
+    let device = common::device_with_memory(2 << 30);
+    let engine = builder(common::SMOLLM2, &device).kv_blocks(17).build().unwrap();
+    Reference::load("SmolLM2-135M-Instruct", 2100).assert_scored_by(&engine);
+    let answer = run(&engine, Request::chat([Message::user("What is the capital of Australia?")]).max_tokens(30));
+    assert!(answer.text.contains("Canberra"), "{}", answer.text);
 }
 
 #[test]
@@ -191,55 +202,46 @@ fn every_way_of_sampling_gets_its_own_row_in_a_mixed_step() {
     let (requests, expected): (Vec<_>, Vec<_>) = cases
         .map(|((country, capital), way)| (way(format!("The capital of {country} is").into()), format!(" {capital}.")))
         .unzip();
-    let reference = Reference::load();
-    with_engine(
-        |builder| builder.kv_blocks(16).max_step_tokens(32),
-        |engine| {
-            thread::scope(|scope| {
-                scope.spawn(|| reference.assert_scored_by(engine));
-                let texts: Vec<_> = run_together(engine, &requests).into_iter().map(|done| done.text).collect();
-                assert_eq!(texts, expected);
-            })
-        },
-    );
+    let reference = Reference::tiny();
+    let device = common::device();
+    let engine = &builder(TINY, &device).kv_blocks(16).max_step_tokens(32).build().unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| reference.assert_scored_by(engine));
+        let texts: Vec<_> = run_together(engine, &requests).into_iter().map(|done| done.text).collect();
+        assert_eq!(texts, expected);
+    })
 }
 
 #[test]
 fn a_preempted_score_is_still_right() {
-    let mut reference = Reference::load();
+    let mut reference = Reference::tiny();
     reference.prompt_ids.truncate(128);
     reference.logprobs.truncate(127);
-    with_engine(
-        |builder| builder.kv_blocks(2).max_step_tokens(8),
-        |engine| {
-            // This holds the whole cache until the other two are in the queue.
-            let blocker = engine.submit(greedy(scrambled_ids(0, 129), 128)).unwrap();
-            let older = engine.submit(greedy(scrambled_ids(1, 124), 8)).unwrap();
-            thread::scope(|scope| {
-                scope.spawn(|| reference.assert_scored_by(engine));
-                eventually(|| engine.stats().waiting == 2);
-                drop(blocker);
-            });
-            assert_eq!(older.wait().unwrap().token_ids.len(), 8);
-            assert_eq!(engine.stats().preemptions, 1);
-        },
-    );
+    let device = common::device();
+    let engine = &builder(TINY, &device).kv_blocks(2).max_step_tokens(8).build().unwrap();
+    // This holds the whole cache until the other two are in the queue.
+    let blocker = engine.submit(greedy(scrambled_ids(0, 129), 128)).unwrap();
+    let older = engine.submit(greedy(scrambled_ids(1, 124), 8)).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| reference.assert_scored_by(engine));
+        eventually(|| engine.stats().waiting == 2);
+        drop(blocker);
+    });
+    assert_eq!(older.wait().unwrap().token_ids.len(), 8);
+    assert_eq!(engine.stats().preemptions, 1);
 }
 
 #[test]
 fn a_seed_repeats_a_sample() {
-    with_engine(
-        |builder| builder,
-        |engine| {
-            for top_k in [0, 50] {
-                let request = Request::text("The").temperature(5.0).top_k(top_k).max_tokens(12).ignore_eos(true);
-                let sample = |seed| run(engine, request.clone().seed(seed)).token_ids;
-                assert_eq!(sample(1), sample(1));
-                assert_ne!(sample(1), sample(2));
-                assert_ne!(run(engine, request.clone()).token_ids, run(engine, request).token_ids);
-            }
-        },
-    );
+    let device = common::device();
+    let engine = &builder(TINY, &device).build().unwrap();
+    for top_k in [0, 50] {
+        let request = Request::text("The").temperature(5.0).top_k(top_k).max_tokens(12).ignore_eos(true);
+        let sample = |seed| run(engine, request.clone().seed(seed)).token_ids;
+        assert_eq!(sample(1), sample(1));
+        assert_ne!(sample(1), sample(2));
+        assert_ne!(run(engine, request.clone()).token_ids, run(engine, request).token_ids);
+    }
 }
 
 #[test]
@@ -247,19 +249,15 @@ fn the_models_repetition_penalty_applies_unless_overridden() {
     let model = common::copy_of_tiny();
     fs::write(model.path().join("generation_config.json"), r#"{"repetition_penalty": 1000, "max_new_tokens": 24}"#)
         .unwrap();
-    with_model(
-        model.path(),
-        |builder| builder,
-        |engine| {
-            let distinct = |request: Request| {
-                let tokens = run(engine, request.ignore_eos(true)).token_ids;
-                assert_eq!(tokens.len(), 24);
-                tokens.into_iter().collect::<std::collections::BTreeSet<_>>().len()
-            };
-            assert_eq!(distinct(Request::text(FRANCE)), 24);
-            assert!(distinct(Request::text(FRANCE).repetition_penalty(1.0)) < 24);
-        },
-    );
+    let device = common::device();
+    let engine = &builder(model.path(), &device).build().unwrap();
+    let distinct = |request: Request| {
+        let tokens = run(engine, request.ignore_eos(true)).token_ids;
+        assert_eq!(tokens.len(), 24);
+        tokens.into_iter().collect::<std::collections::BTreeSet<_>>().len()
+    };
+    assert_eq!(distinct(Request::text(FRANCE)), 24);
+    assert!(distinct(Request::text(FRANCE).repetition_penalty(1.0)) < 24);
 }
 
 #[test]
@@ -273,54 +271,47 @@ fn generation_ends_at_the_context_or_the_cache() {
     assert_eq!((completion.token_ids.len(), completion.finish_reason), (3, FinishReason::Length));
     assert_eq!(engine.score(scrambled_ids(0, 20)).unwrap().logprobs.len(), 19);
 
-    with_engine(
-        |builder| builder.kv_blocks(1),
-        |engine| {
-            let completion = run(engine, Request::ids(scrambled_ids(0, 126)).ignore_eos(true));
-            assert_eq!((completion.token_ids.len(), completion.finish_reason), (3, FinishReason::Length));
-            let nothing = run(engine, greedy(FRANCE, 0));
-            assert_eq!((nothing.token_ids.len(), nothing.finish_reason), (0, FinishReason::Length));
-            let single = engine.score(vec![5]).unwrap();
-            assert_eq!((single.logprobs.len(), single.perplexity()), (0, None));
-        },
-    );
+    let engine = &builder(TINY, &device).kv_blocks(1).build().unwrap();
+    let completion = run(engine, Request::ids(scrambled_ids(0, 126)).ignore_eos(true));
+    assert_eq!((completion.token_ids.len(), completion.finish_reason), (3, FinishReason::Length));
+    let nothing = run(engine, greedy(FRANCE, 0));
+    assert_eq!((nothing.token_ids.len(), nothing.finish_reason), (0, FinishReason::Length));
+    let single = engine.score(vec![5]).unwrap();
+    assert_eq!((single.logprobs.len(), single.perplexity()), (0, None));
 }
 
 #[test]
 fn bad_requests_are_refused_and_harm_nothing() {
-    with_engine(
-        |builder| builder,
-        |engine| {
-            let cases = [
-                (Request::text(""), "the prompt is empty"),
-                (Request::ids([]), "the prompt is empty"),
-                (Request::ids([1, VOCAB]), "token id 768 at position 1"),
-                (Request::ids(vec![1; CONTEXT]), "4096 tokens, but the model's context of 4096 allows 4095"),
-                (Request::ids([1]).max_tokens(2000), "needs 16 KV cache blocks for 2001 tokens"),
-                (Request::ids([1]).temperature(-1.0), "temperature is -1"),
-                (Request::ids([1]).temperature(f32::NAN), "temperature is NaN"),
-                (Request::ids([1]).top_p(0.0), "top_p is 0"),
-                (Request::ids([1]).top_p(1.5), "top_p is 1.5"),
-                (Request::ids([1]).min_p(2.0), "min_p is 2"),
-                (Request::ids([1]).repetition_penalty(0.0), "repetition_penalty is 0"),
-            ];
-            for (request, expected) in cases {
-                let message = engine.submit(request).unwrap_err().to_string();
-                assert!(message.contains(expected), "{message}");
-            }
-            assert!(matches!(engine.score(""), Err(Error::EmptyPrompt)));
-            assert!(matches!(engine.score(vec![1, VOCAB]), Err(Error::TokenOutOfRange { .. })));
-            assert!(matches!(engine.score(vec![1; CONTEXT + 1]), Err(Error::PromptTooLong { .. })));
-            assert!(matches!(engine.score(vec![1; CONTEXT]), Err(Error::CacheTooSmall { .. })));
-            assert_eq!(run(engine, Request::text(FRANCE).top_k(usize::MAX).top_p(0.5)).text, " Paris.");
-        },
-    );
+    let device = common::device();
+    let engine = &builder(TINY, &device).build().unwrap();
+    let cases = [
+        (Request::text(""), "the prompt is empty"),
+        (Request::ids([]), "the prompt is empty"),
+        (Request::ids([1, VOCAB]), "token id 768 at position 1"),
+        (Request::ids(vec![1; CONTEXT]), "4096 tokens, but the model's context of 4096 allows 4095"),
+        (Request::ids([1]).max_tokens(2000), "needs 16 KV cache blocks for 2001 tokens"),
+        (Request::ids([1]).temperature(-1.0), "temperature is -1"),
+        (Request::ids([1]).temperature(f32::NAN), "temperature is NaN"),
+        (Request::ids([1]).top_p(0.0), "top_p is 0"),
+        (Request::ids([1]).top_p(1.5), "top_p is 1.5"),
+        (Request::ids([1]).min_p(2.0), "min_p is 2"),
+        (Request::ids([1]).repetition_penalty(0.0), "repetition_penalty is 0"),
+    ];
+    for (request, expected) in cases {
+        let message = engine.submit(request).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+    assert!(matches!(engine.score(""), Err(Error::EmptyPrompt)));
+    assert!(matches!(engine.score(vec![1, VOCAB]), Err(Error::TokenOutOfRange { .. })));
+    assert!(matches!(engine.score(vec![1; CONTEXT + 1]), Err(Error::PromptTooLong { .. })));
+    assert!(matches!(engine.score(vec![1; CONTEXT]), Err(Error::CacheTooSmall { .. })));
+    assert_eq!(run(engine, Request::text(FRANCE).top_k(usize::MAX).top_p(0.5)).text, " Paris.");
 }
 
 #[test]
 fn bad_engine_settings_are_refused() {
     let device = common::device();
-    let builder = || Engine::builder(TINY).on_device(device.clone());
+    let builder = || builder(TINY, &device);
     for builder in [builder().max_batch(0), builder().max_step_tokens(0), builder().kv_blocks(usize::MAX)] {
         assert!(matches!(builder.build(), Err(Error::BadSetting { .. })));
     }
@@ -330,7 +321,9 @@ fn bad_engine_settings_are_refused() {
 #[test]
 fn load_progress_rises_to_the_total() {
     let (sender, progress) = mpsc::channel();
-    with_engine(|builder| builder.on_load_progress(move |done, total| sender.send((done, total)).unwrap()), |_| ());
+    let device = common::device();
+    let builder = builder(TINY, &device).on_load_progress(move |done, total| sender.send((done, total)).unwrap());
+    builder.build().unwrap();
     let progress: Vec<_> = progress.iter().collect();
     assert!(progress.len() > 1 && progress.is_sorted());
     assert!(progress.last().is_some_and(|&(done, total)| done == total && total > 3_000_000));
@@ -338,23 +331,20 @@ fn load_progress_rises_to_the_total() {
 
 #[test]
 fn dropping_cancels_and_an_unread_request_stalls_nobody() {
-    with_engine(
-        |builder| builder.kv_blocks(32).max_batch(2),
-        |engine| {
-            let mut unread = endless(engine);
-            assert_eq!(run(engine, FRANCE).text, " Paris.");
-            let (second, queued) = (endless(engine), endless(engine));
-            eventually(|| engine.stats().waiting == 1 && engine.stats().running == 2);
-            drop((queued, second));
-            assert_eq!(run(engine, FRANCE).text, " Paris.");
-            // Had those run on, the last request could only have started after this one's end.
-            eventually(|| engine.stats().running == 1 && engine.stats().waiting == 0);
-            assert!(unread.next().unwrap().unwrap().finish_reason().is_none());
-            assert_eq!(engine.stats().preemptions, 0);
-            drop(unread);
-            eventually(|| engine.stats().free_blocks == 32);
-        },
-    );
+    let device = common::device();
+    let engine = &builder(TINY, &device).kv_blocks(32).max_batch(2).build().unwrap();
+    let mut unread = endless(engine);
+    assert_eq!(run(engine, FRANCE).text, " Paris.");
+    let (second, queued) = (endless(engine), endless(engine));
+    eventually(|| engine.stats().waiting == 1 && engine.stats().running == 2);
+    drop((queued, second));
+    assert_eq!(run(engine, FRANCE).text, " Paris.");
+    // Had those run on, the last request could only have started after this one's end.
+    eventually(|| engine.stats().running == 1 && engine.stats().waiting == 0);
+    assert!(unread.next().unwrap().unwrap().finish_reason().is_none());
+    assert_eq!(engine.stats().preemptions, 0);
+    drop(unread);
+    eventually(|| engine.stats().free_blocks == 32);
 }
 
 #[test]
@@ -362,7 +352,7 @@ fn a_generation_outlives_the_handle_and_frees_the_device_from_any_thread() {
     fn is_shareable<T: Clone + Send + Sync>(_: &T) {}
     let device = common::device();
     let free = device.memory().unwrap().free;
-    let engine = Engine::builder(TINY).on_device(device.clone()).kv_blocks(8).build().unwrap();
+    let engine = builder(TINY, &device).build().unwrap();
     is_shareable(&engine);
     assert!(device.memory().unwrap().free < free);
     let generation = engine.submit(FRANCE).unwrap();
@@ -381,22 +371,19 @@ impl Wake for Unpark {
 
 #[test]
 fn streams_without_a_runtime() {
-    with_engine(
-        |builder| builder,
-        |engine| {
-            let mut stream = engine.submit(FRANCE).unwrap().into_stream();
-            let waker = Waker::from(Arc::new(Unpark(thread::current())));
-            let mut text = String::new();
-            loop {
-                match Pin::new(&mut stream).poll_next(&mut Context::from_waker(&waker)) {
-                    Poll::Pending => thread::park(),
-                    Poll::Ready(Some(event)) => text += event.unwrap().text(),
-                    Poll::Ready(None) => break,
-                }
-            }
-            assert_eq!(text, " Paris.");
-        },
-    );
+    let device = common::device();
+    let engine = &builder(TINY, &device).build().unwrap();
+    let mut stream = engine.submit(FRANCE).unwrap().into_stream();
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    let mut text = String::new();
+    loop {
+        match Pin::new(&mut stream).poll_next(&mut Context::from_waker(&waker)) {
+            Poll::Pending => thread::park(),
+            Poll::Ready(Some(event)) => text += event.unwrap().text(),
+            Poll::Ready(None) => break,
+        }
+    }
+    assert_eq!(text, " Paris.");
 }
 
 struct Panics;
@@ -415,18 +402,15 @@ fn assert_stopped_by<T: std::fmt::Debug>(result: ascend_llm::Result<T>, cause: &
 
 #[test]
 fn a_panic_on_the_engines_thread_fails_every_request() {
-    with_engine(
-        |builder| builder.max_batch(2),
-        |engine| {
-            let (running, mut stream, waiting) = (endless(engine), endless(engine).into_stream(), endless(engine));
-            let waker = Waker::from(Arc::new(Panics));
-            while Pin::new(&mut stream).poll_next(&mut Context::from_waker(&waker)).is_ready() {}
-            assert_stopped_by(running.wait(), "a waker's bug");
-            assert_stopped_by(waiting.wait(), "a waker's bug");
-            assert_stopped_by(engine.submit(FRANCE), "a waker's bug");
-            assert_stopped_by(engine.score(FRANCE), "a waker's bug");
-        },
-    );
+    let device = common::device();
+    let engine = &builder(TINY, &device).max_batch(2).build().unwrap();
+    let (running, mut stream, waiting) = (endless(engine), endless(engine).into_stream(), endless(engine));
+    let waker = Waker::from(Arc::new(Panics));
+    while Pin::new(&mut stream).poll_next(&mut Context::from_waker(&waker)).is_ready() {}
+    assert_stopped_by(running.wait(), "a waker's bug");
+    assert_stopped_by(waiting.wait(), "a waker's bug");
+    assert_stopped_by(engine.submit(FRANCE), "a waker's bug");
+    assert_stopped_by(engine.score(FRANCE), "a waker's bug");
 }
 
 #[test]
@@ -450,13 +434,9 @@ fn nan_logits_fail_the_request_but_not_the_engine() {
     let head = 8 + header_len + header.info("lm_head.weight").unwrap().data_offsets.0;
     bytes[head..head + 2].copy_from_slice(&half::bf16::NAN.to_le_bytes());
     fs::write(path, bytes).unwrap();
-    with_model(
-        model.path(),
-        |builder| builder,
-        |engine| {
-            let sampled = engine.submit(Request::ids([1, 2, 3]).top_k(0)).unwrap().wait();
-            assert!(matches!(sampled, Err(Error::NonFiniteLogits { position: 2, .. })), "{sampled:?}");
-            assert!(matches!(engine.score(FRANCE), Err(Error::NonFiniteLogits { position: 0, .. })));
-        },
-    );
+    let device = common::device();
+    let engine = &builder(model.path(), &device).build().unwrap();
+    let sampled = engine.submit(Request::ids([1, 2, 3]).top_k(0)).unwrap().wait();
+    assert!(matches!(sampled, Err(Error::NonFiniteLogits { position: 2, .. })), "{sampled:?}");
+    assert!(matches!(engine.score(FRANCE), Err(Error::NonFiniteLogits { position: 0, .. })));
 }

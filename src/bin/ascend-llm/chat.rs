@@ -1,6 +1,7 @@
 //! `ascend-llm chat`
 
 use std::io::{self, BufRead, IsTerminal, Write};
+use std::time::Instant;
 
 use ascend_llm::{Engine, Generation, Message, Request};
 
@@ -27,9 +28,10 @@ pub fn run(args: &Args) -> Result {
             continue;
         }
         history.push(Message::user(turn));
+        let start = Instant::now();
         match submit(&engine, &args.sampling, &mut history) {
             Ok(generation) => {
-                let transcript = Transcript::record(generation, |event| print(event.text()))?;
+                let transcript = Transcript::record(start, generation, |event| print(event.text()))?;
                 print("\n")?;
                 transcript.note_speed();
                 history.push(Message::assistant(transcript.text));

@@ -1,5 +1,7 @@
 //! `ascend-llm generate`
 
+use std::time::Instant;
+
 use ascend_llm::FinishReason;
 use serde_json::json;
 
@@ -26,10 +28,11 @@ pub struct Args {
 pub fn run(args: &Args) -> Result {
     let engine = load::engine(&args.model)?;
     let has_text = engine.tokenizer().is_some();
+    let start = Instant::now();
     let generation = engine.submit(args.sampling.apply(args.prompt.request()).ignore_eos(args.ignore_eos))?;
 
     let mut separator = "";
-    let transcript = Transcript::record(generation, |event| match event.token_id() {
+    let transcript = Transcript::record(start, generation, |event| match event.token_id() {
         _ if args.json => Ok(()),
         Some(id) if !has_text => print(format_args!("{}{id}", std::mem::replace(&mut separator, ","))),
         _ => print(event.text()),

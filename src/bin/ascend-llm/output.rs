@@ -40,9 +40,8 @@ pub struct Transcript {
 }
 
 impl Transcript {
-    /// Reads a generation that was just submitted, and passes each event to `show` as it arrives.
-    pub fn record(generation: Generation, mut show: impl FnMut(&Event) -> Result) -> Result<Self> {
-        let start = Instant::now();
+    /// Reads a generation that was submitted at `start`, and passes each event to `show` as it arrives.
+    pub fn record(start: Instant, generation: Generation, mut show: impl FnMut(&Event) -> Result) -> Result<Self> {
         let prompt_ids = generation.prompt_ids().to_vec();
         let (mut token_ids, mut text, mut finish_reason, mut prefill) = (Vec::new(), String::new(), None, None);
         for event in generation {
