@@ -26,7 +26,7 @@ mod runtime;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{ptr, slice};
 
-use acl_sys::{ACL_ERROR_INVALID_PARAM, ACL_SUCCESS, Api, Operator};
+use acl_sys::{ACL_ERROR_INVALID_PARAM, ACL_SUCCESS, Api};
 
 use crate::ops::Profile;
 use crate::runtime::{Error, Handle, Result, thread};
@@ -36,8 +36,7 @@ pub(crate) fn table(profile: Profile) -> Api {
     runtime::register(&mut api);
     graphs::register(&mut api);
     descriptors::register(&mut api);
-    operators::register(&mut api);
-    Operator::ALL.iter().filter(|&&operator| !profile.offers(operator)).for_each(|&operator| api.remove(operator));
+    operators::register(&mut api, profile);
     api
 }
 

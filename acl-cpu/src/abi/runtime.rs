@@ -23,7 +23,8 @@ entry_points! {
     }
 
     fn aclrtGetVersion(major: *mut i32, minor: *mut i32, patch: *mut i32) -> aclError {
-        let version = release(context::profile()?);
+        // Of the interface, as the release's headers give it.
+        let version = if context::profile()? == Profile::Cann8_1 { [1, 13, 0] } else { [1, 17, 0] };
         // SAFETY: CANN's contract for output pointers.
         [major, minor, patch].into_iter().zip(version).try_for_each(|(out, part)| unsafe { store(out, || Ok(part)) })
     }
@@ -218,11 +219,6 @@ entry_points! {
     }
 }
 
-/// The CANN release that a profile stands for. The one after the current has no number yet.
-fn release(profile: Profile) -> [i32; 3] {
-    if profile == Profile::Cann8_1 { [8, 1, 0] } else { [9, 1, 0] }
-}
-
 /// The text names the CPU device, so that no report can be taken for a card's.
 fn package_version() -> Result<aclCANNPackageVersion> {
     fn c_array<const N: usize>(text: impl ToString) -> [c_char; N] {
@@ -231,7 +227,7 @@ fn package_version() -> Result<aclCANNPackageVersion> {
         array
     }
     let profile = context::profile()?;
-    let [major, minor, release] = release(profile);
+    let [major, minor, release] = if profile == Profile::Cann8_1 { [8, 1, 0] } else { [9, 1, 0] };
     Ok(aclCANNPackageVersion {
         version: c_array(format!("acl-cpu {} (profile {profile})", env!("CARGO_PKG_VERSION"))),
         majorVersion: c_array(major),

@@ -107,7 +107,8 @@ pub(crate) fn reset_device(id: i32) -> Result {
 /// `aclrtCreateContext`
 pub(crate) fn create(id: i32) -> Result<Handle> {
     let shared = initialized()?;
-    let context = add_context(&shared, &mut shared.state(), device_index(&shared, id)?)?;
+    let device = device_index(&shared, id)?;
+    let context = add_context(&shared, &mut shared.state(), device)?;
     thread::set_context(context)?;
     Ok(context)
 }

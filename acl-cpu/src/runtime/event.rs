@@ -171,6 +171,7 @@ pub(crate) fn make_stream_wait(stream: Handle, event: Handle) -> Result {
 pub(crate) fn query(event: Handle) -> Result<aclrtEventRecordedStatus> {
     let caller = Caller::using(event)?;
     let mut state = caller.shared.state();
+    state.check_not_stopped(state.events.get(event)?.context)?;
     let complete = match state.recorded_position(event)? {
         Some(position) => state.demand(position),
         None => state.events.get(event)?.style == Style::Ex,

@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 use acl_sys::*;
 
 use super::state::State;
-use super::task::{Action, Task, Work};
+use super::stream::{Deadline, Stream};
+use super::task::{Action, Position, Task, Work};
 use super::thread::Caller;
 use super::{Error, Handle, Result, lock, stream};
 
@@ -104,17 +105,22 @@ pub(crate) fn replay(graph: Handle, stream: Handle) -> Result {
     if hurry { stream::hurry(&caller.shared, state, stream) } else { Ok(()) }
 }
 
-/// `aclmdlRIDestroy`
+/// `aclmdlRIDestroy`, which like CANN's waits ten seconds for the graph's replays.
 pub(crate) fn destroy(handle: Handle) -> Result {
     let caller = Caller::using(handle)?;
-    let mut state = caller.shared.state();
+    let state = caller.shared.state();
     let graph = state.graphs.get(handle)?;
     check_context(&caller, graph.context)?;
     let replays_it = |task: &Task| matches!(task, Task::Replay(queued) if Arc::ptr_eq(queued, graph));
-    if caller.shared.is_strict() && state.queued().any(replays_it) {
-        return Err(Error::misuse(MODEL_RUNNING, "a replay of the graph is still queued; synchronise first"));
+    let last_replay = |(handle, stream): (Handle, &Stream)| {
+        stream.tasks_through_last(replays_it).map(|tasks| Position { stream: handle, tasks })
+    };
+    let ends: Vec<_> = state.streams.iter().filter_map(last_replay).collect();
+    let deadline = Deadline::after_millis(10_000)?;
+    match stream::sleep_until(&caller.shared, state, deadline, |state| state.demand_all(&ends)) {
+        (mut state, true) => state.remove_graph(handle),
+        (_, false) => Err(Error::misuse(MODEL_RUNNING, "the graph is still being replayed; synchronise first")),
     }
-    state.remove_graph(handle)
 }
 
 /// `aclmdlRICaptureTaskUpdateBegin`

@@ -15,8 +15,18 @@ use crate::ops::{self, Access, Arg, Plan};
 /// What a tensor's data pointer and a workspace must be aligned to.
 const DATA_ALIGNMENT: usize = 32;
 
+/// Which form of phase one was called.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// `…GetWorkspaceSize`
+    Launch,
+    /// `…GetMaxWorkspaceSize`, which looks only at how long its int arrays are.
+    Sizing,
+}
+
 pub(super) struct Executor {
     plan: Plan,
+    purpose: Purpose,
     /// By parameter name. CANN's executor points into these, so they must outlive phase two.
     descriptors: SmallVec<[(&'static str, Descriptor); 8]>,
     /// Each tensor's data pointer, by parameter name.
@@ -50,7 +60,7 @@ impl Executor {
 ///
 /// # Safety
 /// Each string in `raw_args` must be NULL or a C string.
-pub(crate) unsafe fn plan(operator: Operator, raw_args: &[RawArg]) -> Result<(u64, Handle)> {
+pub(crate) unsafe fn plan(operator: Operator, purpose: Purpose, raw_args: &[RawArg]) -> Result<(u64, Handle)> {
     let shared = Caller::get()?.shared;
     let mut args = SmallVec::<[Arg; 12]>::with_capacity(raw_args.len());
     let (mut descriptors, mut bases) = (SmallVec::new(), SmallVec::new());
@@ -63,7 +73,7 @@ pub(crate) unsafe fn plan(operator: Operator, raw_args: &[RawArg]) -> Result<(u6
             descriptors.push((name, descriptor));
             table.snapshot(descriptor).map_err(|error| error.within(name))
         };
-        let arg = match raw {
+        let mut arg = match raw {
             RawArg::Tensor(tensor) => snapshot(Descriptor::Tensor(Handle::of(tensor)))?,
             RawArg::TensorList(list) => snapshot(Descriptor::TensorList(Handle::of(list)))?,
             RawArg::IntArray(array) => snapshot(Descriptor::IntArray(Handle::of(array)))?,
@@ -75,7 +85,8 @@ pub(crate) unsafe fn plan(operator: Operator, raw_args: &[RawArg]) -> Result<(u6
             RawArg::Bool(value) => Arg::Bool(value),
             _ => Arg::Null,
         };
-        match &arg {
+        match &mut arg {
+            Arg::IntArray(values) if purpose == Purpose::Sizing => values.fill(0),
             Arg::Tensor(tensor) => bases.push((name, tensor.data)),
             Arg::TensorList(members) => bases.extend(members.iter().flatten().map(|tensor| (name, tensor.data))),
             _ => {}
@@ -91,7 +102,7 @@ pub(crate) unsafe fn plan(operator: Operator, raw_args: &[RawArg]) -> Result<(u6
         Error::new(refusal.status, reason.unwrap_or(&refusal.message))
     })?;
     let workspace_size = plan.workspace_size() as u64;
-    let executor = shared.descriptors().executors.insert(Executor { plan, descriptors, bases })?;
+    let executor = shared.descriptors().executors.insert(Executor { plan, purpose, descriptors, bases })?;
     Ok((workspace_size, executor))
 }
 
@@ -141,6 +152,10 @@ fn take_executor(caller: &Caller, operator: Operator, handle: Handle) -> Result<
     let executor = table.executors.remove(handle)?;
     if executor.operator() != operator {
         let message = format!("the aclOpExecutor was planned for {}", executor.operator());
+        return Err(Error::misuse(ACLNN_ERR_PARAM_INVALID, message));
+    }
+    if executor.purpose == Purpose::Sizing {
+        let message = "an aclOpExecutor from GetMaxWorkspaceSize can only be destroyed";
         return Err(Error::misuse(ACLNN_ERR_PARAM_INVALID, message));
     }
     if let Some((name, _)) = executor.descriptors.iter().find(|&&(_, descriptor)| !table.is_live(descriptor)) {

@@ -55,7 +55,12 @@ impl Stream {
         self.queue.iter()
     }
 
-    pub fn submitted(&self) -> u64 {
+    /// How many tasks the stream must finish to be past the last queued one that is `wanted`.
+    pub fn tasks_through_last(&self, wanted: impl Fn(&Task) -> bool) -> Option<u64> {
+        self.queue.iter().rposition(wanted).map(|index| self.finished + index as u64 + 1)
+    }
+
+    fn submitted(&self) -> u64 {
         self.finished + self.queue.len() as u64
     }
 
@@ -87,7 +92,8 @@ impl Stream {
         if awaited {
             self.wake_at = u64::MAX;
         }
-        awaited
+        // Someone may also be waiting for every stream to come to rest.
+        awaited || self.finished == self.released
     }
 
     fn wake_worker(&mut self) {
@@ -125,7 +131,7 @@ impl State {
         Ok(())
     }
 
-    fn check_not_stopped(&self, context: Handle) -> Result {
+    pub fn check_not_stopped(&self, context: Handle) -> Result {
         self.contexts.get(context)?.stopped_by.clone().map_or(Ok(()), Err)
     }
 
@@ -147,6 +153,11 @@ impl State {
             stream.wake_worker();
         }
         false
+    }
+
+    /// [`demand`](Self::demand) for every one of `positions`, also those behind the first that is not reached.
+    pub fn demand_all(&mut self, positions: &[Position]) -> bool {
+        positions.iter().filter(|&&position| !self.demand(position)).count() == 0
     }
 
     /// Hands over, once, the fault of any task before `position`.
@@ -176,7 +187,7 @@ impl Deadline {
 }
 
 /// Puts the host thread to sleep until `done` or the deadline, and says whether `done` holds.
-fn sleep_until<'a>(
+pub(super) fn sleep_until<'a>(
     shared: &Shared,
     mut state: MutexGuard<'a, State>,
     deadline: Deadline,
@@ -274,8 +285,7 @@ pub(crate) fn synchronize_all() -> Result {
     streams.iter().try_for_each(|&stream| state.forbid_if_capturing(stream))?;
     caller.shared.tally.synchronizations.add(1);
     let ends = streams.into_iter().map(|stream| state.end_of(stream)).collect::<Result<Vec<_>>>()?;
-    let all_reached = |state: &mut State| ends.iter().filter(|&&end| !state.demand(end)).count() == 0;
-    let (mut state, _) = sleep_until(&caller.shared, state, Deadline::NEVER, all_reached);
+    let (mut state, _) = sleep_until(&caller.shared, state, Deadline::NEVER, |state| state.demand_all(&ends));
     let faults: Vec<_> = ends.iter().map(|&end| state.take_fault(end)).collect();
     faults.into_iter().collect()
 }
@@ -286,6 +296,7 @@ pub(crate) fn query(stream: Handle) -> Result<aclrtStreamStatus> {
     let mut state = caller.shared.state();
     let stream = state.resolve(&caller, stream)?;
     state.forbid_if_capturing(stream)?;
+    state.check_not_stopped(caller.context)?;
     let end = state.end_of(stream)?;
     Ok(if state.demand(end) { ACL_STREAM_STATUS_COMPLETE } else { ACL_STREAM_STATUS_NOT_READY })
 }

@@ -83,7 +83,7 @@ impl Runner {
                 let context = stream.context;
                 let stopped = state.contexts.find(context).is_none_or(|context| context.stopped_by.is_some());
                 drop(state);
-                let outcome = if stopped { Ok(()) } else { self.run_guarded(task) };
+                let outcome = if stopped { Ok(()) } else { self.run_and_note(task) };
                 state = self.shared.state();
                 self.finish(&mut state, outcome);
                 polled = false;
@@ -105,12 +105,16 @@ impl Runner {
         }
     }
 
-    fn run_guarded(&self, task: Task) -> Result {
-        let mut outcome = catch_unwind(AssertUnwindSafe(|| self.run(&task))).map_err(Error::from_panic).flatten();
+    fn run_and_note(&self, task: Task) -> Result {
+        let mut outcome = self.run_caught(&task);
         if let Err(error) = &mut outcome {
             self.shared.note(error);
         }
         outcome
+    }
+
+    fn run_caught(&self, task: &Task) -> Result {
+        catch_unwind(AssertUnwindSafe(|| self.run(task))).map_err(Error::from_panic).flatten()
     }
 
     fn finish(&self, state: &mut State, outcome: Result) {
@@ -139,13 +143,27 @@ impl Runner {
             }
             Task::WaitFor(flag) => self.wait_for(flag)?,
             Task::Replay(graph) => {
-                let outcome = graph.tasks.iter().try_for_each(|task| self.run(task));
+                let outcome = self.replay(&graph.tasks);
                 outcome.map_err(|error| error.within("graph replay").with_status(ACL_ERROR_RT_MODEL_EXECUTE))?;
             }
             Task::Group(group) => group.works().iter().try_for_each(run_work)?,
             Task::Update(group, works) => group.replace(works.clone()),
         }
         Ok(())
+    }
+
+    /// After a fault nothing more is computed, but the events are still served: a record left unconsumed would let
+    /// the next replay run ahead of its updates.
+    fn replay(&self, tasks: &[Task]) -> Result {
+        let mut outcome = Ok(());
+        for task in tasks {
+            match task {
+                Task::Work(_) | Task::Group(_) if outcome.is_err() => {}
+                Task::Work(_) | Task::Group(_) => outcome = self.run_caught(task),
+                _ => self.run(task).map_err(|error| outcome.clone().err().unwrap_or(error))?,
+            }
+        }
+        outcome
     }
 
     fn set_activity(&self, state: &mut State, activity: Activity) {

@@ -1,0 +1,11 @@
+//! The runtime's behaviour, and every hazard that it catches, through the raw ABI.
+
+#[macro_use]
+mod card;
+
+mod contexts;
+mod events;
+mod graphs;
+mod memory;
+mod operators;
+mod streams;
