@@ -3,8 +3,9 @@
 
     make_random_models.py OUT_DIR
 
-Each gets a folder, with transformers' results in `reference.json`. The script fails unless every option, norm and
-bias moves those results by far more than the accuracy tests allow, so an engine that ignores one cannot pass.
+Each gets a folder, with transformers' results in `reference.json` and `golden.safetensors`. The script fails unless
+every option, norm and bias moves those results by far more than the accuracy tests allow, so an engine that ignores one
+cannot pass.
 """
 
 import argparse
@@ -21,12 +22,14 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+from golden.dump import make_dump
 from make_reference import LONG_LENGTH, SHORT_LENGTHS, Ids, random_prompts, score, write_reference
 
 Config = dict[str, Any]
 
 # The accuracy tests allow twice the bf16 noise.
 MIN_EFFECT_OVER_NOISE = 5.0
+GOLDEN_PROMPT_TOKENS, GOLDEN_DECODE_STEPS = 24, 3
 
 
 @dataclass(frozen=True)
@@ -237,6 +240,8 @@ def main() -> None:
         save(recipe, folder)
         lengths = [*SHORT_LENGTHS, LONG_LENGTH] if recipe.long_prompt else SHORT_LENGTHS
         write_reference(str(folder), random_prompts(recipe.config["vocab_size"], lengths), folder / "reference.json")
+        [prompt] = random_prompts(recipe.config["vocab_size"], [GOLDEN_PROMPT_TOKENS])
+        make_dump(folder, prompt, GOLDEN_DECODE_STEPS).write(folder / "golden.safetensors")
         print(f"{name}: {check_sensitivity(recipe, folder)}", flush=True)
 
 

@@ -1,0 +1,140 @@
+"""Choosing the taps, running the model and writing the files."""
+
+import json
+import math
+import os
+import struct
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from golden import DumpError
+from golden.model import EMBEDDING, describe, streaming_model
+from golden.runs import Ids, Noise, padding_tokens, run_golden
+from golden.taps import layer_path, layer_taps
+from golden.weights import Weights
+
+FORMAT, VERSION = "ascend-llm-golden", "1"
+RAW_ATTENTION_TAP = "model.layers.0.attention_residual"
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yields a path to write, which replaces `path` only if all goes well."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            # safetensors makes its files private, whatever the umask.
+            partial.touch()
+            mode = partial.stat().st_mode
+            yield partial
+            partial.chmod(mode)
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, SafetensorError) as error:
+        raise DumpError(f"cannot write {path}: {error}") from error
+
+
+@dataclass(frozen=True)
+class Dump:
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+
+    def write(self, path: Path) -> None:
+        with atomically(path) as partial:
+            save_file(self.tensors, partial, self.metadata)
+
+    def write_raw_attention(self, folder: Path) -> None:
+        ids = self.tensors["token_ids"].tolist()
+        bits = self.tensors[RAW_ATTENTION_TAP].bfloat16().view(torch.int16).numpy()
+        with atomically(folder / "token_ids.bin") as ids_file, atomically(folder / "final_out.bin") as out_file:
+            ids_file.write_bytes(struct.pack(f"<{len(ids) + 1}i", len(ids), *ids))
+            out_file.write_bytes(bits.astype("<i2").tobytes())
+
+
+def check_request(config: Any, prompt: Ids, decode_steps: int, layers: Collection[int]) -> None:  # noqa: ANN401
+    if not prompt:
+        raise DumpError("the prompt has no tokens; give at least one")
+    if outside := [token for token in prompt if not 0 <= token < config.vocab_size]:
+        raise DumpError(f"token id {outside[0]} is outside the vocabulary; use 0 to {config.vocab_size - 1}")
+    if missing := [layer for layer in layers if not 0 <= layer < config.num_hidden_layers]:
+        raise DumpError(f"the model has no layer {missing[0]}; use 0 to {config.num_hidden_layers - 1}")
+    rope = config.rope_parameters
+    stretched = rope.get("original_max_position_embeddings", 0) * rope["factor"] if rope["rope_type"] == "yarn" else 0
+    context, tokens = max(config.max_position_embeddings, int(stretched)), len(prompt) + decode_steps
+    if tokens > context:
+        raise DumpError(f"the prompt and decode steps make {tokens} tokens, but the context is {context}; use fewer")
+
+
+def stored_taps(model: nn.Module, num_layers: int, layers: Collection[int]) -> list[str]:
+    taps = [layer_path(-1)]
+    for index in range(num_layers):
+        is_input = index + 1 in layers or index + 1 == num_layers
+        taps += [
+            tap
+            for tap in layer_taps(model, index)
+            if index in layers or tap.endswith(".expert_ids") or (is_input and tap == layer_path(index))
+        ]
+    return [*taps, "model.norm", "lm_head"]
+
+
+def noise_floors(tap: str, runs: dict[str, Noise], precision: str) -> dict[str, float]:
+    floors = {}
+    for kind, noise in runs.items():
+        floors[kind], floors[f"{kind}_worst_token"] = noise.floors(tap)
+    if not all(map(math.isfinite, floors.values())):
+        raise DumpError(f"transformers gives NaN or Inf at {tap}, in f32 or {precision}; check the weights up to there")
+    return {kind: float(f"{floor:.4g}") for kind, floor in floors.items()}
+
+
+def make_dump(folder: Path, prompt: Ids, decode_steps: int, layers: Collection[int] | None = None) -> Dump:
+    """Runs the checkpoint in `folder`, keeping the taps of `layers`, or of all layers."""
+    weights = Weights(folder)
+    model = streaming_model(folder, weights, torch.float32)
+    num_layers = model.config.num_hidden_layers
+    layers = range(num_layers) if layers is None else sorted(set(layers))
+    check_request(model.config, prompt, decode_steps, layers)
+    taps = stored_taps(model, num_layers, layers)
+    # A layer's output has an isolated floor only if both its terms are golden, even where they are not stored.
+    outputs = set(map(layer_path, range(num_layers))).intersection(taps)
+    terms = [f"{output}.{term}" for output in outputs for term in ("attention_residual", "mlp")]
+
+    precision, dtype = ("fp16", torch.float16) if weights.is_fp16(EMBEDDING) else ("bf16", torch.bfloat16)
+    low = streaming_model(folder, weights, dtype)
+    steps = [len(prompt), *[1] * decode_steps]
+    passes = 3 * (len(steps) + bool(padding_tokens(sum(steps))))
+    with tqdm(total=passes, unit="pass", disable=None, leave=False) as progress:
+        golden = run_golden(model, prompt, decode_steps, [*taps, *terms], progress.update)
+        runs = {
+            "isolated": Noise(low, golden, progress.update, isolated=True),
+            "accumulated": Noise(low, golden, progress.update, isolated=False),
+        }
+
+    described = {
+        "model": describe(model),
+        "steps": steps,
+        "layers": list(layers),
+        "taps": [{"name": tap, **noise_floors(tap, runs, precision)} for tap in taps],
+    }
+    metadata = {
+        "format": FORMAT,
+        "version": VERSION,
+        "noise_dtype": precision,
+        "producer": f"transformers {transformers.__version__}, torch {torch.__version__}",
+    } | {key: json.dumps(value, separators=(",", ":")) for key, value in described.items()}
+    ids = [token for step in golden.steps for token in step][: golden.tokens]
+    tensors = {"token_ids": torch.tensor(ids)} | {tap: golden.tap(tap) for tap in taps}
+    return Dump({name: (x if x.is_floating_point() else x.int()).contiguous() for name, x in tensors.items()}, metadata)

@@ -1,0 +1,125 @@
+"""transformers' own model, holding each module's weights only while that module runs."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from golden import DumpError
+from golden.weights import Weights
+
+ARCHITECTURES = ("qwen3_moe", "qwen3", "llama")
+EMBEDDING = "model.embed_tokens.weight"
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def locate(model: str, patterns: list[str]) -> Path:
+    """The folder `model`, or else the hub's snapshot of that id with the files that match `patterns`."""
+    if Path(model).is_dir():
+        return Path(model)
+    if Path(model).exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise DumpError(f"{model} is not a folder; give the folder that holds config.json, or a hub id")
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns))
+    except Exception as error:  # The hub client's errors have no common base.
+        raise DumpError(f"{model} is not a folder, and the hub did not supply it: {first_line(error)}") from error
+
+
+def read_config(folder: Path) -> Any:  # noqa: ANN401 (its attributes depend on the architecture)
+    path = folder / "config.json"
+    try:
+        raw = dict(json.loads(path.read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError) as error:
+        raise DumpError(f"cannot read {path} ({error}); give a Hugging Face checkpoint") from error
+    if raw.get("model_type") not in ARCHITECTURES:
+        raise DumpError(f"{path} has model_type {raw.get('model_type')!r}; use one of {', '.join(ARCHITECTURES)}")
+    if raw.get("quantization_config"):
+        raise DumpError(f"{folder} is quantised; use the model's bf16 or fp16 checkpoint")
+    try:
+        return AutoConfig.from_pretrained(folder)
+    except Exception as error:  # Each of transformers' checks raises its own type.
+        raise DumpError(f"transformers refuses {path}: {' '.join(str(error).split())}") from error
+
+
+@dataclass(frozen=True)
+class LazyExperts:
+    """Stands in for a stack of expert matrices, which transformers indexes by the experts that were chosen."""
+
+    weights: Weights
+    name: str
+    dtype: torch.dtype
+
+    def __getitem__(self, expert: torch.Tensor) -> torch.Tensor:
+        return self.weights.read_expert(self.name, int(expert), self.dtype)
+
+
+def load_while_running(module: nn.Module, sources: dict[str, str], weights: Weights, dtype: torch.dtype) -> None:
+    """`sources` maps the module's own parameters to their names in the checkpoint."""
+
+    def load(*_: object) -> None:
+        for attribute, name in sources.items():
+            setattr(module, attribute, nn.Parameter(weights.read(name, dtype), requires_grad=False))
+
+    def unload(*_: object) -> None:
+        for attribute in sources:
+            setattr(module, attribute, None)
+
+    module.register_forward_pre_hook(load)
+    module.register_forward_hook(unload)
+
+
+def streaming_model(folder: Path, weights: Weights, dtype: torch.dtype) -> Any:  # noqa: ANN401 (as for the config)
+    """The model of `folder` in `dtype`. Every tensor's presence and shape is checked now, and none is read."""
+    config = read_config(folder)
+    with torch.device("meta"):
+        # The eager experts are the ones that take a matrix at a time.
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation="sdpa", experts_implementation="eager"
+        )
+    # Its frequencies are computed, not stored.
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+    for path, module in model.named_modules():
+        sources = {}
+        for attribute, parameter in list(module.named_parameters(recurse=False)):
+            name = EMBEDDING if path == "lm_head" and config.tie_word_embeddings else f"{path}.{attribute}"
+            if path.endswith(".experts"):
+                weights.check_experts(name, list(parameter.shape))
+                delattr(module, attribute)
+                setattr(module, attribute, LazyExperts(weights, name, dtype))
+            else:
+                weights.check(name, list(parameter.shape))
+                sources[attribute] = name
+        if sources:
+            load_while_running(module, sources, weights, dtype)
+    return model.eval()
+
+
+def describe(model: Any) -> dict[str, Any]:  # noqa: ANN401
+    """The dump's `model` metadata."""
+    config, layers = model.config, model.model.layers
+    dimensions = {
+        "architecture": config.model_type,
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
+        "num_layers": config.num_hidden_layers,
+        "num_heads": config.num_attention_heads,
+        "num_kv_heads": config.num_key_value_heads,
+        "head_dim": layers[0].self_attn.head_dim,
+    }
+    if sparse := [index for index, layer in enumerate(layers) if hasattr(layer.mlp, "experts")]:
+        dimensions |= {
+            "num_experts": config.num_experts,
+            "top_k": config.num_experts_per_tok,
+            "expert_width": config.moe_intermediate_size,
+            "sparse_layers": sparse,
+        }
+    return dimensions

@@ -1,0 +1,113 @@
+"""The f32 run that gives the golden values, and the low-precision runs that give their noise floors."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from golden.taps import observed, observed_parts
+
+# Over fewer tokens than this, a narrow tap such as the expert weights can round luckily and get too low a floor.
+MIN_NOISE_TOKENS = 16
+
+Ids = list[int]
+
+
+class Decoder:
+    """Runs one sequence a step at a time, on transformers' KV cache."""
+
+    def __init__(self, model: nn.Module, on_step: Callable[[], object]) -> None:
+        self.steps: list[Ids] = []
+        self._model, self._on_step, self._cache = model, on_step, None
+
+    def step(self, ids: Ids) -> int:
+        """Returns the greedy next token."""
+        output = self._model(torch.tensor([ids]), cache=self._cache, use_cache=True)
+        self._cache = output.cache
+        self.steps.append(ids)
+        self._on_step()
+        return int(output.logits[0, -1].argmax())
+
+
+@dataclass(frozen=True)
+class Golden:
+    """The f32 run. Its first `tokens` rows are the dump's; any more serve only the noise floors."""
+
+    steps: list[Ids]
+    tokens: int
+    values: dict[str, Tensor]
+
+    def tap(self, name: str) -> Tensor:
+        parts = [self.values[part][: self.tokens] for part in observed_parts(name)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+
+def padding_tokens(tokens: int) -> int:
+    return max(MIN_NOISE_TOKENS - tokens, 0)
+
+
+def run_golden(
+    model: nn.Module, prompt: Ids, decode_steps: int, taps: Collection[str], on_step: Callable[[], object]
+) -> Golden:
+    pieces: dict[str, list[Tensor]] = {part: [] for tap in taps for part in observed_parts(tap)}
+
+    def record(name: str, x: Tensor) -> Tensor:
+        if name in pieces:
+            pieces[name].append(x.clone())
+        return x
+
+    decoder, tokens = Decoder(model, on_step), len(prompt) + decode_steps
+    with observed(model, record):
+        token = decoder.step(prompt)
+        for _ in range(decode_steps):
+            token = decoder.step([token])
+        if padding := padding_tokens(tokens):
+            vocab_size = pieces["lm_head"][0].shape[-1]
+            decoder.step(torch.randint(vocab_size, (padding,), generator=torch.Generator().manual_seed(0)).tolist())
+    return Golden(decoder.steps, tokens, {name: torch.cat(pieces.pop(name)) for name in list(pieces)})
+
+
+def squared_norms(x: Tensor) -> Tensor:
+    """One for each token."""
+    norms: Tensor = torch.linalg.vector_norm(x.flatten(1), dim=1).double().square()
+    return norms
+
+
+def relative(squared_error: Tensor, squared_norm: Tensor) -> float:
+    """The largest ratio, leaving out those of values that are all zero."""
+    return float(torch.where(squared_norm == 0, 0, squared_error / squared_norm).max().sqrt())
+
+
+class Noise:
+    """How far one low-precision run strays from the golden one."""
+
+    def __init__(self, model: nn.Module, golden: Golden, on_step: Callable[[], object], *, isolated: bool) -> None:
+        self._golden, self._isolated = golden, isolated
+        self._squared_errors: dict[str, list[Tensor]] = defaultdict(list)
+        self._position = 0
+        decoder = Decoder(model, on_step)
+        with observed(model, self._compare):
+            for ids in golden.steps:
+                decoder.step(ids)
+                self._position += len(ids)
+
+    def _compare(self, name: str, x: Tensor) -> Tensor:
+        if name not in self._golden.values:
+            return x
+        expected = self._golden.values[name][self._position : self._position + len(x)]
+        if not x.is_floating_point():
+            return expected
+        self._squared_errors[name].append(squared_norms(x.float() - expected))
+        return expected.to(x.dtype) if self._isolated else x
+
+    def floors(self, tap: str) -> tuple[float, float]:
+        """Relative L2 of the whole tap, and of its worst token."""
+        parts, own = observed_parts(tap), self._golden.tokens
+        if not self._golden.values[parts[0]].is_floating_point():
+            return 0.0, 0.0
+        errors = torch.stack([torch.cat(self._squared_errors[part]) for part in parts]).sum(0)
+        norms = torch.stack([squared_norms(self._golden.values[part]) for part in parts]).sum(0)
+        total_errors, total_norms = (torch.stack([x[:own].sum(), x.sum()]) for x in (errors, norms))
+        return relative(total_errors, total_norms), relative(errors, norms)

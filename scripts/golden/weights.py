@@ -1,0 +1,88 @@
+"""A checkpoint's tensors, read one at a time."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from golden import DumpError
+
+# What transformers keeps as one stacked tensor, and the per-expert matrices that most checkpoints hold instead.
+EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+FLOAT_TYPES = ("BF16", "F16", "F32")
+
+
+def shard_paths(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise DumpError(f"{folder} has neither {single.name} nor {index.name}; use a safetensors checkpoint")
+    try:
+        return sorted({folder / name for name in json.loads(index.read_text())["weight_map"].values()})
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise DumpError(f"{index} has no valid weight_map; download it again") from error
+
+
+class Weights:
+    """Knows how tensors are stored, so that nothing else has to."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._paths: dict[str, Path] = {}
+        self._shapes: dict[str, list[int]] = {}
+        self._types: dict[str, str] = {}
+        for path in shard_paths(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118 (not a mapping)
+                        view = file.get_slice(name)
+                        self._paths[name] = path
+                        self._shapes[name], self._types[name] = view.get_shape(), view.get_dtype()
+            except (OSError, SafetensorError) as error:
+                raise DumpError(f"cannot read {path} ({error}); download it again") from error
+
+    def is_fp16(self, name: str) -> bool:
+        return self._types[name] == "F16"
+
+    def check(self, name: str, shape: list[int]) -> None:
+        if name not in self._paths:
+            raise DumpError(f"{self._folder} has no tensor {name}; check that config.json belongs to these weights")
+        where = f"{name} in {self._paths[name]}"
+        if self._types[name] not in FLOAT_TYPES:
+            raise DumpError(f"{where} is {self._types[name]}; use the model's bf16 or fp16 checkpoint")
+        if self._shapes[name] != shape:
+            raise DumpError(
+                f"{where} is {self._shapes[name]}, but config.json implies {shape}; "
+                "check that both come from one checkpoint"
+            )
+
+    def check_experts(self, name: str, shape: list[int]) -> None:
+        if name in self._paths:
+            self.check(name, shape)
+            return
+        experts, rows, columns = shape
+        for expert in range(experts):
+            parts = expert_part_names(name, expert)
+            for part in parts:
+                self.check(part, [rows // len(parts), columns])
+
+    def read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        # Mapped afresh each time: a mapping that stayed open would keep every page read so far resident.
+        with safe_open(self._paths[name], "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+            return tensor.to(dtype)
+
+    def read_expert(self, name: str, expert: int, dtype: torch.dtype) -> torch.Tensor:
+        """One expert's matrix out of the stack `name`, whether or not the files hold it stacked."""
+        if name not in self._paths:
+            return torch.cat([self.read(part, dtype) for part in expert_part_names(name, expert)])
+        with safe_open(self._paths[name], "pt") as file:
+            tensor: torch.Tensor = file.get_slice(name)[expert]
+            return tensor.to(dtype)
+
+
+def expert_part_names(stack: str, expert: int) -> list[str]:
+    path, _, leaf = stack.rpartition(".")
+    return [f"{path}.{expert}.{part}.weight" for part in EXPERT_PARTS[leaf]]
