@@ -6,6 +6,7 @@ mod attention;
 mod basic;
 mod layers;
 mod moe;
+mod variations;
 mod views;
 
 use std::cell::UnsafeCell;
@@ -75,10 +76,10 @@ impl Buffer {
         start..start + self.count * self.dtype.size()
     }
 
-    fn with_bytes(&self, f: impl FnOnce(&mut [u8])) {
+    fn with_bytes<R>(&self, f: impl FnOnce(&mut [u8]) -> R) -> R {
         let bytes = self.addresses();
         // SAFETY: the memory is in `UnsafeCell`s, is alive, and no other slice of it is.
-        f(unsafe { std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(bytes.start), bytes.len()) });
+        f(unsafe { std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(bytes.start), bytes.len()) })
     }
 
     fn view(&self, dims: &[i64], strides: &[i64], offset: i64) -> Self {
@@ -197,22 +198,30 @@ impl Case {
         plan(self.operator, &self.args, self.profile)
     }
 
+    fn owns_memory_of(&self, plan: &Plan) -> bool {
+        plan.accesses().all(|access| {
+            let holds = |owner: Range<usize>| owner.start <= access.bytes.start && access.bytes.end <= owner.end;
+            self.kept.iter().map(Buffer::addresses).any(holds)
+        })
+    }
+
+    fn execute(&self, plan: &Plan, pool: &ThreadPool, strict: bool) -> Result<(), Fault> {
+        assert!(self.owns_memory_of(plan), "a view reaches outside its buffer");
+        let workspace = zeros(U8, &[plan.workspace_size()]);
+        // SAFETY: every access is within a buffer that `self` keeps alive, and the workspace is large enough.
+        unsafe { plan.run(pool, std::ptr::with_exposed_provenance_mut(workspace.addresses().start), strict) }
+    }
+
     #[track_caller]
     fn try_run(&self, strict: bool) -> Result<Plan, Fault> {
         let plan = self.plan().unwrap();
-        for access in plan.accesses() {
-            let holds = |owner: Range<usize>| owner.start <= access.bytes.start && access.bytes.end <= owner.end;
-            assert!(self.kept.iter().map(Buffer::addresses).any(holds), "{} is out of bounds", access.name);
-        }
-        let workspace = zeros(U8, &[plan.workspace_size()]);
-        let start = std::ptr::with_exposed_provenance_mut(workspace.addresses().start);
-        // SAFETY: every access is within a buffer that `self` keeps alive, and the workspace is large enough.
-        unsafe { plan.run(&ThreadPool::new(2), start, strict) }.map(|()| plan)
+        self.execute(&plan, &ThreadPool::new(2), strict).map(|()| plan)
     }
 
     /// Runs it in strict mode.
     #[track_caller]
     fn run(&self) -> Plan {
+        self.assert_no_variation_panics();
         self.try_run(true).unwrap()
     }
 

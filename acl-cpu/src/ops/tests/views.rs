@@ -102,7 +102,7 @@ proptest! {
             prop_assert!(from == to || (written.len() == to.len() && !from.iter().any(|i| written.contains(i))));
             let mut expected = buffer.values();
             to.iter().zip(&from).for_each(|(&to, &from)| expected[to] = from as f64);
-            copy.run();
+            copy.try_run(true).unwrap();
             prop_assert_eq!(buffer.values(), expected);
         } else {
             prop_assert!(!to.is_empty());
@@ -118,7 +118,7 @@ proptest! {
         let shape_of = |side| axes.iter().map(|&(size, stretched)| if stretched == side { 1 } else { size as usize }).collect();
         let shapes: [Vec<usize>; 3] = [0, 1, 3].map(shape_of);
         let (x, y, out) = (counting(I32, &shapes[0]), counting(I32, &shapes[1]), zeros(I32, &shapes[2]));
-        case!(Add, self: x, other: y, alpha: Scalar::Int(10000), out: &out).run();
+        case!(Add, self: x, other: y, alpha: Scalar::Int(10000), out: &out).try_run(true).unwrap();
 
         let [x, y] = [&shapes[0], &shapes[1]].map(|shape| {
             let stride = |axis: usize| if shape[axis] == 1 { 0 } else { shape[axis + 1..].iter().product::<usize>() as i64 };
