@@ -350,7 +350,7 @@ fn dropping_cancels_and_an_unread_request_stalls_nobody() {
 #[test]
 fn a_generation_outlives_the_handle_and_frees_the_device_from_any_thread() {
     fn is_shareable<T: Clone + Send + Sync>(_: &T) {}
-    let device = common::device();
+    let device = common::cpu_device(common::strict_options());
     let free = device.memory().unwrap().free;
     let engine = builder(TINY, &device).build().unwrap();
     is_shareable(&engine);
