@@ -14,6 +14,8 @@ const SYSTEM_ROOTS: [&str; 3] =
 const USER_ROOTS: [&str; 2] = ["Ascend/cann", "Ascend/ascend-toolkit/latest"];
 /// The split layout's operator libraries, in load order: the others link to the first.
 const SPLIT_OPERATORS: [&str; 3] = ["libopapi_math.so", "libopapi_nn.so", "libopapi_transformer.so"];
+/// Exported by the library that `scripts/install-cpu-cann` installs, and by no real CANN.
+const CPU_MARKER: &str = "aclCpuDeviceMarker";
 
 /// Why CANN could not be loaded.
 #[derive(Debug, thiserror::Error)]
@@ -60,6 +62,7 @@ pub struct Cann {
     api: Api,
     root: PathBuf,
     libraries: Vec<PathBuf>,
+    is_cpu_device: bool,
 }
 
 impl Cann {
@@ -100,7 +103,7 @@ impl Cann {
         };
         // SAFETY: the prototypes are checked against CANN's headers, and the libraries stay open.
         let api = unsafe { Api::resolve(lookup) };
-        Ok(Self { api, root: root.into(), libraries })
+        Ok(Self { api, root: root.into(), libraries, is_cpu_device: lookup(CPU_MARKER).is_some() })
     }
 
     /// Its entry points.
@@ -116,6 +119,11 @@ impl Cann {
     /// The files that were opened, in order.
     pub fn libraries(&self) -> &[PathBuf] {
         &self.libraries
+    }
+
+    /// Whether these libraries are the CPU device under CANN's names, so that nothing runs on a card.
+    pub fn is_cpu_device(&self) -> bool {
+        self.is_cpu_device
     }
 }
 

@@ -164,6 +164,11 @@ impl Device {
         &self.0.chip
     }
 
+    /// Whether this is Ascend hardware. The CPU device is not, even when installed as CANN and opened as `npu:0`.
+    pub fn is_card(&self) -> bool {
+        matches!(&self.0.provider, Provider::Cann(cann) if !cann.is_cpu_device())
+    }
+
     /// Whether the installed release has `operator`. It may still refuse some modes of it.
     pub fn offers(&self, operator: Operator) -> bool {
         self.0.api.offers(operator)
@@ -204,6 +209,14 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0.provider {
             Provider::Cpu(_) => f.write_str("cpu"),
+            Provider::Cann(cann) if cann.is_cpu_device() => {
+                write!(
+                    f,
+                    "npu:{} (no card: the CPU device, installed as CANN in {})",
+                    self.0.index,
+                    cann.root().display()
+                )
+            }
             Provider::Cann(cann) => {
                 write!(f, "npu:{} ({}, CANN in {})", self.0.index, self.0.chip, cann.root().display())
             }
