@@ -37,5 +37,7 @@ pub mod kernels;
 mod ops;
 mod runtime;
 
+#[doc(hidden)]
+pub use abi::all_entry_points;
 pub use ops::{ParseProfileError, Profile};
 pub use runtime::{Counters, Instance, Options, OptionsError};

@@ -31,6 +31,11 @@ use acl_sys::{ACL_ERROR_INVALID_PARAM, ACL_SUCCESS, Api};
 use crate::ops::Profile;
 use crate::runtime::{Error, Handle, Result, thread};
 
+/// The entry points of every profile. An operator that the caller's instance lacks is refused at phase one.
+pub fn all_entry_points() -> Api {
+    table(Profile::Current)
+}
+
 pub(crate) fn table(profile: Profile) -> Api {
     let mut api = Api::default();
     runtime::register(&mut api);
@@ -40,7 +45,7 @@ pub(crate) fn table(profile: Profile) -> Api {
     api
 }
 
-/// What an entry point returns: a status, or a pointer that is NULL on failure.
+/// What an entry point returns: a status, or a pointer or size that is NULL or 0 on failure.
 trait Returned {
     type Success;
     fn success(value: Self::Success) -> Self;
@@ -56,6 +61,18 @@ impl Returned for i32 {
 
     fn failure(status: i32) -> Self {
         status
+    }
+}
+
+impl Returned for usize {
+    type Success = Self;
+
+    fn success(size: Self) -> Self {
+        size
+    }
+
+    fn failure(_: i32) -> Self {
+        0
     }
 }
 
