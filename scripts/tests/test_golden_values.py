@@ -1,0 +1,177 @@
+"""What a dump holds, against transformers' model loaded whole and against each tap's definition."""
+
+import json
+import struct
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention, silu
+from transformers import AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+from golden.dump import Dump, make_dump
+from golden.model import streaming_model
+from golden.taps import observed
+from golden.weights import Weights
+
+PROMPT = [17, 301, 5, 88, 402, 9, 250, 33, 120, 64, 499, 7, 211]
+
+
+def close(actual: Tensor, expected: Tensor) -> None:
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def floors(dump: Dump) -> dict[str, dict[str, float]]:
+    return {tap.pop("name"): tap for tap in json.loads(dump.metadata["taps"])}
+
+
+def load_whole(folder: Path, dtype: torch.dtype) -> Any:  # noqa: ANN401
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager").requires_grad_(
+        False
+    )
+
+
+@pytest.fixture(scope="module")
+def dump(checkpoint: Path) -> Dump:
+    return make_dump(checkpoint, PROMPT, 3)
+
+
+@pytest.fixture(scope="module")
+def tiny_dump(tiny: Path) -> Dump:
+    return make_dump(tiny, PROMPT, 3)
+
+
+def test_cached_steps_equal_one_pass_of_the_whole_model(checkpoint: Path, dump: Dump) -> None:
+    ids = dump.tensors["token_ids"].long()
+    output = load_whole(checkpoint, torch.float32)(ids[None], output_hidden_states=True)
+    close(dump.tensors["lm_head"], output.logits[0])
+    inner = [f"model.layers.{index}" for index in range(len(output.hidden_states) - 2)]
+    for name, hidden in zip(["model.embed_tokens", *inner, "model.norm"], output.hidden_states, strict=True):
+        close(dump.tensors[name], hidden[0])
+    assert ids.tolist() == PROMPT + output.logits[0, len(PROMPT) - 1 : -1].argmax(-1).tolist()
+    assert json.loads(dump.metadata["steps"]) == [len(PROMPT), 1, 1, 1]
+
+
+def test_the_hooked_bf16_model_is_transformers_own_to_the_bit(checkpoint: Path) -> None:
+    model, ids = streaming_model(checkpoint, Weights(checkpoint), torch.bfloat16), torch.tensor([PROMPT])
+    with observed(model, lambda _, x: x):
+        assert torch.equal(model(ids).logits, load_whole(checkpoint, torch.bfloat16)(ids).logits)
+
+
+def test_each_tap_follows_from_those_before(checkpoint: Path, dump: Dump) -> None:
+    model, path = load_whole(checkpoint, torch.float32).model, "model.layers.1"
+    layer, x = model.layers[1], dump.tensors["model.layers.0"]
+    tap = {name.removeprefix(f"{path}.").removeprefix("self_attn."): value for name, value in dump.tensors.items()}
+    close(tap["input_layernorm"], layer.input_layernorm(x))
+    for name in ("q_proj", "k_proj", "v_proj"):
+        close(
+            tap[name], getattr(layer.self_attn, name)(tap["input_layernorm"]).view(len(x), -1, layer.self_attn.head_dim)
+        )
+    q, k = tap["q_proj"], tap["k_proj"]
+    if hasattr(layer.self_attn, "q_norm"):
+        q, k = layer.self_attn.q_norm(q), layer.self_attn.k_norm(k)
+        close(tap["q_norm"], q)
+        close(tap["k_norm"], k)
+    cos, sin = model.rotary_emb(x, torch.arange(len(x))[None])
+    q, k = apply_rotary_pos_emb(q, k, cos[0], sin[0])
+    close(tap["q_rope"], q)
+    close(tap["k_rope"], k)
+    q, k, v = (value.transpose(0, 1) for value in (q, k, tap["v_proj"]))
+    close(tap["attention"], scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1))
+    close(tap["o_proj"], layer.self_attn.o_proj(tap["attention"].flatten(1)))
+    close(tap["attention_residual"], x + tap["o_proj"])
+    x = layer.post_attention_layernorm(tap["attention_residual"])
+    close(tap["post_attention_layernorm"], x)
+    if hasattr(layer.mlp, "experts"):
+        logits, weights, _ = layer.mlp.gate(x)
+        close(tap["mlp.gate"], logits)
+        close(tap["mlp.expert_ids"], logits.argsort(descending=True)[:, : weights.shape[1]].int())
+        close(tap["mlp.expert_weights"], weights)
+    else:
+        gate, up = layer.mlp.gate_proj(x), layer.mlp.up_proj(x)
+        close(tap["mlp.gate_up_proj"], torch.cat([gate, up], -1))
+        close(tap["mlp.swiglu"], silu(gate) * up)
+    close(tap["mlp"], layer.mlp(x[None])[0])
+    close(tap[path], tap["attention_residual"] + tap["mlp"])
+
+
+def test_floors_are_the_size_of_rounding(checkpoint: Path, dump: Dump) -> None:
+    """A flipped expert, or an isolated run that lets errors through, would be far outside these bounds."""
+    fp16 = "fp16" in checkpoint.name
+    assert dump.metadata["noise_dtype"] == ("fp16" if fp16 else "bf16")
+    epsilon = torch.finfo(torch.float16 if fp16 else torch.bfloat16).eps
+    assert set(floors(dump)) == set(dump.tensors) - {"token_ids"}
+    for name, floor in floors(dump).items():
+        if not name.endswith(("embed_tokens", "expert_ids")):
+            assert epsilon / 10 < floor["isolated"] < epsilon, name
+            assert epsilon / 10 < floor["accumulated"] < 6 * epsilon, name
+        assert floor["isolated"] <= floor["isolated_worst_token"], name
+        assert floor["accumulated"] <= floor["accumulated_worst_token"], name
+
+
+def test_an_isolated_floor_is_the_error_of_one_module(tiny: Path, tiny_dump: Dump) -> None:
+    exact = tiny_dump.tensors["lm_head"]
+    error = load_whole(tiny, torch.bfloat16).lm_head(tiny_dump.tensors["model.norm"].bfloat16()).float() - exact
+    floor = floors(tiny_dump)["lm_head"]
+    assert floor["isolated"] == pytest.approx(float(error.norm() / exact.norm()), rel=0.01)
+    assert floor["isolated_worst_token"] == pytest.approx(
+        float((error.norm(dim=1) / exact.norm(dim=1)).max()), rel=0.01
+    )
+
+
+def test_near_ties_between_experts_do_not_raise_the_floors(tiny: Path, tmp_path: Path) -> None:
+    model = load_whole(tiny, torch.float32)
+    for layer in model.model.layers:
+        router = layer.mlp.gate.weight
+        router.copy_(router[0] * (1 + 1e-5 * torch.arange(len(router))[:, None]))
+    model.save_pretrained(tmp_path)
+    floor = floors(make_dump(tmp_path, PROMPT, 3))["model.layers.3.mlp"]
+    assert max(floor.values()) < 0.05
+
+
+def test_one_token_gets_the_floors_of_a_longer_run(tiny: Path) -> None:
+    dump = make_dump(tiny, [5], 0)
+    assert {len(x) for x in dump.tensors.values()} == {1}
+    assert min(floor["isolated"] for name, floor in floors(dump).items() if name.endswith("expert_weights")) > 1e-3
+    assert floors(dump)["lm_head"]["isolated_worst_token"] > floors(dump)["lm_head"]["isolated"]
+
+
+def test_chosen_layers_keep_their_inputs_values_and_floors(tiny: Path, tiny_dump: Dump) -> None:
+    part, whole = make_dump(tiny, PROMPT, 3, [2]), floors(tiny_dump)
+    beside = ["model.embed_tokens", "model.layers.1", "model.layers.3", "model.norm", "lm_head"]
+    names = [name for name in whole if name in beside or "layers.2" in name or name.endswith("expert_ids")]
+    assert list(floors(part).items()) == [(name, whole[name]) for name in names]
+    assert all(torch.equal(x, tiny_dump.tensors[name]) for name, x in part.tensors.items())
+    assert part.metadata["layers"] == "[2]"
+
+
+def test_only_the_running_module_holds_weights(tiny: Path) -> None:
+    model, holders = streaming_model(tiny, Weights(tiny), torch.float32), []
+
+    def count_holders(*_: object) -> None:
+        holders.append(len({name.rpartition(".")[0] for name, x in model.named_parameters() if not x.is_meta}))
+
+    for module in model.modules():
+        module.register_forward_pre_hook(count_holders)
+    model(torch.tensor([PROMPT]))
+    assert max(holders) == 1
+
+
+def test_the_committed_files_are_what_the_script_makes(tiny: Path) -> None:
+    folder = tiny.parent / "golden"
+    path = folder / "tiny-qwen3-moe.safetensors"
+    committed = load_file(path)
+    ids = committed["token_ids"].tolist()
+    fresh = make_dump(tiny, ids[:-3], 3)
+    torch.testing.assert_close(committed, fresh.tensors, rtol=1e-4, atol=1e-4)
+    with safe_open(path, "pt") as file:
+        for key in ("format", "version", "model", "steps", "layers"):
+            assert file.metadata()[key] == fresh.metadata[key]
+    assert struct.unpack("<17i", (folder / "token_ids.bin").read_bytes()) == (16, *ids)
+    raw = torch.frombuffer(bytearray((folder / "final_out.bin").read_bytes()), dtype=torch.bfloat16)
+    assert torch.equal(raw, committed["model.layers.0.attention_residual"].bfloat16().flatten())
