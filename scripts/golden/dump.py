@@ -15,7 +15,7 @@ import transformers
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from golden import DumpError
 from golden.model import EMBEDDING, describe, streaming_model

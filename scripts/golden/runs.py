@@ -75,9 +75,9 @@ def squared_norms(x: Tensor) -> Tensor:
     return norms
 
 
-def relative(squared_error: Tensor, squared_norm: Tensor) -> float:
-    """The largest ratio, leaving out those of values that are all zero."""
-    return float(torch.where(squared_norm == 0, 0, squared_error / squared_norm).max().sqrt())
+def ratio(squared_error: Tensor, squared_norm: Tensor) -> Tensor:
+    """Values that are all zero count as exact."""
+    return torch.where(squared_norm == 0, 0, squared_error / squared_norm)
 
 
 class Noise:
@@ -109,5 +109,8 @@ class Noise:
             return 0.0, 0.0
         errors = torch.stack([torch.cat(self._squared_errors[part]) for part in parts]).sum(0)
         norms = torch.stack([squared_norms(self._golden.values[part]) for part in parts]).sum(0)
-        total_errors, total_norms = (torch.stack([x[:own].sum(), x.sum()]) for x in (errors, norms))
-        return relative(total_errors, total_norms), relative(errors, norms)
+        per_token = ratio(errors, norms)
+        # Trained models give their first token a few huge values. The whole tensor's ratio is then just how those few
+        # happened to round, so it is not allowed below a typical token's.
+        whole = [ratio(errors[:own].sum(), norms[:own].sum()), per_token.mean()]
+        return float(torch.stack(whole).max().sqrt()), float(per_token.max().sqrt())

@@ -118,10 +118,18 @@ def test_an_isolated_floor_is_the_error_of_one_module(tiny: Path, tiny_dump: Dum
     exact = tiny_dump.tensors["lm_head"]
     error = load_whole(tiny, torch.bfloat16).lm_head(tiny_dump.tensors["model.norm"].bfloat16()).float() - exact
     floor = floors(tiny_dump)["lm_head"]
-    assert floor["isolated"] == pytest.approx(float(error.norm() / exact.norm()), rel=0.01)
-    assert floor["isolated_worst_token"] == pytest.approx(
-        float((error.norm(dim=1) / exact.norm(dim=1)).max()), rel=0.01
-    )
+    per_token = error.norm(dim=1) / exact.norm(dim=1)
+    whole = max(float(error.norm() / exact.norm()), float(per_token.square().mean().sqrt()))
+    assert floor["isolated"] == pytest.approx(whole, rel=0.01)
+    assert floor["isolated_worst_token"] == pytest.approx(float(per_token.max()), rel=0.01)
+
+
+def test_one_huge_token_does_not_set_the_floor(tiny: Path, tmp_path: Path) -> None:
+    """Its embedding is exact in bf16 and swamps whatever is added to it, so its error is next to none."""
+    model = load_whole(tiny, torch.bfloat16)
+    model.model.embed_tokens.weight[PROMPT[0]] *= 2**20
+    model.save_pretrained(tmp_path)
+    assert floors(make_dump(tmp_path, PROMPT, 3))["model.layers.0"]["isolated"] > 1e-3
 
 
 def test_near_ties_between_experts_do_not_raise_the_floors(tiny: Path, tmp_path: Path) -> None:
