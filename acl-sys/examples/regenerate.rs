@@ -15,13 +15,17 @@ use bindgen::callbacks::{IntKind, ParseCallbacks};
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const BANNER: &str = "// Generated from include/cann.h by examples/regenerate.rs. Do not edit.\n\n";
+/// Releases differ on whether an operator's outputs are `const`, which is no part of the ABI, so this makes them all so.
+/// `aclCreateTensor` has been compared by then, and steps aside.
+const CONST_TENSORS: &str =
+    "typedef const aclTensor AnyTensor;\n#define aclTensor AnyTensor\n#define aclCreateTensor createAnyTensor\n";
 
 fn main() -> Result<()> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let header = root.join("include/cann.h");
     let functions = functions(&header)?;
     if let Some(home) = env::var_os("ASCEND_HOME_PATH") {
-        compare_with_installed(&header, &PathBuf::from(home).join("include"))?;
+        compare_with_installed(&header, &PathBuf::from(home).join("include"), &functions)?;
     }
     let check = env::args().any(|arg| arg == "--check");
     for (name, text) in [("types.rs", types(&header)?), ("functions.rs", function_macros(&functions)?)] {
@@ -114,27 +118,62 @@ fn function_macros(functions: &[Function]) -> Result<String> {
     Ok(format!("{all}\n{operators}"))
 }
 
-/// Has clang read our prototypes after CANN's, where one that differs is an error.
-fn compare_with_installed(header: &Path, include: &Path) -> Result<()> {
+/// Has clang read our prototypes after CANN's, where one that differs is an error, and assert our constants' values.
+/// What this release does not have is passed over, and listed.
+fn compare_with_installed(header: &Path, include: &Path, functions: &[Function]) -> Result<()> {
+    if !include.join("acl/acl.h").is_file() {
+        return Err(format!(
+            "{} has no acl/acl.h: point ASCEND_HOME_PATH at a toolkit, or unset it",
+            include.display()
+        )
+        .into());
+    }
     let mut source = String::from("#include <acl/acl.h>\n#define ACL_SYS_CHECK_RUNTIME\n");
+    let mut operators = String::new();
     if let Ok(entries) = fs::read_dir(include.join("aclnnop")) {
-        source.push_str("#include <aclnn/acl_meta.h>\n#define ACL_SYS_CHECK_OPERATORS\n");
-        let ours = fs::read_to_string(header)?;
+        source.push_str(
+            "#include <aclnn/acl_meta.h>\n#include <aclnn/opdev/op_errno.h>\n#define ACL_SYS_CHECK_OPERATORS\n",
+        );
         for entry in entries {
             let path = entry?.path();
-            let text = fs::read_to_string(&path).unwrap_or_default();
-            let mut words = text.split(|c: char| !c.is_ascii_alphanumeric());
-            if words.any(|word| word.ends_with("GetWorkspaceSize") && ours.contains(&format!(" {word}("))) {
-                writeln!(source, "#include \"{}\"", path.display())?;
+            let text = String::from_utf8_lossy(&fs::read(&path).unwrap_or_default()).into_owned();
+            if functions
+                .iter()
+                .any(|function| function.name.ends_with("WorkspaceSize") && text.contains(&function.name))
+            {
+                writeln!(operators, "#include \"{}\"", path.display())?;
             }
         }
     }
-    writeln!(source, "#include \"{}\"", header.display())?;
-    bindgen::builder()
-        .header_contents("compare.hpp", &source)
-        .clang_args(["-x", "c++", "-I", &include.to_string_lossy(), "-I", &include.join("aclnn").to_string_lossy()])
-        .allowlist_function("aclInit")
-        .generate()?;
+    let compile = |source: &str| {
+        let folders = ["", "aclnn", "aclnnop"].map(|folder| format!("-I{}", include.join(folder).display()));
+        let builder = bindgen::builder().header_contents("compare.hpp", source).allowlist_item("(acl|ACL|Hccl|HCCL).*");
+        let builder =
+            builder.prepend_enum_name(false).generate_comments(false).formatter(bindgen::Formatter::Prettyplease);
+        builder.clang_args(["-x", "c++", "-Wno-deprecated-declarations"]).clang_args(folders).generate()
+    };
+
+    let theirs = compile(&format!("{source}{operators}"))?.to_string();
+    let mut absent: Vec<&str> = functions.iter().map(|function| function.name.as_str()).collect();
+    absent.retain(|name| !theirs.contains(&format!("pub fn {name}(")));
+    let ours = types(header)?;
+    for constant in ours.split("pub const ").skip(1) {
+        let parts = constant.split_once(':').and_then(|(name, rest)| Some((name, rest.split(['=', ';']).nth(1)?)));
+        let (name, value) = parts.ok_or_else(|| format!("cannot read {constant}"))?;
+        if theirs.contains(&format!("pub const {name}:")) {
+            writeln!(source, "static_assert({name} == {value}, \"{name} differs\");")?;
+        } else {
+            absent.push(name);
+        }
+    }
+    let include_ours = format!("#include \"{}\"\n", header.display());
+    compile(&format!("{source}{include_ours}"))?;
+    if !operators.is_empty() {
+        compile(&format!("{source}{CONST_TENSORS}{operators}{include_ours}"))?;
+    }
     println!("include/cann.h agrees with the headers in {}", include.display());
+    if !absent.is_empty() {
+        println!("not in those headers, so not compared: {}", absent.join(", "));
+    }
     Ok(())
 }

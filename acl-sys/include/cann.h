@@ -29,6 +29,8 @@ typedef enum {
     ACL_INT32 = 3,
     ACL_UINT8 = 4,
     ACL_INT16 = 6,
+    ACL_UINT16 = 7,
+    ACL_UINT32 = 8,
     ACL_INT64 = 9,
     ACL_UINT64 = 10,
     ACL_DOUBLE = 11,
@@ -235,6 +237,7 @@ aclError aclmdlRIExecuteAsync(aclmdlRI modelRI, aclrtStream stream);
 aclError aclmdlRIDestroy(aclmdlRI modelRI);
 
 /* Operator arguments */
+size_t aclDataTypeSize(aclDataType dataType);
 aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewDimsNum, aclDataType dataType, const int64_t* stride,
     int64_t offset, aclFormat format, const int64_t* storageDims, uint64_t storageDimsNum, void* tensorData);
 aclScalar* aclCreateScalar(void* value, aclDataType dataType);

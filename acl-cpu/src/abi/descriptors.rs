@@ -11,6 +11,17 @@ use crate::runtime::descriptor::{self, Descriptor};
 use crate::runtime::{Error, Handle, Result, operator};
 
 entry_points! {
+    fn aclDataTypeSize(dtype: aclDataType) -> usize {
+        match dtype {
+            ACL_DT_UNDEFINED => Ok(0),
+            ACL_INT4 | ACL_BOOL | ACL_INT8 | ACL_UINT8 => Ok(1),
+            ACL_FLOAT16 | ACL_BF16 | ACL_INT16 | ACL_UINT16 => Ok(2),
+            ACL_FLOAT | ACL_INT32 | ACL_UINT32 => Ok(4),
+            ACL_DOUBLE | ACL_INT64 | ACL_UINT64 => Ok(8),
+            _ => Err(Error::new(ACL_ERROR_INVALID_PARAM, format!("the CPU device has no data type {dtype}"))),
+        }
+    }
+
     fn aclCreateTensor(
         dims: *const i64, rank: u64, dtype: aclDataType, strides: *const i64, offset: i64, format: aclFormat,
         storage_dims: *const i64, storage_rank: u64, data: *mut c_void,

@@ -57,6 +57,7 @@ macro_rules! for_each_function {
             fn aclmdlRICaptureTaskUpdateEnd(stream: aclrtStream) -> aclError;
             fn aclmdlRIExecuteAsync(modelRI: aclmdlRI, stream: aclrtStream) -> aclError;
             fn aclmdlRIDestroy(modelRI: aclmdlRI) -> aclError;
+            fn aclDataTypeSize(dataType: aclDataType) -> usize;
             fn aclCreateTensor(viewDims: *const i64, viewDimsNum: u64, dataType: aclDataType, stride: *const i64, offset: i64, format: aclFormat, storageDims: *const i64, storageDimsNum: u64, tensorData: *mut ::core::ffi::c_void) -> *mut aclTensor;
             fn aclCreateScalar(value: *mut ::core::ffi::c_void, dataType: aclDataType) -> *mut aclScalar;
             fn aclCreateIntArray(value: *const i64, size: u64) -> *mut aclIntArray;
