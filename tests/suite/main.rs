@@ -8,6 +8,7 @@ mod checkpoint_tokenizer;
 mod checkpoint_weights;
 mod accuracy;
 mod acl;
+mod attention;
 #[cfg(feature = "cli")]
 mod cli;
 mod common;
