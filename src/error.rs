@@ -1,5 +1,6 @@
 //! The crate's error.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::{acl, checkpoint};
@@ -64,6 +65,14 @@ pub enum Error {
     )]
     #[non_exhaustive]
     NonFiniteLogits { position: usize },
+    /// A file of golden values is missing, damaged, or not of this model.
+    #[error("the golden file {} {problem}", path.display())]
+    #[non_exhaustive]
+    BadGolden { path: PathBuf, problem: String },
+    /// A file that was asked for could not be written. What was there before is untouched.
+    #[error("cannot write {}: {cause}", path.display())]
+    #[non_exhaustive]
+    Write { path: PathBuf, cause: std::io::Error },
     /// The engine failed, for every request. A new one has to be built.
     #[error("the engine has stopped: {cause}")]
     #[non_exhaustive]

@@ -6,6 +6,7 @@ mod engine;
 mod error;
 pub mod layers;
 pub mod model;
+pub mod validate;
 
 pub use acl::DeviceSpec;
 pub use checkpoint::{ChatOptions, Message};

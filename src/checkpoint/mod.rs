@@ -35,6 +35,7 @@ pub use generation::GenerationConfig;
 pub use locate::{locate, locate_with_progress};
 pub use rope::RopeConfig;
 pub use tokenizer::{StreamDecoder, Tokenizer};
+pub(crate) use weights::read_header;
 pub use weights::{StoredTensor, Weights};
 
 /// A model folder whose config and weights are known to agree.
@@ -78,6 +79,12 @@ impl Checkpoint {
     /// The model's dimensions and options.
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// For planting faults that no `config.json` can express.
+    #[cfg(test)]
+    pub(crate) fn config_mut(&mut self) -> &mut Config {
+        &mut self.config
     }
 
     /// The model's defaults for sampling and stopping.

@@ -231,7 +231,7 @@ fn stays_inside(name: &str) -> bool {
 }
 
 /// Where a file's data starts and what it holds, or what is wrong with it.
-fn read_header(file: &[u8]) -> Result<(usize, Metadata), String> {
+pub(crate) fn read_header(file: &[u8]) -> Result<(usize, Metadata), String> {
     let truncated = |needed: usize| format!("is truncated: it has {} bytes but needs {needed}", file.len());
     let header_len = u64::from_le_bytes(*file.first_chunk().ok_or_else(|| truncated(HEADER_START))?);
     if header_len > MAX_HEADER_BYTES {

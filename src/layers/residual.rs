@@ -39,6 +39,11 @@ impl<'a> Residual<'a> {
         Ok(&self.sum)
     }
 
+    /// The same stream with its pending sum called `sum_name`, so that it can outlive the layer that added to it.
+    pub(crate) fn pending_as(self, sum_name: &str) -> Residual<'_> {
+        Residual { sum: self.sum, pending: self.pending.map(|(x, _)| (x, sum_name)) }
+    }
+
     /// Drops the rows for which the batch wants no result.
     pub(crate) fn keep_wanted_rows(&mut self, step: &Step) -> Result<()> {
         if step.wanted_rows.len() < step.tokens.len() {

@@ -38,16 +38,11 @@ impl Model {
         let total = checkpoint.weights().total_bytes();
         let loader = Loader::new(stream, checkpoint)?.on_progress(|done| progress(done, total));
         check_fit(&loader)?;
-        let Config { hidden_size, vocab_size, num_layers, tie_word_embeddings, .. } = *loader.config();
+        let num_layers = loader.config().num_layers;
         let backdrop = Backdrop::new(&loader)?;
         let embed_tokens = Embedding::load(&loader)?;
         let layers = (0..num_layers).map(|index| DecoderLayer::load(&loader, index)).collect::<Result<_>>()?;
-        let norm = RmsNorm::load(&loader, "model.norm", hidden_size)?;
-        let lm_head = if tie_word_embeddings {
-            embed_tokens.as_head()?
-        } else {
-            Linear::load(&loader, "lm_head", hidden_size, vocab_size)?
-        };
+        let (norm, lm_head) = load_head(&loader, || embed_tokens.as_head())?;
         stream.release_cached_memory()?;
         Ok(Self { backdrop, embed_tokens, layers, norm, lm_head })
     }
@@ -124,6 +119,13 @@ impl Model {
         }
         self.lm_head.forward(hidden)
     }
+}
+
+/// The final norm and the output head, which comes from `tied` if it is the embedding.
+pub(crate) fn load_head(loader: &Loader, tied: impl FnOnce() -> Result<Linear>) -> Result<(RmsNorm, Linear)> {
+    let Config { hidden_size, vocab_size, tie_word_embeddings, .. } = *loader.config();
+    let lm_head = if tie_word_embeddings { tied()? } else { Linear::load(loader, "lm_head", hidden_size, vocab_size)? };
+    Ok((RmsNorm::load(loader, "model.norm", hidden_size)?, lm_head))
 }
 
 fn check_fit(loader: &Loader) -> Result<()> {

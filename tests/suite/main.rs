@@ -13,4 +13,5 @@ mod attention;
 mod cli;
 mod common;
 mod engine;
+mod validate;
 mod vectors;

@@ -10,9 +10,13 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use crate::args::ModelArgs;
 use crate::output::note;
 
+pub fn device(args: &ModelArgs) -> ascend_llm::Result<Device> {
+    Ok(Device::open_with(args.device.unwrap_or(DeviceSpec::Auto), args.threads.map(NonZeroUsize::get))?)
+}
+
 /// An engine for one request at a time, whose cache therefore holds at most one context.
 pub fn engine(args: &ModelArgs) -> ascend_llm::Result<Engine> {
-    let device = Device::open_with(args.device.unwrap_or(DeviceSpec::Auto), args.threads.map(NonZeroUsize::get))?;
+    let device = device(args)?;
     let dir = checkpoint::locate_with_progress(&args.model, progress_bar("downloading"))?;
     let start = Instant::now();
     let engine =
@@ -21,13 +25,23 @@ pub fn engine(args: &ModelArgs) -> ascend_llm::Result<Engine> {
     Ok(engine)
 }
 
+/// A callback that shows the bytes done and in all.
+pub fn progress_bar(action: &'static str) -> impl FnMut(u64, u64) + Send {
+    bar(action, "{msg} [{wide_bar}] {bytes}/{total_bytes}, {eta} left")
+}
+
+/// A callback that shows the layers done and in all.
+pub fn layer_bar() -> impl FnMut(usize, usize) + Send {
+    let mut show = bar("validating", "{msg} [{wide_bar}] {pos}/{len} layers, {eta} left");
+    move |done, total| show(done as u64, total as u64)
+}
+
 /// A callback whose bar appears at the first call and is erased when it is dropped. Off a terminal it draws nothing.
-fn progress_bar(action: &'static str) -> impl FnMut(u64, u64) + Send {
-    const TEMPLATE: &str = "{msg} [{wide_bar}] {bytes}/{total_bytes}, {eta} left";
+fn bar(action: &'static str, template: &'static str) -> impl FnMut(u64, u64) + Send {
     let mut bar = None;
     move |done, total| {
         let bar = bar.get_or_insert_with(|| {
-            let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid").progress_chars("=> ");
+            let style = ProgressStyle::with_template(template).expect("the template is valid").progress_chars("=> ");
             ProgressBar::new(total).with_style(style).with_message(action).with_finish(ProgressFinish::AndClear)
         });
         bar.set_length(total);

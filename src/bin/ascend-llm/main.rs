@@ -8,6 +8,7 @@ mod generate;
 mod load;
 mod output;
 mod score;
+mod validate;
 
 use std::io;
 use std::process::ExitCode;
@@ -26,6 +27,8 @@ enum Command {
     Score(score::Args),
     /// Talk to a model, one line a turn, until the input ends (Ctrl-D)
     Chat(chat::Args),
+    /// Check every layer's numbers on a device, and name the first module that is wrong
+    Validate(validate::Args),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -36,6 +39,8 @@ enum Error {
     Stdin(io::Error),
     #[error("cannot write to stdout: {0}")]
     Stdout(io::Error),
+    #[error("validation failed, first at {0}")]
+    Invalidated(String),
 }
 
 type Result<T = ()> = std::result::Result<T, Error>;
@@ -47,6 +52,7 @@ fn main() -> ExitCode {
         Command::Generate(args) => generate::run(&args),
         Command::Score(args) => score::run(&args),
         Command::Chat(args) => chat::run(&args),
+        Command::Validate(args) => validate::run(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

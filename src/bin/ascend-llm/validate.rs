@@ -1,0 +1,67 @@
+//! `ascend-llm validate`
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use ascend_llm::checkpoint;
+use ascend_llm::validate::Validation;
+
+use crate::args::ModelArgs;
+use crate::output::print;
+use crate::{Error, Result, load};
+
+/// Above any model's depth. It keeps a mistyped range from filling the memory.
+const MAX_LAYER: usize = 1 << 16;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// A dump written by scripts/dump_golden.py or by --save
+    #[arg(long, value_name = "FILE")]
+    golden: PathBuf,
+    /// Load and check only these layers [default: the whole model]
+    #[arg(long, value_name = "0,3-5", value_delimiter = ',', value_parser = layer_range)]
+    layers: Vec<RangeInclusive<usize>>,
+    /// How many times its noise floor a module's own error may be; the other limits follow [default: 3]
+    #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = tolerance)]
+    tolerance: Option<f64>,
+    /// Print one object with passed, first_failure and taps, in place of the table
+    #[arg(long)]
+    json: bool,
+    /// Also write a web page with plots of error by depth
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
+    /// Also write this device's taps as a dump
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Result {
+    let device = load::device(&args.model)?;
+    let dir = checkpoint::locate_with_progress(&args.model.model, load::progress_bar("downloading"))
+        .map_err(ascend_llm::Error::from)?;
+    let mut validation = Validation::new(dir, &args.golden).on_progress(load::layer_bar());
+    if !args.layers.is_empty() {
+        validation = validation.layers(args.layers.iter().cloned().flatten());
+    }
+    let validation = args.tolerance.into_iter().fold(validation, Validation::tolerance);
+    let validation = args.report.iter().fold(validation, Validation::save_html);
+    let report = args.save.iter().fold(validation, Validation::save_taps).run(&device)?;
+
+    let printed = if args.json { print(report.to_json() + "\n") } else { print(format_args!("{report}\n")) };
+    // The verdict decides the exit status even if the reader has gone, as `head` does.
+    report.first_failure().map_or(printed, |tap| Err(Error::Invalidated(tap.name.clone())))
+}
+
+fn layer_range(text: &str) -> std::result::Result<RangeInclusive<usize>, &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last && last <= MAX_LAYER => Ok(first..=last),
+        _ => Err("must be layer numbers and ascending ranges separated by commas, such as 0,3-5"),
+    }
+}
+
+fn tolerance(text: &str) -> std::result::Result<f64, &'static str> {
+    text.parse().ok().filter(|&value: &f64| value > 0.0 && value.is_finite()).ok_or("must be a number above 0")
+}

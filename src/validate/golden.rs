@@ -1,0 +1,220 @@
+//! Reading a golden dump, as `docs/golden-format.md` describes it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::{experts, files};
+use crate::acl::DType;
+use crate::checkpoint::{self, Config};
+use crate::{Error, Result};
+
+pub(super) const FORMAT: &str = "ascend-llm-golden";
+pub(super) const VERSION: u32 = 1;
+pub(super) const TOKEN_IDS: &str = "token_ids";
+const DUMP_AGAIN: &str = "make it again with scripts/dump_golden.py";
+
+/// The relative L2 errors of the reference's own 16-bit run at one tap.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Floors {
+    pub(super) name: String,
+    pub(super) isolated: f64,
+    pub(super) isolated_worst_token: f64,
+    pub(super) accumulated: f64,
+    pub(super) accumulated_worst_token: f64,
+}
+
+pub(super) struct Stored {
+    pub(super) dtype: DType,
+    /// Without the token axis.
+    pub(super) shape: Vec<usize>,
+    start: usize,
+}
+
+impl Stored {
+    pub(super) fn width(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Where the values of `token` start, from the tensor's first byte.
+    pub(super) fn offset(&self, token: usize) -> usize {
+        token * self.width() * self.dtype.size()
+    }
+}
+
+pub(super) struct Golden {
+    pub(super) path: PathBuf,
+    pub(super) metadata: HashMap<String, String>,
+    pub(super) token_ids: Vec<u32>,
+    pub(super) steps: Vec<usize>,
+    pub(super) layers: BTreeSet<usize>,
+    /// In execution order.
+    pub(super) taps: Vec<Floors>,
+    pub(super) noise_dtype: DType,
+    model: Map<String, Value>,
+    tensors: HashMap<String, Stored>,
+    map: Mmap,
+}
+
+impl Golden {
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        Self::parse(path, files::map(path)?).map_err(|problem| files::refusal(path, problem))
+    }
+
+    fn parse(path: &Path, map: Mmap) -> std::result::Result<Self, String> {
+        let damaged = |problem: String| format!("{problem}; {DUMP_AGAIN}");
+        let (data_start, header) = checkpoint::read_header(&map).map_err(damaged)?;
+        let metadata = header.metadata().clone().unwrap_or_default();
+        if metadata.get("format").is_none_or(|format| format != FORMAT) {
+            return Err("is a safetensors file, but no golden dump; make one with scripts/dump_golden.py".into());
+        }
+        let version: u32 = field(&metadata, "version")?;
+        if version != VERSION {
+            return Err(format!(
+                "has format version {version}, but this release reads version {VERSION}; upgrade ascend-llm, or \
+                 {DUMP_AGAIN} of this release"
+            ));
+        }
+        let noise_dtype = match metadata.get("noise_dtype").map(String::as_str) {
+            Some("bf16") => DType::Bf16,
+            Some("fp16") => DType::F16,
+            _ => return Err(damaged("has a `noise_dtype` that is neither bf16 nor fp16".into())),
+        };
+        let (steps, taps): (Vec<usize>, Vec<Floors>) = (field(&metadata, "steps")?, field(&metadata, "taps")?);
+        if steps.is_empty() || steps.contains(&0) {
+            return Err(damaged("has a step without tokens, or no step".into()));
+        }
+        if let Some(tap) = taps.iter().find(|tap| !tap.are_valid()) {
+            return Err(damaged(format!("has a negative noise floor for {}", tap.name)));
+        }
+
+        let tokens = steps.iter().fold(0, |sum: usize, &len| sum.saturating_add(len));
+        let mut tensors = HashMap::new();
+        for name in taps.iter().map(|tap| tap.name.as_str()).chain([TOKEN_IDS]) {
+            let info = header.info(name).ok_or_else(|| damaged(format!("lacks the tensor {name}")))?;
+            let dtype =
+                if name == TOKEN_IDS || experts::block_of_ids(name).is_some() { DType::I32 } else { DType::F32 };
+            let rank_fits = (info.shape.len() == 1) == (name == TOKEN_IDS);
+            if info.dtype != dtype.to_stored()
+                || info.shape.first() != Some(&tokens)
+                || info.shape.contains(&0)
+                || !rank_fits
+            {
+                let (stored, shape) = (info.dtype, &info.shape);
+                return Err(damaged(format!("holds {name} as {stored:?} {shape:?}, not {dtype} for {tokens} tokens")));
+            }
+            let stored = Stored { dtype, shape: info.shape[1..].to_vec(), start: data_start + info.data_offsets.0 };
+            if tensors.insert(name.to_owned(), stored).is_some() {
+                return Err(damaged(format!("lists {name} twice")));
+            }
+        }
+        let ids = map[tensors[TOKEN_IDS].start..].as_chunks().0;
+        Ok(Self {
+            path: path.into(),
+            token_ids: ids[..tokens].iter().copied().map(u32::from_le_bytes).collect(),
+            layers: field(&metadata, "layers")?,
+            model: field(&metadata, "model")?,
+            metadata,
+            steps,
+            taps,
+            noise_dtype,
+            tensors,
+            map,
+        })
+    }
+
+    /// Refuses a dump of another architecture or shape, and any index in it that a card would follow unchecked.
+    pub(super) fn check_model(&self, config: &Config) -> Result<()> {
+        let differences: Vec<_> = shape_of(config)
+            .into_iter()
+            .filter_map(|(key, ours)| {
+                let theirs = self.model.get(key).unwrap_or(&Value::Null);
+                (*theirs != ours).then(|| format!("{key} is {theirs} in the dump and {ours} in the model"))
+            })
+            .collect();
+        if !differences.is_empty() {
+            let differences = differences.join(", ");
+            return Err(self.refusal(format!("is of another architecture or shape: {differences}; dump this model")));
+        }
+        let out_of_range = |what: String| Err(self.refusal(format!("has {what} outside the model; {DUMP_AGAIN}")));
+        if let Some(layer) = self.layers.range(config.num_layers..).next() {
+            return out_of_range(format!("layer {layer}"));
+        }
+        if let Some(&id) = self.token_ids.iter().find(|&&id| id as usize >= config.vocab_size) {
+            return out_of_range(format!("token id {}", id as i32));
+        }
+        let experts = 0.0..config.moe.as_ref().map_or(0, |moe| moe.num_experts) as f32;
+        for tap in self.taps.iter().filter(|tap| experts::block_of_ids(&tap.name).is_some()) {
+            if let Some(id) = self.all(&tap.name).into_iter().flatten().find(|id| !experts.contains(id)) {
+                return out_of_range(format!("expert {id} of {}", tap.name));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn refusal(&self, problem: String) -> Error {
+        files::refusal(&self.path, problem)
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    pub(super) fn stored(&self, name: &str) -> Option<&Stored> {
+        self.tensors.get(name)
+    }
+
+    pub(super) fn floors(&self, name: &str) -> Option<&Floors> {
+        self.taps.iter().find(|tap| tap.name == name)
+    }
+
+    pub(super) fn rows(&self, name: &str, tokens: Range<usize>) -> Option<Vec<f32>> {
+        let stored = self.stored(name)?;
+        Some(stored.dtype.decode(&self.map[stored.start..][stored.offset(tokens.start)..stored.offset(tokens.end)]))
+    }
+
+    pub(super) fn row(&self, name: &str, token: usize) -> Option<Vec<f32>> {
+        self.rows(name, token..token + 1)
+    }
+
+    fn all(&self, name: &str) -> Option<Vec<f32>> {
+        self.rows(name, 0..self.token_ids.len())
+    }
+}
+
+impl Floors {
+    fn are_valid(&self) -> bool {
+        let floors = [self.isolated, self.isolated_worst_token, self.accumulated, self.accumulated_worst_token];
+        floors.iter().all(|&floor| floor >= 0.0)
+    }
+}
+
+fn field<T: DeserializeOwned>(metadata: &HashMap<String, String>, key: &str) -> std::result::Result<T, String> {
+    let text = metadata.get(key).ok_or_else(|| format!("has no `{key}` in its metadata; {DUMP_AGAIN}"))?;
+    serde_json::from_str(text).map_err(|cause| format!("has a damaged `{key}` in its metadata ({cause}); {DUMP_AGAIN}"))
+}
+
+/// The dump's `model` object for `config`, with null for the keys that it would not have.
+fn shape_of(config: &Config) -> [(&'static str, Value); 12] {
+    let moe = config.moe.as_ref();
+    let sparse_layers: Vec<_> = (0..config.num_layers).filter(|&layer| config.is_sparse(layer)).collect();
+    [
+        ("architecture", json!(config.architecture.name())),
+        ("vocab_size", json!(config.vocab_size)),
+        ("hidden_size", json!(config.hidden_size)),
+        ("intermediate_size", json!(config.intermediate_size)),
+        ("num_layers", json!(config.num_layers)),
+        ("num_heads", json!(config.num_heads)),
+        ("num_kv_heads", json!(config.num_kv_heads)),
+        ("head_dim", json!(config.head_dim)),
+        ("num_experts", json!(moe.map(|moe| moe.num_experts))),
+        ("top_k", json!(moe.map(|moe| moe.top_k))),
+        ("expert_width", json!(moe.map(|moe| moe.expert_width))),
+        ("sparse_layers", json!(moe.map(|_| sparse_layers))),
+    ]
+}

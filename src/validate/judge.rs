@@ -1,0 +1,205 @@
+//! Turns measured errors into verdicts. `docs/validation.md` gives the reasons for the limits.
+
+use super::difference::{Difference, worst};
+use super::experts::{self, Blame};
+use super::golden::{Floors, Golden};
+use super::recorder::{Records, TokenRecord};
+use super::report::{Location, Measurement, Report, TapReport, Verdict};
+use super::run::{Mode, Plan, split_name};
+use crate::Result;
+use crate::acl::DType;
+
+/// Independent roundings add in squares, so this leaves room for nine times as many as the reference makes.
+pub(super) const DEFAULT_TOLERANCE: f64 = 3.0;
+/// An accumulated error is one draw from a wider spread, since later layers amplify a few early roundings.
+const ACCUMULATED_MARGIN: f64 = 1.5;
+/// So is a maximum over tokens.
+const WORST_TOKEN_MARGIN: f64 = 1.5;
+/// The relative L2 error of rounding a tensor once, as a share of the largest relative error of one element.
+const ONE_ROUNDING: f64 = 0.42;
+
+/// The largest relative error of rounding to `dtype`.
+fn roundoff(dtype: DType) -> f64 {
+    if dtype == DType::F16 { 0.5f64.powi(11) } else { 0.5f64.powi(8) }
+}
+
+pub(super) struct Judge<'a> {
+    golden: &'a Golden,
+    dtype: DType,
+    tolerance: f64,
+}
+
+/// What one tap is held to in one run.
+struct Limits {
+    floor: f64,
+    limit: f64,
+    token_floor: f64,
+    token_limit: f64,
+}
+
+impl<'a> Judge<'a> {
+    pub(super) fn new(golden: &'a Golden, dtype: DType, tolerance: f64) -> Self {
+        Self { golden, dtype, tolerance }
+    }
+
+    pub(super) fn report(&self, plan: &Plan, records: &Records) -> Result<Report> {
+        let mut taps = Vec::new();
+        for floors in &self.golden.taps {
+            let layer = split_name(&floors.name).map(|(layer, _)| layer);
+            let is_due = layer.map_or(plan.whole_model, |layer| plan.checked.contains(&layer));
+            let [isolated, accumulated] = [Mode::Isolated, Mode::Accumulated].map(|mode| {
+                let tokens = records.taps.get(&(mode, floors.name.clone()))?;
+                match experts::block_of_ids(&floors.name) {
+                    Some(block) => self.choice(block, mode, tokens),
+                    None => Some(self.values(floors, mode, tokens)),
+                }
+            });
+            if is_due || accumulated.is_some() {
+                taps.push(TapReport { name: floors.name.clone(), layer, isolated, accumulated });
+            }
+        }
+        if let Some(layer) = plan.checked.iter().find(|&&layer| !taps.iter().any(|tap| tap.layer == Some(layer))) {
+            return Err(self.golden.refusal(format!("lists layer {layer} but has no tap of it; dump it again")));
+        }
+        Ok(Report {
+            taps,
+            unchecked: records.unchecked.iter().cloned().collect(),
+            golden: self.golden.path.display().to_string(),
+            producer: self.golden.metadata.get("producer").cloned().unwrap_or_default(),
+            steps: plan.steps.to_vec(),
+            layers: plan.checked.clone(),
+            dtype: self.dtype,
+            tolerance: self.tolerance,
+            model: String::new(),
+            device: String::new(),
+        })
+    }
+
+    fn limits(&self, floors: &Floors, mode: Mode) -> Limits {
+        let (floor, token_floor, multiple) = match mode {
+            Mode::Isolated => (floors.isolated, floors.isolated_worst_token, self.tolerance),
+            Mode::Accumulated => {
+                (floors.accumulated, floors.accumulated_worst_token, self.tolerance * ACCUMULATED_MARGIN)
+            }
+        };
+        // Where the reference happens to be exact, a device may still round once.
+        let rescale = roundoff(self.dtype) / roundoff(self.golden.noise_dtype);
+        let [floor, token_floor] =
+            [floor, token_floor].map(|floor| (floor * rescale).max(ONE_ROUNDING * roundoff(self.dtype)));
+        Limits { floor, limit: multiple * floor, token_floor, token_limit: multiple * WORST_TOKEN_MARGIN * token_floor }
+    }
+
+    fn locate(&self, token: usize) -> Location {
+        let mut end = 0;
+        let step = self.golden.steps.iter().position(|len| {
+            end += len;
+            token < end
+        });
+        let (token_id, step) = (self.golden.token_ids[token], step.unwrap_or(0));
+        Location { token, token_id, text: None, step, head: None, expert: None }
+    }
+
+    fn values(&self, floors: &Floors, mode: Mode, tokens: &[TokenRecord]) -> Measurement {
+        let (name, limits) = (floors.name.as_str(), self.limits(floors, mode));
+        let difference = tokens.iter().map(|token| token.difference).fold(Difference::default(), Difference::merge);
+        let errors: Vec<_> = tokens.iter().map(|token| token.difference.relative_l2()).collect();
+        let token = worst(errors.iter().copied());
+        let (error, token_error) = (difference.relative_l2(), errors[token]);
+        let (ratio, token_ratio) = (error / limits.floor, token_error / limits.token_floor);
+
+        let mut problem = if difference.non_finite() > 0 {
+            Some(format!("{} values are NaN or infinite", difference.non_finite()))
+        } else if error > limits.limit {
+            Some(format!(
+                "relative L2 {error:.2e} is {ratio:.1} times the noise floor, over the limit of {:.2e}",
+                limits.limit
+            ))
+        } else if token_error > limits.token_limit {
+            Some(format!(
+                "one token's relative L2 {token_error:.2e} is {token_ratio:.1} times the noise floor, over the limit of {:.2e}",
+                limits.token_limit
+            ))
+        } else {
+            None
+        };
+
+        let mut location = self.locate(token);
+        let part = tokens[token].worst_part;
+        let ids_of = |block: &str, token| self.golden.row(&format!("{block}{}", experts::IDS), token);
+        if self.golden.stored(name).is_some_and(|stored| stored.shape.len() > 1) {
+            location.head = Some(part);
+        } else if name.strip_suffix(experts::LOGITS).is_some_and(|block| ids_of(block, token).is_some()) {
+            location.expert = Some(part);
+        } else if let Some(ids) = name.strip_suffix(experts::WEIGHTS).and_then(|block| ids_of(block, token)) {
+            location.expert = ids.get(part).map(|&id| id as usize);
+        } else if let Some(problem) = problem.as_mut().filter(|_| mode == Mode::Isolated) {
+            // Only with the golden input is a token's error down to the experts that it uses.
+            let fails = |index: usize| index == token || errors[index].is_nan() || errors[index] > limits.token_limit;
+            let uses = (0..tokens.len()).filter_map(|index| Some((ids_of(name, index)?, fails(index))));
+            if let Some(Blame { experts, failing_users, passing_users }) = Blame::assign(uses) {
+                location.expert = experts.first().copied();
+                let suspects = experts.iter().map(usize::to_string).collect::<Vec<_>>().join(" or ");
+                let failing = (0..tokens.len()).filter(|&index| fails(index)).count();
+                *problem += &format!(
+                    "; expert {suspects} serves {failing_users} of the {failing} failing tokens and {passing_users} of the others"
+                );
+            }
+        }
+        Measurement {
+            verdict: if problem.is_some() { Verdict::Failed } else { Verdict::Passed },
+            difference: Some(difference),
+            floor: Some(limits.floor),
+            limit: Some(limits.limit),
+            worst_token_ratio: Some(token_ratio),
+            worst: Some(location),
+            note: problem,
+        }
+    }
+
+    /// Gives no verdict without the golden logits, which a dump holds only for its chosen layers.
+    fn choice(&self, block: &str, mode: Mode, tokens: &[TokenRecord]) -> Option<Measurement> {
+        let logits_name = format!("{block}{}", experts::LOGITS);
+        let floors = self.golden.floors(&logits_name)?;
+        // In isolation the router is given the golden logits, so only their rounding can reorder them.
+        let noise = if mode == Mode::Isolated { 0.0 } else { self.limits(floors, mode).token_limit };
+        let mut differing = Vec::new();
+        for (token, record) in tokens.iter().enumerate().filter(|(_, record)| !record.swaps.is_empty()) {
+            let logits = self.golden.row(&logits_name, token)?;
+            let wrong = record.swaps.iter().find(|swap| !swap.is_near_tie(&logits, noise, 2.0 * roundoff(self.dtype)));
+            differing.push((token, *wrong.unwrap_or(&record.swaps[0]), wrong.is_some(), logits));
+        }
+        if differing.iter().any(|&(_, _, wrong, _)| wrong) {
+            differing.retain(|&(_, _, wrong, _)| wrong);
+        }
+        let agreed = Measurement {
+            verdict: Verdict::Passed,
+            difference: None,
+            floor: None,
+            limit: None,
+            worst_token_ratio: None,
+            worst: None,
+            note: None,
+        };
+        let Some(&(token, swap, wrong, ref logits)) = differing.first() else { return Some(agreed) };
+        let logit = |expert: i64| {
+            let logit = usize::try_from(expert).ok().and_then(|expert| logits.get(expert));
+            logit.map_or("no such expert".into(), |logit| format!("logit {logit:.4}"))
+        };
+        let note = format!(
+            "{} of {} tokens choose other experts{}: token {token} has {} ({}) for {} ({})",
+            differing.len(),
+            tokens.len(),
+            if wrong { "" } else { " in a near-tie" },
+            swap.ours,
+            if swap.repeated { "twice".into() } else { logit(swap.ours) },
+            swap.golden,
+            logit(swap.golden as i64),
+        );
+        Some(Measurement {
+            verdict: if wrong { Verdict::Failed } else { Verdict::NearTie },
+            worst: Some(Location { expert: Some(swap.golden), ..self.locate(token) }),
+            note: Some(note),
+            ..agreed
+        })
+    }
+}

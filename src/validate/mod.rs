@@ -1,0 +1,170 @@
+//! Checks that a device computes what transformers computes, and finds the first module where it does not.
+//!
+//! `scripts/dump_golden.py` records every intermediate of a model, or *tap*, with the error that 16-bit arithmetic
+//! alone causes there, its *noise floor*. A [`Validation`] runs the same tokens on a device twice. In the *isolated*
+//! run each module is fed the golden input, so an error is that module's own. In the *accumulated* run errors build up
+//! as they do in use. One layer is on the device at a time.
+//!
+//! ```
+//! use ascend_llm::{DeviceSpec, acl::Device, validate::Validation};
+//!
+//! let device = Device::open(DeviceSpec::Cpu)?;
+//! let validation = Validation::new("test-data/tiny-qwen3-moe", "test-data/golden/tiny-qwen3-moe.safetensors");
+//! let report = validation.run(&device)?;
+//! assert!(report.passed(), "{report}");
+//! # Ok::<(), ascend_llm::Error>(())
+//! ```
+
+mod difference;
+mod experts;
+#[cfg(test)]
+mod faults;
+mod files;
+mod golden;
+mod html;
+mod judge;
+mod plot;
+pub mod raw;
+mod recorder;
+mod report;
+mod run;
+mod save;
+mod text;
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::path::PathBuf;
+
+pub use difference::Difference;
+pub use report::{Location, Measurement, Report, TapReport, Verdict};
+
+use self::files::PendingFile;
+use self::golden::Golden;
+use self::judge::Judge;
+use self::recorder::Recorder;
+use self::run::Plan;
+use self::save::DumpWriter;
+use crate::acl::{Device, Stream};
+use crate::checkpoint::{self, Checkpoint};
+use crate::error::ensure;
+use crate::layers::Loader;
+use crate::{Error, Result};
+
+/// A comparison of one model with one golden dump.
+#[must_use]
+pub struct Validation {
+    model: PathBuf,
+    golden: PathBuf,
+    layers: Option<BTreeSet<usize>>,
+    tolerance: f64,
+    save: Option<PathBuf>,
+    html: Option<PathBuf>,
+    progress: Box<dyn FnMut(usize, usize) + Send>,
+}
+
+impl Validation {
+    /// `model` is a folder or a hub id. The file `golden` is mapped, and must not change during [`run`](Self::run).
+    pub fn new(model: impl Into<PathBuf>, golden: impl Into<PathBuf>) -> Self {
+        Self {
+            model: model.into(),
+            golden: golden.into(),
+            layers: None,
+            tolerance: judge::DEFAULT_TOLERANCE,
+            save: None,
+            html: None,
+            progress: Box::new(|_, _| {}),
+        }
+    }
+
+    /// Loads and checks only these layers. After a gap, the accumulated run starts again from the golden input.
+    pub fn layers(self, layers: impl IntoIterator<Item = usize>) -> Self {
+        Self { layers: Some(layers.into_iter().collect()), ..self }
+    }
+
+    /// Sets how many times its noise floor a tap's isolated error may be, 3 by default. The other limits follow.
+    pub fn tolerance(self, tolerance: f64) -> Self {
+        Self { tolerance, ..self }
+    }
+
+    /// Also writes the accumulated run's taps as a dump, which can be the golden one of a later validation.
+    pub fn save_taps(self, path: impl Into<PathBuf>) -> Self {
+        Self { save: Some(path.into()), ..self }
+    }
+
+    /// Also writes the report as one self-contained web page.
+    pub fn save_html(self, path: impl Into<PathBuf>) -> Self {
+        Self { html: Some(path.into()), ..self }
+    }
+
+    /// Calls `progress` with the number of layers done and to do in all.
+    pub fn on_progress(self, progress: impl FnMut(usize, usize) + Send + 'static) -> Self {
+        Self { progress: Box::new(progress), ..self }
+    }
+
+    /// Runs the model on `device`. Wrong numbers are no error, but a report that has not [passed](Report::passed).
+    ///
+    /// # Errors
+    /// If the dump is damaged or of another architecture or shape, the model cannot be run, or a file cannot be
+    /// written.
+    pub fn run(mut self, device: &Device) -> Result<Report> {
+        self.check_settings()?;
+        let golden = Golden::open(&self.golden)?;
+        let checkpoint = Checkpoint::open(checkpoint::locate(&self.model)?)?;
+        golden.check_model(checkpoint.config())?;
+        let plan = self.plan(&golden)?;
+        // Opened first, so that a wrong path does not cost a run.
+        let page = self.html.as_deref().map(PendingFile::create).transpose()?;
+        let mut dump = self.save.as_deref().map(|path| DumpWriter::create(path, &golden)).transpose()?;
+
+        let stream = Stream::new(device)?;
+        let loader = Loader::new(&stream, &checkpoint)?;
+        let mut recorder = Recorder::new(&golden, dump.as_mut());
+        run::run(&loader, &plan, &mut recorder, &mut self.progress)?;
+
+        let mut report = Judge::new(&golden, loader.dtype(), self.tolerance).report(&plan, &recorder.finish())?;
+        report.describe(&self.model, &checkpoint, device);
+        if let Some(dump) = dump {
+            dump.finish(&plan.checked, device)?;
+        }
+        if let Some(mut page) = page {
+            page.write_at(0, report.to_html().as_bytes())?;
+            page.commit()?;
+        }
+        Ok(report)
+    }
+
+    fn check_settings(&self) -> Result<()> {
+        if !(self.tolerance > 0.0 && self.tolerance.is_finite()) {
+            let value = self.tolerance.to_string();
+            return Err(Error::BadSetting { name: "tolerance", value, expected: "a number above 0" });
+        }
+        let paths: Vec<_> =
+            [Some(&self.golden), self.save.as_ref(), self.html.as_ref()].into_iter().flatten().collect();
+        for (index, path) in paths.iter().enumerate() {
+            ensure!(
+                !paths[..index].iter().any(|earlier| files::resolve(earlier) == files::resolve(path)),
+                "{} is named twice and would be overwritten; give the golden dump, the saved taps and the report a \
+                 file each",
+                path.display()
+            );
+        }
+        Ok(())
+    }
+
+    fn plan<'a>(&self, golden: &'a Golden) -> Result<Plan<'a>> {
+        let checked = self.layers.clone().unwrap_or_else(|| golden.layers.clone());
+        ensure!(!checked.is_empty(), "no layer is chosen; choose at least one");
+        if let Some(layer) = checked.difference(&golden.layers).next() {
+            let held = text::ranges(&golden.layers);
+            return Err(golden.refusal(format!("has no layer {layer}; choose among {held}, or dump it again")));
+        }
+        let whole_model = self.layers.is_none() && golden.has(run::LOGITS);
+        Ok(Plan { token_ids: &golden.token_ids, steps: &golden.steps, checked, whole_model })
+    }
+}
+
+impl fmt::Debug for Validation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Validation").field("model", &self.model).field("golden", &self.golden).finish_non_exhaustive()
+    }
+}

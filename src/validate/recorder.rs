@@ -1,0 +1,109 @@
+//! Listens to both runs: measures each tap against the golden one, and decides what the run carries on with.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+
+use super::difference::{Difference, worst};
+use super::experts::{self, Swap};
+use super::golden::Golden;
+use super::run::{Listener, Mode, Tap};
+use super::save::DumpWriter;
+use crate::Result;
+
+/// One token's share of one tap.
+#[derive(Debug, Default)]
+pub(super) struct TokenRecord {
+    pub(super) difference: Difference,
+    /// The worst place on the axis after the tokens': a head, or an element.
+    pub(super) worst_part: usize,
+    pub(super) swaps: Vec<Swap>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Records {
+    pub(super) taps: HashMap<(Mode, String), Vec<TokenRecord>>,
+    /// Taps of checked modules that the dump does not have.
+    pub(super) unchecked: BTreeSet<String>,
+}
+
+pub(super) struct Recorder<'a, 'g> {
+    golden: &'g Golden,
+    dump: Option<&'a mut DumpWriter<'g>>,
+    records: Records,
+    /// The order that puts the weights of the latest choice of experts beside the golden ids.
+    weight_order: Vec<usize>,
+}
+
+impl<'a, 'g> Recorder<'a, 'g> {
+    pub(super) fn new(golden: &'g Golden, dump: Option<&'a mut DumpWriter<'g>>) -> Self {
+        Self { golden, dump, records: Records::default(), weight_order: Vec::new() }
+    }
+
+    pub(super) fn finish(self) -> Records {
+        self.records
+    }
+
+    fn save(&mut self, mode: Mode, name: &str, first_token: usize, values: &[f32]) -> Result<()> {
+        let dump = self.dump.as_mut().filter(|_| mode == Mode::Accumulated);
+        dump.map_or(Ok(()), |dump| dump.put(name, first_token, values))
+    }
+
+    fn golden_rows(&self, tap: &Tap) -> Result<Option<Vec<f32>>> {
+        match self.golden.stored(tap.name) {
+            Some(stored) if stored.shape != tap.shape => Err(self.golden.refusal(format!(
+                "holds {:?} for each token of {}, but the model computes {:?}; dump this model",
+                stored.shape, tap.name, tap.shape
+            ))),
+            _ => Ok(self.golden.rows(tap.name, tap.tokens.clone())),
+        }
+    }
+}
+
+impl Listener for Recorder<'_, '_> {
+    fn input(&mut self, mode: Mode, name: &str, tokens: Range<usize>) -> Result<Vec<f32>> {
+        let missing = || self.golden.refusal(format!("lacks {name}, the input of a layer; dump it again"));
+        let values = self.golden.rows(name, tokens.clone()).ok_or_else(missing)?;
+        self.save(mode, name, tokens.start, &values)?;
+        Ok(values)
+    }
+
+    fn tap(&mut self, mut tap: Tap) -> Result<Option<Vec<f32>>> {
+        let reordered = tap.name.ends_with(experts::WEIGHTS) && self.weight_order.len() == tap.values.len();
+        if reordered {
+            tap.values = std::mem::take(&mut self.weight_order).into_iter().map(|slot| tap.values[slot]).collect();
+        }
+        let Some(golden) = self.golden_rows(&tap)? else {
+            if tap.mode == Mode::Isolated {
+                self.records.unchecked.insert(tap.name.into());
+            }
+            return Ok(reordered.then_some(tap.values));
+        };
+
+        let width = golden.len() / tap.tokens.len();
+        let rows = tap.values.chunks(width).zip(golden.chunks(width));
+        let records = self.records.taps.entry((tap.mode, tap.name.into())).or_default();
+        let is_choice = experts::block_of_ids(tap.name).is_some();
+        if is_choice {
+            self.weight_order.clear();
+            for (token, (ours, golden)) in rows.enumerate() {
+                self.weight_order.extend(experts::match_slots(ours, golden).iter().map(|slot| token * width + slot));
+                records.push(TokenRecord { swaps: Swap::all(ours, golden), ..TokenRecord::default() });
+            }
+        } else {
+            records.extend(rows.map(|(ours, golden)| measure(ours, golden, width / tap.shape[0])));
+        }
+
+        // The floors were measured with the golden experts, and one flipped near-tie would swamp every later tap.
+        let forced = is_choice || tap.mode == Mode::Isolated;
+        let values = if forced { golden } else { tap.values };
+        self.save(tap.mode, tap.name, tap.tokens.start, &values)?;
+        Ok((forced || reordered).then_some(values))
+    }
+}
+
+fn measure(ours: &[f32], golden: &[f32], part_len: usize) -> TokenRecord {
+    let errors = ours.iter().zip(golden).map(|(&ours, &golden)| (f64::from(ours) - f64::from(golden)).powi(2));
+    let errors: Vec<_> = errors.collect();
+    let worst_part = worst(errors.chunks(part_len).map(|part| part.iter().sum()));
+    TokenRecord { difference: Difference::between(ours, golden), worst_part, swaps: Vec::new() }
+}

@@ -1,0 +1,69 @@
+//! Writing our own taps as a dump, as they come, so that none is held in memory.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+
+use serde_json::{Map, json};
+
+use super::files::PendingFile;
+use super::golden::{FORMAT, Golden, TOKEN_IDS, VERSION};
+use crate::Result;
+use crate::acl::Device;
+use crate::error::ensure;
+
+pub(super) struct DumpWriter<'a> {
+    golden: &'a Golden,
+    file: PendingFile,
+    /// The header is written last, when it is known which taps came, into room left for all of the golden ones.
+    data_start: usize,
+    starts: HashMap<String, usize>,
+    data_len: usize,
+}
+
+impl<'a> DumpWriter<'a> {
+    pub(super) fn create(path: &Path, golden: &'a Golden) -> Result<Self> {
+        let copied: usize = golden.metadata.values().map(|value| json!(value).to_string().len()).sum();
+        let entries: usize = golden.taps.iter().map(|tap| tap.name.len() + 256).sum();
+        let data_start = (copied + entries + 8192).next_multiple_of(64);
+        let mut writer =
+            Self { golden, file: PendingFile::create(path)?, data_start, starts: HashMap::new(), data_len: 0 };
+        writer.put(TOKEN_IDS, 0, &golden.token_ids.iter().map(|&id| id as f32).collect::<Vec<_>>())?;
+        Ok(writer)
+    }
+
+    /// Stores the rows of `name` from `first_token` on, if the golden dump has that tensor.
+    pub(super) fn put(&mut self, name: &str, first_token: usize, values: &[f32]) -> Result<()> {
+        let Some(stored) = self.golden.stored(name) else { return Ok(()) };
+        let start = *self.starts.entry(name.into()).or_insert(self.data_len);
+        self.data_len = self.data_len.max(start + stored.offset(self.golden.token_ids.len()));
+        self.file.write_at(self.data_start + start + stored.offset(first_token), &stored.dtype.encode(values))
+    }
+
+    pub(super) fn finish(mut self, layers: &BTreeSet<usize>, device: &Device) -> Result<()> {
+        let (golden, tokens) = (self.golden, self.golden.token_ids.len());
+        let taps: Vec<_> = golden.taps.iter().filter(|tap| self.starts.contains_key(&tap.name)).collect();
+        let metadata = json!({
+            "format": FORMAT,
+            "version": VERSION.to_string(),
+            "model": golden.metadata["model"],
+            "steps": golden.metadata["steps"],
+            "layers": json!(layers).to_string(),
+            "taps": json!(taps).to_string(),
+            "noise_dtype": golden.metadata["noise_dtype"],
+            "producer": format!("ascend-llm {} on {device}", env!("CARGO_PKG_VERSION")),
+        });
+        let mut header = Map::from_iter([("__metadata__".into(), metadata)]);
+        for name in [TOKEN_IDS].into_iter().chain(taps.iter().map(|tap| tap.name.as_str())) {
+            let Some((stored, &start)) = golden.stored(name).zip(self.starts.get(name)) else { continue };
+            let (shape, offsets) = ([&[tokens], &stored.shape[..]].concat(), [start, start + stored.offset(tokens)]);
+            let entry = json!({ "dtype": stored.dtype.to_stored(), "shape": shape, "data_offsets": offsets });
+            header.insert(name.into(), entry);
+        }
+        let room = self.data_start - size_of::<u64>();
+        let mut bytes = [&(room as u64).to_le_bytes(), json!(header).to_string().as_bytes()].concat();
+        ensure!(bytes.len() <= self.data_start, "the saved dump's header outgrew its {room} bytes, which is a bug");
+        bytes.resize(self.data_start, b' ');
+        self.file.write_at(0, &bytes)?;
+        self.file.commit()
+    }
+}

@@ -1,0 +1,154 @@
+//! A report in words: the terminal's table, and the sentences and cells that the web page shares.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use super::difference::worst;
+use super::report::{Location, Measurement, Report, TapReport, Verdict};
+
+pub(super) const COLUMNS: [&str; 4] = ["rel L2", "x floor", "cosine", "max error"];
+
+pub(super) type RunOf = fn(&TapReport) -> Option<&Measurement>;
+pub(super) const RUNS: [(&str, RunOf); 2] =
+    [("isolated", |tap| tap.isolated.as_ref()), ("accumulated", |tap| tap.accumulated.as_ref())];
+
+/// Such as `0,3-5`.
+pub(super) fn ranges(layers: &BTreeSet<usize>) -> String {
+    let layers: Vec<_> = layers.iter().collect();
+    let runs = layers.chunk_by(|&&a, &&b| a + 1 == b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    runs.collect::<Vec<_>>().join(",")
+}
+
+/// The values of [`COLUMNS`].
+pub(super) fn cells(run: Option<&Measurement>) -> [String; 4] {
+    let Some((difference, ratio)) = run.and_then(|run| run.difference.zip(run.ratio())) else {
+        let word = run.map_or("-", |run| if run.verdict == Verdict::Passed { "same" } else { "differs" });
+        return [word, "-", "-", "-"].map(String::from);
+    };
+    [
+        format!("{:.2e}", difference.relative_l2()),
+        if ratio < 1e4 { format!("{ratio:.2}") } else { format!("{ratio:.1e}") },
+        format!("{:.6}", difference.cosine()),
+        format!("{:.2e}", difference.max_abs()),
+    ]
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "token {} (id {}", self.token, self.token_id)?;
+        self.text.iter().try_for_each(|text| write!(f, " {text:?}"))?;
+        if self.step == 0 { f.write_str(", prefill)") } else { write!(f, ", decode step {})", self.step) }?;
+        self.head.iter().try_for_each(|head| write!(f, ", head {head}"))?;
+        self.expert.iter().try_for_each(|expert| write!(f, ", expert {expert}"))
+    }
+}
+
+impl TapReport {
+    /// The run that decides the verdict.
+    fn deciding_run(&self) -> Option<&Measurement> {
+        self.isolated.iter().chain(&self.accumulated).find(|run| run.verdict == self.verdict())
+    }
+
+    pub(super) fn result(&self) -> String {
+        let Some(run) = self.deciding_run() else { return "FAIL: never computed".into() };
+        let place = run.worst.as_ref().map(Location::to_string).unwrap_or_default();
+        match run.verdict {
+            Verdict::Passed => "ok".into(),
+            Verdict::NearTie => format!("near-tie: {place}"),
+            Verdict::Failed if self.fails_alone() => format!("FAIL: {place}"),
+            Verdict::Failed => format!("fail (accumulated): {place}"),
+        }
+    }
+}
+
+impl Report {
+    pub(super) fn facts(&self) -> [(&'static str, String); 4] {
+        let (prompt, decoded) = (self.steps[0], self.steps[1..].iter().sum::<usize>());
+        let producer = if self.producer.is_empty() { String::new() } else { format!(" ({})", self.producer) };
+        [
+            ("model", format!("{} ({})", self.model, self.dtype)),
+            ("golden", format!("{}{producer}", self.golden)),
+            ("device", self.device.clone()),
+            ("checked", format!("layers {}; {prompt} prompt and {decoded} decoded tokens", ranges(&self.layers))),
+        ]
+    }
+
+    pub(super) fn headline(&self) -> String {
+        match self.first_failure() {
+            Some(tap) => format!("FAILED: first at {}", tap.name),
+            None => format!("PASSED: all {} taps are within their limits", self.taps.len()),
+        }
+    }
+
+    /// What to know beyond the headline, a sentence each.
+    pub(super) fn findings(&self) -> Vec<String> {
+        let count = |matches: fn(&TapReport) -> bool| self.taps.iter().filter(|tap| matches(tap)).count();
+        let mut lines = Vec::new();
+        if let Some(tap) = self.first_failure() {
+            match tap.deciding_run() {
+                Some(run) => {
+                    let mode = if tap.fails_alone() { "Fed the golden input" } else { "In the accumulated run" };
+                    lines.extend(run.note.iter().map(|note| format!("{mode}, {note}.")));
+                    lines.extend(run.worst.iter().map(|place| format!("Worst: {place}.")));
+                }
+                None => lines.push("The dump has this tap, but the model never computed it.".into()),
+            }
+            let (alone, all) = (count(TapReport::fails_alone), count(|tap| tap.verdict() == Verdict::Failed));
+            let (total, more) = (self.taps.len(), all - alone);
+            lines.push(format!("Of {total} taps, failing in isolation: {alone}; only when accumulated: {more}."));
+            if alone == 0 {
+                lines.push(
+                    "No checked module is wrong alone: small errors add up, or the fault is outside them.".into(),
+                );
+            }
+        } else {
+            for (mode, run_of) in RUNS {
+                let ratios: Vec<_> =
+                    self.taps.iter().filter_map(|tap| Some((run_of(tap)?.ratio()?, &tap.name))).collect();
+                if let Some((ratio, name)) = ratios.get(worst(ratios.iter().map(|&(ratio, _)| ratio))) {
+                    lines.push(format!("The largest {mode} error is {ratio:.2} times its noise floor, at {name}."));
+                }
+            }
+        }
+        let near_ties = count(|tap| tap.verdict() == Verdict::NearTie);
+        if near_ties > 0 {
+            lines.push(format!(
+                "Layers whose choice of experts differs only by near-ties, which is no failure: {near_ties}."
+            ));
+        }
+        if let Some(first) = self.unchecked.first() {
+            lines.push(format!(
+                "Not checked, because the dump lacks them: {} taps, such as {first}.",
+                self.unchecked.len()
+            ));
+        }
+        lines
+    }
+}
+
+/// Escapes control characters, which a path or a dump may hold and a terminal would obey.
+fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (label, value) in self.facts() {
+            writeln!(f, "{label:<8} {}", printable(&value))?;
+        }
+        let width = self.taps.iter().map(|tap| tap.name.len()).max().unwrap_or(0).min(80);
+        let group = |[l2, ratio, cosine, max]: [String; 4]| format!("{l2:>8} {ratio:>7} {cosine:>9} {max:>9}");
+        let heading = group(COLUMNS.map(String::from));
+        writeln!(f, "\n{:width$}  {:-^36}  {:-^36}", "", " isolated ", " accumulated ")?;
+        writeln!(f, "{:width$}  {heading}  {heading}  result", "tap")?;
+        for tap in &self.taps {
+            let [isolated, accumulated] = RUNS.map(|(_, run_of)| group(cells(run_of(tap))));
+            writeln!(f, "{:width$}  {isolated}  {accumulated}  {}", printable(&tap.name), tap.result())?;
+        }
+        write!(f, "\n{}", printable(&self.headline()))?;
+        self.findings().iter().try_for_each(|line| write!(f, "\n  {}", printable(line)))
+    }
+}
