@@ -19,6 +19,16 @@ pub(super) const MAX_CONTEXT: usize = 1 << 24;
 
 const USE_UNQUANTISED: &str = "use the model's bf16 or fp16 checkpoint";
 
+const EXTEND_CONTEXT: &str = "lower --max-model-len, or extend the context with --rope-scaling \
+    '{\"rope_type\": \"yarn\", \"factor\": F, \"original_max_position_embeddings\": N}', which gives F times N tokens";
+
+/// What a user changes of `config.json` without editing it.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Overrides {
+    pub rope_scaling: Option<Value>,
+    pub max_context: Option<usize>,
+}
+
 /// A family of models.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -189,11 +199,21 @@ impl Config {
     /// # Errors
     /// If the file is missing or malformed, a dimension is impossible, or an option is not supported.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
+        Self::read(path.as_ref(), &Overrides::default())
+    }
+
+    pub(super) fn read(path: &Path, overrides: &Overrides) -> Result<Self> {
         let json = Object::read(path)?;
         let architecture = Architecture::parse(&json)?;
         refuse_quantised(&json)?;
-        let config = Self::parse(&json, architecture)?;
+        let mut config = Self::parse(&json, architecture, overrides.rope_scaling.as_ref())?;
+        if let Some(asked) = overrides.max_context {
+            if asked > config.max_context {
+                let problem = format!("allows a context of {} tokens, not {asked}", config.max_context);
+                return Err(Error::bad_file(path, problem, EXTEND_CONTEXT));
+            }
+            config.max_context = asked;
+        }
         config.refuse_other_maths(&json)?;
         config.refuse_sliding_window(&json)?;
         Ok(config)
@@ -204,7 +224,7 @@ impl Config {
         self.moe.as_ref().is_some_and(|moe| moe.sparse_layers.get(layer) == Some(&true))
     }
 
-    fn parse(json: &Object, architecture: Architecture) -> Result<Self> {
+    fn parse(json: &Object, architecture: Architecture, rope_scaling: Option<&Value>) -> Result<Self> {
         let default = architecture.facts();
         let is_llama = architecture == Architecture::Llama;
         let hidden_size = json.count("hidden_size", 1..=MAX_WIDTH)?.unwrap_or(default.hidden_size);
@@ -226,7 +246,7 @@ impl Config {
         }
 
         let max_positions = json.count("max_position_embeddings", 1..=MAX_CONTEXT)?.unwrap_or(default.max_positions);
-        let rope = RopeConfig::parse(json, head_dim, max_positions)?;
+        let rope = RopeConfig::parse(json, rope_scaling, head_dim, max_positions)?;
         let moe = if architecture == Architecture::Qwen3Moe { MoeConfig::parse(json, num_layers)? } else { None };
 
         // A model with experts in every layer has no use for a dense width, and may give it as zero.

@@ -27,6 +27,13 @@ impl Object {
         }
     }
 
+    /// An object that a user gave with `flag`, which errors name in place of a file.
+    pub fn from_flag(flag: &str, value: &Value) -> Result<Self> {
+        let path = Path::new(flag);
+        let not_an_object = || Error::bad_file(path, format!("is {}", quote(value)), "give a JSON object");
+        Ok(Self { path: path.into(), prefix: String::new(), map: value.as_object().ok_or_else(not_an_object)?.clone() })
+    }
+
     /// An absent file reads as an empty object.
     pub fn read_optional(path: &Path) -> Result<Self> {
         if files::is_present(path) {

@@ -29,6 +29,7 @@ mod weights;
 use std::path::{Path, PathBuf};
 
 pub use chat::{ChatOptions, ChatTemplate, Message};
+pub(crate) use config::Overrides;
 pub use config::{Architecture, Config, FloatType, MoeConfig};
 pub use error::{Error, Result};
 pub use generation::GenerationConfig;
@@ -56,7 +57,10 @@ impl Checkpoint {
     /// # Errors
     /// If a file is missing or damaged, the model is not supported, or a tensor is missing, misshapen or unused.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
-        let dir = dir.as_ref();
+        Self::open_with(dir.as_ref(), &Overrides::default())
+    }
+
+    pub(crate) fn open_with(dir: &Path, overrides: &Overrides) -> Result<Self> {
         let config_path = dir.join(files::CONFIG);
         if !files::is_present(&config_path) {
             return Err(match weights::explain_missing_weights(dir) {
@@ -64,7 +68,7 @@ impl Checkpoint {
                 _ => Error::missing_file(&config_path, "give the folder that holds the model's config and weights"),
             });
         }
-        let mut config = Config::from_file(config_path)?;
+        let mut config = Config::read(&config_path, overrides)?;
         let generation = GenerationConfig::read(&dir.join(files::GENERATION_CONFIG), &config)?;
         let mut weights = Weights::open(dir)?;
         layout::reconcile(&mut config, &mut weights)?;

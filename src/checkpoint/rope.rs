@@ -2,6 +2,8 @@
 
 use std::f64::consts::TAU;
 
+use serde_json::Value;
+
 use super::Result;
 use super::config::MAX_CONTEXT;
 use super::json::Object;
@@ -84,12 +86,22 @@ impl RopeConfig {
         }
     }
 
-    pub(super) fn parse(config: &Object, dim: usize, max_positions: usize) -> Result<Self> {
+    /// A `replacement` stands in for the config's scaling.
+    pub(super) fn parse(
+        config: &Object,
+        replacement: Option<&Value>,
+        dim: usize,
+        max_positions: usize,
+    ) -> Result<Self> {
         let mut block = config.object("rope_scaling")?;
         if block.entries().next().is_none() {
             block = config.object("rope_parameters")?;
         }
-        let holder = |key| if block.get(key).is_some() { &block } else { config };
+        // transformers 5 writes theta into the block, and it must outlive the block's replacement.
+        let stored = block;
+        let replacement = replacement.map(|value| Object::from_flag("--rope-scaling", value)).transpose()?;
+        let block = replacement.as_ref().unwrap_or(&stored);
+        let holder = |key| [block, &stored].into_iter().find(|block| block.get(key).is_some()).unwrap_or(config);
 
         let key = "partial_rotary_factor";
         if holder(key).number(key, 0.0..=1.0)?.is_some_and(|part| part != 1.0) {
@@ -105,9 +117,9 @@ impl RopeConfig {
         let type_key = block.spelling("rope_type", "type");
         let (scaling, own_keys): (_, &[&str]) = match block.text(type_key)?.unwrap_or("default") {
             "default" => (Scaling::None, &[]),
-            "linear" => (Scaling::Linear { factor: required(&block, "factor")? }, &["factor"]),
-            "yarn" => (Scaling::Yarn(Yarn::parse(&block, original_context()?, max_positions)?), &Yarn::KEYS),
-            "llama3" => (Scaling::Llama3(Llama3::parse(&block, original_context()?)?), &Llama3::KEYS),
+            "linear" => (Scaling::Linear { factor: required(block, "factor")? }, &["factor"]),
+            "yarn" => (Scaling::Yarn(Yarn::parse(block, original_context()?, max_positions)?), &Yarn::KEYS),
+            "llama3" => (Scaling::Llama3(Llama3::parse(block, original_context()?)?), &Llama3::KEYS),
             _ => return Err(block.unsupported(type_key, "the RoPE type must be default, linear, yarn or llama3")),
         };
         if let Some((key, _)) = block.entries().find(|(key, _)| !COMMON_KEYS.contains(key) && !own_keys.contains(key)) {

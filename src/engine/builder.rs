@@ -12,7 +12,7 @@ use super::text::Text;
 use super::worker::WorkerHandle;
 use super::{Engine, Shared};
 use crate::acl::{Device, DeviceSpec, Stream};
-use crate::checkpoint::{self, Checkpoint};
+use crate::checkpoint::{self, Checkpoint, Overrides};
 use crate::model::{BLOCK_SIZE, Model};
 use crate::{Error, Result};
 
@@ -22,6 +22,8 @@ pub struct EngineBuilder {
     model: PathBuf,
     device: DeviceChoice,
     threads: Option<usize>,
+    overrides: Overrides,
+    requires_tokenizer: bool,
     kv_blocks: Option<usize>,
     step: StepLimits,
     on_load_progress: Box<dyn FnMut(u64, u64) + Send>,
@@ -38,6 +40,8 @@ impl EngineBuilder {
             model,
             device: DeviceChoice::Open(DeviceSpec::Auto),
             threads: None,
+            overrides: Overrides::default(),
+            requires_tokenizer: false,
             kv_blocks: None,
             step: StepLimits { sequences: 256, tokens: 2048 },
             on_load_progress: Box::new(|_, _| {}),
@@ -59,6 +63,33 @@ impl EngineBuilder {
     /// How many threads the CPU device computes with. An NPU does not use it.
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = Some(threads);
+        self
+    }
+
+    /// The most tokens in a request, prompt and output together. The default, and the most, is the model's context.
+    /// Less saves the device memory that RoPE's tables and the default cache would take.
+    pub fn max_model_len(mut self, tokens: usize) -> Self {
+        self.overrides.max_context = Some(tokens);
+        self
+    }
+
+    /// Replaces the `rope_scaling` of `config.json`, whose `rope_theta` is kept. YaRN extends the context.
+    ///
+    /// ```
+    /// let yarn = serde_json::json!({"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 4096});
+    /// let engine = ascend_llm::Engine::builder("test-data/tiny-qwen3-moe").rope_scaling(yarn).max_batch(1).build()?;
+    /// assert_eq!(engine.config().max_context, 8192);
+    /// # Ok::<(), ascend_llm::Error>(())
+    /// ```
+    pub fn rope_scaling(mut self, scaling: serde_json::Value) -> Self {
+        self.overrides.rope_scaling = Some(scaling);
+        self
+    }
+
+    /// Makes a missing or damaged tokenizer an error of [`build`](Self::build), before any weight is read. Otherwise
+    /// only the requests that need one fail, and damage is logged as a warning.
+    pub fn require_tokenizer(mut self, require: bool) -> Self {
+        self.requires_tokenizer = require;
         self
     }
 
@@ -102,8 +133,8 @@ impl EngineBuilder {
             DeviceChoice::Open(spec) => Device::open_with(spec, self.threads)?,
             DeviceChoice::Opened(device) => device,
         };
-        let checkpoint = Checkpoint::open(checkpoint::locate(&self.model)?)?;
-        let text = Text::load(&checkpoint)?;
+        let checkpoint = Checkpoint::open_with(&checkpoint::locate(&self.model)?, &self.overrides)?;
+        let text = Text::load(&checkpoint, self.requires_tokenizer)?;
         let model = Model::load(&Stream::new(&device)?, &checkpoint, &mut *self.on_load_progress)?;
 
         let limits = size_cache(&device, &model, self.kv_blocks, self.step)?;
@@ -116,6 +147,7 @@ impl EngineBuilder {
     fn check(&self) -> Result<()> {
         let counts = [
             ("threads", self.threads),
+            ("max_model_len", self.overrides.max_context),
             ("kv_blocks", self.kv_blocks),
             ("max_batch", Some(self.step.sequences)),
             ("max_step_tokens", Some(self.step.tokens)),

@@ -7,7 +7,7 @@ use super::output::{Event, FinishReason};
 use super::runner::{Answer, Want};
 use super::sampler::{Candidate, Logits, Sampler};
 use super::scheduler::Chunk;
-use crate::checkpoint::StreamDecoder;
+use super::text::OutputText;
 use crate::{Error, Result};
 
 pub(super) enum Job {
@@ -18,7 +18,7 @@ pub(super) enum Job {
 impl Job {
     pub fn want(&self, chunk: &Chunk) -> Want<'_> {
         match self {
-            Self::Generate(job) if chunk.is_last => Want::Next(job.sampler.need()),
+            Self::Generate(job) if chunk.is_last => Want::Next(job.sampler.need(0)),
             Self::Generate(_) => Want::Nothing,
             Self::Score(job) => Want::Logprobs(&job.targets[chunk.positions.clone()]),
         }
@@ -55,40 +55,33 @@ impl Job {
 
 pub(super) struct Generating {
     pub sampler: Sampler,
+    /// In ascending order.
     pub stop_tokens: Vec<u32>,
     /// The length, prompt included, at which it ends.
     pub max_length: usize,
-    pub vocab_size: usize,
     /// `None` for a model without a tokenizer.
-    pub decoder: Option<StreamDecoder>,
+    pub text: Option<OutputText>,
     pub events: Sender<Result<Event>>,
 }
 
 impl Generating {
     fn next_event(&mut self, logits: Logits, tokens: &mut Vec<u32>, scratch: &mut Vec<Candidate>) -> Result<Event> {
         let token = self.sampler.sample(logits, tokens, scratch)?;
-        // What a card selects among NaNs is unspecified, and it would not check the id as the next step's index.
-        if token as usize >= self.vocab_size {
-            return Err(Error::NonFiniteLogits { position: tokens.len() - 1 });
-        }
+        let logprobs = self.sampler.logprobs(logits, token, scratch);
         tokens.push(token);
 
-        let stops = self.stop_tokens.contains(&token);
-        let finish_reason = if stops {
+        let is_stop_token = self.stop_tokens.binary_search(&token).is_ok();
+        let is_full = tokens.len() >= self.max_length;
+        let (text, met_stop_string) = match &mut self.text {
+            Some(text) => text.push((!is_stop_token).then_some(token), is_stop_token || is_full)?,
+            None => (String::new(), false),
+        };
+        let finish_reason = if is_stop_token || met_stop_string {
             Some(FinishReason::Stop)
         } else {
-            (tokens.len() >= self.max_length).then_some(FinishReason::Length)
+            is_full.then_some(FinishReason::Length)
         };
-        let mut text = String::new();
-        if let Some(decoder) = &mut self.decoder {
-            if !stops {
-                text += &decoder.push(token)?;
-            }
-            if finish_reason.is_some() {
-                text += &decoder.finish();
-            }
-        }
-        Ok(Event { token_id: Some(token), text, finish_reason })
+        Ok(Event { token_id: Some(token), text, logprobs, finish_reason })
     }
 }
 

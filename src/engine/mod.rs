@@ -23,7 +23,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use builder::EngineBuilder;
-pub use output::{Completion, Event, FinishReason, Generation, GenerationStream, Score};
+pub use output::{Completion, Event, FinishReason, Generation, GenerationStream, Score, TokenLogprobs};
 pub use request::Request;
 pub use scheduler::Stats;
 
@@ -31,7 +31,7 @@ use self::channel::channel;
 use self::job::{Generating, Job, Scoring};
 use self::limits::Limits;
 use self::sampler::Sampler;
-use self::text::Text;
+use self::text::{OutputText, StopStrings, Text};
 use self::worker::WorkerHandle;
 use crate::Result;
 use crate::acl::Device;
@@ -83,20 +83,26 @@ impl Engine {
         let Shared { worker, defaults, text, limits, .. } = &*self.shared;
         let Request { prompt, options } = request.into();
         let sampling = options.sampling(defaults, limits.vocab_size)?;
-        let (ids, decoder) = text.encode(prompt)?;
+        let stop_tokens = options.stop_tokens(defaults, limits.vocab_size)?;
+        let stops = StopStrings::new(&options.stop_strings)?;
+        let (ids, decoder) = text.encode(prompt, !stops.is_empty())?;
         limits.check_prompt(&ids, 1)?;
         let max_length = limits.max_length(ids.len(), options.max_tokens, defaults.max_new_tokens)?;
 
         let (events, receiver) = channel();
         if max_length == ids.len() {
-            events.send(Ok(Event { token_id: None, text: String::new(), finish_reason: Some(FinishReason::Length) }));
+            events.send(Ok(Event {
+                token_id: None,
+                text: String::new(),
+                logprobs: None,
+                finish_reason: Some(FinishReason::Length),
+            }));
         } else {
             let job = Generating {
-                sampler: Sampler::new(sampling, options.seed),
-                stop_tokens: if options.ignore_eos { Vec::new() } else { defaults.stop_tokens.clone() },
+                sampler: Sampler::new(sampling, options.seed, &ids),
+                stop_tokens,
                 max_length,
-                vocab_size: limits.vocab_size,
-                decoder,
+                text: decoder.map(|decoder| OutputText { decoder, stops }),
                 events,
             };
             worker.add(ids.clone(), Job::Generate(Box::new(job)))?;
@@ -111,7 +117,7 @@ impl Engine {
     /// As [`submit`](Self::submit), except that the prompt may fill the context; and if the device fails.
     pub fn score(&self, request: impl Into<Request>) -> Result<Score> {
         let Shared { worker, text, limits, .. } = &*self.shared;
-        let (prompt_ids, _) = text.encode(request.into().prompt)?;
+        let (prompt_ids, _) = text.encode(request.into().prompt, false)?;
         limits.check_prompt(&prompt_ids, 0)?;
         limits.check_cache(prompt_ids.len())?;
 

@@ -13,7 +13,7 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// The model produced a stop token.
+    /// The model produced a stop token or a stop string.
     Stop,
     /// It reached the request's `max_tokens`, or filled the context or the whole KV cache.
     Length,
@@ -35,11 +35,25 @@ impl fmt::Display for FinishReason {
     }
 }
 
+/// How likely the model found a generated token, and what else it found likely there.
+///
+/// The values are natural logarithms of the model's own probabilities: logit bias, penalties, temperature, top-k,
+/// top-p and min-p play no part.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct TokenLogprobs {
+    /// The generated token's.
+    pub logprob: f32,
+    /// The likeliest tokens and theirs, likeliest first. The generated token need not be among them.
+    pub top: Vec<(u32, f32)>,
+}
+
 /// One generated token.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Event {
     pub(super) token_id: Option<u32>,
     pub(super) text: String,
+    pub(super) logprobs: Option<TokenLogprobs>,
     pub(super) finish_reason: Option<FinishReason>,
 }
 
@@ -49,10 +63,15 @@ impl Event {
         self.token_id
     }
 
-    /// The text that this token completes. It is empty for a stop token, while a character is still split between
-    /// tokens, and if the model has no tokenizer.
+    /// The text that this token releases. Part of a character, and what may be the start of a stop string, wait for a
+    /// later event. A stop token adds none of its own, and a model without a tokenizer gives none at all.
     pub fn text(&self) -> &str {
         &self.text
+    }
+
+    /// Set for every token of a request that asks for [`logprobs`](crate::Request::logprobs).
+    pub fn logprobs(&self) -> Option<&TokenLogprobs> {
+        self.logprobs.as_ref()
     }
 
     /// Set on the last event, and only there.
@@ -67,10 +86,12 @@ impl Event {
 pub struct Completion {
     /// The prompt as the model saw it, after any chat template.
     pub prompt_ids: Vec<u32>,
-    /// The generated tokens, with the stop token if one ended them.
+    /// The generated tokens, up to and with the one that was a stop token or completed a stop string.
     pub token_ids: Vec<u32>,
-    /// Their text, without the stop token. Empty if the model has no tokenizer.
+    /// Their text, without the stop token or stop string. Empty if the model has no tokenizer.
     pub text: String,
+    /// One for each token if the request asked for [`logprobs`](crate::Request::logprobs), else empty.
+    pub logprobs: Vec<TokenLogprobs>,
     /// Why it ended.
     pub finish_reason: FinishReason,
 }
@@ -120,13 +141,14 @@ impl Generation {
     /// # Errors
     /// If the request or the engine fails, or if the last item was already read.
     pub fn wait(mut self) -> Result<Completion> {
-        let (mut token_ids, mut text) = (Vec::new(), String::new());
+        let (mut token_ids, mut text, mut logprobs) = (Vec::new(), String::new(), Vec::new());
         while let Some(event) = self.next().transpose()? {
             token_ids.extend(event.token_id);
             text += &event.text;
+            logprobs.extend(event.logprobs);
             if let Some(finish_reason) = event.finish_reason {
                 let prompt_ids = std::mem::take(&mut self.prompt_ids);
-                return Ok(Completion { prompt_ids, token_ids, text, finish_reason });
+                return Ok(Completion { prompt_ids, token_ids, text, logprobs, finish_reason });
             }
         }
         Err(Error::InvalidInput("the generation has already been read to its end".into()))

@@ -3,6 +3,7 @@
 use super::sampler::Sampling;
 use crate::Result;
 use crate::checkpoint::{ChatOptions, GenerationConfig, Message};
+use crate::error::ensure;
 
 #[derive(Debug, Clone)]
 pub(super) enum Prompt {
@@ -21,6 +22,7 @@ pub(super) enum Prompt {
 ///
 /// let greedy = Request::text("The capital of France is").max_tokens(8).temperature(0.0);
 /// let repeatable = Request::chat([Message::user("Name a colour.")]).temperature(0.8).top_p(0.9).seed(7);
+/// let one_line = Request::text("Once upon a time").stop_strings(["\n"]).presence_penalty(1.5).logprobs(5);
 /// ```
 #[derive(Debug, Clone)]
 #[must_use]
@@ -33,12 +35,18 @@ pub struct Request {
 pub(super) struct Options {
     pub max_tokens: Option<usize>,
     pub seed: Option<u64>,
-    pub ignore_eos: bool,
+    pub stop_strings: Vec<String>,
+    stop_tokens: Vec<u32>,
+    ignore_eos: bool,
     temperature: Option<f32>,
     top_k: Option<usize>,
     top_p: Option<f32>,
     min_p: Option<f32>,
     repetition_penalty: Option<f32>,
+    presence_penalty: f32,
+    frequency_penalty: f32,
+    logit_bias: Vec<(u32, f32)>,
+    logprobs: Option<usize>,
 }
 
 impl Request {
@@ -102,13 +110,52 @@ impl Request {
         self
     }
 
+    /// Subtracts this, from -2 to 2, from the logit of each token that is in the output so far. 0 is off.
+    pub fn presence_penalty(mut self, penalty: f32) -> Self {
+        self.options.presence_penalty = penalty;
+        self
+    }
+
+    /// Subtracts this, from -2 to 2, from a token's logit for each time that it is in the output so far. 0 is off.
+    pub fn frequency_penalty(mut self, penalty: f32) -> Self {
+        self.options.frequency_penalty = penalty;
+        self
+    }
+
+    /// Adds a value from -100 to 100 to the logit of each given token, before the penalties. Of two values for one
+    /// token, the later counts.
+    pub fn logit_bias(mut self, biases: impl IntoIterator<Item = (u32, f32)>) -> Self {
+        self.options.logit_bias = biases.into_iter().collect();
+        self
+    }
+
+    /// Reports each token's [log-probability](crate::TokenLogprobs), with that many of the likeliest `alternatives`,
+    /// from 0 to 1,024.
+    pub fn logprobs(mut self, alternatives: usize) -> Self {
+        self.options.logprobs = Some(alternatives);
+        self
+    }
+
+    /// Ends the text before the first of these to be completed, wherever tokens begin and end. There may be 256, of 1
+    /// to 4,096 bytes each. Special tokens have no text, so it takes [`stop_tokens`](Self::stop_tokens) to stop at one.
+    pub fn stop_strings(mut self, strings: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.options.stop_strings = strings.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Ends at any of these tokens, as well as at the model's.
+    pub fn stop_tokens(mut self, ids: impl IntoIterator<Item = u32>) -> Self {
+        self.options.stop_tokens = ids.into_iter().collect();
+        self
+    }
+
     /// Makes sampling repeatable: the same seed and logits give the same tokens.
     pub fn seed(mut self, seed: u64) -> Self {
         self.options.seed = Some(seed);
         self
     }
 
-    /// Goes on past the model's stop tokens.
+    /// Goes on past the model's stop tokens. The request's own stop tokens and strings still end it.
     pub fn ignore_eos(mut self, ignore: bool) -> Self {
         self.options.ignore_eos = ignore;
         self
@@ -117,16 +164,43 @@ impl Request {
 
 impl Options {
     pub fn sampling(&self, defaults: &GenerationConfig, vocab_size: usize) -> Result<Sampling> {
+        check_ids("logit_bias", self.logit_bias.iter().map(|&(id, _)| id), vocab_size)?;
         let sampling = Sampling {
+            vocab_size,
             temperature: self.temperature.unwrap_or(defaults.temperature),
             top_k: self.top_k.or(defaults.top_k).filter(|k| (1..vocab_size).contains(k)),
             top_p: self.top_p.unwrap_or(defaults.top_p),
             min_p: self.min_p.unwrap_or(defaults.min_p),
             repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: self.frequency_penalty,
+            logit_bias: self.logit_bias.clone(),
+            logprobs: self.logprobs,
         };
         sampling.check()?;
         Ok(sampling)
     }
+
+    /// The request's and the model's, in ascending order.
+    pub fn stop_tokens(&self, defaults: &GenerationConfig, vocab_size: usize) -> Result<Vec<u32>> {
+        check_ids("the stop tokens", self.stop_tokens.iter().copied(), vocab_size)?;
+        let mut ids = self.stop_tokens.clone();
+        if !self.ignore_eos {
+            ids.extend(&defaults.stop_tokens);
+        }
+        ids.sort_unstable();
+        Ok(ids)
+    }
+}
+
+fn check_ids(setting: &str, ids: impl Iterator<Item = u32>, vocab_size: usize) -> Result<()> {
+    for id in ids {
+        ensure!(
+            (id as usize) < vocab_size,
+            "token id {id} in {setting} is outside the model's vocabulary; ids must be below {vocab_size}"
+        );
+    }
+    Ok(())
 }
 
 impl From<&str> for Request {

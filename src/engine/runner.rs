@@ -63,6 +63,8 @@ struct Layout {
     whole: Vec<i32>,
     /// The largest k among `top`.
     top_k: usize,
+    /// Those of `top` whose likeliest token's log-probability is needed too.
+    normalised: Vec<i32>,
 }
 
 impl Layout {
@@ -74,7 +76,10 @@ impl Layout {
             Want::Next(need) => {
                 let group = match need {
                     Need::Best => &mut self.best,
-                    Need::Top(k) => {
+                    Need::Top(k) | Need::NormalisedTop(k) => {
+                        if need == Need::NormalisedTop(k) {
+                            self.normalised.push(self.sampled.len() as i32);
+                        }
                         self.top_k = self.top_k.max(k);
                         &mut self.top
                     }
@@ -130,6 +135,10 @@ impl Runner {
                 downloads.top_values = Some(values.download()?);
                 downloads.top_ids = Some(ids.download()?);
             }
+            if let Some(rows) = self.select(&logits, &layout.normalised)? {
+                let logprobs = ops::log_softmax(&ops::cast(&rows, DType::F32)?)?;
+                downloads.best_logprobs = Some(ops::top_k(&logprobs, 1)?.0.download()?);
+            }
             if let Some(rows) = self.select(&logits, &layout.whole)? {
                 downloads.whole = Some(rows.download()?);
             }
@@ -169,6 +178,7 @@ struct Downloads {
     best: Option<Download>,
     top_values: Option<Download>,
     top_ids: Option<Download>,
+    best_logprobs: Option<Download>,
     whole: Option<Download>,
     logprobs: Vec<Download>,
 }
@@ -196,6 +206,7 @@ impl Launched {
             best: downloads.best.map_or(Ok(Vec::new()), Download::wait)?,
             top_values: downloads.top_values.map_or(Ok(Vec::new()), Download::wait_f32)?,
             top_ids: downloads.top_ids.map_or(Ok(Vec::new()), Download::wait)?,
+            best_logprobs: downloads.best_logprobs.map_or(Ok(Vec::new()), Download::wait)?,
             whole: downloads.whole.map_or(Ok(Vec::new()), Download::wait_f32)?,
             logprobs,
             layout,
@@ -211,20 +222,27 @@ pub(super) struct Answers {
     best: Vec<i32>,
     top_values: Vec<f32>,
     top_ids: Vec<i64>,
+    best_logprobs: Vec<f32>,
     whole: Vec<f32>,
     logprobs: Vec<f32>,
 }
 
 impl Answers {
+    fn best_logprob(&self, top_row: usize) -> Option<f32> {
+        let index = self.layout.normalised.binary_search(&self.layout.top[top_row]).ok()?;
+        Some(self.best_logprobs[index])
+    }
+
     /// One answer for each piece of work, in order.
     pub fn iter(&self) -> impl Iterator<Item = Answer<'_>> {
         let top_k = self.layout.top_k;
         self.layout.places.iter().map(move |place| match *place {
             Place::Nothing => Answer::Nothing,
             Place::Next(Need::Best, row) => Answer::Next(Logits::Best(self.best[row] as u32)),
-            Place::Next(Need::Top(_), row) => Answer::Next(Logits::Top {
+            Place::Next(Need::Top(_) | Need::NormalisedTop(_), row) => Answer::Next(Logits::Top {
                 values: &self.top_values[row * top_k..][..top_k],
                 ids: &self.top_ids[row * top_k..][..top_k],
+                best_logprob: self.best_logprob(row),
             }),
             Place::Next(Need::Row, row) => {
                 Answer::Next(Logits::Row(&self.whole[row * self.vocab_size..][..self.vocab_size]))

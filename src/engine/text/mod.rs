@@ -1,0 +1,95 @@
+//! Between a request's text and the model's tokens.
+
+mod stop;
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+pub(super) use self::stop::StopStrings;
+use super::request::Prompt;
+use crate::checkpoint::{ChatTemplate, Checkpoint, StreamDecoder, Tokenizer};
+use crate::{Error, Result};
+
+/// A model's tokenizer and chat template. It may lack either, which only matters to a request that needs it.
+pub(super) struct Text {
+    dir: PathBuf,
+    tokenizer: Option<Tokenizer>,
+    template: OnceLock<ChatTemplate>,
+}
+
+impl Text {
+    pub fn load(checkpoint: &Checkpoint, requires_tokenizer: bool) -> Result<Self> {
+        let tokenizer = match checkpoint.tokenizer() {
+            Ok(tokenizer) => Some(tokenizer),
+            Err(error) if requires_tokenizer => return Err(error.into()),
+            Err(error) => {
+                if checkpoint.has_tokenizer() {
+                    tracing::warn!("prompts must be token ids, and output will have no text: {error}");
+                }
+                None
+            }
+        };
+        let template = checkpoint.chat_template().map_or_else(|_| OnceLock::new(), OnceLock::from);
+        Ok(Self { dir: checkpoint.dir().into(), tokenizer, template })
+    }
+
+    pub fn tokenizer(&self) -> Option<&Tokenizer> {
+        self.tokenizer.as_ref()
+    }
+
+    /// A template that did not load is tried again, which gives each caller the reason.
+    pub fn chat_template(&self) -> Result<&ChatTemplate> {
+        if let Some(template) = self.template.get() {
+            return Ok(template);
+        }
+        let template = ChatTemplate::from_dir(&self.dir)?;
+        Ok(self.template.get_or_init(|| template))
+    }
+
+    /// The prompt's ids, and a decoder for those that follow if the model has a tokenizer. Without one, it is an
+    /// error for the prompt to be text, or for the request to say that it `needs_text`.
+    pub fn encode(&self, prompt: Prompt, needs_text: bool) -> Result<(Vec<u32>, Option<StreamDecoder>)> {
+        let (prompt, tokenizer) = match (prompt, &self.tokenizer) {
+            (Prompt::Ids(ids), None) if !needs_text => return Ok((ids, None)),
+            (Prompt::Ids(_), None) => {
+                let problem = "stop strings need a working tokenizer.json, which the model lacks; give stop tokens";
+                return Err(Error::InvalidInput(problem.into()));
+            }
+            (prompt, Some(tokenizer)) => (prompt, tokenizer.clone()),
+            // As with the template, trying again gives the reason.
+            (prompt, None) => (prompt, Tokenizer::from_dir(&self.dir)?),
+        };
+        let ids = match prompt {
+            Prompt::Ids(ids) => ids,
+            Prompt::Text(text) => tokenizer.encode(&text)?,
+            Prompt::Chat(messages, options) => {
+                let ids = tokenizer.encode_chat(&self.chat_template()?.render(&messages, &options)?)?;
+                // An answer is a text of its own, and not the rest of the template's.
+                return Ok((ids, Some(tokenizer.decoder())));
+            }
+        };
+        let decoder = tokenizer.decoder_after(&ids);
+        Ok((ids, Some(decoder)))
+    }
+}
+
+/// A generation's text: whole characters, up to its first stop string.
+pub(super) struct OutputText {
+    pub decoder: StreamDecoder,
+    pub stops: StopStrings,
+}
+
+impl OutputText {
+    /// The text that `token` releases, which is all that is left if it `is_last`, and whether a stop string ends it.
+    pub fn push(&mut self, token: Option<u32>, is_last: bool) -> Result<(String, bool)> {
+        let mut piece = token.map(|token| self.decoder.push(token)).transpose()?.unwrap_or_default();
+        if is_last {
+            piece += &self.decoder.finish();
+        }
+        let (mut text, has_stopped) = self.stops.push(piece);
+        if is_last {
+            text += &self.stops.finish();
+        }
+        Ok((text, has_stopped))
+    }
+}
