@@ -1,6 +1,6 @@
 //! Times the host's side of an operator call: three descriptors, both phases, and destroying the descriptors.
 //!
-//! `cargo run --release -p ascend-acl-cpu --example launch_cost`
+//! `cargo run -p ascend-acl-cpu --example launch_cost`
 
 use std::ptr::{null, null_mut};
 use std::time::{Duration, Instant};
@@ -36,11 +36,20 @@ fn main() {
         assert_eq!(call!(aclnnMulGetWorkspaceSize(x, y, out, &mut size, &mut executor)) | consume(executor), 0);
         assert_eq!([x, y, out].map(|tensor| call!(aclDestroyTensor(tensor))), [0; 3]);
     };
-    let report = |name: &str, action: &dyn Fn()| {
+    let mut gate = null_mut();
+    assert_eq!(call!(aclrtCreateEventWithFlag(&mut gate, ACL_EVENT_EXTERNAL)), 0);
+    // A stream that is held back stands for one that is busy with long operators, as in a model's step.
+    let report = |name: &str, held_back: bool, action: &dyn Fn()| {
         let round = |_| {
+            if held_back {
+                assert_eq!(call!(aclrtStreamWaitEvent(stream, gate)) | call!(aclrtResetEvent(gate, stream)), 0);
+            }
             let start = Instant::now();
             (0..CALLS_PER_ROUND).for_each(|_| action());
             let elapsed = start.elapsed();
+            if held_back {
+                assert_eq!(call!(aclrtRecordEvent(gate, null_mut())), 0);
+            }
             assert_eq!(call!(aclrtSynchronizeStream(stream)), 0);
             elapsed
         };
@@ -48,11 +57,12 @@ fn main() {
         rounds.sort();
         println!("{name:<44}{:>6} ns", (rounds[ROUNDS / 2] / CALLS_PER_ROUND).as_nanos());
     };
-    report("aclrtSetCurrentContext", &|| assert_eq!(call!(aclrtSetCurrentContext(context)), 0));
-    report("aclCreateTensor and aclDestroyTensor", &|| assert_eq!(call!(aclDestroyTensor(tensor(buffers[0]))), 0));
-    report("aclnnMul, descriptors and phase one", &|| with_executor(&|plan| call!(aclDestroyAclOpExecutor(plan))));
-    report("aclnnMul, descriptors and both phases", &|| {
-        with_executor(&|plan| call!(aclnnMul(null_mut(), 0, plan, stream)));
-    });
+    let plan = || with_executor(&|executor| call!(aclDestroyAclOpExecutor(executor)));
+    let launch = || with_executor(&|executor| call!(aclnnMul(null_mut(), 0, executor, stream)));
+    report("aclrtSetCurrentContext", false, &|| assert_eq!(call!(aclrtSetCurrentContext(context)), 0));
+    report("one descriptor", false, &|| assert_eq!(call!(aclDestroyTensor(tensor(buffers[0]))), 0));
+    report("aclnnMul: descriptors and phase one", false, &plan);
+    report("aclnnMul: whole call, stream busy", true, &launch);
+    report("aclnnMul: whole call, stream keeping up", false, &launch);
     assert_eq!(call!(aclrtResetDevice(0)), 0);
 }

@@ -28,9 +28,9 @@ entry_points! {
     ) -> *mut aclTensor {
         require_array(dims, rank, "viewDims")?;
         require_array(storage_dims, storage_rank, "storageDims")?;
-        let [dims, strides, storage_dims] = [(dims, rank), (strides, rank), (storage_dims, storage_rank)]
-            // SAFETY: CANN's contract for arrays.
-            .map(|(values, len)| Dims::from_slice(unsafe { array(values, len) }));
+        // SAFETY: CANN's contract for arrays.
+        let copy = |values, len| Dims::from_slice(unsafe { array(values, len) });
+        let (dims, strides, storage_dims) = (copy(dims, rank), copy(strides, rank), copy(storage_dims, storage_rank));
         let data = data.expose_provenance();
         descriptor::create_tensor(Tensor { dtype, format, dims, strides, offset, storage_dims, data })
     }

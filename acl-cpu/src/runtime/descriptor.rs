@@ -13,7 +13,7 @@ pub(super) struct Descriptors {
     lists: Table<Vec<Handle>>,
     int_arrays: Table<Vec<i64>>,
     scalars: Table<Scalar>,
-    pub executors: Table<Executor>,
+    pub executors: Table<Box<Executor>>,
 }
 
 struct TensorEntry {

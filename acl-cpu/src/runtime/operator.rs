@@ -62,7 +62,7 @@ impl Executor {
 /// Each string in `raw_args` must be NULL or a C string.
 pub(crate) unsafe fn plan(operator: Operator, purpose: Purpose, raw_args: &[RawArg]) -> Result<(u64, Handle)> {
     let shared = Caller::get()?.shared;
-    let mut args = SmallVec::<[Arg; 12]>::with_capacity(raw_args.len());
+    let mut args = Vec::with_capacity(raw_args.len());
     let (mut descriptors, mut bases) = (SmallVec::new(), SmallVec::new());
     let table = shared.descriptors();
     for (&Param { name, .. }, &raw) in operator.params().iter().zip(raw_args) {
@@ -102,7 +102,8 @@ pub(crate) unsafe fn plan(operator: Operator, purpose: Purpose, raw_args: &[RawA
         Error::new(refusal.status, reason.unwrap_or(&refusal.message))
     })?;
     let workspace_size = plan.workspace_size() as u64;
-    let executor = shared.descriptors().executors.insert(Executor { plan, purpose, descriptors, bases })?;
+    let executor = Box::new(Executor { plan, purpose, descriptors, bases });
+    let executor = shared.descriptors().executors.insert(executor)?;
     Ok((workspace_size, executor))
 }
 
@@ -144,7 +145,7 @@ pub(crate) fn launch(operator: Operator, workspace: usize, size: u64, executor: 
     Ok(())
 }
 
-fn take_executor(caller: &Caller, operator: Operator, handle: Handle) -> Result<Executor> {
+fn take_executor(caller: &Caller, operator: Operator, handle: Handle) -> Result<Box<Executor>> {
     if handle.is_null() {
         return Err(Error::misuse(ACLNN_ERR_PARAM_NULLPTR, "the aclOpExecutor is NULL"));
     }

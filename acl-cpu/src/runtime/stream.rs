@@ -19,6 +19,9 @@ pub(super) struct Stream {
     device: usize,
     /// Unfinished tasks. The one that is running stays at the front.
     queue: VecDeque<Task>,
+    /// Finished tasks, which launches drop one by one and the worker before it sleeps. A worker that freed them as it
+    /// went would contend with the launching thread for the allocator's lock, at a system call each time.
+    pub retired: Vec<Task>,
     finished: u64,
     /// How many tasks may run, counted from the stream's first. Strict mode raises it only when something waits.
     released: u64,
@@ -40,6 +43,7 @@ impl Stream {
             context,
             device,
             queue: VecDeque::new(),
+            retired: Vec::new(),
             finished: 0,
             released: if deferred { 0 } else { u64::MAX },
             wake_at: u64::MAX,
@@ -79,7 +83,7 @@ impl Stream {
 
     /// Takes the front task off the queue, and says whether anyone must be woken.
     pub fn finish_task(&mut self, outcome: Result) -> bool {
-        self.queue.pop_front();
+        self.retired.extend(self.queue.pop_front());
         self.finished += 1;
         if let Err(error) = outcome {
             match &mut self.fault {
@@ -125,8 +129,10 @@ impl State {
         if target.worker.is_none() {
             target.worker = Some(Worker::start(&caller.shared, stream)?);
         }
-        target.queue.extend(verifier);
-        target.queue.push_back(task);
+        for task in verifier.into_iter().chain([task]) {
+            target.retired.pop();
+            target.queue.push_back(task);
+        }
         target.wake_worker();
         Ok(())
     }

@@ -83,7 +83,8 @@ impl Runner {
                 let context = stream.context;
                 let stopped = state.contexts.find(context).is_none_or(|context| context.stopped_by.is_some());
                 drop(state);
-                let outcome = if stopped { Ok(()) } else { self.run_and_note(task) };
+                let outcome = if stopped { Ok(()) } else { self.run_and_note(&task) };
+                drop(task);
                 state = self.shared.state();
                 self.finish(&mut state, outcome);
                 polled = false;
@@ -98,6 +99,10 @@ impl Runner {
                 }
                 state = self.shared.state();
                 polled = true;
+            } else if !stream.retired.is_empty() {
+                let retired = std::mem::take(&mut stream.retired);
+                drop((state, retired));
+                state = self.shared.state();
             } else {
                 stream.activity = Activity::Asleep;
                 state = self.bell.condvar.wait(state).unwrap_or_else(PoisonError::into_inner);
@@ -105,8 +110,8 @@ impl Runner {
         }
     }
 
-    fn run_and_note(&self, task: Task) -> Result {
-        let mut outcome = self.run_caught(&task);
+    fn run_and_note(&self, task: &Task) -> Result {
+        let mut outcome = self.run_caught(task);
         if let Err(error) = &mut outcome {
             self.shared.note(error);
         }

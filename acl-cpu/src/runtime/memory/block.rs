@@ -60,9 +60,12 @@ impl Block {
     }
 
     /// Gives a mapped block's pages back to the system, and keeps its addresses.
-    pub fn discard_contents(&mut self) {
+    ///
+    /// # Safety
+    /// No other thread may use the block meanwhile.
+    pub unsafe fn discard_contents(&self) {
         if self.len() >= MAPPED_FROM {
-            // SAFETY: the block is a mapping, which no task shares.
+            // SAFETY: a block this long is a mapping, and the caller vouches for the rest.
             unsafe { pages::zero(self.bytes.start, self.len().next_multiple_of(pages::size())) };
         }
     }

@@ -190,10 +190,9 @@ pub(crate) fn free(side: Side, start: usize) -> Result {
     }
     drop((state, block));
     let mut memory = shared.memory();
-    let mut block = memory.remove(start)?;
-    if let Some(block) = Arc::get_mut(&mut block) {
-        block.discard_contents();
-    }
+    let block = memory.remove(start)?;
+    // SAFETY: no queued or captured task uses the block, and no new one can claim it.
+    unsafe { block.discard_contents() };
     if memory.quarantine.len() == QUARANTINED {
         memory.quarantine.pop_front();
     }
