@@ -8,9 +8,9 @@ use crate::card::*;
 
 const INVALID: i32 = ACLNN_ERR_PARAM_INVALID;
 
-/// Plans `-x` into a fresh vector.
+/// Plans `-x` into the middle of a fresh buffer, where an `x` that overruns its own cannot overlap it.
 fn plan_neg_of(card: &Card, x: *mut aclTensor) -> (u64, *mut aclOpExecutor) {
-    card.plan_neg(x, card.tensor(card.malloc(BYTES)))
+    card.plan_neg(x, card.tensor(card.malloc(4096).wrapping_byte_add(2048)))
 }
 
 /// Plans `-x` of every other element, which takes a workspace to gather them in.
