@@ -50,7 +50,11 @@ fn the_small_operators_compute_their_formulas() {
     assert_eq!(values(ops::argsort(&x, ops::Order::Ascending)), [1.0, 2.0, 0.0, 0.0, 2.0, 1.0]);
     assert_eq!(values(ops::top_k(&x, 2).map(|(_, positions)| positions)), [0.0, 2.0, 1.0, 2.0]);
     approx::assert_relative_eq!(values(ops::silu(&column))[0], 2.0 / (1.0 + (-2.0f32).exp()), epsilon = 1e-5);
-    approx::assert_relative_eq!(values(ops::softmax(&x))[1] / values(ops::softmax(&x))[0], (-4.0f32).exp(), epsilon = 1e-5);
+    approx::assert_relative_eq!(
+        values(ops::softmax(&x))[1] / values(ops::softmax(&x))[0],
+        (-4.0f32).exp(),
+        epsilon = 1e-5
+    );
 }
 
 #[test]
@@ -84,6 +88,16 @@ fn a_refusal_names_the_operator_its_arguments_and_the_devices_reason() {
     assert!(matches!(&error, Error::Operator { operator: Operator::Matmul, message, .. } if !message.is_empty()));
     let text = error.to_string();
     assert!(text.starts_with("aclnnMatmul(self: f32[2, 3], mat2: f32[4, 5]") && text.contains("161002"), "{text}");
+}
+
+#[test]
+fn gating_passes_an_empty_softmax_result_as_torch_npu_does() {
+    let device = common::device();
+    let stream = Stream::new(&device).unwrap();
+    let gating = |k| ops::moe_gating_v2(&counting(&stream, &[1, 4]), k, ops::TopKWeights::AsScored);
+    assert_eq!(gating(2).unwrap().ids.to_vec::<i32>().unwrap(), [3, 2]);
+    let refusal = gating(5).unwrap_err().to_string();
+    assert!(refusal.contains("softmaxResultOut: f32[0]"), "{refusal}");
 }
 
 #[test]

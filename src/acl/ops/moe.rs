@@ -64,6 +64,8 @@ pub fn moe_gating(logits: &Tensor, k: usize) -> Result<Choice> {
 /// [`moe_gating`] that can renormalise in the same kernel.
 pub fn moe_gating_v2(logits: &Tensor, k: usize, weights: TopKWeights) -> Result<Choice> {
     let choice = choice_for(logits, k)?;
+    // Optional on paper, but torch_npu never passes NULL for it.
+    let unused_softmax = logits.output(&[0], DType::F32)?;
     launch(
         Operator::MoeGatingTopKSoftmaxV2,
         &[
@@ -72,6 +74,7 @@ pub fn moe_gating_v2(logits: &Tensor, k: usize, weights: TopKWeights) -> Result<
             ("renorm", Arg::Int((weights == TopKWeights::Renormalised).into())),
             ("yOut", Arg::output(&choice.weights)),
             ("expertIdxOut", Arg::output(&choice.ids)),
+            ("softmaxResultOut", Arg::output(&unused_softmax)),
         ],
     )?;
     Ok(choice)
