@@ -2,6 +2,7 @@
 
 pub mod acl;
 pub mod checkpoint;
+pub mod doctor;
 mod engine;
 mod error;
 pub mod layers;

@@ -130,6 +130,14 @@ impl Device {
         Self::start(Provider::Cpu(instance.clone()), 0)
     }
 
+    /// The CPU device behind a table that `spoil` has changed.
+    #[cfg(test)]
+    pub(super) fn spoiled(instance: &acl_cpu::Instance, spoil: impl FnOnce(&mut Api)) -> Self {
+        let mut device = Self::on_cpu(instance).unwrap();
+        spoil(&mut Arc::get_mut(&mut device.0).unwrap().api);
+        device
+    }
+
     fn start(provider: Provider, index: u32) -> Result<Self> {
         let api = &provider.select();
         // SAFETY: a null path asks for the default configuration. `aclFinalize` is never called: it would end CANN
@@ -231,7 +239,7 @@ impl fmt::Debug for Device {
 }
 
 /// A process can hold only one CANN, so the first that loads is kept.
-fn installed_cann() -> Result<Arc<Cann>> {
+pub(crate) fn installed_cann() -> Result<Arc<Cann>> {
     static LOADED: Mutex<Option<Arc<Cann>>> = Mutex::new(None);
     let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(cann) = &*loaded {

@@ -59,6 +59,9 @@ pub enum Error {
     /// An argument was refused before it reached the device.
     #[error("{0}")]
     Invalid(String),
+    /// A [`Case`](super::Case) needs an operator or dtype that this version of the crate does not have.
+    #[error("{0}")]
+    Unsupported(String),
     /// An operator's result is not what a [`Case`](super::Case) expects.
     #[error("{0}")]
     Mismatch(String),
@@ -70,6 +73,14 @@ impl Error {
         match self {
             Self::Runtime { status, .. } | Self::Operator { status, .. } => Some(*status),
             _ => None,
+        }
+    }
+
+    /// Whether the gap is ours, in this crate or the CPU device, so that it says nothing about a card.
+    pub(crate) fn is_not_implemented(&self) -> bool {
+        match self {
+            Self::Operator { message, .. } => message.contains("is not implemented by the CPU device"),
+            _ => matches!(self, Self::Unsupported(_)),
         }
     }
 }

@@ -86,15 +86,26 @@ impl fmt::Display for Arg<'_> {
 
 /// One call of an operator, as a record of named arguments in the order of its C parameters.
 #[derive(Clone, Copy)]
-pub(super) struct Call<'a> {
-    pub(super) operator: Operator,
+pub(crate) struct Call<'a> {
+    pub(crate) operator: Operator,
     pub(super) args: &'a [(&'a str, Arg<'a>)],
+}
+
+/// Stands around every operator call on a stream made by [`Stream::with_hook`]. No lock is held, so it may copy, wait
+/// and record events on that stream.
+pub(crate) trait Hook: Send + Sync {
+    /// `queue` makes the call.
+    fn around(&self, call: &Call, queue: &dyn Fn() -> Result<()>) -> Result<()>;
 }
 
 /// Queues `operator` on the stream of its tensors.
 pub(super) fn launch(operator: Operator, args: &[(&str, Arg)]) -> Result<()> {
     let call = Call { operator, args };
-    call.queue_on(call.check_tensors()?)
+    let stream = call.check_tensors()?;
+    match stream.hook() {
+        None => call.queue_on(stream),
+        Some(hook) => hook.around(&call, &|| call.queue_on(stream)),
+    }
 }
 
 impl<'a> Call<'a> {

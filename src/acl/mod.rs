@@ -33,6 +33,9 @@ mod device;
 mod dtype;
 mod error;
 mod event;
+#[cfg(test)]
+pub(crate) mod faulty;
+mod inventory;
 mod launch;
 pub mod ops;
 mod pool;
@@ -43,10 +46,12 @@ mod transfer;
 
 pub use acl_sys::Operator;
 pub use case::Case;
+pub(crate) use device::installed_cann;
 pub use device::{Device, DeviceSpec, MemoryInfo};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use event::Event;
+pub(crate) use launch::{Call, Hook};
 pub use stream::Stream;
 pub use tensor::Tensor;
 pub use transfer::Download;

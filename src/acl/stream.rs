@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use super::device::{Device, Handle};
 use super::error::{Error, Result, log_failure, require};
 use super::event::Event;
+use super::launch::Hook;
 use super::pool::{Block, Lifetime, Pool};
 use super::staging::{Staging, Ticket};
 
@@ -16,6 +17,7 @@ pub struct Stream(Arc<Inner>);
 struct Inner {
     raw: Handle,
     plans_only: bool,
+    hook: Option<Arc<dyn Hook>>,
     /// Locked before `pool` when both are needed.
     queue: Mutex<Queue>,
     pool: Mutex<Pool>,
@@ -34,22 +36,27 @@ pub(super) struct Queue {
 impl Stream {
     /// Creates a stream.
     pub fn new(device: &Device) -> Result<Self> {
-        Self::create(device, false)
+        Self::create(device, false, None)
+    }
+
+    /// A stream whose operator calls all go through `hook`.
+    pub(crate) fn with_hook(device: &Device, hook: Arc<dyn Hook>) -> Result<Self> {
+        Self::create(device, false, Some(hook))
     }
 
     /// A stream on which operators go through phase one and are then discarded: the way to ask whether this chip and
     /// release accept a call. Its tensors hold nothing.
     pub(crate) fn for_probing(device: &Device) -> Result<Self> {
-        Self::create(device, true)
+        Self::create(device, true, None)
     }
 
-    fn create(device: &Device, plans_only: bool) -> Result<Self> {
+    fn create(device: &Device, plans_only: bool, hook: Option<Arc<dyn Hook>>) -> Result<Self> {
         let api = device.bind()?;
         let mut raw = Handle::NULL;
         // SAFETY: the pointer is to a local.
         unsafe { call!(api, aclrtCreateStream(&mut raw.0)) }?;
         let pool = Mutex::new(Pool::new());
-        Ok(Self(Arc::new(Inner { raw, plans_only, queue: Mutex::default(), pool, device: device.clone() })))
+        Ok(Self(Arc::new(Inner { raw, plans_only, hook, queue: Mutex::default(), pool, device: device.clone() })))
     }
 
     /// The device that it runs on.
@@ -151,6 +158,10 @@ impl Stream {
 
     pub(super) fn raw(&self) -> acl_sys::aclrtStream {
         self.0.raw.0
+    }
+
+    pub(super) fn hook(&self) -> Option<&dyn Hook> {
+        self.0.hook.as_deref()
     }
 
     pub(super) fn plans_only(&self) -> bool {

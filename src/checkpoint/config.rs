@@ -219,6 +219,23 @@ impl Config {
         Ok(config)
     }
 
+    /// The shapes to ask a device about when no model is named.
+    pub(crate) fn qwen3_30b_a3b() -> Self {
+        let dimensions = [
+            ("hidden_size", 2048),
+            ("num_hidden_layers", 48),
+            ("num_attention_heads", 32),
+            ("num_key_value_heads", 4),
+            ("head_dim", 128),
+            ("num_experts", 128),
+            ("num_experts_per_tok", 8),
+            ("moe_intermediate_size", 768),
+        ];
+        let entries = dimensions.map(|(key, value)| (key, value.into()));
+        let json = Object::built_in(entries.into_iter().chain([("norm_topk_prob", true.into())]));
+        Self::parse(&json, Architecture::Qwen3Moe, None).expect("the dimensions are valid")
+    }
+
     /// Whether a layer has experts in place of a dense MLP.
     pub fn is_sparse(&self, layer: usize) -> bool {
         self.moe.as_ref().is_some_and(|moe| moe.sparse_layers.get(layer) == Some(&true))

@@ -34,6 +34,12 @@ impl Object {
         Ok(Self { path: path.into(), prefix: String::new(), map: value.as_object().ok_or_else(not_an_object)?.clone() })
     }
 
+    /// An object that no file holds.
+    pub fn built_in(entries: impl IntoIterator<Item = (&'static str, Value)>) -> Self {
+        let map = entries.into_iter().map(|(key, value)| (key.into(), value)).collect();
+        Self { path: PathBuf::new(), prefix: String::new(), map }
+    }
+
     /// An absent file reads as an empty object.
     pub fn read_optional(path: &Path) -> Result<Self> {
         if files::is_present(path) {

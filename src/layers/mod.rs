@@ -30,5 +30,6 @@ pub use loader::Loader;
 pub use mlp::Mlp;
 pub use moe::SparseMoe;
 pub use norm::RmsNorm;
+pub(crate) use recipe::{Decision, Recipe};
 pub(crate) use residual::Residual;
 pub use step::{Observer, Step};

@@ -15,6 +15,7 @@
 //! # Ok::<(), ascend_llm::Error>(())
 //! ```
 
+mod against_cpu;
 mod difference;
 mod experts;
 #[cfg(test)]
@@ -35,6 +36,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::path::PathBuf;
 
+pub use against_cpu::{AgainstCpu, Agreement, Disagreement, OperatorAgreement};
 pub use difference::Difference;
 pub use report::{Location, Measurement, Report, TapReport, Verdict};
 

@@ -1,17 +1,19 @@
 //! Integration tests, in one binary so that the crate is linked once.
 
+mod accuracy;
+mod acl;
+mod against_cpu;
+mod attention;
 mod checkpoint_chat;
 mod checkpoint_config;
 mod checkpoint_fixture;
 mod checkpoint_released;
 mod checkpoint_tokenizer;
 mod checkpoint_weights;
-mod accuracy;
-mod acl;
-mod attention;
 #[cfg(feature = "cli")]
 mod cli;
 mod common;
+mod doctor;
 mod engine;
 mod validate;
 mod vectors;

@@ -30,7 +30,7 @@ pub fn apply_rotary_pos_emb(query: &Tensor, key: &Tensor, cos: &Tensor, sin: &Te
 pub struct CausalMask(pub(in crate::acl) Tensor);
 
 impl CausalMask {
-    const SIDE: usize = 2048;
+    pub(in crate::acl) const SIDE: usize = 2048;
 
     /// Uploads the mask.
     pub fn new(stream: &Stream) -> Result<Self> {

@@ -73,7 +73,7 @@ impl SamplingArgs {
     }
 }
 
-fn token_id(text: &str) -> Result<u32, &'static str> {
+pub fn token_id(text: &str) -> Result<u32, &'static str> {
     text.trim().parse().map_err(|_| "must be token ids separated by commas, such as 1,2,3")
 }
 

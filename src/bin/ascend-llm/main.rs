@@ -2,8 +2,10 @@
 //!
 //! Results go to stdout and everything else to stderr. The exit status is 1 for an error and 2 for wrong usage.
 
+mod against_cpu;
 mod args;
 mod chat;
+mod doctor;
 mod generate;
 mod load;
 mod output;
@@ -21,6 +23,8 @@ const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("ASCEND_LLM_
 #[derive(Parser)]
 #[command(name = "ascend-llm", version = VERSION)]
 enum Command {
+    /// Report what is installed, and test every operator that the engine calls
+    Doctor(doctor::Args),
     /// Continue a prompt
     Generate(generate::Args),
     /// Give the log-probability of each token of a prompt, and its perplexity
@@ -35,6 +39,8 @@ enum Command {
 enum Error {
     #[error(transparent)]
     Library(#[from] ascend_llm::Error),
+    #[error("some checks failed; the report says which")]
+    ChecksFailed,
     #[error("cannot read stdin: {0}")]
     Stdin(io::Error),
     #[error("cannot write to stdout: {0}")]
@@ -49,6 +55,7 @@ fn main() -> ExitCode {
     let command = Command::parse();
     output::log_warnings();
     let result = match command {
+        Command::Doctor(args) => doctor::run(&args),
         Command::Generate(args) => generate::run(&args),
         Command::Score(args) => score::run(&args),
         Command::Chat(args) => chat::run(&args),

@@ -8,7 +8,7 @@ use ascend_llm::validate::Validation;
 
 use crate::args::ModelArgs;
 use crate::output::print;
-use crate::{Error, Result, load};
+use crate::{Error, Result, against_cpu, load};
 
 /// Above any model's depth. It keeps a mistyped range from filling the memory.
 const MAX_LAYER: usize = 1 << 16;
@@ -18,8 +18,9 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
     /// A dump written by scripts/dump_golden.py or by --save
-    #[arg(long, value_name = "FILE")]
-    golden: PathBuf,
+    #[arg(long, value_name = "FILE", required_unless_present = "against")]
+    #[arg(conflicts_with_all = ["prompt", "prompt_ids", "save_case"])]
+    golden: Option<PathBuf>,
     /// Load and check only these layers [default: the whole model]
     #[arg(long, value_name = "0,3-5", value_delimiter = ',', value_parser = layer_range)]
     layers: Vec<RangeInclusive<usize>>,
@@ -35,13 +36,18 @@ pub struct Args {
     /// Also write this device's taps as a dump
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
+    #[command(flatten)]
+    against_cpu: against_cpu::CpuArgs,
 }
 
 pub fn run(args: &Args) -> Result {
     let device = load::device(&args.model)?;
     let dir = checkpoint::locate_with_progress(&args.model.model, load::progress_bar("downloading"))
         .map_err(ascend_llm::Error::from)?;
-    let mut validation = Validation::new(dir, &args.golden).on_progress(load::layer_bar());
+    let Some(golden) = &args.golden else {
+        return against_cpu::run(&args.against_cpu, &dir, &device, &args.layers, args.json);
+    };
+    let mut validation = Validation::new(dir, golden).on_progress(load::layer_bar());
     if !args.layers.is_empty() {
         validation = validation.layers(args.layers.iter().cloned().flatten());
     }

@@ -6,6 +6,7 @@
 mod attention;
 mod moe;
 
+use std::cell::RefCell;
 use std::fmt;
 
 pub(super) use attention::PagedAttention;
@@ -37,9 +38,28 @@ pub(crate) struct Recipe {
     pub(super) grouped_matmul: GroupedMatmulSequence,
 }
 
+/// How one job's sequence was chosen.
+#[derive(Debug)]
+pub(crate) struct Decision {
+    pub(crate) job: &'static str,
+    pub(crate) chosen: Option<String>,
+    /// The better candidates, each with the device's answer.
+    pub(crate) refused: Vec<(String, acl::Error)>,
+}
+
 impl Recipe {
     pub(crate) fn probe(device: &Device, config: &Config, dtype: DType) -> Result<Self> {
-        let probe = Probe { stream: Stream::for_probing(device)?, dtype };
+        Self::probe_logged(device, config, dtype, &mut Vec::new())
+    }
+
+    /// Adds each decision to `log`, even one that leaves no candidate.
+    pub(crate) fn probe_logged(
+        device: &Device,
+        config: &Config,
+        dtype: DType,
+        log: &mut Vec<Decision>,
+    ) -> Result<Self> {
+        let probe = Probe { stream: Stream::for_probing(device)?, dtype, log: RefCell::new(log) };
         let mut recipe = Self {
             rope: probe.rope(config)?,
             attention: probe.attention(config)?,
@@ -54,12 +74,13 @@ impl Recipe {
     }
 }
 
-struct Probe {
+struct Probe<'a> {
     stream: Stream,
     dtype: DType,
+    log: RefCell<&'a mut Vec<Decision>>,
 }
 
-impl Probe {
+impl Probe<'_> {
     /// A mixed batch: two sequences that decode and one in mid-prefill.
     const QUERY_LENGTHS: [usize; 3] = [1, 1, 3];
     const KV_LENGTHS: [usize; 3] = [7, 2, 5];
@@ -70,17 +91,23 @@ impl Probe {
     }
 
     fn first_accepted<S: Sequence, T>(&self, call: impl Fn(S) -> acl::Result<T>) -> Result<S> {
-        let mut refusals = String::new();
+        let (mut refusals, mut refused) = (String::new(), Vec::new());
+        let log = |chosen, refused| self.log.borrow_mut().push(Decision { job: S::JOB, chosen, refused });
         for &candidate in S::CANDIDATES {
             match call(candidate) {
-                Ok(_) => return Ok(candidate),
+                Ok(_) => {
+                    log(Some(candidate.to_string()), refused);
+                    return Ok(candidate);
+                }
                 Err(error @ (acl::Error::Operator { .. } | acl::Error::Missing { .. })) => {
                     tracing::debug!("{}: not using {candidate}: {error}", S::JOB);
                     refusals += &format!("\n  {candidate}: {error}");
+                    refused.push((candidate.to_string(), error));
                 }
                 Err(error) => return Err(error.into()),
             }
         }
+        log(None, refused);
         let device = self.stream.device();
         Err(Error::Unsupported(format!(
             "the device {device} cannot run this model's {}. It refused:{refusals}",

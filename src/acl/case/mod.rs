@@ -1,0 +1,207 @@
+//! One stored call of one operator with its expected results, in the format of `test-data/vectors/README.md`.
+
+mod compare;
+mod file;
+mod record;
+mod shrink;
+mod stored;
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+
+use acl_sys::{Operator, Param, ParamKind};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::dtype::DType;
+use super::error::{Error, Result};
+use super::launch::{Arg, Role, launch};
+use super::ops::CausalMask;
+use super::stream::Stream;
+use super::tensor::Tensor;
+use stored::{Stored, View};
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+struct Tolerance {
+    rel_l2: f64,
+}
+
+/// An index output may name other entries of the input `scores`, if their values differ by no more than `within`.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+struct Ties {
+    scores: String,
+    within: f64,
+}
+
+/// A stand-alone test of one operator call, which any device can run.
+#[derive(Clone, Debug)]
+pub struct Case {
+    operator: Operator,
+    inputs: BTreeMap<String, Stored>,
+    expected: BTreeMap<String, Stored>,
+    args: BTreeMap<String, Value>,
+    views: BTreeMap<String, View>,
+    causal_mask: Option<String>,
+    ignored: Vec<String>,
+    valid_rows: BTreeMap<String, usize>,
+    ties: BTreeMap<String, Ties>,
+    tolerance: Tolerance,
+    /// The status of an expected refusal, or `nonzero`.
+    refusal: Option<String>,
+    /// Where the expected values come from.
+    source: Option<String>,
+}
+
+/// What one run of a call wrote, by name.
+pub(crate) struct Results(BTreeMap<String, Stored>);
+
+/// An argument that owns what [`Arg`] borrows.
+enum Owned {
+    Plain(Arg<'static>),
+    /// With each tensor's name in the file.
+    Tensors(Vec<String>, Vec<Tensor>, Role),
+    Ints(Vec<i64>),
+    Str(CString),
+}
+
+impl Case {
+    /// The operator that it calls.
+    pub fn operator(&self) -> Operator {
+        self.operator
+    }
+
+    /// Runs the call, and returns the largest relative L2 error of its results. A wrong result, or a call accepted that
+    /// should have been refused, is an [`Error::Mismatch`].
+    pub fn check(&self, stream: &Stream) -> Result<f64> {
+        let Some(expected) = self.refusal.as_deref() else { return self.compare(&self.run(stream)?) };
+        // A call that should be refused must not run if it is not.
+        let outcome = match self.queue(&Stream::for_probing(stream.device())?) {
+            Ok(_) => "it was accepted".into(),
+            Err(error) if error.is_not_implemented() => return Err(error),
+            Err(Error::Operator { status, .. }) if [&status.to_string(), "nonzero"].contains(&expected) => {
+                return Ok(0.0);
+            }
+            Err(error @ Error::Operator { .. }) => error.to_string(),
+            Err(error) => return Err(error),
+        };
+        Err(Error::Mismatch(format!("expected a refusal with status {expected}, but {outcome}")))
+    }
+
+    pub(crate) fn expects_refusal(&self) -> bool {
+        self.refusal.is_some()
+    }
+
+    /// The same call of another version of the operator, whose further parameters are left NULL or zero.
+    pub(crate) fn for_version(self, operator: Operator) -> Self {
+        let rename = |name: String| {
+            let stem = name.split('.').next().unwrap_or_default();
+            let same = |param: &&Param| param.name.trim_end_matches("Optional") == stem.trim_end_matches("Optional");
+            let param = operator.params().iter().find(same);
+            param.map_or(name.clone(), |param| format!("{}{}", param.name, &name[stem.len()..]))
+        };
+        fn keys<T>(map: BTreeMap<String, T>, rename: impl Fn(String) -> String) -> BTreeMap<String, T> {
+            map.into_iter().map(|(name, value)| (rename(name), value)).collect()
+        }
+        Self {
+            operator,
+            inputs: keys(self.inputs, rename),
+            expected: keys(self.expected, rename),
+            args: keys(self.args, rename),
+            views: keys(self.views, rename),
+            causal_mask: self.causal_mask.map(rename),
+            ignored: self.ignored.into_iter().map(rename).collect(),
+            valid_rows: keys(self.valid_rows, rename),
+            ties: keys(self.ties, rename),
+            ..self
+        }
+    }
+
+    fn run(&self, stream: &Stream) -> Result<Results> {
+        let mut results = BTreeMap::new();
+        for argument in self.queue(stream)? {
+            if let Owned::Tensors(names, tensors, Role::Output | Role::InPlace) = argument {
+                for (name, tensor) in names.into_iter().zip(&tensors) {
+                    results.insert(name, Stored::elements_of(tensor)?);
+                }
+            }
+        }
+        Ok(Results(results))
+    }
+
+    fn queue(&self, stream: &Stream) -> Result<Vec<Owned>> {
+        let params = self.operator.params();
+        let owned = params.iter().map(|param| self.argument(stream, param)).collect::<Result<Vec<_>>>()?;
+        let args: Vec<_> = params.iter().zip(&owned).map(|(param, owned)| (param.name, owned.borrow(param))).collect();
+        launch(self.operator, &args)?;
+        drop(args);
+        Ok(owned)
+    }
+
+    fn argument(&self, stream: &Stream, param: &Param) -> Result<Owned> {
+        let name = param.name;
+        if self.causal_mask.as_deref() == Some(name) {
+            return Ok(Owned::Tensors(vec![name.into()], vec![CausalMask::new(stream)?.0], Role::Input));
+        }
+        let is_stored = |name: &String| self.inputs.contains_key(name) || self.expected.contains_key(name);
+        let names: Vec<String> = match param.kind {
+            ParamKind::Tensor => [name.to_owned()].into_iter().filter(is_stored).collect(),
+            ParamKind::TensorList => (0..).map(|index| format!("{name}.{index}")).take_while(is_stored).collect(),
+            _ => return self.value(param),
+        };
+        let role = match names.first() {
+            None => return Ok(Owned::Plain(Arg::None)),
+            Some(first) if !self.expected.contains_key(first) => Role::Input,
+            Some(first) if self.inputs.contains_key(first) => Role::InPlace,
+            Some(_) => Role::Output,
+        };
+        let tensors = names.iter().map(|name| self.upload(stream, name)).collect::<Result<_>>()?;
+        Ok(Owned::Tensors(names, tensors, role))
+    }
+
+    fn value(&self, param: &Param) -> Result<Owned> {
+        let value = self.args.get(param.name).unwrap_or(&Value::Null);
+        let scalar_type = || serde_json::from_value(value["dtype"].clone()).ok().and_then(DType::from_stored);
+        match param.kind {
+            _ if value.is_null() => Some(Owned::Plain(Arg::None)),
+            ParamKind::IntArray => serde_json::from_value(value.clone()).ok().map(Owned::Ints),
+            ParamKind::Str => value.as_str().and_then(|text| CString::new(text).ok()).map(Owned::Str),
+            ParamKind::Scalar => {
+                value["scalar"].as_f64().zip(scalar_type()).map(|(x, dtype)| Owned::Plain(Arg::Scalar(x, dtype)))
+            }
+            ParamKind::Int => value.as_i64().map(Arg::Int).map(Owned::Plain),
+            ParamKind::Float => value.as_f64().map(Arg::Float).map(Owned::Plain),
+            ParamKind::Bool => value.as_bool().map(Arg::Bool).map(Owned::Plain),
+            _ => None,
+        }
+        .ok_or_else(|| Error::Invalid(format!("the argument {} must be {:?}, not {value}", param.name, param.kind)))
+    }
+
+    fn upload(&self, stream: &Stream, name: &str) -> Result<Tensor> {
+        let Some(stored) = self.inputs.get(name) else {
+            // All ones is NaN or -1, so that an output left unwritten cannot pass on what the pool last held.
+            let expected = &self.expected[name];
+            return Tensor::from_bytes(
+                stream,
+                &vec![0xFF; expected.len() * expected.dtype.size()],
+                &expected.shape,
+                expected.dtype,
+            );
+        };
+        let tensor = Tensor::from_bytes(stream, &stored.bytes, &stored.shape, stored.dtype)?;
+        self.views
+            .get(name)
+            .map_or(Ok(tensor.clone()), |view| tensor.as_strided(&view.shape, &view.strides, view.offset))
+    }
+}
+
+impl Owned {
+    fn borrow(&self, param: &Param) -> Arg<'_> {
+        match self {
+            Self::Plain(arg) => *arg,
+            Self::Tensors(_, tensors, role) if param.kind == ParamKind::Tensor => Arg::Tensor(&tensors[0], *role),
+            Self::Tensors(_, tensors, role) => Arg::List(tensors, *role),
+            Self::Ints(values) => Arg::Ints(values),
+            Self::Str(text) => Arg::Str(text),
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Devices with one thing wrong, for testing the tools that should find it.
+
+use std::ffi::c_void;
+use std::sync::LazyLock;
+
+use acl_cpu::{Instance, Options};
+use acl_sys::{Api, Operator, aclOpExecutor, aclTensor, aclnnStatus, aclrtStream};
+
+use super::Device;
+
+static SOUND: LazyLock<Api> = LazyLock::new(|| Instance::new(Options::default()).api());
+
+fn spoiled(spoil: impl FnOnce(&mut Api)) -> Device {
+    Device::spoiled(&Instance::new(Options::default().strict(true).memory(256 << 20)), spoil)
+}
+
+/// RmsNorm ignores its epsilon and takes a large one.
+pub(crate) fn wrong_epsilon() -> Device {
+    unsafe extern "C" fn plan(
+        x: *const aclTensor,
+        gamma: *const aclTensor,
+        _epsilon: f64,
+        y: *const aclTensor,
+        rstd: *const aclTensor,
+        workspace: *mut u64,
+        executor: *mut *mut aclOpExecutor,
+    ) -> aclnnStatus {
+        // SAFETY: the caller's arguments are passed on.
+        unsafe { SOUND.aclnnRmsNormGetWorkspaceSize.unwrap()(x, gamma, 0.1, y, rstd, workspace, executor) }
+    }
+    spoiled(|api| api.aclnnRmsNormGetWorkspaceSize = Some(plan))
+}
+
+/// Phase two of `operator` runs nothing and returns `STATUS`.
+pub(crate) fn idle<const STATUS: aclnnStatus>(operator: Operator) -> Device {
+    unsafe extern "C" fn launch<const STATUS: aclnnStatus>(
+        _: *mut c_void,
+        _: u64,
+        executor: *mut aclOpExecutor,
+        _: aclrtStream,
+    ) -> aclnnStatus {
+        // SAFETY: phase two consumes the executor.
+        unsafe { SOUND.aclDestroyAclOpExecutor.unwrap()(executor) };
+        STATUS
+    }
+    spoiled(|api| {
+        *match operator {
+            Operator::GroupedMatmulV4 => &mut api.aclnnGroupedMatmulV4,
+            Operator::Matmul => &mut api.aclnnMatmul,
+            Operator::IndexSelect => &mut api.aclnnIndexSelect,
+            Operator::FusedInferAttentionScoreV4 => &mut api.aclnnFusedInferAttentionScoreV4,
+            _ => panic!("{operator} cannot be made idle"),
+        } = Some(launch::<STATUS>);
+    })
+}
+
+pub(crate) fn lacking(operators: &[Operator]) -> Device {
+    spoiled(|api| operators.iter().for_each(|&operator| api.remove(operator)))
+}
+
+/// Phase one of AddRmsNorm accepts anything.
+pub(crate) fn lenient() -> Device {
+    unsafe extern "C" fn plan(
+        x1: *const aclTensor,
+        x2: *const aclTensor,
+        gamma: *const aclTensor,
+        epsilon: f64,
+        y: *const aclTensor,
+        rstd: *const aclTensor,
+        sum: *const aclTensor,
+        workspace: *mut u64,
+        executor: *mut *mut aclOpExecutor,
+    ) -> aclnnStatus {
+        let sound = SOUND.aclnnAddRmsNormGetWorkspaceSize.unwrap();
+        // SAFETY: the caller's arguments are passed on.
+        unsafe { sound(x1, x2, gamma, epsilon, y, rstd, sum, workspace, executor) };
+        acl_sys::ACLNN_SUCCESS
+    }
+    spoiled(|api| api.aclnnAddRmsNormGetWorkspaceSize = Some(plan))
+}

@@ -1,0 +1,82 @@
+//! The cases that are built into the binary: those of `test-data/vectors` nearest to the engine's own calls.
+
+use crate::acl::Operator;
+use Need::{Always, By, Never};
+
+/// When a device must be able to run a case.
+#[derive(Clone, Copy)]
+pub(super) enum Need {
+    Always,
+    /// If this sequence is chosen.
+    By(&'static str),
+    Never,
+}
+
+pub(super) struct BuiltIn {
+    pub(super) name: &'static str,
+    pub(super) bytes: &'static [u8],
+    pub(super) need: Need,
+    /// Another version of the file's operator to call.
+    pub(super) version: Option<Operator>,
+}
+
+/// Each file with its need, then any further versions that it serves, each with theirs.
+macro_rules! cases {
+    ($($name:literal: $need:expr $(, $version:ident: $version_need:expr)*;)*) => {
+        &[$(&{
+            static BYTES: &[u8] = include_bytes!(concat!("../../test-data/vectors/", $name, ".safetensors"));
+            [
+                BuiltIn { name: $name, bytes: BYTES, need: $need, version: None },
+                $(BuiltIn { name: $name, bytes: BYTES, need: $version_need, version: Some(Operator::$version) },)*
+            ]
+        }),*]
+    };
+}
+
+const COMPOSED_ROPE: Need = By("aclnnNeg, aclnnInplaceCopy, aclnnMul and aclnnAddcmul");
+const BSH_V1: Need = By("aclnnFusedInferAttentionScore, paged BSH");
+const BSH_V4: Need = By("aclnnFusedInferAttentionScoreV4, paged BSH");
+const GATING_V1: Need = By("aclnnMoeGatingTopKSoftmax, aclnnReduceSum and aclnnDiv");
+const ROUTING_V2: Need = By("aclnnMoeInitRoutingV2 and aclnnCast");
+const GROUPED_V4: Need = By("aclnnGroupedMatmulV4");
+const GROUPED_V5: Need = By("aclnnGroupedMatmulV5");
+
+pub(super) static BUILT_IN: &[&[BuiltIn]] = cases! {
+    "aclnnIndexSelect.bf16-embedding": Always;
+    "aclnnRmsNorm.bf16-rows": Always;
+    "aclnnRmsNorm.fp16-key-slice-of-fused-qkv": Always;
+    "aclnnAddRmsNorm.bf16-rows": Always;
+    "aclnnAdd.bf16-alpha-scales-other": Always;
+    "aclnnMatmul.bf16-transposed-weight": Always;
+    "aclnnSwiGlu.gate-first": Always;
+    "aclnnInplaceCopy.bf16-strided-source": Always;
+
+    "aclnnApplyRotaryPosEmb.bf16-gqa": By("aclnnApplyRotaryPosEmb");
+    "aclnnNeg.strided-half": COMPOSED_ROPE;
+    "aclnnMul.broadcast": COMPOSED_ROPE;
+    "aclnnAddcmul.broadcast": COMPOSED_ROPE;
+    "aclnnScatterNdUpdate.value-slice-into-cache-rows": Always;
+    "aclnnFusedInferAttentionScoreV4.tnd-paged-mixed-mqa-bf16": By("aclnnFusedInferAttentionScoreV4, paged TND");
+    "aclnnFusedInferAttentionScore.bsh-paged-chunk-mqa-bf16": BSH_V1, FusedInferAttentionScoreV4: BSH_V4;
+    "aclnnFusedInferAttentionScore.bsh-paged-decode-gqa-bf16": BSH_V1, FusedInferAttentionScoreV4: BSH_V4;
+
+    "aclnnMoeGatingTopKSoftmaxV2.renorm": By("aclnnMoeGatingTopKSoftmaxV2");
+    "aclnnMoeGatingTopKSoftmax.not-renormalised": GATING_V1;
+    "aclnnReduceSum.keep-dims": GATING_V1;
+    "aclnnDiv.broadcast": GATING_V1;
+    "aclnnMoeInitRoutingV3.row-idx-0": By("aclnnMoeInitRoutingV3");
+    "aclnnMoeInitRoutingV2.counts": ROUTING_V2;
+    "aclnnCast.moe-counts-to-int64": ROUTING_V2;
+    "aclnnGroupedMatmulV4.counts-empty-experts-spare-rows": GROUPED_V4, GroupedMatmulV5: GROUPED_V5;
+    "aclnnGroupedMatmulV4.cumsum-transposed-weight": GROUPED_V4, GroupedMatmulV5: GROUPED_V5;
+    "aclnnMoeFinalizeRoutingV2.mode2-token-major": Always;
+
+    "aclnnCast.f32-to-bf16-ties": Always;
+    "aclnnArgMax.last-axis": Always;
+    "aclnnTopk.largest": Always;
+    "aclnnLogSoftmax.large-logits": Always;
+
+    "aclnnAddRmsNorm.refuses-rstd-without-last-axis": Never;
+    "aclnnGroupedMatmulV4.refuses-int32-group-list": Never;
+    "aclnnMoeInitRoutingV3.refuses-counts-sized-for-all-experts": Never;
+};

@@ -1,0 +1,102 @@
+//! The hook that repeats each call on the CPU device and keeps the score.
+
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use acl_cpu::{Instance, Options, Profile};
+
+use super::{Agreement, Disagreement, OperatorAgreement};
+use crate::Result;
+use crate::acl::{self, Call, Case, Device, Hook, Stream};
+
+/// A module's path, and `prefill` or `decode`.
+type Place = (String, &'static str);
+
+pub(super) struct Referee {
+    device: Device,
+    reference: Stream,
+    case_path: Option<PathBuf>,
+    score: Mutex<Score>,
+}
+
+#[derive(Default)]
+struct Score {
+    /// `None` lets calls pass unseen.
+    place: Option<Place>,
+    operators: Vec<OperatorAgreement>,
+    first: Option<Disagreement>,
+}
+
+impl Referee {
+    pub(super) fn new(device: &Device, case_path: Option<PathBuf>) -> Result<Self> {
+        // Not from the environment, whose settings are for the device under test.
+        let cpu = Device::on_cpu(&Instance::new(Options::default().profile(Profile::Current)))?;
+        Ok(Self { device: device.clone(), reference: Stream::new(&cpu)?, case_path, score: Mutex::default() })
+    }
+
+    pub(super) fn watch(&self, place: Option<Place>) {
+        self.score().place = place;
+    }
+
+    /// `run` is how the model's run ended. A failure after a disagreement most likely comes of it, so both are reported.
+    pub(super) fn conclude(&self, prompt_ids: Vec<u32>, run: Result<()>) -> Result<Agreement> {
+        let Score { operators, first, .. } = std::mem::take(&mut *self.score());
+        let stopped_by = match run {
+            Err(error) if first.is_none() => return Err(error),
+            run => run.err().map(|error| error.to_string()),
+        };
+        Ok(Agreement {
+            passed: first.is_none(),
+            device: self.device.to_string(),
+            is_card: self.device.is_card(),
+            prompt_ids,
+            operators,
+            first_disagreement: first,
+            stopped_by,
+        })
+    }
+
+    fn score(&self) -> MutexGuard<'_, Score> {
+        self.score.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn disagreement(&self, (module, step): Place, call: &Call, reason: String, case: Case) -> Disagreement {
+        let saved = self
+            .case_path
+            .as_ref()
+            .map(|path| case.shrunk(&self.device, &self.reference).save(path).map(|()| path.display().to_string()));
+        let (case, save_error) = match saved.transpose() {
+            Ok(case) => (case, None),
+            Err(error) => (None, Some(error.to_string())),
+        };
+        let (operator, arguments) = (call.operator.to_string(), call.to_string());
+        Disagreement { module, step: step.into(), operator, arguments, reason, case, save_error }
+    }
+}
+
+impl Hook for Referee {
+    fn around(&self, call: &Call, queue: &dyn Fn() -> acl::Result<()>) -> acl::Result<()> {
+        let Some(place) = self.score().place.clone() else { return queue() };
+        let mut case = Case::of_call(call)?;
+        case.expect_results_of(&self.reference).map_err(|error| {
+            acl::Error::Invalid(format!("the CPU device cannot repeat a call of {}: {error}", place.0))
+        })?;
+        let results = queue().and_then(|()| call.results());
+        let verdict = match &results {
+            Ok(results) => case.compare(results).map_err(|error| error.to_string()),
+            Err(error) => Err(error.to_string()),
+        };
+
+        let mut score = self.score();
+        let name = call.operator.name();
+        let row = score.operators.iter().position(|row| row.operator == name).unwrap_or_else(|| {
+            score.operators.push(OperatorAgreement::new(name));
+            score.operators.len() - 1
+        });
+        score.operators[row].count(verdict.as_ref().ok().copied(), case.limit(), &place.0);
+        if let (Err(reason), None) = (verdict, &score.first) {
+            score.first = Some(self.disagreement(place, call, reason, case));
+        }
+        results.map(drop)
+    }
+}

@@ -1,0 +1,117 @@
+//! `doctor`, as a library and as a command.
+
+use std::process::Command;
+
+use acl_cpu::Profile;
+use ascend_llm::checkpoint::Checkpoint;
+use ascend_llm::doctor::{Doctor, Outcome};
+use ascend_llm::validate::AgainstCpu;
+use serde_json::Value;
+
+use crate::common::{self, TINY};
+
+/// The exit status and stdout, on a host whose CANN is whatever `home` holds.
+fn doctor(home: &tempfile::TempDir, flags: &[&str], variables: &[(&str, &str)]) -> (i32, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ascend-llm"));
+    command.arg("doctor").args(flags).env("ASCEND_HOME_PATH", home.path()).env_remove("ACL_CPU_PROFILE");
+    let output = command.envs(variables.iter().copied()).output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8(output.stdout).unwrap())
+}
+
+#[test]
+fn the_self_test_passes() {
+    let device = common::device();
+    let report = Doctor::new().run_on(&device);
+    assert!(report.passed, "{report}");
+    assert!(report.checks.iter().filter(|check| check.needed && check.outcome == Outcome::Passed).count() >= 20);
+}
+
+#[test]
+fn every_operator_that_a_model_calls_has_a_needed_case_under_each_profile() {
+    for &profile in Profile::ALL {
+        let device = common::cpu_device(common::strict_options().profile(profile));
+        let checkpoint = Checkpoint::open(TINY).unwrap();
+        let report = Doctor::new().model("tiny", checkpoint.config().clone()).run_on(&device);
+        assert!(report.passed, "{report}");
+        let called = AgainstCpu::new().layers([3]).run(&checkpoint, &device).unwrap().operators;
+        assert!(called.len() >= 17, "{called:?}");
+        for row in called {
+            let mut cases = report.checks.iter().filter(|check| check.name.starts_with(&format!("{}.", row.operator)));
+            assert!(cases.any(|case| case.needed && case.outcome == Outcome::Passed), "{profile}: {}", row.operator);
+        }
+    }
+}
+
+#[test]
+fn an_old_release_shows_what_it_refused_and_needs_other_cases() {
+    let model = common::copy_of_tiny();
+    common::edit_config(model.path(), "head_dim", 64);
+    let flags = ["--json", "--model", model.path().to_str().unwrap()];
+    let (status, json) = doctor(&tempfile::tempdir().unwrap(), &flags, &[("ACL_CPU_PROFILE", "8.1")]);
+    let report: Value = serde_json::from_str(&json).unwrap();
+    assert_eq!((status, &report["passed"]), (0, &true.into()), "{report:#}");
+    assert_eq!(report["sequences"][0]["refused"][0]["candidate"], "aclnnApplyRotaryPosEmb");
+    assert_eq!(report["sequences"][1]["chosen"], "aclnnFusedInferAttentionScore, paged BSH");
+    assert_eq!(report["device"]["operators"]["aclnnMoeInitRoutingV3"], false);
+    let check = |name: &str| report["checks"].as_array().unwrap().iter().find(|check| check["name"] == name).unwrap();
+    assert_eq!(check("aclnnMoeInitRoutingV3.row-idx-0")["outcome"], "not_offered");
+    for name in ["aclnnNeg.strided-half", "aclnnMul.broadcast", "aclnnAddcmul.broadcast"] {
+        assert_eq!((&check(name)["needed"], &check(name)["outcome"]), (&true.into(), &"passed".into()));
+    }
+}
+
+#[test]
+fn without_cann_it_says_where_it_looked_and_that_this_is_no_card() {
+    let home = tempfile::tempdir().unwrap();
+    let (status, text) = doctor(&home, &[], &[("HCCL_IF_IP", "a\x1b[2Jb"), ("ASCEND_LLM_API_KEY", "hunter2")]);
+    assert_eq!(status, 0, "{text}");
+    for expected in [&format!("searched         {}", home.path().display()), "no card", "HCCL_IF_IP=a\\u{1b}[2Jb"] {
+        assert!(text.contains(expected), "{expected} is not in {text}");
+    }
+    assert!(!text.contains("hunter2"));
+    let (status, text) = doctor(&home, &["--device", "npu:0"], &[]);
+    assert!(status == 1 && text.contains("CANN was not found"), "{text}");
+}
+
+#[test]
+fn a_cann_that_does_not_load_fails_with_a_whole_report() {
+    let home = tempfile::tempdir().unwrap();
+    std::fs::create_dir(home.path().join("lib64")).unwrap();
+    for library in ["libascendcl.so", "libnnopbase.so", "libopapi.so"] {
+        std::fs::write(home.path().join("lib64").join(library), "not a library").unwrap();
+    }
+    let (status, text) = doctor(&home, &[], &[]);
+    assert!(status == 1 && text.contains("does not load") && text.contains("aclnnSwiGlu.gate-first"), "{text}");
+}
+
+#[test]
+fn a_folder_runs_every_unquantised_vector_and_says_why_not_the_others() {
+    let vectors = common::repository_path("test-data/vectors");
+    let (status, json) = doctor(&tempfile::tempdir().unwrap(), &["--json", "--cases", vectors.to_str().unwrap()], &[]);
+    assert_eq!(status, 0, "{json}");
+    let report: Value = serde_json::from_str(&json).unwrap();
+    let checks = report["checks"].as_array().unwrap();
+    assert_eq!(
+        checks.len(),
+        vectors.read_dir().unwrap().count(),
+        "a check for each file, with the choice in place of the README"
+    );
+    for check in checks.iter().filter(|check| check["outcome"] != "passed") {
+        assert!(check["name"].as_str().unwrap().contains("quant"), "{check}");
+        assert!(check["outcome"] == "not_run" && check["detail"].is_string(), "{check}");
+    }
+}
+
+#[test]
+fn a_damaged_case_fails_alone_and_an_empty_folder_is_no_pass() {
+    let folder = tempfile::tempdir().unwrap();
+    let flags = ["--cases", folder.path().to_str().unwrap()];
+    let (status, text) = doctor(&folder, &flags, &[]);
+    assert!(status == 1 && text.contains("no case was run"), "{text}");
+
+    std::fs::write(folder.path().join("a.safetensors"), "junk").unwrap();
+    let good = common::repository_path("test-data/vectors/aclnnSilu.bf16.safetensors");
+    std::fs::copy(good, folder.path().join("b.safetensors")).unwrap();
+    let (status, text) = doctor(&folder, &flags, &[]);
+    assert!(status == 1 && text.contains("not a safetensors file") && text.contains("2 passed, 1 failed"), "{text}");
+}
