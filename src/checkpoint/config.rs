@@ -24,8 +24,11 @@ const EXTEND_CONTEXT: &str = "lower --max-model-len, or extend the context with 
 
 /// What a user changes of `config.json` without editing it.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Overrides {
+#[non_exhaustive]
+pub struct Overrides {
+    /// Replaces `rope_scaling`. The config's `rope_theta` is kept, unless this has its own.
     pub rope_scaling: Option<Value>,
+    /// Lowers [`Config::max_context`]. It cannot raise it.
     pub max_context: Option<usize>,
 }
 
@@ -208,7 +211,7 @@ impl Config {
         refuse_quantised(&json)?;
         let mut config = Self::parse(&json, architecture, overrides.rope_scaling.as_ref())?;
         if let Some(asked) = overrides.max_context {
-            if asked > config.max_context {
+            if !(1..=config.max_context).contains(&asked) {
                 let problem = format!("allows a context of {} tokens, not {asked}", config.max_context);
                 return Err(Error::bad_file(path, problem, EXTEND_CONTEXT));
             }

@@ -29,8 +29,7 @@ mod weights;
 use std::path::{Path, PathBuf};
 
 pub use chat::{ChatOptions, ChatTemplate, Message};
-pub(crate) use config::Overrides;
-pub use config::{Architecture, Config, FloatType, MoeConfig};
+pub use config::{Architecture, Config, FloatType, MoeConfig, Overrides};
 pub use error::{Error, Result};
 pub use generation::GenerationConfig;
 pub use locate::{locate, locate_with_progress};
@@ -57,10 +56,15 @@ impl Checkpoint {
     /// # Errors
     /// If a file is missing or damaged, the model is not supported, or a tensor is missing, misshapen or unused.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
-        Self::open_with(dir.as_ref(), &Overrides::default())
+        Self::open_with(dir, &Overrides::default())
     }
 
-    pub(crate) fn open_with(dir: &Path, overrides: &Overrides) -> Result<Self> {
+    /// As [`open`](Self::open), with changes to the config.
+    ///
+    /// # Errors
+    /// Also if an override is invalid, or asks for more context than the model has.
+    pub fn open_with(dir: impl AsRef<Path>, overrides: &Overrides) -> Result<Self> {
+        let dir = dir.as_ref();
         let config_path = dir.join(files::CONFIG);
         if !files::is_present(&config_path) {
             return Err(match weights::explain_missing_weights(dir) {

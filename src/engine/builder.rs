@@ -133,7 +133,7 @@ impl EngineBuilder {
             DeviceChoice::Open(spec) => Device::open_with(spec, self.threads)?,
             DeviceChoice::Opened(device) => device,
         };
-        let checkpoint = Checkpoint::open_with(&checkpoint::locate(&self.model)?, &self.overrides)?;
+        let checkpoint = Checkpoint::open_with(checkpoint::locate(&self.model)?, &self.overrides)?;
         let text = Text::load(&checkpoint, self.requires_tokenizer)?;
         let model = Model::load(&Stream::new(&device)?, &checkpoint, &mut *self.on_load_progress)?;
 

@@ -56,6 +56,7 @@ use crate::{Error, Result};
 #[must_use]
 pub struct Validation {
     model: PathBuf,
+    overrides: checkpoint::Overrides,
     golden: PathBuf,
     layers: Option<BTreeSet<usize>>,
     tolerance: f64,
@@ -69,6 +70,7 @@ impl Validation {
     pub fn new(model: impl Into<PathBuf>, golden: impl Into<PathBuf>) -> Self {
         Self {
             model: model.into(),
+            overrides: checkpoint::Overrides::default(),
             golden: golden.into(),
             layers: None,
             tolerance: judge::DEFAULT_TOLERANCE,
@@ -86,6 +88,11 @@ impl Validation {
     /// Sets how many times its noise floor a tap's isolated error may be, 3 by default. The other limits follow.
     pub fn tolerance(self, tolerance: f64) -> Self {
         Self { tolerance, ..self }
+    }
+
+    /// Changes the model's config, for a dump that was made with the same changes.
+    pub fn overrides(self, overrides: checkpoint::Overrides) -> Self {
+        Self { overrides, ..self }
     }
 
     /// Also writes the accumulated run's taps as a dump, which can be the golden one of a later validation.
@@ -111,7 +118,7 @@ impl Validation {
     pub fn run(mut self, device: &Device) -> Result<Report> {
         self.check_settings()?;
         let golden = Golden::open(&self.golden)?;
-        let checkpoint = Checkpoint::open(checkpoint::locate(&self.model)?)?;
+        let checkpoint = Checkpoint::open_with(checkpoint::locate(&self.model)?, &self.overrides)?;
         golden.check_model(checkpoint.config())?;
         let plan = self.plan(&golden)?;
         // Opened first, so that a wrong path does not cost a run.

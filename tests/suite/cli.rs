@@ -10,7 +10,7 @@ use crate::common::{self, TINY};
 
 const FRANCE: &str = "The capital of France is";
 
-fn command(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Command {
+pub fn command(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ascend-llm"));
     command.arg(subcommand).arg("--model").arg(model.as_ref()).args(flags).env("HF_HUB_OFFLINE", "1");
     if !flags.contains(&"--device") {
@@ -19,10 +19,10 @@ fn command(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Command
     command
 }
 
-struct Run {
-    status: Option<i32>,
-    stdout: String,
-    stderr: String,
+pub struct Run {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
 }
 
 impl From<Output> for Run {
@@ -34,26 +34,26 @@ impl From<Output> for Run {
 
 impl Run {
     #[track_caller]
-    fn succeeds(self) -> Self {
+    pub fn succeeds(self) -> Self {
         assert_eq!(self.status, Some(0), "{}", self.stderr);
         self
     }
 
     #[track_caller]
-    fn json(self) -> Value {
+    pub fn json(self) -> Value {
         serde_json::from_str(&self.succeeds().stdout).unwrap()
     }
 
     /// The last line of stderr must be the only error, and nothing but the device may precede it.
     #[track_caller]
-    fn fails_with(self, expected: &str) {
+    pub fn fails_with(self, expected: &str) {
         assert_eq!((self.status, self.stdout.as_str()), (Some(1), ""), "{}", self.stderr);
         let lines: Vec<_> = self.stderr.lines().filter(|line| !line.starts_with("device: ")).collect();
         assert!(matches!(lines[..], [line] if line.starts_with("error: ") && line.contains(expected)), "{lines:?}");
     }
 }
 
-fn run(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Run {
+pub fn run(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Run {
     command(subcommand, model, flags).output().unwrap().into()
 }
 
@@ -114,6 +114,8 @@ fn token_ids_need_no_tokenizer() {
     assert_eq!(plain.stdout, list(&with_text["token_ids"]) + "\n");
     assert!(run("score", &model, &["--prompt-ids", &prompt]).succeeds().stdout.contains("perplexity: "));
     run("generate", &model, &["--prompt", FRANCE]).fails_with("tokenizer.json");
+    run("chat", &model, &[]).fails_with("tokenizer.json");
+    fs::copy(Path::new(TINY).join("tokenizer.json"), model.path().join("tokenizer.json")).unwrap();
     run("chat", &model, &[]).fails_with("template");
 }
 

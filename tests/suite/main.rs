@@ -12,8 +12,11 @@ mod checkpoint_tokenizer;
 mod checkpoint_weights;
 #[cfg(feature = "cli")]
 mod cli;
+#[cfg(feature = "cli")]
+mod cli_input;
 mod common;
 mod doctor;
 mod engine;
 mod validate;
+mod sampling;
 mod vectors;

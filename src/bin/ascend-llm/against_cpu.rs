@@ -1,7 +1,7 @@
 //! `ascend-llm validate --against cpu`
 
 use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use ascend_llm::acl::Device;
 use ascend_llm::checkpoint::Checkpoint;
@@ -29,7 +29,13 @@ pub struct CpuArgs {
     save_case: PathBuf,
 }
 
-pub fn run(args: &CpuArgs, model: &Path, device: &Device, layers: &[RangeInclusive<usize>], json: bool) -> Result {
+pub fn run(
+    args: &CpuArgs,
+    checkpoint: &Checkpoint,
+    device: &Device,
+    layers: &[RangeInclusive<usize>],
+    json: bool,
+) -> Result {
     let mut comparison = args.prompt.iter().fold(AgainstCpu::new().save_case(&args.save_case), AgainstCpu::prompt);
     if !args.prompt_ids.is_empty() {
         comparison = comparison.prompt_ids(args.prompt_ids.clone());
@@ -37,7 +43,7 @@ pub fn run(args: &CpuArgs, model: &Path, device: &Device, layers: &[RangeInclusi
     if !layers.is_empty() {
         comparison = comparison.layers(layers.iter().cloned().flatten());
     }
-    let agreement = comparison.run(&Checkpoint::open(model).map_err(ascend_llm::Error::from)?, device)?;
+    let agreement = comparison.run(checkpoint, device)?;
     let printed = if json { print(format_args!("{}\n", json!(agreement))) } else { print(&agreement) };
     agreement.first_disagreement.map_or(printed, |first| Err(Error::Invalidated(first.module)))
 }

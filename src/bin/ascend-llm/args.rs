@@ -1,10 +1,12 @@
-//! Flags that several commands share. Ranges are checked here too, so that a typo does not cost a model load.
+//! Flags that several commands share.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use ascend_llm::checkpoint::Overrides;
 use ascend_llm::{DeviceSpec, Message, Request};
 use clap::ArgGroup;
+use serde_json::Value;
 
 #[derive(clap::Args)]
 pub struct ModelArgs {
@@ -17,6 +19,36 @@ pub struct ModelArgs {
     /// Threads that the CPU device computes with [default: one per core]
     #[arg(long, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
+    /// The most tokens in a request, prompt and output together [default: the model's context]
+    #[arg(long, value_name = "N")]
+    pub max_model_len: Option<NonZeroUsize>,
+    /// Use this in place of config.json's rope_scaling, for example to extend the context with YaRN
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    pub rope_scaling: Option<Value>,
+}
+
+impl ModelArgs {
+    pub fn overrides(&self) -> Overrides {
+        let mut overrides = Overrides::default();
+        overrides.max_context = self.max_model_len.map(NonZeroUsize::get);
+        overrides.rope_scaling = self.rope_scaling.clone();
+        overrides
+    }
+}
+
+#[derive(clap::Args)]
+pub struct EngineArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    /// The most requests that run at once [default: 256 for --input, else 1]
+    #[arg(long, value_name = "N", alias = "max-num-seqs")]
+    pub max_batch: Option<NonZeroUsize>,
+    /// The most tokens in one step; longer prompts run in chunks [default: 2048]
+    #[arg(long, value_name = "N", alias = "max-num-batched-tokens")]
+    pub max_step_tokens: Option<NonZeroUsize>,
+    /// The size of the KV cache, in blocks of 128 tokens [default: from free memory]
+    #[arg(long, value_name = "N")]
+    pub kv_blocks: Option<NonZeroUsize>,
 }
 
 #[derive(clap::Args)]
@@ -30,10 +62,14 @@ pub struct PromptArgs {
     prompt_ids: Vec<u32>,
     /// Send the prompt through the model's chat template, as a user's message
     #[arg(long, conflicts_with = "prompt_ids")]
-    chat: bool,
+    pub chat: bool,
 }
 
 impl PromptArgs {
+    pub fn is_text(&self) -> bool {
+        self.prompt.is_some()
+    }
+
     pub fn request(&self) -> Request {
         match &self.prompt {
             Some(text) if self.chat => Request::chat([Message::user(text)]),
@@ -43,44 +79,11 @@ impl PromptArgs {
     }
 }
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Sampling (defaults come from the model's generation_config.json)")]
-pub struct SamplingArgs {
-    /// Generate at most this many tokens
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    max_tokens: Option<usize>,
-    /// Divide the logits by this; 0 is greedy
-    #[arg(long, value_name = "T", allow_negative_numbers = true, value_parser = temperature)]
-    temperature: Option<f32>,
-    /// Sample among the K likeliest tokens; 0 is off
-    #[arg(long, value_name = "K", allow_negative_numbers = true)]
-    top_k: Option<usize>,
-    /// Sample among the likeliest tokens that hold this share of the probability; 1 is off
-    #[arg(long, value_name = "P", allow_negative_numbers = true, value_parser = top_p)]
-    top_p: Option<f32>,
-    /// Make sampling repeatable
-    #[arg(long, value_name = "S", allow_negative_numbers = true)]
-    seed: Option<u64>,
-}
-
-impl SamplingArgs {
-    pub fn apply(&self, request: Request) -> Request {
-        let request = self.max_tokens.into_iter().fold(request, Request::max_tokens);
-        let request = self.temperature.into_iter().fold(request, Request::temperature);
-        let request = self.top_k.into_iter().fold(request, Request::top_k);
-        let request = self.top_p.into_iter().fold(request, Request::top_p);
-        self.seed.into_iter().fold(request, Request::seed)
-    }
-}
-
 pub fn token_id(text: &str) -> Result<u32, &'static str> {
     text.trim().parse().map_err(|_| "must be token ids separated by commas, such as 1,2,3")
 }
 
-fn temperature(text: &str) -> Result<f32, &'static str> {
-    text.parse().ok().filter(|value| (0.0..f32::INFINITY).contains(value)).ok_or("must be a number, 0 (greedy) or more")
-}
-
-fn top_p(text: &str) -> Result<f32, &'static str> {
-    text.parse().ok().filter(|&value| value > 0.0 && value <= 1.0).ok_or("must be a number above 0 and at most 1")
+fn json_object(text: &str) -> Result<Value, &'static str> {
+    let example = r#"must be a JSON object, such as '{"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}'"#;
+    serde_json::from_str(text).ok().filter(Value::is_object).ok_or(example)
 }

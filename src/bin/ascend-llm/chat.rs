@@ -5,20 +5,21 @@ use std::time::Instant;
 
 use ascend_llm::{Engine, Generation, Message, Request};
 
-use crate::args::{ModelArgs, SamplingArgs};
+use crate::args::EngineArgs;
 use crate::output::{Transcript, note, print};
+use crate::sampling::SamplingArgs;
 use crate::{Error, Result, load};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    model: ModelArgs,
+    engine: EngineArgs,
     #[command(flatten)]
     sampling: SamplingArgs,
 }
 
 pub fn run(args: &Args) -> Result {
-    let engine = load::engine(&args.model)?;
+    let engine = load::engine(&args.engine, |builder| builder.require_tokenizer(true))?;
     // Found out now, rather than after the user has typed a turn.
     engine.chat_template()?;
 

@@ -4,23 +4,30 @@ use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use ascend_llm::acl::Device;
-use ascend_llm::{DeviceSpec, Engine, checkpoint};
+use ascend_llm::{DeviceSpec, Engine, EngineBuilder, checkpoint};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::args::ModelArgs;
+use crate::args::{EngineArgs, ModelArgs};
 use crate::output::note;
 
 pub fn device(args: &ModelArgs) -> ascend_llm::Result<Device> {
     Ok(Device::open_with(args.device.unwrap_or(DeviceSpec::Auto), args.threads.map(NonZeroUsize::get))?)
 }
 
-/// An engine for one request at a time, whose cache therefore holds at most one context.
-pub fn engine(args: &ModelArgs) -> ascend_llm::Result<Engine> {
-    let device = device(args)?;
-    let dir = checkpoint::locate_with_progress(&args.model, progress_bar("downloading"))?;
+/// An engine as the flags describe it, with the last word going to `adjust`. Unless either says otherwise it runs one
+/// request at a time, so that its cache holds at most one context.
+pub fn engine(args: &EngineArgs, adjust: impl FnOnce(EngineBuilder) -> EngineBuilder) -> ascend_llm::Result<Engine> {
+    let device = device(&args.model)?;
+    let dir = checkpoint::locate_with_progress(&args.model.model, progress_bar("downloading"))?;
     let start = Instant::now();
-    let engine =
-        Engine::builder(dir).on_device(device).max_batch(1).on_load_progress(progress_bar("loading")).build()?;
+    let count = |flag: Option<NonZeroUsize>| flag.map(NonZeroUsize::get).into_iter();
+    let builder = Engine::builder(dir).on_device(device).on_load_progress(progress_bar("loading"));
+    let builder = builder.max_batch(args.max_batch.map_or(1, NonZeroUsize::get));
+    let builder = count(args.max_step_tokens).fold(builder, EngineBuilder::max_step_tokens);
+    let builder = count(args.kv_blocks).fold(builder, EngineBuilder::kv_blocks);
+    let builder = count(args.model.max_model_len).fold(builder, EngineBuilder::max_model_len);
+    let builder = args.model.rope_scaling.iter().cloned().fold(builder, EngineBuilder::rope_scaling);
+    let engine = adjust(builder).build()?;
     note(format_args!("device: {}; loaded in {:.1} s", engine.device(), start.elapsed().as_secs_f64()));
     Ok(engine)
 }

@@ -9,6 +9,7 @@ mod doctor;
 mod generate;
 mod load;
 mod output;
+mod sampling;
 mod score;
 mod validate;
 
@@ -25,7 +26,7 @@ const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("ASCEND_LLM_
 enum Command {
     /// Report what is installed, and test every operator that the engine calls
     Doctor(doctor::Args),
-    /// Continue a prompt
+    /// Continue a prompt, or each of a file of them
     Generate(generate::Args),
     /// Give the log-probability of each token of a prompt, and its perplexity
     Score(score::Args),
@@ -43,6 +44,10 @@ enum Error {
     ChecksFailed,
     #[error("cannot read stdin: {0}")]
     Stdin(io::Error),
+    #[error("cannot read {name}: {cause}")]
+    Input { name: String, cause: io::Error },
+    #[error("{failed} of {total} requests failed, first on {first}")]
+    FailedLines { failed: u64, total: u64, first: String },
     #[error("cannot write to stdout: {0}")]
     Stdout(io::Error),
     #[error("validation failed, first at {0}")]

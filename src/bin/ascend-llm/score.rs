@@ -5,14 +5,14 @@ use std::time::Instant;
 use ascend_llm::{Engine, Score};
 use serde_json::json;
 
-use crate::args::{ModelArgs, PromptArgs};
+use crate::args::{EngineArgs, PromptArgs};
 use crate::output::{note, print, rate, tokens};
 use crate::{Result, load};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    model: ModelArgs,
+    engine: EngineArgs,
     #[command(flatten)]
     prompt: PromptArgs,
     /// Print one object with prompt_ids, logprobs (of each token after the first) and perplexity
@@ -21,7 +21,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result {
-    let engine = load::engine(&args.model)?;
+    let engine = load::engine(&args.engine, |builder| builder.require_tokenizer(args.prompt.is_text()))?;
     let start = Instant::now();
     let score = engine.score(args.prompt.request())?;
     let speed = rate(score.logprobs.len(), start.elapsed());

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use ascend_llm::checkpoint;
+use ascend_llm::checkpoint::{self, Checkpoint};
 use ascend_llm::validate::Validation;
 
 use crate::args::ModelArgs;
@@ -45,9 +45,10 @@ pub fn run(args: &Args) -> Result {
     let dir = checkpoint::locate_with_progress(&args.model.model, load::progress_bar("downloading"))
         .map_err(ascend_llm::Error::from)?;
     let Some(golden) = &args.golden else {
-        return against_cpu::run(&args.against_cpu, &dir, &device, &args.layers, args.json);
+        let checkpoint = Checkpoint::open_with(dir, &args.model.overrides()).map_err(ascend_llm::Error::from)?;
+        return against_cpu::run(&args.against_cpu, &checkpoint, &device, &args.layers, args.json);
     };
-    let mut validation = Validation::new(dir, golden).on_progress(load::layer_bar());
+    let mut validation = Validation::new(dir, golden).overrides(args.model.overrides()).on_progress(load::layer_bar());
     if !args.layers.is_empty() {
         validation = validation.layers(args.layers.iter().cloned().flatten());
     }
