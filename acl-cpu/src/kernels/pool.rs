@@ -151,7 +151,7 @@ impl Iterator for Claims<'_> {
 
     fn next(&mut self) -> Option<Range<usize>> {
         let end = |start: usize| self.total.min(start + self.min_claim.max((self.total - start) / self.parts));
-        let start = self.next.try_update(Relaxed, Relaxed, |start| (start < self.total).then(|| end(start))).ok()?;
+        let start = self.next.fetch_update(Relaxed, Relaxed, |start| (start < self.total).then(|| end(start))).ok()?;
         Some(start..end(start))
     }
 }
@@ -192,7 +192,7 @@ impl Shared {
             if self.stop.load(SeqCst) {
                 return;
             }
-            let entry = self.state.try_update(SeqCst, SeqCst, |state| (state & OPEN != 0).then_some(state + 1));
+            let entry = self.state.fetch_update(SeqCst, SeqCst, |state| (state & OPEN != 0).then_some(state + 1));
             last_serial = entry.unwrap_or_else(|closed| closed) / SERIAL;
             if entry.is_ok() {
                 // SAFETY: we entered while the job was open, and `broadcast` keeps it alive until we have left.

@@ -140,17 +140,29 @@ pub(super) fn multiply<S: Simd>(
     sums_stride: usize,
     upcoming: &mut Upcoming,
 ) {
+    multiply_lanes::<S, false>(s, left, panel, sums, sums_stride, upcoming);
+}
+
+/// [`multiply`], where with `PAIRS` each `f32` of `left` and `panel` is two `bf16`, neighbours along the depth.
+pub(super) fn multiply_lanes<S: Simd, const PAIRS: bool>(
+    s: S,
+    left: Block<f32>,
+    panel: &[f32],
+    sums: &mut [f32],
+    sums_stride: usize,
+    upcoming: &mut Upcoming,
+) {
     // Tiles of even height, because a very low one has too few sums to hide the latency of its additions.
     let mut row = 0;
     for tiles_left in (1..=left.rows.div_ceil(TILE_ROWS)).rev() {
         let rows = (left.rows - row).div_ceil(tiles_left);
         let tile = match rows {
-            1 => multiply_tile::<S, 1>,
-            2 => multiply_tile::<S, 2>,
-            3 => multiply_tile::<S, 3>,
-            4 => multiply_tile::<S, 4>,
-            5 => multiply_tile::<S, 5>,
-            _ => multiply_tile::<S, TILE_ROWS>,
+            1 => multiply_tile::<S, 1, PAIRS>,
+            2 => multiply_tile::<S, 2, PAIRS>,
+            3 => multiply_tile::<S, 3, PAIRS>,
+            4 => multiply_tile::<S, 4, PAIRS>,
+            5 => multiply_tile::<S, 5, PAIRS>,
+            _ => multiply_tile::<S, TILE_ROWS, PAIRS>,
         };
         let left = Block { data: &left.data[row * left.stride..], rows, ..left };
         tile(s, left, panel, &mut sums[row * sums_stride..], sums_stride, upcoming);
@@ -158,7 +170,7 @@ pub(super) fn multiply<S: Simd>(
     }
 }
 
-fn multiply_tile<S: Simd, const ROWS: usize>(
+fn multiply_tile<S: Simd, const ROWS: usize, const PAIRS: bool>(
     s: S,
     left: Block<f32>,
     panel: &[f32],
@@ -169,6 +181,7 @@ fn multiply_tile<S: Simd, const ROWS: usize>(
     left.check_bounds();
     assert!(left.rows == ROWS && panel.len() >= left.columns * panel_width::<S>());
     assert!(sums.len() >= (ROWS - 1) * sums_stride + panel_width::<S>());
+    assert!(!PAIRS || s.has_pair_product());
     // SAFETY: the assertions above cover `ROWS` rows of `left` and `sums`, and a panel row per column of `left`.
     vectorized!(s, unsafe {
         let (stride, depth, sums, sums_stride) = (left.stride, left.columns, sums.as_mut_ptr(), sums_stride);
@@ -182,12 +195,12 @@ fn multiply_tile<S: Simd, const ROWS: usize>(
             }
             next_tile = next_tile.wrapping_add(ROWS * ROUND);
             for _ in 0..ROUND {
-                add_outer_product(s, &mut tile, left, stride, panel);
+                add_outer_product::<S, ROWS, PAIRS>(s, &mut tile, left, stride, panel);
                 (left, panel) = (left.add(1), panel.add(panel_width::<S>()));
             }
         }
         for _ in 0..depth % ROUND {
-            add_outer_product(s, &mut tile, left, stride, panel);
+            add_outer_product::<S, ROWS, PAIRS>(s, &mut tile, left, stride, panel);
             (left, panel) = (left.add(1), panel.add(panel_width::<S>()));
         }
         for (row, halves) in tile.iter().enumerate() {
@@ -201,9 +214,10 @@ fn multiply_tile<S: Simd, const ROWS: usize>(
 }
 
 /// # Safety
-/// `ROWS` values `stride` apart must be readable at `column`, and a panel's width at `panel_row`.
+/// `ROWS` values `stride` apart must be readable at `column`, and a panel's width at `panel_row`. `PAIRS` needs
+/// [`Simd::has_pair_product`].
 #[inline(always)]
-unsafe fn add_outer_product<S: Simd, const ROWS: usize>(
+unsafe fn add_outer_product<S: Simd, const ROWS: usize, const PAIRS: bool>(
     s: S,
     tile: &mut [[S::Vector; 2]; ROWS],
     column: *const f32,
@@ -215,7 +229,9 @@ unsafe fn add_outer_product<S: Simd, const ROWS: usize>(
         let right = [s.load(panel_row), s.load(panel_row.add(S::LANES))];
         for (row, sums) in tile.iter_mut().enumerate() {
             let left = s.splat(*column.add(row * stride));
-            *sums = [s.mul_add(left, right[0], sums[0]), s.mul_add(left, right[1], sums[1])];
+            for (sum, right) in sums.iter_mut().zip(right) {
+                *sum = if PAIRS { s.mul_add_pairs(left, right, *sum) } else { s.mul_add(left, right, *sum) };
+            }
         }
     }
 }

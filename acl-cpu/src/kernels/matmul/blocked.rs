@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Part;
 use super::weights::{Column, WeightSource};
-use crate::kernels::element::{Element, convert};
+use crate::kernels::element::{Element, Encoding, convert};
 use crate::kernels::memory::Scratch;
 use crate::kernels::simd::{Simd, vectorized};
 use crate::kernels::tile::{self, Block, Upcoming, panel_width};
@@ -15,11 +15,28 @@ const PANEL_LEN: usize = 4096;
 /// Computes `part`. `fresh_rows` are its rows of `x`, unless the last call left them in `scratch`.
 pub(super) fn multiply<S: Simd, T: Element, W: WeightSource>(
     s: S,
-    mut part: Part<T, W>,
+    part: Part<T, W>,
     fresh_rows: Option<&[T]>,
     scratch: &mut Scratch,
 ) {
-    let Part { weights, group, .. } = part;
+    let weights = part.weights;
+    match weights.pairs() {
+        Some(pairs) if T::ENCODING == Encoding::Bf16 && s.has_pair_product() => {
+            multiply_panels::<S, T, true>(s, part, &pairs, fresh_rows, scratch);
+        }
+        _ => multiply_panels::<S, T, false>(s, part, weights, fresh_rows, scratch),
+    }
+}
+
+/// With `PAIRS`, each `f32` of `weights` is two `bf16`, and `x` is kept likewise.
+fn multiply_panels<S: Simd, T: Element, const PAIRS: bool>(
+    s: S,
+    mut part: Part<T, impl WeightSource>,
+    weights: &impl WeightSource,
+    fresh_rows: Option<&[T]>,
+    scratch: &mut Scratch,
+) {
+    let group = part.group;
     let ([_, k], rows, width) = (weights.shape(), part.rows.len(), panel_width::<S>());
     let depths = even_pieces(k, PANEL_LEN / width);
     let [x, panel, sums] = scratch.split([rows * k, PANEL_LEN, rows * width]);
@@ -27,9 +44,14 @@ pub(super) fn multiply<S: Simd, T: Element, W: WeightSource>(
     // `x` is kept as `[piece of K, row, depth]`, the order in which it is read.
     if let Some(fresh_rows) = fresh_rows {
         vectorized!(s, {
-            for (row, src) in fresh_rows.chunks_exact(k.max(1)).enumerate() {
+            for (row, src) in fresh_rows.chunks_exact(if PAIRS { 2 * k } else { k }.max(1)).enumerate() {
                 for depth in depths.clone() {
-                    convert(s, &src[depth.clone()], &mut x[depth.start * rows + row * depth.len()..][..depth.len()]);
+                    let dst = &mut x[depth.start * rows + row * depth.len()..][..depth.len()];
+                    if PAIRS {
+                        bytemuck::cast_slice_mut(dst).copy_from_slice(&src[2 * depth.start..2 * depth.end]);
+                    } else {
+                        convert(s, &src[depth], dst);
+                    }
                 }
             }
         });
@@ -48,7 +70,7 @@ pub(super) fn multiply<S: Simd, T: Element, W: WeightSource>(
         for depth in depths.clone() {
             weights.pack(s, group, columns.clone(), depth.clone(), panel, &mut upcoming);
             let left = Block { data: &x[depth.start * rows..], rows, columns: depth.len(), stride: depth.len() };
-            tile::multiply(s, left, panel, sums, width, &mut upcoming);
+            tile::multiply_lanes::<S, PAIRS>(s, left, panel, sums, width, &mut upcoming);
         }
         let bias = weights.bias(group).map(|bias| &bias[columns.clone()]);
         vectorized!(s, {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::kernels::Element;
+use crate::kernels::element::{Element, Encoding};
 use crate::kernels::simd::Simd;
 use crate::kernels::tile::{self, Block, Upcoming};
 
@@ -45,6 +45,11 @@ pub(super) trait WeightSource: Sync {
 
     /// One column, if they are contiguous.
     fn column(&self, group: usize, column: usize) -> Self::Column;
+
+    /// If the columns are contiguous `bf16`: the same bits as half as many `f32`, each a pair of neighbours.
+    fn pairs(&self) -> Option<Weights<'_, f32>> {
+        None
+    }
 
     /// Decodes the `depth` part of at most a panel's width of columns into `panel`.
     fn pack<S: Simd>(
@@ -91,6 +96,14 @@ impl<'a, T: Element> WeightSource for Weights<'a, T> {
     #[inline(always)]
     fn column(&self, group: usize, column: usize) -> &'a [T] {
         &self.data[(group * self.n + column) * self.k..][..self.k]
+    }
+
+    #[inline(always)]
+    fn pairs(&self) -> Option<Weights<'_, f32>> {
+        let Self { data, layout, n, k, bias } = *self;
+        let paired = T::ENCODING == Encoding::Bf16 && layout == WeightLayout::Nk && k.is_multiple_of(2);
+        let data = bytemuck::try_cast_slice(data).ok().filter(|_| paired)?;
+        Some(Weights { data, layout, n, k: k / 2, bias })
     }
 
     fn pack<S: Simd>(

@@ -2,11 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use super::Simd;
+use super::{HIGH_HALF, Simd, register_ops};
 use crate::kernels::element::{Element, Encoding};
-
-/// The bits of an `f32` that a `bf16` keeps.
-const HIGH_HALF: i32 = -1 << 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
@@ -17,17 +14,6 @@ impl Avx2 {
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
         present.then_some(Self(()))
     }
-}
-
-/// Defines methods whose bodies use intrinsics but touch no memory.
-macro_rules! register_ops {
-    ($(fn $name:ident $(<$element:ident>)? ($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
-        #[inline(always)]
-        fn $name $(<$element: Element>)? (self, $($arg: $type),*) -> $result {
-            // SAFETY: an `Avx2` exists only where the instructions were detected.
-            unsafe { $body }
-        }
-    )*};
 }
 
 impl Avx2 {
@@ -89,10 +75,17 @@ impl Simd for Avx2 {
             _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)))
         }
 
+        fn split_pairs(a: __m256) -> [__m256; 2] {
+            let bits = _mm256_castps_si256(a);
+            let odd = _mm256_and_si256(bits, _mm256_set1_epi32(HIGH_HALF as i32));
+            [_mm256_castsi256_ps(_mm256_slli_epi32::<16>(bits)), _mm256_castsi256_ps(odd)]
+        }
+
         fn round<T>(a: __m256) -> __m256 {
             match T::ENCODING {
                 Encoding::Bf16 => {
-                    _mm256_castsi256_ps(_mm256_and_si256(Avx2(()).round_high_half(a), _mm256_set1_epi32(HIGH_HALF)))
+                    let bits = Avx2(()).round_high_half(a);
+                    _mm256_castsi256_ps(_mm256_and_si256(bits, _mm256_set1_epi32(HIGH_HALF as i32)))
                 }
                 Encoding::F16 => _mm256_cvtph_ps(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)),
                 Encoding::F32 => a,
@@ -163,10 +156,9 @@ impl Simd for Avx2 {
             for i in 0..4 {
                 if T::ENCODING == Encoding::Bf16 {
                     // Neighbours moved together as one lane, which halves the shuffles.
-                    let pairs = _mm256_castps_si256(left[i]);
-                    let odd = _mm256_and_si256(pairs, _mm256_set1_epi32(HIGH_HALF));
-                    self.store(dst.add(2 * i * dst_stride), _mm256_castsi256_ps(_mm256_slli_epi32::<16>(pairs)));
-                    self.store(dst.add((2 * i + 1) * dst_stride), _mm256_castsi256_ps(odd));
+                    let [even, odd] = self.split_pairs(left[i]);
+                    self.store(dst.add(2 * i * dst_stride), even);
+                    self.store(dst.add((2 * i + 1) * dst_stride), odd);
                 } else {
                     self.store(dst.add(i * dst_stride), left[i]);
                     self.store(dst.add((i + 4) * dst_stride), right[i]);

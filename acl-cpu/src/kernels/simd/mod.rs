@@ -1,14 +1,19 @@
 //! The vector operations that kernels are written in, and the choice of instruction set at run time.
 //!
 //! Another instruction set is one file that implements [`Simd`], a variant of [`Backend`], and a line each in
-//! [`InstructionSet::available`] and `with_backend!`.
+//! [`InstructionSet::detected`] and `with_backend!`.
 //!
 //! Vector instructions are only emitted inside [`Simd::enter`], and only for code inlined into it. So helpers are
 //! `#[inline(always)]`, and kernels use `for` loops where a closure passed to an iterator might be left out of line.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
+mod self_check;
 
 use std::sync::LazyLock;
 
@@ -16,6 +21,8 @@ use super::element::Element;
 
 /// The most lanes that any instruction set has.
 const MAX_LANES: usize = 16;
+/// The bits of an `f32` that a `bf16` keeps.
+const HIGH_HALF: u32 = 0xffff_0000;
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
@@ -25,18 +32,44 @@ pub struct InstructionSet(pub(super) Backend);
 pub(super) enum Backend {
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
-    Portable(portable::Portable),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
+    #[cfg(test)]
+    Avx512Model(portable::Portable<MAX_LANES>),
+    Portable(portable::Portable<4>),
 }
 
 impl InstructionSet {
-    /// All that this processor has, fastest first. The last is the portable one.
+    /// All that this processor has and that pass a quick check of their operations, fastest first. The last is the
+    /// portable one.
     pub fn available() -> Vec<Self> {
+        let mut sets = Self::detected();
+        sets.retain(|set| matches!(set.0, Backend::Portable(_)) || set.first_fault().is_none());
+        sets
+    }
+
+    pub(super) fn detected() -> Vec<Self> {
         let backends = [
             #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect_with_bf16().map(Backend::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Backend::Avx512),
+            #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Backend::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Backend::Neon),
+            #[cfg(test)]
+            Some(Backend::Avx512Model(portable::Portable)),
             Some(Backend::Portable(portable::Portable)),
         ];
         backends.into_iter().flatten().map(Self).collect()
+    }
+
+    /// The first kind of operation that disagrees with plain arithmetic.
+    pub(super) fn first_fault(self) -> Option<&'static str> {
+        with_backend!(self, |s| self_check::first_fault(s))
     }
 
     /// The fastest that this processor has.
@@ -57,6 +90,12 @@ macro_rules! with_backend {
         match $set.0 {
             #[cfg(target_arch = "x86_64")]
             $crate::kernels::simd::Backend::Avx2($s) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::kernels::simd::Backend::Avx512($s) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::kernels::simd::Backend::Neon($s) => $body,
+            #[cfg(test)]
+            $crate::kernels::simd::Backend::Avx512Model($s) => $body,
             $crate::kernels::simd::Backend::Portable($s) => $body,
         }
     };
@@ -79,6 +118,20 @@ macro_rules! with_simd {
     };
 }
 
+/// Defines methods of an instruction set whose bodies use its intrinsics but touch no memory.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! register_ops {
+    ($(fn $name:ident $(<$element:ident>)? ($($arg:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name $(<$element: Element>)? (self, $($arg: $type),*) -> $result {
+            // SAFETY: `self` exists only where its instructions were detected.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use register_ops;
 pub(super) use {vectorized, with_backend, with_simd};
 
 /// Operations on vectors of `f32`. Holding a value proves that the processor has the instructions.
@@ -105,6 +158,25 @@ pub(super) trait Simd: Copy + Send + Sync {
     fn shift_into_exponent(self, a: Self::Vector) -> Self::Vector;
     /// The nearest values that `T` holds.
     fn round<T: Element>(self, a: Self::Vector) -> Self::Vector;
+
+    /// Takes the bits of each lane as two neighbouring `bf16`, and widens the first ones and the second ones.
+    fn split_pairs(self, a: Self::Vector) -> [Self::Vector; 2];
+
+    /// Whether [`Self::mul_add_pairs`] is one instruction.
+    #[inline(always)]
+    fn has_pair_product(self) -> bool {
+        false
+    }
+
+    /// `c` plus the dot product of the two `bf16` in each lane of `a` and `b`. Subnormals may count as zero.
+    ///
+    /// # Safety
+    /// [`Self::has_pair_product`] must be true.
+    #[inline(always)]
+    unsafe fn mul_add_pairs(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        let (a, b) = (self.split_pairs(a), self.split_pairs(b));
+        self.mul_add(a[0], b[0], self.mul_add(a[1], b[1], c))
+    }
 
     fn sum_lanes(self, a: Self::Vector) -> f32;
     /// Of lanes that are not NaN.

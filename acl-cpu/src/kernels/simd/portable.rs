@@ -1,32 +1,35 @@
-//! Plain Rust on four lanes, which the compiler maps to whatever vectors the target always has.
+//! Plain Rust, whose four lanes the compiler maps to whatever vectors the target always has.
+//!
+//! Tests also run it with sixteen lanes and the product of pairs, to take AVX-512's paths on any processor.
 
 use std::array::from_fn;
 
-use super::Simd;
+use super::{HIGH_HALF, MAX_LANES, Simd};
 use crate::kernels::Element;
 
-const LANES: usize = 4;
-type Vector = [f32; LANES];
-
 #[derive(Clone, Copy, Debug)]
-pub struct Portable;
+pub struct Portable<const LANES: usize>;
 
 macro_rules! lanewise {
     ($($name:ident: |$a:ident, $b:ident| $lane:expr;)*) => {$(
         #[inline(always)]
-        fn $name(self, a: Vector, b: Vector) -> Vector {
+        fn $name(self, a: [f32; LANES], b: [f32; LANES]) -> [f32; LANES] {
             let lane = |$a: f32, $b: f32| $lane;
-            [lane(a[0], b[0]), lane(a[1], b[1]), lane(a[2], b[2]), lane(a[3], b[3])]
+            let mut result = a;
+            for i in 0..LANES {
+                result[i] = lane(a[i], b[i]);
+            }
+            result
         }
     )*};
 }
 
-impl Simd for Portable {
-    type Vector = Vector;
+impl<const LANES: usize> Simd for Portable<LANES> {
+    type Vector = [f32; LANES];
     const LANES: usize = LANES;
 
     fn name(self) -> &'static str {
-        "portable"
+        if self.has_pair_product() { "portable model of AVX-512" } else { "portable" }
     }
 
     #[inline(never)]
@@ -35,7 +38,7 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn splat(self, value: f32) -> Vector {
+    fn splat(self, value: f32) -> [f32; LANES] {
         [value; LANES]
     }
 
@@ -49,33 +52,43 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn mul_add(self, a: Vector, b: Vector, c: Vector) -> Vector {
+    fn mul_add(self, a: [f32; LANES], b: [f32; LANES], c: [f32; LANES]) -> [f32; LANES] {
         // Where fusing is not part of the base instruction set, `f32::mul_add` is a library call.
         if cfg!(target_arch = "aarch64") { from_fn(|i| a[i].mul_add(b[i], c[i])) } else { self.add(self.mul(a, b), c) }
     }
 
     #[inline(always)]
-    fn shift_into_exponent(self, a: Vector) -> Vector {
+    fn shift_into_exponent(self, a: [f32; LANES]) -> [f32; LANES] {
         a.map(|a| f32::from_bits(a.to_bits() << 23))
     }
 
     #[inline(always)]
-    fn round<T: Element>(self, a: Vector) -> Vector {
+    fn split_pairs(self, a: [f32; LANES]) -> [[f32; LANES]; 2] {
+        [a.map(|a| f32::from_bits(a.to_bits() << 16)), a.map(|a| f32::from_bits(a.to_bits() & HIGH_HALF))]
+    }
+
+    #[inline(always)]
+    fn has_pair_product(self) -> bool {
+        LANES == MAX_LANES
+    }
+
+    #[inline(always)]
+    fn round<T: Element>(self, a: [f32; LANES]) -> [f32; LANES] {
         a.map(|a| T::from_f32(a).to_f32())
     }
 
     #[inline(always)]
-    fn sum_lanes(self, a: Vector) -> f32 {
-        (a[0] + a[2]) + (a[1] + a[3])
+    fn sum_lanes(self, a: [f32; LANES]) -> f32 {
+        a.as_chunks().0.iter().map(|[a, b, c, d]| (a + c) + (b + d)).sum()
     }
 
     #[inline(always)]
-    fn max_lane(self, a: Vector) -> f32 {
-        a[0].max(a[2]).max(a[1].max(a[3]))
+    fn max_lane(self, a: [f32; LANES]) -> f32 {
+        a.into_iter().fold(f32::NEG_INFINITY, f32::max)
     }
 
     #[inline(always)]
-    fn all_at_most(self, a: Vector, b: Vector) -> bool {
+    fn all_at_most(self, a: [f32; LANES], b: [f32; LANES]) -> bool {
         (0..LANES).all(|i| a[i] <= b[i])
     }
 
@@ -83,13 +96,13 @@ impl Simd for Portable {
     fn prefetch(self, _: *const u8) {}
 
     #[inline(always)]
-    unsafe fn load<T: Element>(self, src: *const T) -> Vector {
+    unsafe fn load<T: Element>(self, src: *const T) -> [f32; LANES] {
         // SAFETY: the caller promises `LANES` elements.
         unsafe { src.cast::<[T; LANES]>().read() }.map(T::to_f32)
     }
 
     #[inline(always)]
-    unsafe fn store<T: Element>(self, dst: *mut T, a: Vector) {
+    unsafe fn store<T: Element>(self, dst: *mut T, a: [f32; LANES]) {
         // SAFETY: the caller promises room for `LANES` elements.
         unsafe { dst.cast::<[T; LANES]>().write(a.map(T::from_f32)) }
     }
@@ -98,7 +111,7 @@ impl Simd for Portable {
     unsafe fn transpose<T: Element>(self, src: *const T, src_stride: usize, dst: *mut f32, dst_stride: usize) {
         // SAFETY: the caller promises both squares.
         unsafe {
-            let rows: [Vector; LANES] = from_fn(|row| self.load(src.add(row * src_stride)));
+            let rows: [[f32; LANES]; LANES] = from_fn(|row| self.load(src.add(row * src_stride)));
             for column in 0..LANES {
                 self.store(dst.add(column * dst_stride), rows.map(|row| row[column]));
             }

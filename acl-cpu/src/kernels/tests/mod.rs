@@ -20,8 +20,19 @@ const F32_SLACK: f64 = 8.0 * f32::EPSILON as f64;
 /// For each instruction set, a pool of one thread and a pool of three. The portable pair is last.
 static POOLS: LazyLock<Vec<[ThreadPool; 2]>> = LazyLock::new(|| {
     let pair = |set| [1, 3].map(|threads| ThreadPool::with_instruction_set(threads, set));
-    InstructionSet::available().into_iter().map(pair).collect()
+    InstructionSet::detected().into_iter().map(pair).collect()
 });
+
+#[test]
+fn every_instruction_set_passes_its_self_check() {
+    for set in InstructionSet::detected() {
+        println!("{}", set.name());
+        assert_eq!(set.first_fault(), None, "{}", set.name());
+    }
+    if cfg!(target_arch = "aarch64") {
+        assert_eq!(InstructionSet::best().name(), "NEON");
+    }
+}
 
 fn config(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Config::default() }

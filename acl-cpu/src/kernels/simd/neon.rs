@@ -1,0 +1,189 @@
+//! NEON: eight lanes in two registers, so that a tile's sums fill 24 of the 32.
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+use super::{HIGH_HALF, Simd, register_ops};
+use crate::kernels::element::{Element, Encoding};
+
+type Half = float32x4_t;
+type Vector = [Half; 2];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Neon(());
+
+impl Neon {
+    pub fn detect() -> Option<Self> {
+        cfg!(target_feature = "neon").then_some(Self(()))
+    }
+
+    register_ops! {
+        // Rounds to nearest even in the high half of each lane, and leaves the low half unspecified.
+        fn round_high_half(a: Half) -> uint32x4_t {
+            let bits = vreinterpretq_u32_f32(a);
+            let odd = vandq_u32(vshrq_n_u32::<16>(bits), vdupq_n_u32(1));
+            // The carry could turn a NaN into a number. All ones is a NaN.
+            vornq_u32(vaddq_u32(bits, vaddq_u32(odd, vdupq_n_u32(0x7fff))), vceqq_f32(a, a))
+        }
+
+        // The `f16` intrinsics ask for the half-precision extension, which these conversions do not need.
+        fn widen_f16(bits: uint16x8_t) -> Vector {
+            let (low, high): (Half, Half);
+            asm!(
+                "fcvtl {low:v}.4s, {bits:v}.4h",
+                "fcvtl2 {high:v}.4s, {bits:v}.8h",
+                bits = in(vreg) bits, low = out(vreg) low, high = lateout(vreg) high, options(pure, nomem, nostack),
+            );
+            [low, high]
+        }
+
+        fn narrow_f16(a: Vector) -> uint16x8_t {
+            let bits: uint16x8_t;
+            asm!(
+                "fcvtn {bits:v}.4h, {low:v}.4s",
+                "fcvtn2 {bits:v}.8h, {high:v}.4s",
+                low = in(vreg) a[0], high = in(vreg) a[1], bits = out(vreg) bits, options(pure, nomem, nostack),
+            );
+            bits
+        }
+
+        fn transpose_quarter(rows: [Half; 4]) -> [Half; 4] {
+            let [a, b, c, d] = rows;
+            let (ac_low, ac_high) = (vzip1q_f32(a, c), vzip2q_f32(a, c));
+            let (bd_low, bd_high) = (vzip1q_f32(b, d), vzip2q_f32(b, d));
+            [
+                vzip1q_f32(ac_low, bd_low),
+                vzip2q_f32(ac_low, bd_low),
+                vzip1q_f32(ac_high, bd_high),
+                vzip2q_f32(ac_high, bd_high),
+            ]
+        }
+    }
+}
+
+/// The vector whose two registers are `$body`, with the named vectors standing for their matching register.
+macro_rules! both {
+    (|$($name:ident),*| $body:expr) => {
+        [{ $(let $name = $name[0];)* $body }, { $(let $name = $name[1];)* $body }]
+    };
+}
+
+impl Simd for Neon {
+    type Vector = Vector;
+    const LANES: usize = 8;
+
+    fn name(self) -> &'static str {
+        "NEON"
+    }
+
+    #[inline(never)]
+    fn enter<R>(self, f: impl FnOnce() -> R) -> R {
+        f()
+    }
+
+    register_ops! {
+        fn splat(value: f32) -> Vector { [vdupq_n_f32(value); 2] }
+        fn add(a: Vector, b: Vector) -> Vector { both!(|a, b| vaddq_f32(a, b)) }
+        fn sub(a: Vector, b: Vector) -> Vector { both!(|a, b| vsubq_f32(a, b)) }
+        fn mul(a: Vector, b: Vector) -> Vector { both!(|a, b| vmulq_f32(a, b)) }
+        fn div(a: Vector, b: Vector) -> Vector { both!(|a, b| vdivq_f32(a, b)) }
+        fn mul_add(a: Vector, b: Vector, c: Vector) -> Vector { both!(|a, b, c| vfmaq_f32(c, a, b)) }
+        // Neither of NEON's own maxima picks by position when it meets a NaN.
+        fn max(a: Vector, b: Vector) -> Vector { both!(|a, b| vbslq_f32(vcgtq_f32(a, b), a, b)) }
+        fn min(a: Vector, b: Vector) -> Vector { both!(|a, b| vbslq_f32(vcltq_f32(a, b), a, b)) }
+        fn sum_lanes(a: Vector) -> f32 { vaddvq_f32(vaddq_f32(a[0], a[1])) }
+        fn max_lane(a: Vector) -> f32 { vmaxnmvq_f32(vmaxnmq_f32(a[0], a[1])) }
+
+        fn all_at_most(a: Vector, b: Vector) -> bool {
+            vminvq_u32(vandq_u32(vcleq_f32(a[0], b[0]), vcleq_f32(a[1], b[1]))) != 0
+        }
+
+        fn shift_into_exponent(a: Vector) -> Vector {
+            both!(|a| vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a))))
+        }
+
+        fn split_pairs(a: Vector) -> [Vector; 2] {
+            let bits = both!(|a| vreinterpretq_u32_f32(a));
+            [
+                both!(|bits| vreinterpretq_f32_u32(vshlq_n_u32::<16>(bits))),
+                both!(|bits| vreinterpretq_f32_u32(vandq_u32(bits, vdupq_n_u32(HIGH_HALF)))),
+            ]
+        }
+
+        fn round<T>(a: Vector) -> Vector {
+            let s = Neon(());
+            match T::ENCODING {
+                Encoding::Bf16 => {
+                    both!(|a| vreinterpretq_f32_u32(vandq_u32(s.round_high_half(a), vdupq_n_u32(HIGH_HALF))))
+                }
+                Encoding::F16 => s.widen_f16(s.narrow_f16(a)),
+                Encoding::F32 => a,
+            }
+        }
+
+        fn prefetch(address: *const u8) -> () {
+            asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load<T: Element>(self, src: *const T) -> Vector {
+        // SAFETY: the instructions are present, and the caller promises eight elements.
+        unsafe {
+            match T::ENCODING {
+                Encoding::Bf16 => {
+                    let bits = vld1q_u16(src.cast());
+                    let wide = [vshll_n_u16::<16>(vget_low_u16(bits)), vshll_high_n_u16::<16>(bits)];
+                    both!(|wide| vreinterpretq_f32_u32(wide))
+                }
+                Encoding::F16 => self.widen_f16(vld1q_u16(src.cast())),
+                Encoding::F32 => src.cast::<Vector>().read_unaligned(),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store<T: Element>(self, dst: *mut T, a: Vector) {
+        // SAFETY: the instructions are present, and the caller promises room for eight elements.
+        unsafe {
+            match T::ENCODING {
+                Encoding::Bf16 => {
+                    let [low, high] = both!(|a| vreinterpretq_u16_u32(self.round_high_half(a)));
+                    vst1q_u16(dst.cast(), vuzp2q_u16(low, high));
+                }
+                Encoding::F16 => vst1q_u16(dst.cast(), self.narrow_f16(a)),
+                Encoding::F32 => dst.cast::<Vector>().write_unaligned(a),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose<T: Element>(self, src: *const T, src_stride: usize, dst: *mut f32, dst_stride: usize) {
+        // SAFETY: the instructions are present, and the caller promises both squares.
+        unsafe {
+            for top in [0, 4] {
+                let (mut left, mut right) = ([vdupq_n_f32(0.0); 4], [vdupq_n_f32(0.0); 4]);
+                for row in 0..4 {
+                    let src = src.add((top + row) * src_stride);
+                    if T::ENCODING == Encoding::Bf16 {
+                        left[row] = vreinterpretq_f32_u16(vld1q_u16(src.cast()));
+                    } else {
+                        [left[row], right[row]] = self.load(src);
+                    }
+                }
+                let (left, right) = (self.transpose_quarter(left), self.transpose_quarter(right));
+                for i in 0..4 {
+                    if T::ENCODING == Encoding::Bf16 {
+                        // Neighbours moved together as one lane, which halves the shuffles.
+                        let [even, odd] = self.split_pairs([left[i]; 2]);
+                        vst1q_f32(dst.add(2 * i * dst_stride + top), even[0]);
+                        vst1q_f32(dst.add((2 * i + 1) * dst_stride + top), odd[0]);
+                    } else {
+                        vst1q_f32(dst.add(i * dst_stride + top), left[i]);
+                        vst1q_f32(dst.add((i + 4) * dst_stride + top), right[i]);
+                    }
+                }
+            }
+        }
+    }
+}
