@@ -50,6 +50,13 @@ pub enum Error {
     )]
     #[non_exhaustive]
     CacheTooSmall { tokens: usize, needed: usize, blocks: usize },
+    /// The engine has as many open requests as it takes. The same request can be submitted again later.
+    #[error(
+        "the queue is full: the engine takes {max_batch} requests to run and {max_queue} more to wait; try again \
+         later, or raise max_queue"
+    )]
+    #[non_exhaustive]
+    QueueFull { max_batch: usize, max_queue: usize },
     /// The weights leave too little of the device's memory.
     #[error(
         "a KV cache of {blocks} blocks ({} MB) and a step's activations ({} MB) do not fit the {} MB that are free on \

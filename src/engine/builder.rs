@@ -4,8 +4,9 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::blocks::BlockAllocator;
+use super::blocks::BlockPool;
 use super::limits::{CacheBudget, Limits};
+use super::queue::Queue;
 use super::runner::{Runner, scored_rows};
 use super::scheduler::{Scheduler, StepLimits};
 use super::text::Text;
@@ -25,6 +26,10 @@ pub struct EngineBuilder {
     overrides: Overrides,
     requires_tokenizer: bool,
     kv_blocks: Option<usize>,
+    memory_utilization: f64,
+    prefix_cache: bool,
+    speculate: usize,
+    max_queue: usize,
     step: StepLimits,
     on_load_progress: Box<dyn FnMut(u64, u64) + Send>,
 }
@@ -43,6 +48,10 @@ impl EngineBuilder {
             overrides: Overrides::default(),
             requires_tokenizer: false,
             kv_blocks: None,
+            memory_utilization: 0.9,
+            prefix_cache: true,
+            speculate: 0,
+            max_queue: 4096,
             step: StepLimits { sequences: 256, tokens: 2048 },
             on_load_progress: Box::new(|_, _| {}),
         }
@@ -95,10 +104,40 @@ impl EngineBuilder {
 
     /// The size of the KV cache, in blocks of 128 tokens.
     ///
-    /// The default is half of the device memory that weights and activations leave, but no more than
+    /// The default is what [`memory_utilization`](Self::memory_utilization) allows, but no more than
     /// [`max_batch`](Self::max_batch) full contexts.
     pub fn kv_blocks(mut self, blocks: usize) -> Self {
         self.kv_blocks = Some(blocks);
+        self
+    }
+
+    /// The share of the device memory that is free after loading the weights that activations and the KV cache may
+    /// take, 0.9 by default. Lower it to leave room for other engines or programs. [`kv_blocks`](Self::kv_blocks)
+    /// overrides it.
+    pub fn memory_utilization(mut self, share: f64) -> Self {
+        self.memory_utilization = share;
+        self
+    }
+
+    /// Whether a request reuses the whole cache blocks that earlier ones computed for the same first tokens. It is on
+    /// by default.
+    pub fn prefix_cache(mut self, is_on: bool) -> Self {
+        self.prefix_cache = is_on;
+        self
+    }
+
+    /// Guesses up to this many tokens a step from a request's own prompt and output, and checks them in the same
+    /// forward pass. It speeds up output that repeats its context, and leaves the distribution unchanged. The default
+    /// is 0, which is off, and the most is 64.
+    pub fn speculate(mut self, tokens: usize) -> Self {
+        self.speculate = tokens;
+        self
+    }
+
+    /// How many requests may be open beyond [`max_batch`](Self::max_batch), 4,096 by default. Past that,
+    /// [`Engine::submit`] returns [`Error::QueueFull`].
+    pub fn max_queue(mut self, requests: usize) -> Self {
+        self.max_queue = requests;
         self
     }
 
@@ -124,7 +163,7 @@ impl EngineBuilder {
     /// Finds or downloads the model, loads it and starts the engine's thread. It blocks until all that is done.
     ///
     /// # Errors
-    /// If a setting is zero, the device cannot be opened, the checkpoint is missing, damaged or unsupported, or the
+    /// If a setting is out of range, the device cannot be opened, the checkpoint is missing, damaged or unsupported, or the
     /// weights and cache do not fit the device's memory.
     pub fn build(mut self) -> Result<Engine> {
         self.check()?;
@@ -137,11 +176,13 @@ impl EngineBuilder {
         let text = Text::load(&checkpoint, self.requires_tokenizer)?;
         let model = Model::load(&Stream::new(&device)?, &checkpoint, &mut *self.on_load_progress)?;
 
-        let limits = size_cache(&device, &model, self.kv_blocks, self.step)?;
-        let scheduler = Scheduler::new(self.step, BlockAllocator::new(limits.kv_blocks as u32, BLOCK_SIZE));
+        let limits = size_cache(&device, &model, self.kv_blocks, self.memory_utilization, self.step, self.speculate)?;
+        let pool = BlockPool::new(limits.kv_blocks, BLOCK_SIZE).with_prefix_cache(self.prefix_cache);
+        let scheduler = Scheduler::new(self.step, pool);
+        let (queue, speculate) = (Queue::new(self.step.sequences, self.max_queue), self.speculate);
         let worker = WorkerHandle::spawn(scheduler, Runner::new(model, limits.kv_blocks)?)?;
         let (config, defaults) = (checkpoint.config().clone(), checkpoint.generation().clone());
-        Ok(Engine { shared: Arc::new(Shared { worker, device, config, defaults, text, limits }) })
+        Ok(Engine { shared: Arc::new(Shared { worker, queue, speculate, device, config, defaults, text, limits }) })
     }
 
     fn check(&self) -> Result<()> {
@@ -157,6 +198,14 @@ impl EngineBuilder {
                 return Err(Error::BadSetting { name, value: count.to_string(), expected: "from 1 to 16777215" });
             }
         }
+        if !(self.memory_utilization > 0.0 && self.memory_utilization <= 1.0) {
+            let value = self.memory_utilization.to_string();
+            return Err(Error::BadSetting { name: "memory_utilization", value, expected: "above 0 and at most 1" });
+        }
+        if self.speculate > 64 {
+            let value = self.speculate.to_string();
+            return Err(Error::BadSetting { name: "speculate", value, expected: "from 0 (off) to 64" });
+        }
         Ok(())
     }
 }
@@ -164,16 +213,24 @@ impl EngineBuilder {
 /// The most blocks whose slots an i32 can number, and far more than any other count needs.
 const MAX_COUNT: usize = i32::MAX as usize / BLOCK_SIZE;
 
-fn size_cache(device: &Device, model: &Model, asked: Option<usize>, step: StepLimits) -> Result<Limits> {
+fn size_cache(
+    device: &Device,
+    model: &Model,
+    asked: Option<usize>,
+    utilization: f64,
+    step: StepLimits,
+    speculate: usize,
+) -> Result<Limits> {
     let (vocab_size, max_context) = (model.config().vocab_size, model.config().max_context);
     let tokens = step.tokens.min(step.sequences * max_context);
     let sequences = step.sequences.min(tokens);
     // A step's sampled rows are done with before its scored ones begin.
-    let logit_rows = sequences.max(scored_rows(vocab_size).min(tokens));
+    let logit_rows = (sequences * (1 + speculate)).max(scored_rows(vocab_size)).min(tokens);
     let budget = CacheBudget {
         free: device.memory()?.free as u64,
         activations: model.activation_bytes(tokens, logit_rows) as u64,
         block: model.cache_block_bytes() as u64,
+        utilization,
     };
     let kv_blocks = budget.blocks(asked, (sequences * max_context.div_ceil(BLOCK_SIZE)).min(MAX_COUNT))?;
     Ok(Limits { vocab_size, max_context, kv_blocks })

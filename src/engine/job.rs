@@ -18,7 +18,7 @@ pub(super) enum Job {
 impl Job {
     pub fn want(&self, chunk: &Chunk) -> Want<'_> {
         match self {
-            Self::Generate(job) if chunk.is_last => Want::Next(job.sampler.need(0)),
+            Self::Generate(job) if chunk.is_last => Want::Next(job.sampler.need(chunk.draft.len())),
             Self::Generate(_) => Want::Nothing,
             Self::Score(job) => Want::Logprobs(&job.targets[chunk.positions.clone()]),
         }

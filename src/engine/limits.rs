@@ -3,10 +3,6 @@
 use crate::model::BLOCK_SIZE;
 use crate::{Error, Result};
 
-/// Unless its size is given, the cache takes one part in this many of the memory that weights and activations leave.
-/// On the CPU device the rest is what the host's other programs have.
-const CACHE_DIVISOR: u64 = 2;
-
 /// The sizes that no request may exceed.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Limits {
@@ -60,13 +56,16 @@ pub(super) struct CacheBudget {
     pub free: u64,
     pub activations: u64,
     pub block: u64,
+    /// The share of `free` that activations and a cache of no given size take together.
+    pub utilization: f64,
 }
 
 impl CacheBudget {
     /// The blocks that were `asked` for, or else a share of the memory, but no more than could ever be `used`.
     pub fn blocks(&self, asked: Option<usize>, used: usize) -> Result<usize> {
         let room = self.free.saturating_sub(self.activations) / self.block;
-        let blocks = asked.unwrap_or((room / CACHE_DIVISOR).min(used as u64).max(1) as usize);
+        let share = ((self.free as f64 * self.utilization) as u64).saturating_sub(self.activations) / self.block;
+        let blocks = asked.unwrap_or(share.min(used as u64).max(1) as usize);
         if blocks as u64 > room {
             let bytes = self.block.saturating_mul(blocks as u64);
             return Err(Error::NoRoomForCache { blocks, bytes, activations: self.activations, free: self.free });
@@ -80,9 +79,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_cache_takes_half_of_what_is_left_and_no_more_than_can_be_used() {
-        let budget = CacheBudget { free: 1100, activations: 100, block: 10 };
-        assert_eq!(budget.blocks(None, 1000).unwrap(), 50);
+    fn the_cache_takes_its_share_of_what_is_left_and_no_more_than_can_be_used() {
+        let budget = CacheBudget { free: 1100, activations: 100, block: 10, utilization: 0.5 };
+        assert_eq!(budget.blocks(None, 1000).unwrap(), 45);
         assert_eq!(budget.blocks(None, 7).unwrap(), 7);
         assert_eq!(budget.blocks(Some(100), 7).unwrap(), 100);
         assert!(matches!(budget.blocks(Some(101), 7), Err(Error::NoRoomForCache { bytes: 1010, .. })));

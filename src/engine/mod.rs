@@ -8,13 +8,16 @@
 mod blocks;
 mod builder;
 mod channel;
+mod drafter;
 mod job;
 mod limits;
 mod output;
+mod queue;
 mod request;
 mod runner;
 mod sampler;
 mod scheduler;
+mod stats;
 mod text;
 mod worker;
 
@@ -25,14 +28,17 @@ use std::sync::Arc;
 pub use builder::EngineBuilder;
 pub use output::{Completion, Event, FinishReason, Generation, GenerationStream, Score, TokenLogprobs};
 pub use request::Request;
-pub use scheduler::Stats;
+pub use stats::Stats;
 
 use self::channel::channel;
+use self::drafter::Drafter;
 use self::job::{Generating, Job, Scoring};
 use self::limits::Limits;
+use self::queue::{Queue, WhenFull};
 use self::sampler::Sampler;
+use self::scheduler::Shortcuts;
 use self::text::{OutputText, StopStrings, Text};
-use self::worker::WorkerHandle;
+use self::worker::{Task, WorkerHandle};
 use crate::Result;
 use crate::acl::Device;
 use crate::checkpoint::{ChatTemplate, Config, GenerationConfig, Tokenizer};
@@ -60,6 +66,9 @@ pub struct Engine {
 
 struct Shared {
     worker: WorkerHandle,
+    queue: Arc<Queue>,
+    /// The longest draft.
+    speculate: usize,
     device: Device,
     config: Config,
     defaults: GenerationConfig,
@@ -78,10 +87,23 @@ impl Engine {
     /// # Errors
     /// If the prompt is empty, leaves no room in the context or has an id outside the vocabulary; if it needs a
     /// tokenizer or chat template that the model lacks; if a setting is out of range; if the request could never fit
-    /// the cache; or if the engine has stopped.
+    /// the cache; if the [queue is full](crate::Error::QueueFull); or if the engine has stopped.
     pub fn submit(&self, request: impl Into<Request>) -> Result<Generation> {
+        self.enqueue(request.into(), WhenFull::Refuse)
+    }
+
+    /// As [`submit`](Self::submit), but blocks while the queue is full. Room appears as requests end, whether or not
+    /// their events have been read, so one thread can submit any number of requests and read them afterwards.
+    ///
+    /// # Errors
+    /// As [`submit`](Self::submit), except for a full queue.
+    pub fn submit_blocking(&self, request: impl Into<Request>) -> Result<Generation> {
+        self.enqueue(request.into(), WhenFull::Wait)
+    }
+
+    fn enqueue(&self, request: Request, when_full: WhenFull) -> Result<Generation> {
         let Shared { worker, defaults, text, limits, .. } = &*self.shared;
-        let Request { prompt, options } = request.into();
+        let Request { prompt, options } = request;
         let sampling = options.sampling(defaults, limits.vocab_size)?;
         let stop_tokens = options.stop_tokens(defaults, limits.vocab_size)?;
         let stops = StopStrings::new(&options.stop_strings)?;
@@ -89,6 +111,10 @@ impl Engine {
         limits.check_prompt(&ids, 1)?;
         let max_length = limits.max_length(ids.len(), options.max_tokens, defaults.max_new_tokens)?;
 
+        let drafter = (self.shared.speculate > 0 && !options.never_speculates)
+            .then(|| Box::new(Drafter::new(self.shared.speculate, max_length)));
+        let ticket = self.shared.queue.enter(when_full)?;
+        let place = ticket.place();
         let (events, receiver) = channel();
         if max_length == ids.len() {
             events.send(Ok(Event {
@@ -105,13 +131,15 @@ impl Engine {
                 text: decoder.map(|decoder| OutputText { decoder, stops }),
                 events,
             };
-            worker.add(ids.clone(), Job::Generate(Box::new(job)))?;
+            let task = Task { ticket, job: Job::Generate(Box::new(job)) };
+            worker.add(ids.clone(), Shortcuts { reuses_prefix: true, drafter }, task)?;
         }
-        Ok(Generation::new(self.clone(), ids, receiver))
+        Ok(Generation::new(self.clone(), ids, receiver, place))
     }
 
     /// Computes the log-probability of each token of a request's prompt, and blocks until that is done. The request's
-    /// other settings play no part.
+    /// other settings play no part. It waits for room if the queue is full, and runs the whole prompt even if the
+    /// prefix cache has some of it.
     ///
     /// # Errors
     /// As [`submit`](Self::submit), except that the prompt may fill the context; and if the device fails.
@@ -126,9 +154,12 @@ impl Engine {
             return Ok(Score { prompt_ids, logprobs: Vec::new() });
         }
         let (result, receiver) = channel();
-        worker.add(inputs, Job::Score(Scoring { targets, logprobs: Vec::new(), result }))?;
-        let logprobs = receiver.receive().unwrap_or_else(|| Err(worker.failure()))?;
-        Ok(Score { prompt_ids, logprobs })
+        let ticket = self.shared.queue.enter(WhenFull::Wait)?;
+        let (place, job) = (ticket.place(), Job::Score(Scoring { targets, logprobs: Vec::new(), result }));
+        worker.add(inputs, Shortcuts::default(), Task { ticket, job })?;
+        let logprobs = receiver.receive().unwrap_or_else(|| Err(worker.failure()));
+        place.leave();
+        Ok(Score { prompt_ids, logprobs: logprobs? })
     }
 
     /// The device that the model runs on.
@@ -157,6 +188,20 @@ impl Engine {
     /// The size of the KV cache, in blocks of 128 tokens.
     pub fn kv_blocks(&self) -> usize {
         self.shared.limits.kv_blocks
+    }
+
+    /// How many requests can be open at once: `max_batch` plus `max_queue`. A request is no longer open once its last
+    /// item has been read, or at the step after it was cancelled.
+    pub fn capacity(&self) -> usize {
+        self.shared.queue.capacity()
+    }
+
+    /// Whether the engine can still serve requests. It does not wait for the device.
+    ///
+    /// # Errors
+    /// [`Error::EngineStopped`](crate::Error::EngineStopped), for good, once the device or the thread has failed.
+    pub fn health(&self) -> Result<()> {
+        self.shared.worker.health()
     }
 
     /// How busy the engine is. The figures can lag behind a request's events by a moment.

@@ -3,10 +3,12 @@
 use std::fmt;
 use std::iter::FusedIterator;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::Engine;
 use super::channel::Receiver;
+use super::queue::Place;
 use crate::{Error, Result};
 
 /// Why a generation ended.
@@ -94,6 +96,8 @@ pub struct Completion {
     pub logprobs: Vec<TokenLogprobs>,
     /// Why it ended.
     pub finish_reason: FinishReason,
+    /// How many of the prompt's tokens came from the prefix cache.
+    pub cached_tokens: usize,
 }
 
 /// How likely a model finds a prompt.
@@ -123,17 +127,28 @@ pub struct Generation {
     prompt_ids: Vec<u32>,
     events: Receiver<Result<Event>>,
     has_ended: bool,
+    place: Arc<Place>,
     engine: Engine,
 }
 
 impl Generation {
-    pub(super) fn new(engine: Engine, prompt_ids: Vec<u32>, events: Receiver<Result<Event>>) -> Self {
-        Self { prompt_ids, events, has_ended: false, engine }
+    pub(super) fn new(
+        engine: Engine,
+        prompt_ids: Vec<u32>,
+        events: Receiver<Result<Event>>,
+        place: Arc<Place>,
+    ) -> Self {
+        Self { prompt_ids, events, has_ended: false, place, engine }
     }
 
     /// The prompt as the model sees it, after any chat template.
     pub fn prompt_ids(&self) -> &[u32] {
         &self.prompt_ids
+    }
+
+    /// How many of the prompt's tokens came from the prefix cache. It is known once an event has been read.
+    pub fn cached_tokens(&self) -> usize {
+        self.place.cached_tokens()
     }
 
     /// Blocks until the end, and gathers the events that have not been read yet.
@@ -148,7 +163,8 @@ impl Generation {
             logprobs.extend(event.logprobs);
             if let Some(finish_reason) = event.finish_reason {
                 let prompt_ids = std::mem::take(&mut self.prompt_ids);
-                return Ok(Completion { prompt_ids, token_ids, text, logprobs, finish_reason });
+                let cached_tokens = self.cached_tokens();
+                return Ok(Completion { prompt_ids, token_ids, text, logprobs, finish_reason, cached_tokens });
             }
         }
         Err(Error::InvalidInput("the generation has already been read to its end".into()))
@@ -163,6 +179,9 @@ impl Generation {
     fn accept(&mut self, received: Option<Result<Event>>) -> Result<Event> {
         let item = received.unwrap_or_else(|| Err(self.engine.shared.worker.failure()));
         self.has_ended = item.as_ref().map_or(true, |event| event.finish_reason.is_some());
+        if self.has_ended {
+            self.place.leave();
+        }
         item
     }
 }
@@ -204,6 +223,11 @@ impl GenerationStream {
     /// The prompt as the model sees it, after any chat template.
     pub fn prompt_ids(&self) -> &[u32] {
         self.0.prompt_ids()
+    }
+
+    /// As [`Generation::cached_tokens`].
+    pub fn cached_tokens(&self) -> usize {
+        self.0.cached_tokens()
     }
 }
 

@@ -35,6 +35,7 @@ pub struct Request {
 pub(super) struct Options {
     pub max_tokens: Option<usize>,
     pub seed: Option<u64>,
+    pub never_speculates: bool,
     pub stop_strings: Vec<String>,
     stop_tokens: Vec<u32>,
     ignore_eos: bool,
@@ -152,6 +153,12 @@ impl Request {
     /// Makes sampling repeatable: the same seed and logits give the same tokens.
     pub fn seed(mut self, seed: u64) -> Self {
         self.options.seed = Some(seed);
+        self
+    }
+
+    /// With `false`, keeps this request out of the engine's [speculation](crate::EngineBuilder::speculate).
+    pub fn allow_speculation(mut self, allow: bool) -> Self {
+        self.options.never_speculates = !allow;
         self
     }
 

@@ -18,6 +18,8 @@ pub(super) fn scored_rows(vocab_size: usize) -> usize {
 /// One sequence's share of a step.
 pub(super) struct Work<'a> {
     pub tokens: &'a [u32],
+    /// Guesses that follow them. Each gets an answer of its own, so `want` must be [`Want::Next`].
+    pub draft: &'a [u32],
     /// How many tokens precede them in the cache.
     pub past: usize,
     pub blocks: &'a [u32],
@@ -119,8 +121,12 @@ impl Runner {
     pub fn launch<'a>(&mut self, step: impl Iterator<Item = Work<'a>>) -> Result<Launched> {
         let mut layout = Layout::default();
         self.batch.clear();
+        let mut tokens = Vec::new();
         for work in step {
-            self.batch.push(work.tokens, work.past, work.blocks, layout.push(&work.want));
+            tokens.clear();
+            tokens.extend(work.tokens.iter().chain(work.draft));
+            let rows = (0..=work.draft.len()).map(|_| layout.push(&work.want)).sum();
+            self.batch.push(&tokens, work.past, work.blocks, rows);
         }
         let hidden = self.model.forward(&self.batch, &mut self.cache)?;
 
@@ -233,7 +239,7 @@ impl Answers {
         Some(self.best_logprobs[index])
     }
 
-    /// One answer for each piece of work, in order.
+    /// One answer for each piece of work and one for each token of its draft, in order.
     pub fn iter(&self) -> impl Iterator<Item = Answer<'_>> {
         let top_k = self.layout.top_k;
         self.layout.places.iter().map(move |place| match *place {

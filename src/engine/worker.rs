@@ -6,13 +6,21 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 
 use super::job::Job;
+use super::queue::Ticket;
 use super::runner::{Runner, Work};
 use super::sampler::Candidate;
-use super::scheduler::{Chunk, Scheduler, Stats};
+use super::scheduler::{Chunk, Scheduler, Sequence, Shortcuts};
+use super::stats::Stats;
 use crate::{Error, Result};
 
+/// A request while it is in the engine.
+pub(super) struct Task {
+    pub ticket: Ticket,
+    pub job: Job,
+}
+
 enum Command {
-    Add(Vec<u32>, Job),
+    Add(Vec<u32>, Shortcuts, Task),
     RemoveCancelled,
     Stop,
 }
@@ -31,7 +39,7 @@ pub(super) struct WorkerHandle {
 }
 
 impl WorkerHandle {
-    pub fn spawn(scheduler: Scheduler<Job>, runner: Runner) -> Result<Self> {
+    pub fn spawn(scheduler: Scheduler<Task>, runner: Runner) -> Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let status = Arc::new(Status { stats: Mutex::new(scheduler.stats()), failure: OnceLock::new() });
         let worker = Worker { scheduler, inbox, runner, status: status.clone(), plan: Vec::new(), scratch: Vec::new() };
@@ -39,9 +47,13 @@ impl WorkerHandle {
         Ok(Self { commands, status, thread: Some(thread.map_err(|cause| Error::Thread { cause })?) })
     }
 
-    pub fn add(&self, tokens: Vec<u32>, job: Job) -> Result<()> {
-        let is_sent = self.status.failure.get().is_none() && self.commands.send(Command::Add(tokens, job)).is_ok();
-        if is_sent { Ok(()) } else { Err(self.failure()) }
+    pub fn add(&self, tokens: Vec<u32>, shortcuts: Shortcuts, task: Task) -> Result<()> {
+        self.health()?;
+        self.commands.send(Command::Add(tokens, shortcuts, task)).map_err(|_| self.failure())
+    }
+
+    pub fn health(&self) -> Result<()> {
+        if self.status.failure.get().is_none() { Ok(()) } else { Err(self.failure()) }
     }
 
     /// Frees the blocks of requests whose reader has gone, before the next step.
@@ -73,7 +85,7 @@ impl Drop for WorkerHandle {
 
 /// Dropping `scheduler` and `inbox` ends the open requests. They come first, since a failed device may be slow to free.
 struct Worker {
-    scheduler: Scheduler<Job>,
+    scheduler: Scheduler<Task>,
     inbox: mpsc::Receiver<Command>,
     runner: Runner,
     status: Arc<Status>,
@@ -106,7 +118,7 @@ impl Worker {
                 Ok(command) => command,
                 Err(_) => {
                     if std::mem::take(&mut has_cancelled) {
-                        self.scheduler.remove_if(Job::is_cancelled);
+                        self.scheduler.remove_if(|task| task.job.is_cancelled());
                     }
                     if !self.scheduler.is_idle() {
                         return true;
@@ -116,7 +128,7 @@ impl Worker {
                 }
             };
             match command {
-                Command::Add(tokens, job) => self.scheduler.add(tokens, job),
+                Command::Add(tokens, shortcuts, task) => self.scheduler.add(tokens, shortcuts, task),
                 Command::RemoveCancelled => has_cancelled = true,
                 Command::Stop => return false,
             }
@@ -127,20 +139,35 @@ impl Worker {
         self.scheduler.plan(&mut self.plan);
         self.publish_stats();
         let launched = self.runner.launch(self.plan.iter().map(|chunk| {
-            let sequence = self.scheduler.get(chunk.id);
+            let sequence = self.scheduler.get(chunk);
             Work {
                 tokens: &sequence.tokens[chunk.positions.clone()],
+                draft: &chunk.draft,
                 past: chunk.positions.start,
                 blocks: sequence.blocks(),
-                want: sequence.job.want(chunk),
+                want: sequence.job.job.want(chunk),
             }
         }))?;
 
         let answers = launched.wait()?;
-        for (chunk, answer) in self.plan.iter().zip(answers.iter()) {
-            let sequence = self.scheduler.get_mut(chunk.id);
-            if sequence.job.advance(chunk, answer, &mut sequence.tokens, &mut self.scratch).is_break() {
-                self.scheduler.remove(chunk.id);
+        let mut answers = answers.iter();
+        for chunk in &self.plan {
+            let sequence = self.scheduler.get_mut(chunk);
+            sequence.job.ticket.set_cached_tokens(sequence.cached_tokens());
+            let Sequence { tokens, job: Task { job, .. }, .. } = sequence;
+
+            // Each token is sampled as it would be without a draft. The draft only decides whether the next row was
+            // computed from the right context, so it cannot change the distribution, or even a seed's tokens.
+            let (mut is_over, mut is_on_track) = (false, true);
+            for (row, answer) in answers.by_ref().take(1 + chunk.draft.len()).enumerate() {
+                if is_on_track && !is_over {
+                    is_over = job.advance(chunk, answer, tokens, &mut self.scratch).is_break();
+                    is_on_track = tokens.last() == chunk.draft.get(row);
+                }
+            }
+            self.scheduler.commit(chunk);
+            if is_over {
+                self.scheduler.remove(chunk);
             }
         }
         Ok(())

@@ -49,6 +49,15 @@ pub struct EngineArgs {
     /// The size of the KV cache, in blocks of 128 tokens [default: from free memory]
     #[arg(long, value_name = "N")]
     pub kv_blocks: Option<NonZeroUsize>,
+    /// The share of the memory left by the weights that activations and the KV cache may take [default: 0.9]
+    #[arg(long, value_name = "SHARE", conflicts_with = "kv_blocks")]
+    pub memory_utilization: Option<f64>,
+    /// Compute every prompt in full, even if an earlier one began the same
+    #[arg(long, alias = "no-enable-prefix-caching")]
+    pub no_prefix_cache: bool,
+    /// Guess up to N tokens a step from the request's own text, and check them in one pass; 0 is off
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub speculate: usize,
 }
 
 #[derive(clap::Args)]

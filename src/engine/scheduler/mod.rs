@@ -7,18 +7,20 @@
 //!   can be part-way through its prompt, and a long prompt never delays a decode by more than one step.
 //! - When blocks run out, the youngest running sequence gives up its own and is recomputed later.
 //! - The oldest sequence therefore always advances, and nobody starves.
+//!
+//! [`Scheduler::plan`] needs no result of an earlier step. [`Scheduler::commit`] takes the results in, and only then
+//! can other sequences find the blocks that the step filled.
 
+mod sequence;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
-use super::blocks::BlockAllocator;
-
-/// Names a sequence. Ids rise in order of arrival and are never reused.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct SequenceId(u64);
+use self::sequence::SequenceId;
+pub(super) use self::sequence::{Chunk, Sequence, Shortcuts};
+use super::blocks::{BlockPool, BlockTable};
+use super::stats::Stats;
 
 /// What one step may hold.
 #[derive(Debug, Clone, Copy)]
@@ -27,124 +29,147 @@ pub(super) struct StepLimits {
     pub tokens: usize,
 }
 
-/// A request's tokens and their place in the cache, with whatever its owner keeps beside them.
-#[derive(Debug)]
-pub(super) struct Sequence<Job> {
-    id: SequenceId,
-    /// The prompt, then what has been generated. The owner appends each new token.
-    pub tokens: Vec<u32>,
-    /// How many tokens are in the cache once every planned step has run.
-    cached: usize,
-    blocks: Vec<u32>,
-    pub job: Job,
-}
-
-impl<Job> Sequence<Job> {
-    pub fn blocks(&self) -> &[u32] {
-        &self.blocks
-    }
-
-    /// Plans as many uncached tokens as the budget allows. There are none while a step's result is still awaited.
-    fn next_chunk(&mut self, budget: &mut usize) -> Option<Chunk> {
-        let positions = self.cached..self.tokens.len().min(self.cached.saturating_add(*budget));
-        *budget -= positions.len();
-        self.cached = positions.end;
-        (!positions.is_empty()).then_some(Chunk { id: self.id, is_last: positions.end == self.tokens.len(), positions })
-    }
-}
-
-/// One sequence's share of a step.
-#[derive(Debug, Clone)]
-pub(super) struct Chunk {
-    pub id: SequenceId,
-    pub positions: Range<usize>,
-    /// Whether it reaches the sequence's last token, and so predicts a new one.
-    pub is_last: bool,
-}
-
 /// Both queues are in order of arrival, and every running sequence is older than every waiting one.
 #[derive(Debug)]
 pub(super) struct Scheduler<Job> {
     limits: StepLimits,
-    allocator: BlockAllocator,
+    pool: BlockPool,
     running: Vec<Sequence<Job>>,
     waiting: VecDeque<Sequence<Job>>,
     arrivals: u64,
-    preemptions: u64,
+    totals: Stats,
 }
 
 impl<Job> Scheduler<Job> {
-    pub fn new(limits: StepLimits, allocator: BlockAllocator) -> Self {
-        Self { limits, allocator, running: Vec::new(), waiting: VecDeque::new(), arrivals: 0, preemptions: 0 }
+    pub fn new(limits: StepLimits, pool: BlockPool) -> Self {
+        Self { limits, pool, running: Vec::new(), waiting: VecDeque::new(), arrivals: 0, totals: Stats::default() }
     }
 
     /// Queues a sequence. It must not be empty, and must be removed before it outgrows the whole cache.
-    pub fn add(&mut self, tokens: Vec<u32>, job: Job) {
-        self.waiting.push_back(Sequence { id: SequenceId(self.arrivals), tokens, cached: 0, blocks: Vec::new(), job });
+    pub fn add(&mut self, tokens: Vec<u32>, mut shortcuts: Shortcuts, job: Job) {
+        shortcuts.reuses_prefix &= self.pool.has_prefix_cache();
+        let (id, table) = (SequenceId(self.arrivals), BlockTable::default());
+        self.waiting.push_back(Sequence { id, tokens, planned: 0, table, shortcuts, reused: None, job });
         self.arrivals += 1;
     }
 
-    /// Replaces `plan` with the next step, one-token chunks first, and counts its tokens as cached.
+    /// Replaces `plan` with the next step, one-token chunks first.
     pub fn plan(&mut self, plan: &mut Vec<Chunk>) {
         plan.clear();
         let mut budget = self.limits.tokens;
         let mut index = 0;
         while budget > 0 && (index < self.running.len() || self.admit()) {
             let sequence = &mut self.running[index];
-            if self.allocator.grow(&mut sequence.blocks, sequence.tokens.len()) {
-                plan.extend(sequence.next_chunk(&mut budget));
+            if sequence.tokens.len() <= self.pool.reach(&sequence.table) {
+                self.pool.grow(&mut sequence.table, sequence.tokens.len());
+                plan.extend(sequence.next_chunk(index, &mut budget));
                 index += 1;
             } else {
                 self.preempt_youngest();
             }
         }
-        plan.sort_unstable_by_key(|chunk| (chunk.positions.len() > 1, chunk.id));
+        self.add_drafts(plan, budget);
+        plan.sort_unstable_by_key(|chunk| (chunk.rows() > 1, chunk.id));
     }
 
     /// Starts the oldest waiting sequence if all its tokens fit, so that no prompt runs out of blocks half-way.
     fn admit(&mut self) -> bool {
-        if self.running.len() == self.limits.sequences {
+        let Some(next) = self.waiting.front_mut() else { return false };
+        if self.running.len() == self.limits.sequences || next.tokens.len() > self.pool.reach(&next.table) {
             return false;
         }
-        let admitted = self.waiting.pop_front_if(|next| self.allocator.grow(&mut next.blocks, next.tokens.len()));
-        admitted.map(|sequence| self.running.push(sequence)).is_some()
+        if next.shortcuts.reuses_prefix {
+            // The last token is always run, since its logits are not cached.
+            let reusable = &next.tokens[..next.tokens.len() - 1];
+            let reused = self.pool.share_prefix(&mut next.table, reusable);
+            // A block that another sequence is computing in this very step is worth the wait.
+            let is_computing_it = |other: &Sequence<Job>| {
+                self.pool.have_same_next_block((&next.table, reusable), (&other.table, &other.tokens))
+            };
+            if self.running.iter().any(is_computing_it) {
+                self.pool.shrink(&mut next.table, 0);
+                return false;
+            }
+            next.planned = reused;
+            if next.reused.is_none() {
+                next.reused = Some(reused);
+                self.totals.prefix_queried_tokens += next.tokens.len() as u64;
+                self.totals.prefix_hit_tokens += reused as u64;
+            }
+        }
+        self.running.extend(self.waiting.pop_front());
+        true
     }
 
     fn preempt_youngest(&mut self) {
         let mut sequence = self.running.pop().expect("the sequence that needs a block is running");
-        self.allocator.release(&mut sequence.blocks);
-        sequence.cached = 0;
+        self.pool.shrink(&mut sequence.table, 0);
+        sequence.planned = 0;
         self.waiting.push_front(sequence);
-        self.preemptions += 1;
+        self.totals.preemptions += 1;
     }
 
-    /// A running sequence.
-    pub fn get(&self, id: SequenceId) -> &Sequence<Job> {
-        &self.running[self.index_of(id)]
+    /// Guesses get only the tokens and blocks that are left over, so they never keep a sequence out of a step.
+    fn add_drafts(&mut self, plan: &mut [Chunk], mut budget: usize) {
+        for chunk in plan.iter_mut().filter(|chunk| chunk.is_last) {
+            let Sequence { tokens, table, shortcuts, .. } = &mut self.running[chunk.index];
+            if let Some(drafter) = &mut shortcuts.drafter {
+                chunk.draft = drafter.propose(tokens, budget.min(self.pool.reach(table) - tokens.len()));
+                self.pool.grow(table, tokens.len() + chunk.draft.len());
+                budget -= chunk.draft.len();
+            }
+        }
     }
 
-    /// A running sequence.
-    pub fn get_mut(&mut self, id: SequenceId) -> &mut Sequence<Job> {
-        let index = self.index_of(id);
+    /// Records that a chunk has run. The owner has appended the tokens that it yielded: as much of its draft as was
+    /// right, and at most one more.
+    pub fn commit(&mut self, chunk: &Chunk) {
+        let index = self.index_of(chunk);
+        let Sequence { tokens, planned, table, shortcuts, .. } = &mut self.running[index];
+        let mut computed = chunk.positions.end;
+        if let Some(drafter) = shortcuts.drafter.as_mut().filter(|_| !chunk.draft.is_empty()) {
+            let accepted = chunk.draft.iter().zip(&tokens[computed..]).take_while(|(a, b)| a == b).count();
+            drafter.record(chunk.draft.len(), accepted);
+            self.totals.drafted_tokens += chunk.draft.len() as u64;
+            self.totals.accepted_tokens += accepted as u64;
+            // The rejected rows stay in the cache, past the sequence's end, until later steps overwrite them.
+            computed += accepted;
+            *planned = computed;
+            self.pool.shrink(table, computed);
+        }
+        self.pool.publish(table, &tokens[..computed]);
+    }
+
+    /// A chunk's sequence, which must still be running.
+    pub fn get(&self, chunk: &Chunk) -> &Sequence<Job> {
+        &self.running[self.index_of(chunk)]
+    }
+
+    /// A chunk's sequence, which must still be running.
+    pub fn get_mut(&mut self, chunk: &Chunk) -> &mut Sequence<Job> {
+        let index = self.index_of(chunk);
         &mut self.running[index]
     }
 
-    /// Ends a running sequence and frees its blocks.
-    pub fn remove(&mut self, id: SequenceId) {
-        let mut sequence = self.running.remove(self.index_of(id));
-        self.allocator.release(&mut sequence.blocks);
+    /// Ends a chunk's sequence and frees its blocks.
+    pub fn remove(&mut self, chunk: &Chunk) {
+        let mut sequence = self.running.remove(self.index_of(chunk));
+        self.pool.shrink(&mut sequence.table, 0);
     }
 
     /// Ends every sequence, running or waiting, whose job `is_over`.
     pub fn remove_if(&mut self, is_over: impl Fn(&Job) -> bool) {
         self.waiting.retain(|sequence| !is_over(&sequence.job));
         for mut sequence in self.running.extract_if(.., |sequence| is_over(&sequence.job)) {
-            self.allocator.release(&mut sequence.blocks);
+            self.pool.shrink(&mut sequence.table, 0);
         }
     }
 
-    fn index_of(&self, id: SequenceId) -> usize {
-        self.running.binary_search_by_key(&id, |sequence| sequence.id).expect("a planned sequence is running")
+    fn index_of(&self, chunk: &Chunk) -> usize {
+        if self.running.get(chunk.index).is_some_and(|sequence| sequence.id == chunk.id) {
+            return chunk.index;
+        }
+        self.running.binary_search_by_key(&chunk.id, |sequence| sequence.id).expect("a planned sequence is running")
     }
 
     pub fn is_idle(&self) -> bool {
@@ -155,22 +180,10 @@ impl<Job> Scheduler<Job> {
         Stats {
             running: self.running.len(),
             waiting: self.waiting.len(),
-            free_blocks: self.allocator.free_blocks(),
-            preemptions: self.preemptions,
+            used_blocks: self.pool.used_blocks(),
+            free_blocks: self.pool.free_blocks(),
+            cached_blocks: self.pool.idle_blocks(),
+            ..self.totals
         }
     }
-}
-
-/// An engine's load, as of the start of its latest step or its last going idle.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Requests that hold cache blocks and take part in steps.
-    pub running: usize,
-    /// Requests that wait for room in the batch or the cache.
-    pub waiting: usize,
-    /// Cache blocks that no request holds.
-    pub free_blocks: usize,
-    /// How often, since the engine was built, a request gave up its blocks to an older one.
-    pub preemptions: u64,
 }

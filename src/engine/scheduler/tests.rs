@@ -1,32 +1,47 @@
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::super::drafter::Drafter;
 use super::*;
 
 const BLOCK: usize = 4;
 
 fn scheduler<Job>(blocks: usize, sequences: usize, tokens: usize) -> Scheduler<Job> {
-    Scheduler::new(StepLimits { sequences, tokens }, BlockAllocator::new(blocks as u32, BLOCK))
+    Scheduler::new(StepLimits { sequences, tokens }, BlockPool::new(blocks, BLOCK).with_prefix_cache(true))
 }
 
-/// Plans a step, gives a token to each sequence that predicts one, and returns who ran which positions.
+fn reusing() -> Shortcuts {
+    Shortcuts { reuses_prefix: true, drafter: None }
+}
+
+/// Runs a step that gives a 0 to each sequence that predicts a token, and returns who ran which positions.
 fn step(scheduler: &mut Scheduler<char>) -> Vec<(char, Range<usize>)> {
     let mut plan = Vec::new();
     scheduler.plan(&mut plan);
-    for chunk in plan.iter().filter(|chunk| chunk.is_last) {
-        scheduler.get_mut(chunk.id).tokens.push(0);
+    for chunk in &plan {
+        scheduler.get_mut(chunk).tokens.extend(chunk.is_last.then_some(0));
+        scheduler.commit(chunk);
     }
-    plan.into_iter().map(|chunk| (scheduler.get(chunk.id).job, chunk.positions)).collect()
+    plan.into_iter().map(|chunk| (scheduler.get(&chunk).job, chunk.positions)).collect()
+}
+
+/// Runs a prompt alone, and returns how much of it was cached.
+fn visit(scheduler: &mut Scheduler<char>, prompt: &[u32]) -> usize {
+    scheduler.add(prompt.into(), reusing(), 'v');
+    let start = step(scheduler)[0].1.start;
+    scheduler.remove_if(|_| true);
+    start
 }
 
 #[test]
 fn a_long_prompt_is_chunked_beside_a_running_decode() {
     let mut scheduler = scheduler(16, 4, 5);
-    scheduler.add(vec![0; 2], 'a');
-    scheduler.add(vec![0; 9], 'b');
-    scheduler.add(vec![0; 1], 'c');
+    scheduler.add(vec![1; 2], reusing(), 'a');
+    scheduler.add(vec![2; 9], reusing(), 'b');
+    scheduler.add(vec![3; 1], reusing(), 'c');
     assert_eq!(step(&mut scheduler), [('a', 0..2), ('b', 0..3)]);
     assert_eq!(step(&mut scheduler), [('a', 2..3), ('b', 3..7)]);
     assert_eq!(step(&mut scheduler), [('a', 3..4), ('c', 0..1), ('b', 7..9)]);
@@ -35,56 +50,107 @@ fn a_long_prompt_is_chunked_beside_a_running_decode() {
 #[test]
 fn the_youngest_is_preempted_and_recomputed() {
     let mut scheduler = scheduler(2, 4, 16);
-    scheduler.add(vec![0; 4], 'a');
-    scheduler.add(vec![0; 2], 'b');
+    scheduler.add(vec![1; 4], reusing(), 'a');
+    scheduler.add(vec![2; 2], reusing(), 'b');
     assert_eq!(step(&mut scheduler), [('a', 0..4), ('b', 0..2)]);
     assert_eq!(step(&mut scheduler), [('a', 4..5)]);
-    assert_eq!(scheduler.stats(), Stats { running: 1, waiting: 1, free_blocks: 0, preemptions: 1 });
+    let Stats { running, waiting, free_blocks, preemptions, .. } = scheduler.stats();
+    assert_eq!((running, waiting, free_blocks, preemptions), (1, 1, 0, 1));
     scheduler.remove_if(|&job| job == 'a');
     assert_eq!(step(&mut scheduler), [('b', 0..3)]);
+    assert_eq!(scheduler.stats().prefix_queried_tokens, 6);
 }
 
 #[test]
-fn a_sequence_whose_token_is_awaited_is_not_planned_twice() {
-    let mut scheduler = scheduler(4, 4, 16);
-    scheduler.add(vec![0; 3], 'a');
+fn a_step_that_has_not_run_is_neither_planned_again_nor_reused() {
+    let mut scheduler = scheduler(8, 4, 16);
+    scheduler.add(vec![1; 5], reusing(), 'a');
     scheduler.plan(&mut Vec::new());
-    scheduler.add(vec![0; 2], 'b');
+    scheduler.add(vec![2; 2], reusing(), 'b');
     assert_eq!(step(&mut scheduler), [('b', 0..2)]);
+    scheduler.remove_if(|_| true);
+    assert_eq!(visit(&mut scheduler, &[1; 5]), 0);
 }
 
-#[derive(Debug, Clone, Copy)]
+#[test]
+fn equal_prompts_that_arrive_together_are_computed_once() {
+    let mut scheduler = scheduler(16, 4, 64);
+    "abc".chars().for_each(|name| scheduler.add(vec![1; 9], reusing(), name));
+    assert_eq!(step(&mut scheduler), [('a', 0..9)]);
+    assert_eq!(step(&mut scheduler), [('a', 9..10), ('b', 8..9), ('c', 8..9)]);
+    assert_eq!(scheduler.stats().used_blocks, 5);
+}
+
+#[test]
+fn a_block_is_found_only_after_its_own_prefix() {
+    let mut scheduler = scheduler(16, 4, 64);
+    let prompt = |blocks: [u32; 2]| [&[blocks[0]; BLOCK][..], &[blocks[1]; BLOCK], &[9]].concat();
+    let found = [[1, 2], [3, 4], [1, 4], [2, 2], [1, 2]].map(|blocks| visit(&mut scheduler, &prompt(blocks)));
+    assert_eq!(found, [0, 0, 4, 0, 8]);
+    assert_eq!(visit(&mut scheduler, &prompt([1, 2])[..8]), 4, "the last token must be run");
+}
+
+#[test]
+fn the_least_recently_used_prefix_is_evicted_from_its_end() {
+    let mut scheduler = scheduler(5, 4, 64);
+    let prompts: [&[u32]; 6] = [&[1; 9], &[2; 9], &[1; 9], &[3; 5], &[1; 9], &[2; 9]];
+    assert_eq!(prompts.map(|prompt| visit(&mut scheduler, prompt)), [0, 0, 8, 0, 8, 4]);
+}
+
+#[derive(Debug, Clone)]
 struct Visitor {
     arrives: usize,
     leaves: Option<usize>,
-    prompt: usize,
+    prompt: Vec<u32>,
     output: usize,
+    reuses_prefix: bool,
+    max_draft: usize,
 }
 
+/// Prompts are mostly zeros, so that they share prefixes and drafts are often right.
 fn visitor() -> impl Strategy<Value = Visitor> {
-    (0..30_usize, prop::option::weighted(0.3, 0..60_usize), 1..20_usize, 1..20_usize)
-        .prop_map(|(arrives, leaves, prompt, output)| Visitor { arrives, leaves, prompt, output })
+    let prompt = prop::collection::vec(prop::bool::weighted(0.15).prop_map(u32::from), 1..20);
+    let leaves = prop::option::weighted(0.3, 0..60_usize);
+    (0..30_usize, leaves, prompt, 1..20_usize, prop::bool::weighted(0.8), 0..7_usize).prop_map(
+        |(arrives, leaves, prompt, output, reuses_prefix, max_draft)| Visitor {
+            arrives,
+            leaves,
+            prompt,
+            output,
+            reuses_prefix,
+            max_draft,
+        },
+    )
+}
+
+/// Stands for a model: the next token depends on the whole context.
+fn predict(context: &[u32]) -> u32 {
+    u32::from(context.iter().fold(1, |hash, token| (hash * 31 + token + 7) % 1009) % 5 == 0)
 }
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
 
-    /// Each cache slot records who wrote it for which position, so a lost or shared block shows as a wrong read.
+    /// Each cache slot records the whole context that it was computed from, so a lost, stale or wrongly shared block
+    /// shows as a wrong read.
     #[test]
     fn every_request_ends_with_its_own_history(
-        visitors in prop::collection::vec(visitor(), 1..16),
-        blocks in 1..8_usize,
+        mut visitors in prop::collection::vec(visitor(), 1..16),
+        blocks in 1..12_usize,
         max_sequences in 1..6_usize,
-        max_tokens in 1..12_usize,
+        max_tokens in 1..16_usize,
     ) {
         let mut scheduler = scheduler::<usize>(blocks, max_sequences, max_tokens);
         let capacity = blocks * BLOCK;
-        let mut cache = vec![None; capacity];
+        visitors.iter_mut().for_each(|visitor| visitor.prompt.truncate(capacity));
+        let max_length = |visitor: &Visitor| (visitor.prompt.len() + visitor.output).min(capacity + 1);
+        let mut cache = vec![Vec::new(); capacity];
         let mut open = BTreeSet::new();
         let mut plan = Vec::new();
         for now in 0.. {
             for (name, visitor) in visitors.iter().enumerate().filter(|(_, visitor)| visitor.arrives == now) {
-                scheduler.add(vec![0; visitor.prompt.min(capacity)], name);
+                let drafter = (visitor.max_draft > 0).then(|| Drafter::new(visitor.max_draft, max_length(visitor)).into());
+                scheduler.add(visitor.prompt.clone(), Shortcuts { reuses_prefix: visitor.reuses_prefix, drafter }, name);
                 open.insert(name);
             }
             scheduler.remove_if(|&name| visitors[name].leaves == Some(now));
@@ -98,35 +164,44 @@ proptest! {
             scheduler.plan(&mut plan);
             prop_assert_eq!(plan.iter().map(|chunk| chunk.id).min(), oldest);
             prop_assert!(plan.len() <= max_sequences);
-            prop_assert!(plan.iter().map(|chunk| chunk.positions.len()).sum::<usize>() <= max_tokens);
-            prop_assert!(plan.is_sorted_by_key(|chunk| chunk.positions.len() > 1));
+            prop_assert!(plan.iter().map(Chunk::rows).sum::<usize>() <= max_tokens);
+            prop_assert!(plan.is_sorted_by_key(|chunk| chunk.rows() > 1));
             prop_assert_eq!(plan.len(), scheduler.running.len(), "a running sequence was stalled");
 
-            let mut all: Vec<u32> = scheduler.running.iter().flat_map(|sequence| sequence.blocks.clone()).collect();
-            prop_assert_eq!(all.len() + scheduler.stats().free_blocks, blocks);
-            all.sort_unstable();
-            prop_assert!(all.windows(2).all(|pair| pair[0] != pair[1]), "a block has two owners");
+            let held: Vec<u32> = scheduler.running.iter().flat_map(Sequence::blocks).copied().collect();
+            prop_assert!(held.len() <= blocks, "older CANN refuses this step");
+            prop_assert_eq!(BTreeSet::from_iter(&held).len() + scheduler.stats().free_blocks, blocks);
 
             for chunk in &plan {
-                let sequence = scheduler.get_mut(chunk.id);
-                let name = sequence.job;
-                for position in 0..chunk.positions.end {
-                    let slot = &mut cache[sequence.blocks[position / BLOCK] as usize * BLOCK + position % BLOCK];
-                    if chunk.positions.contains(&position) {
-                        *slot = Some((name, position));
+                let sequence = scheduler.get_mut(chunk);
+                let (name, end) = (sequence.job, chunk.positions.end);
+                let context = [&sequence.tokens[..end], &chunk.draft].concat();
+                prop_assert!(context.len() < max_length(&visitors[name]));
+                for position in 0..context.len() {
+                    let block = sequence.blocks()[position / BLOCK];
+                    let slot = &mut cache[block as usize * BLOCK + position % BLOCK];
+                    if position >= chunk.positions.start {
+                        prop_assert_eq!(held.iter().filter(|&&other| other == block).count(), 1, "a shared block is written");
+                        *slot = context[..=position].to_vec();
                     }
-                    prop_assert_eq!(*slot, Some((name, position)));
+                    prop_assert_eq!(&slot[..], &context[..=position]);
                 }
-                if chunk.is_last {
-                    sequence.tokens.push(0);
-                    if sequence.tokens.len() >= (visitors[name].prompt + visitors[name].output).min(capacity + 1) {
-                        scheduler.remove(chunk.id);
-                        prop_assert!(open.remove(&name));
+                for length in (end..=context.len()).filter(|_| chunk.is_last) {
+                    sequence.tokens.push(predict(&context[..length]));
+                    if sequence.tokens.last() != context.get(length) {
+                        break;
                     }
+                }
+                let is_over = sequence.tokens.len() == max_length(&visitors[name]);
+                scheduler.commit(chunk);
+                if is_over {
+                    scheduler.remove(chunk);
+                    prop_assert!(open.remove(&name));
                 }
             }
         }
         prop_assert!(open.is_empty(), "requests were lost: {open:?}");
         prop_assert_eq!(scheduler.stats().free_blocks, blocks);
+        prop_assert_eq!(scheduler.pool.reach(&BlockTable::default()), capacity);
     }
 }

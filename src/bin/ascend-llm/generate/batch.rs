@@ -79,7 +79,7 @@ fn submit_lines(
         let Some(engine) = engine.upgrade() else { break };
         let outcome = line.content.and_then(move |content| {
             let (request, settings) = line::parse(&content, defaults, as_chat)?;
-            let generation = engine.submit(request).map_err(|error| error.to_string())?;
+            let generation = engine.submit_blocking(request).map_err(|error| error.to_string())?;
             Ok(Running { generation, has_logprobs: settings.logprobs.is_some() })
         });
         if printer.send(Pending { number: line.number, outcome }).is_err() {
