@@ -98,8 +98,11 @@ fn run_one(args: &Args) -> Result {
 }
 
 fn to_json(completion: &Completion, has_text: bool, has_logprobs: bool) -> Value {
-    let Completion { prompt_ids, token_ids, text, finish_reason, logprobs, .. } = completion;
-    object(prompt_ids, token_ids, has_text.then_some(text), Some(*finish_reason), has_logprobs.then_some(logprobs))
+    let Completion { prompt_ids, token_ids, text, finish_reason, logprobs, cached_tokens, .. } = completion;
+    let (text, logprobs) = (has_text.then_some(&text[..]), has_logprobs.then_some(&logprobs[..]));
+    let mut object = object(prompt_ids, token_ids, text, Some(*finish_reason), logprobs);
+    object["cached_tokens"] = json!(cached_tokens);
+    object
 }
 
 fn object(
