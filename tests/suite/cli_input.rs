@@ -66,6 +66,8 @@ fn a_line_and_the_same_flags_print_the_same() {
     line["prompt"] = FRANCE.into();
     line["logit_bias"] = json!({ "9": 3, "8": -1 });
     line["stop_token_ids"] = json!([3, 4]);
+    let mut expected: Value = expected;
+    expected["cached_tokens"] = 0.into();
     assert_eq!(run_file(TINY, jsonl([line]), &["--ignore-eos"]).1, [expected]);
 }
 
