@@ -19,26 +19,26 @@ const FRANCE: &str = "The capital of France is";
 const CONTEXT: usize = 4096;
 const VOCAB: u32 = 768;
 
-fn builder(model: impl AsRef<Path>, device: &Device) -> EngineBuilder {
+pub fn builder(model: impl AsRef<Path>, device: &Device) -> EngineBuilder {
     Engine::builder(model.as_ref()).on_device(device.clone()).kv_blocks(8)
 }
 
-fn run(engine: &Engine, request: impl Into<Request>) -> Completion {
+pub fn run(engine: &Engine, request: impl Into<Request>) -> Completion {
     engine.submit(request).unwrap().wait().unwrap()
 }
 
 /// Submits all before reading any, so that they share steps.
-fn run_together(engine: &Engine, requests: &[Request]) -> Vec<Completion> {
+pub fn run_together(engine: &Engine, requests: &[Request]) -> Vec<Completion> {
     let generations: Vec<_> = requests.iter().map(|request| engine.submit(request.clone()).unwrap()).collect();
     generations.into_iter().map(|generation| generation.wait().unwrap()).collect()
 }
 
-fn greedy(prompt: impl Into<Request>, tokens: usize) -> Request {
+pub fn greedy(prompt: impl Into<Request>, tokens: usize) -> Request {
     prompt.into().temperature(0.0).max_tokens(tokens).ignore_eos(true)
 }
 
 /// Runs until it has filled the context or the cache.
-fn endless(engine: &Engine) -> Generation {
+pub fn endless(engine: &Engine) -> Generation {
     engine.submit(Request::text(FRANCE).ignore_eos(true)).unwrap()
 }
 
@@ -47,7 +47,7 @@ fn scrambled_ids(seed: u32, len: u32) -> Vec<u32> {
 }
 
 #[track_caller]
-fn eventually(condition: impl Fn() -> bool) {
+pub fn eventually(condition: impl Fn() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(60);
     while !condition() {
         assert!(Instant::now() < deadline, "the condition never held");
@@ -109,7 +109,7 @@ fn mean_error(a: &[f32], b: &[f32]) -> f32 {
 
 /// Two greedy runs may part only where the model finds both tokens equally likely.
 #[track_caller]
-fn assert_same_up_to_a_tie(engine: &Engine, a: &Completion, b: &Completion) {
+pub fn assert_same_up_to_a_tie(engine: &Engine, a: &Completion, b: &Completion) {
     assert_eq!(a.token_ids.len(), b.token_ids.len());
     let Some(at) = a.token_ids.iter().zip(&b.token_ids).position(|(a, b)| a != b) else { return };
     let logprob = |run: &Completion| {

@@ -18,5 +18,7 @@ mod common;
 mod doctor;
 mod engine;
 mod validate;
+mod random_model;
 mod sampling;
+mod scheduling;
 mod vectors;

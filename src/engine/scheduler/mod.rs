@@ -122,7 +122,7 @@ impl<Job> Scheduler<Job> {
     }
 
     /// Records that a chunk has run. The owner has appended the tokens that it yielded: as much of its draft as was
-    /// right, and at most one more.
+    /// right and then one more, unless the sequence is over.
     pub fn commit(&mut self, chunk: &Chunk) {
         let index = self.index_of(chunk);
         let Sequence { tokens, planned, table, shortcuts, .. } = &mut self.running[index];

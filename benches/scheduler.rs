@@ -1,0 +1,69 @@
+//! The host time that scheduling a decode step of 256 requests takes: planning it and taking its results in.
+
+// The scheduler is private and needs no device, so its sources are compiled in.
+#![allow(dead_code, unused_imports)]
+
+#[path = "../src/engine/blocks/mod.rs"]
+mod blocks;
+#[path = "../src/engine/drafter.rs"]
+mod drafter;
+#[path = "../src/engine/scheduler/mod.rs"]
+mod scheduler;
+#[path = "../src/engine/stats.rs"]
+mod stats;
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use blocks::BlockPool;
+use drafter::Drafter;
+use scheduler::{Scheduler, Shortcuts, StepLimits};
+
+const REQUESTS: usize = 256;
+const STEPS: usize = 1024;
+
+fn main() {
+    for max_draft in [0, 4] {
+        let mut times = time_steps(max_draft);
+        times.sort();
+        let mean = times.iter().sum::<Duration>() / STEPS as u32;
+        let (median, slow) = (times[STEPS / 2], times[STEPS * 99 / 100]);
+        println!("speculate {max_draft}: median {median:.1?}, mean {mean:.1?}, 99th percentile {slow:.1?}");
+    }
+}
+
+fn time_steps(max_draft: usize) -> Vec<Duration> {
+    let pool = BlockPool::new(REQUESTS * 32, 128).with_prefix_cache(true);
+    let mut scheduler = Scheduler::new(StepLimits { sequences: REQUESTS, tokens: 2048 }, pool);
+    let mut state = 1_u32;
+    let mut token = || {
+        state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+        state >> 24
+    };
+    for request in 0..REQUESTS {
+        let drafter = (max_draft > 0).then(|| Box::new(Drafter::new(max_draft, usize::MAX)));
+        scheduler.add((0..1000 + request).map(|_| token()).collect(), Shortcuts { reuses_prefix: true, drafter }, ());
+    }
+    let (mut plan, mut times) = (Vec::new(), Vec::new());
+    while times.len() < STEPS {
+        let is_decode = plan.len() == REQUESTS;
+        let start = Instant::now();
+        scheduler.plan(&mut plan);
+        black_box(scheduler.stats());
+        for chunk in &plan {
+            black_box(scheduler.get(chunk).blocks());
+        }
+        for chunk in &plan {
+            let tokens = &mut scheduler.get_mut(chunk).tokens;
+            for row in (0..=chunk.draft.len()).filter(|_| chunk.is_last) {
+                tokens.push(token());
+                if tokens.last() != chunk.draft.get(row) {
+                    break;
+                }
+            }
+            scheduler.commit(chunk);
+        }
+        times.extend(is_decode.then(|| start.elapsed()));
+    }
+    times
+}
