@@ -33,7 +33,7 @@ fn main() -> Result<(), String> {
         None => std::thread::available_parallelism().map_or(1, usize::from),
     };
     let bench = Bench::new(ThreadPool::new(threads), args.next().unwrap_or_default());
-    for rows in [1, 3, 4, 8, 32, 512] {
+    for rows in [1, 2, 3, 4, 5, 6, 8, 12, 32, 512] {
         bench.matmul("qwen q_proj", &[rows], 4096, 2048);
     }
     for rows in [1, 512] {

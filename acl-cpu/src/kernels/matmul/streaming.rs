@@ -7,9 +7,7 @@ use crate::kernels::memory::Scratch;
 use crate::kernels::simd::{Simd, vectorized};
 
 /// The most rows whose sums fit in registers.
-pub(super) const MAX_ROWS: usize = 3;
-/// Columns read at once. One stream alone leaves much of a core's memory bandwidth unused.
-const STREAMS: usize = 4;
+pub(super) const MAX_ROWS: usize = 5;
 /// Weights per stream between prefetches: a cache line of 16-bit ones.
 const STEP: usize = 32;
 /// How far ahead of each stream to prefetch, in bytes.
@@ -27,37 +25,51 @@ pub(super) fn multiply<S: Simd, T: Element, W: WeightSource>(
     if let Some(fresh_rows) = fresh_rows {
         vectorized!(s, convert(s, fresh_rows, x));
     }
+    // As many columns at once as twelve sums allow, up to four: one stream alone leaves much of a core's memory
+    // bandwidth unused.
     match part.rows.len() {
-        1 => multiply_rows::<S, T, W, 1>(s, part, x),
-        2 => multiply_rows::<S, T, W, 2>(s, part, x),
-        _ => multiply_rows::<S, T, W, MAX_ROWS>(s, part, x),
+        1 => multiply_rows::<S, T, W, 1, 4>(s, part, x),
+        2 => multiply_rows::<S, T, W, 2, 4>(s, part, x),
+        3 => multiply_rows::<S, T, W, 3, 4>(s, part, x),
+        4 => multiply_rows::<S, T, W, 4, 2>(s, part, x),
+        _ => multiply_rows::<S, T, W, MAX_ROWS, 2>(s, part, x),
     }
 }
 
-fn multiply_rows<S: Simd, T: Element, W: WeightSource, const ROWS: usize>(s: S, mut part: Part<T, W>, x: &[f32]) {
+fn multiply_rows<S: Simd, T: Element, W: WeightSource, const ROWS: usize, const STREAMS: usize>(
+    s: S,
+    mut part: Part<T, W>,
+    x: &[f32],
+) {
     let Part { weights, group, .. } = part;
     let ([_, k], bias) = (weights.shape(), weights.bias(group));
     let x: [&[f32]; ROWS] = std::array::from_fn(|row| &x[row * k..][..k]);
     // Each stream takes its own stretch of the columns, so that it runs on through memory from one to the next.
     // Streams that run out repeat the last column.
     let (first, last, stretch) = (part.columns.start, part.columns.end - 1, part.columns.len().div_ceil(STREAMS));
-    for offset in 0..stretch {
-        let indices: [usize; STREAMS] = std::array::from_fn(|stream| last.min(first + stream * stretch + offset));
-        let columns = indices.map(|index| weights.column(group, index));
-        // SAFETY: the rows and the columns are all `k` long.
-        let sums = vectorized!(s, unsafe { dot_products(s, x, columns, k) });
-        for (index, sums) in indices.into_iter().zip(sums) {
-            for (row, sum) in sums.into_iter().enumerate() {
-                part.output(row, index..index + 1)[0] = T::from_f32(sum + bias.map_or(0.0, |bias| bias[index]));
+    vectorized!(s, {
+        let (mut indices, mut columns) = ([first; STREAMS], [weights.column(group, first); STREAMS]);
+        for offset in 0..stretch {
+            for stream in 0..STREAMS {
+                indices[stream] = last.min(first + stream * stretch + offset);
+                columns[stream] = weights.column(group, indices[stream]);
+            }
+            // SAFETY: the rows and the columns are all `k` long.
+            let sums = unsafe { dot_products(s, x, columns, k) };
+            for (&index, sums) in indices.iter().zip(&sums) {
+                let bias = bias.map_or(0.0, |bias| bias[index]);
+                for (row, sum) in sums.iter().enumerate() {
+                    part.output(row, index..index + 1)[0] = T::from_f32(sum + bias);
+                }
             }
         }
-    }
+    });
 }
 
 /// # Safety
 /// Every row and column must be `k` long.
 #[inline(always)]
-unsafe fn dot_products<S: Simd, C: Column, const ROWS: usize>(
+unsafe fn dot_products<S: Simd, C: Column, const ROWS: usize, const STREAMS: usize>(
     s: S,
     x: [&[f32]; ROWS],
     columns: [C; STREAMS],

@@ -81,6 +81,7 @@ pub(super) trait Column: Copy {
 impl<'a, T: Element> WeightSource for Weights<'a, T> {
     type Column = &'a [T];
 
+    #[inline(always)]
     fn shape(&self) -> [usize; 2] {
         [self.n, self.k]
     }

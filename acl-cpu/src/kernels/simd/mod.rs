@@ -36,7 +36,7 @@ pub(super) enum Backend {
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon),
-    #[cfg(test)]
+    #[cfg(all(test, target_arch = "x86_64"))]
     Avx512Model(portable::Portable<MAX_LANES>),
     Portable(portable::Portable<4>),
 }
@@ -60,7 +60,7 @@ impl InstructionSet {
             avx2::Avx2::detect().map(Backend::Avx2),
             #[cfg(target_arch = "aarch64")]
             neon::Neon::detect().map(Backend::Neon),
-            #[cfg(test)]
+            #[cfg(all(test, target_arch = "x86_64"))]
             Some(Backend::Avx512Model(portable::Portable)),
             Some(Backend::Portable(portable::Portable)),
         ];
@@ -94,7 +94,7 @@ macro_rules! with_backend {
             $crate::kernels::simd::Backend::Avx512($s) => $body,
             #[cfg(target_arch = "aarch64")]
             $crate::kernels::simd::Backend::Neon($s) => $body,
-            #[cfg(test)]
+            #[cfg(all(test, target_arch = "x86_64"))]
             $crate::kernels::simd::Backend::Avx512Model($s) => $body,
             $crate::kernels::simd::Backend::Portable($s) => $body,
         }
