@@ -24,7 +24,7 @@ fn main() -> ascend_llm::Result<()> {
     for prefix in 1..=3 {
         let ((new, _), (repeated, cached)) = (time(prefix, 1)?, time(prefix, 2)?);
         let ratio = new.div_duration_f64(repeated);
-        println!("new {new:.0?}, repeated {repeated:.0?} with {cached} tokens cached: {ratio:.1} times sooner");
+        println!("new {new:.2?}, repeated {repeated:.0?} with {cached} tokens cached: {ratio:.1} times sooner");
     }
     Ok(())
 }
