@@ -24,6 +24,15 @@ impl Event {
         Self::with_flags(device, acl_sys::ACL_EVENT_SYNC | acl_sys::ACL_EVENT_TIME_LINE)
     }
 
+    /// An event that a graph waits for and that something outside it records.
+    pub(super) fn external(device: &Device) -> Result<Self> {
+        let api = device.bind()?;
+        let mut raw = Handle::NULL;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(api, aclrtCreateEventWithFlag(&mut raw.0, acl_sys::ACL_EVENT_EXTERNAL)) }?;
+        Ok(Self { raw, device: device.clone() })
+    }
+
     fn with_flags(device: &Device, flags: u32) -> Result<Self> {
         let api = device.bind()?;
         let mut raw = Handle::NULL;

@@ -78,3 +78,11 @@ pub(crate) fn lenient() -> Device {
     }
     spoiled(|api| api.aclnnAddRmsNormGetWorkspaceSize = Some(plan))
 }
+
+/// Task groups are refused, as under a driver older than 25.0.RC1.
+pub(crate) fn no_task_groups() -> Device {
+    unsafe extern "C" fn refuse(_: aclrtStream) -> acl_sys::aclError {
+        acl_sys::ACL_ERROR_RT_FEATURE_NOT_SUPPORT
+    }
+    spoiled(|api| api.aclmdlRICaptureTaskGrpBegin = Some(refuse))
+}

@@ -1,13 +1,15 @@
 //! The one place where operators are called.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::fmt;
 
 use acl_sys::{Api, Operator};
 
 use super::descriptors::Descriptors;
+use super::device::Handle;
 use super::dtype::DType;
 use super::error::{Error, Result, log_failure, recent_message, require};
+use super::graph;
 use super::stream::Stream;
 use super::tensor::Tensor;
 
@@ -84,6 +86,41 @@ impl fmt::Display for Arg<'_> {
     }
 }
 
+/// An argument that owns what an [`Arg`] borrows.
+pub(super) enum OwnedArg {
+    Plain(Arg<'static>),
+    Tensor(Tensor, Role),
+    List(Vec<Tensor>, Role),
+    Ints(Vec<i64>),
+    Str(CString),
+}
+
+impl OwnedArg {
+    pub(super) fn new(arg: &Arg, keep: impl Fn(&Tensor) -> Tensor) -> Self {
+        match *arg {
+            Arg::Tensor(tensor, role) => Self::Tensor(keep(tensor), role),
+            Arg::List(tensors, role) => Self::List(tensors.iter().map(keep).collect(), role),
+            Arg::Ints(values) => Self::Ints(values.into()),
+            Arg::Str(text) => Self::Str(text.into()),
+            Arg::None => Self::Plain(Arg::None),
+            Arg::Scalar(value, dtype) => Self::Plain(Arg::Scalar(value, dtype)),
+            Arg::Int(value) => Self::Plain(Arg::Int(value)),
+            Arg::Float(value) => Self::Plain(Arg::Float(value)),
+            Arg::Bool(value) => Self::Plain(Arg::Bool(value)),
+        }
+    }
+
+    pub(super) fn borrow(&self) -> Arg<'_> {
+        match self {
+            Self::Plain(arg) => *arg,
+            Self::Tensor(tensor, role) => Arg::Tensor(tensor, *role),
+            Self::List(tensors, role) => Arg::List(tensors, *role),
+            Self::Ints(values) => Arg::Ints(values),
+            Self::Str(text) => Arg::Str(text),
+        }
+    }
+}
+
 /// One call of an operator, as a record of named arguments in the order of its C parameters.
 #[derive(Clone, Copy)]
 pub(crate) struct Call<'a> {
@@ -109,7 +146,7 @@ pub(super) fn launch(operator: Operator, args: &[(&str, Arg)]) -> Result<()> {
 }
 
 impl<'a> Call<'a> {
-    fn tensors(&self) -> impl Iterator<Item = (&'a str, &'a Tensor, Role)> {
+    pub(super) fn tensors(&self) -> impl Iterator<Item = (&'a str, &'a Tensor, Role)> {
         self.args.iter().flat_map(|(name, arg)| {
             let (tensors, role) = arg.tensors();
             tensors.iter().map(move |tensor| (*name, tensor, role))
@@ -135,8 +172,23 @@ impl<'a> Call<'a> {
     }
 
     fn queue_on(&self, stream: &Stream) -> Result<()> {
-        let operator = self.operator;
         let api = stream.device().bind()?;
+        let mut queue = stream.queue();
+        if queue.recording.is_some() {
+            return graph::record(self, stream, &mut queue);
+        }
+        let planned = self.plan(api)?;
+        if stream.plans_only() {
+            return Ok(());
+        }
+        let workspace = stream.workspace(&mut queue, planned.workspace_bytes as usize)?;
+        queue.queued += 1;
+        planned.launch(stream, workspace)
+    }
+
+    /// Phase one.
+    pub(super) fn plan(&self, api: &'a Api) -> Result<Planned<'a>> {
+        let operator = self.operator;
         let phase_two = api.launcher(operator).ok_or_else(|| Error::Missing { function: operator.name() })?;
         let mut descriptors = Descriptors::new(api);
         descriptors.describe(operator, self.args)?;
@@ -147,18 +199,14 @@ impl<'a> Call<'a> {
             Some(status) => self.check(api, status)?,
             None => return Err(Error::Invalid(format!("{operator}({self}): an argument is of the wrong kind"))),
         }
-
-        let mut queue = stream.queue();
-        let workspace = (!stream.plans_only()).then(|| stream.workspace(&mut queue, workspace_bytes as usize));
-        let Some(Ok(workspace)) = workspace else {
-            // SAFETY: the executor was never launched, so it is still ours to destroy.
-            log_failure(unsafe { call!(api, aclDestroyAclOpExecutor(executor)) });
-            return workspace.transpose().map(drop);
-        };
-        queue.queued += 1;
-        // SAFETY: the executor is fresh and its descriptors are live. The workspace and every tensor belong to this
-        // stream, which frees nothing before the task has run.
-        self.check(api, unsafe { phase_two(workspace.0, workspace_bytes, executor, stream.raw()) })
+        Ok(Planned {
+            call: *self,
+            api,
+            phase_two,
+            executor: Some(executor),
+            workspace_bytes,
+            _descriptors: descriptors,
+        })
     }
 
     fn check(&self, api: &Api, status: i32) -> Result<()> {
@@ -167,6 +215,37 @@ impl<'a> Call<'a> {
         }
         let message = recent_message(api);
         Err(Error::Operator { operator: self.operator, arguments: self.to_string(), status, message })
+    }
+}
+
+/// A call between its two phases.
+pub(super) struct Planned<'a> {
+    call: Call<'a>,
+    api: &'a Api,
+    phase_two: acl_sys::LaunchFn,
+    /// `None` once launched.
+    executor: Option<*mut acl_sys::aclOpExecutor>,
+    pub(super) workspace_bytes: u64,
+    _descriptors: Descriptors<'a>,
+}
+
+impl Planned<'_> {
+    /// Phase two. `workspace` has `workspace_bytes` bytes and, like the tensors, outlives the task.
+    pub(super) fn launch(mut self, stream: &Stream, workspace: Handle) -> Result<()> {
+        let executor = self.executor.take().unwrap_or_default();
+        // SAFETY: the executor is fresh and its descriptors are live. The workspace and every tensor belong to a
+        // stream, which frees nothing before the task has run.
+        self.call
+            .check(self.api, unsafe { (self.phase_two)(workspace.0, self.workspace_bytes, executor, stream.raw()) })
+    }
+}
+
+impl Drop for Planned<'_> {
+    fn drop(&mut self) {
+        if let Some(executor) = self.executor {
+            // SAFETY: the executor was never launched, so it is still ours to destroy.
+            log_failure(unsafe { call!(self.api, aclDestroyAclOpExecutor(executor)) });
+        }
     }
 }
 

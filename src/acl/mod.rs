@@ -35,6 +35,7 @@ mod error;
 mod event;
 #[cfg(test)]
 pub(crate) mod faulty;
+mod graph;
 mod inventory;
 mod launch;
 pub mod ops;
@@ -51,6 +52,7 @@ pub use device::{Device, DeviceSpec, MemoryInfo};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use event::Event;
+pub use graph::Graph;
 pub(crate) use launch::{Call, Hook};
 pub use stream::Stream;
 pub use tensor::Tensor;

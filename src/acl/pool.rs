@@ -13,6 +13,8 @@ const SHARED_FROM: usize = 1 << 20;
 pub(super) struct Block {
     pub(super) address: Handle,
     pub(super) capacity: usize,
+    /// The capture during which it was last handed out.
+    pub(super) capture: Option<u64>,
     reusable: bool,
     device: Device,
 }
@@ -34,7 +36,7 @@ impl Block {
         let mut address = Handle::NULL;
         // SAFETY: the pointer is to a local.
         match unsafe { call!(api, aclrtMalloc(&mut address.0, capacity, acl_sys::ACL_MEM_MALLOC_HUGE_FIRST)) } {
-            Ok(()) => Ok(Self { address, capacity, reusable, device: device.clone() }),
+            Ok(()) => Ok(Self { address, capacity, capture: None, reusable, device: device.clone() }),
             Err(error) if error.status() == Some(acl_sys::ACL_ERROR_RT_MEMORY_ALLOCATION) => {
                 let memory = device.memory()?;
                 Err(Error::OutOfMemory { requested: capacity, free: memory.free, total: memory.total })
@@ -56,35 +58,70 @@ fn size_class(bytes: usize) -> usize {
     bytes.max(SMALLEST_BLOCK).next_power_of_two().trailing_zeros() as usize
 }
 
+type SizeClasses = [Vec<Block>; usize::BITS as usize];
+
 /// Blocks that no tensor owns. Queued work may still use them, which is safe for later work on the same stream.
 #[derive(Debug)]
 pub(super) struct Pool {
-    free: [Vec<Block>; usize::BITS as usize],
+    free: SizeClasses,
+    /// Blocks whose addresses are written into graphs. Only captures reuse them, and they stay while any graph does.
+    in_graphs: SizeClasses,
     /// Resident blocks, waiting for the stream to pass them.
     retired: Vec<Block>,
+    capture: Option<u64>,
+    graphs: usize,
 }
 
 impl Pool {
     pub(super) fn new() -> Self {
-        Self { free: std::array::from_fn(|_| Vec::new()), retired: Vec::new() }
+        let classes = || std::array::from_fn(|_| Vec::new());
+        Self { free: classes(), in_graphs: classes(), retired: Vec::new(), capture: None, graphs: 0 }
     }
 
     pub(super) fn take(&mut self, bytes: usize) -> Option<Block> {
+        let classes = if self.capture.is_some() { &mut self.in_graphs } else { &mut self.free };
         let class = size_class(bytes);
-        if bytes < SHARED_FROM { self.free[class].pop() } else { self.free[class..].iter_mut().find_map(Vec::pop) }
+        let block =
+            if bytes < SHARED_FROM { classes[class].pop() } else { classes[class..].iter_mut().find_map(Vec::pop) };
+        block.map(|block| self.hand_out(block))
+    }
+
+    /// Notes on a block that is about to be used whether a capture is under way.
+    pub(super) fn hand_out(&self, mut block: Block) -> Block {
+        block.capture = self.capture.filter(|_| block.reusable);
+        block
     }
 
     pub(super) fn give_back(&mut self, block: Block) {
-        if block.reusable { self.free[size_class(block.capacity)].push(block) } else { self.retired.push(block) }
+        match block.capture {
+            Some(_) => self.in_graphs[size_class(block.capacity)].push(block),
+            None if block.reusable => self.free[size_class(block.capacity)].push(block),
+            None => self.retired.push(block),
+        }
     }
 
-    /// Marks every free block for release as well.
+    /// Marks every free block that no graph may use for release as well.
     pub(super) fn retire_all(&mut self) {
-        self.free.iter_mut().for_each(|class| self.retired.append(class));
+        let unused = self.in_graphs.iter_mut().filter(|_| self.graphs == 0);
+        self.free.iter_mut().chain(unused).for_each(|class| self.retired.append(class));
     }
 
     /// The blocks to drop once the work queued so far has run.
     pub(super) fn take_retired(&mut self) -> Vec<Block> {
         std::mem::take(&mut self.retired)
+    }
+
+    /// Counts as a graph from here until [`graph_destroyed`](Self::graph_destroyed).
+    pub(super) fn begin_capture(&mut self, id: u64) {
+        self.capture = Some(id);
+        self.graphs += 1;
+    }
+
+    pub(super) fn end_capture(&mut self) {
+        self.capture = None;
+    }
+
+    pub(super) fn graph_destroyed(&mut self) {
+        self.graphs -= 1;
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use super::device::{Device, Handle};
 use super::error::{Error, Result, log_failure, require};
 use super::event::Event;
+use super::graph::Recording;
 use super::launch::Hook;
 use super::pool::{Block, Lifetime, Pool};
 use super::staging::{Staging, Ticket};
@@ -28,9 +29,23 @@ struct Inner {
 #[derive(Default)]
 pub(super) struct Queue {
     pub(super) queued: Ticket,
+    /// How far the stream had been queued when it was last synchronised without a fault.
+    pub(super) synchronized: Ticket,
+    pub(super) last_replay: Ticket,
     pub(super) staging: Staging,
+    /// The capture under way.
+    pub(super) recording: Option<Recording>,
+    /// Where this stream's graphs are updated.
+    pub(super) update_stream: Option<Stream>,
     /// Tasks on one stream never overlap, so they all share one workspace.
     workspace: Option<Block>,
+}
+
+impl Queue {
+    pub(super) fn forbid_in_capture(&self, action: &str) -> Result<()> {
+        require!(self.recording.is_none(), "cannot {action} while the stream is being captured into a graph");
+        Ok(())
+    }
 }
 
 impl Stream {
@@ -79,13 +94,13 @@ impl Stream {
 
     /// Sets `event` to the current end of the queue.
     pub fn record(&self, event: &Event) -> Result<()> {
-        self.record_locked(&mut self.queue(), event)
+        self.record_locked(&mut *self.idle_queue("record an event")?, event)
     }
 
     /// Holds back work queued from now on until `event`'s latest record has been passed. The host does not wait.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         require!(event.device.is(self.device()), "the event belongs to another device than the stream");
-        let _queue = self.queue();
+        let _queue = self.idle_queue("wait for an event")?;
         let api = self.device().bind()?;
         // SAFETY: both are live on this device.
         unsafe { call!(api, aclrtStreamWaitEvent(self.raw(), event.raw.0)) }
@@ -99,9 +114,11 @@ impl Stream {
     }
 
     pub(super) fn drain(&self, queue: &mut Queue) -> Result<()> {
+        queue.forbid_in_capture("wait for the stream")?;
         let api = self.device().bind()?;
         // SAFETY: the stream is live.
         unsafe { call!(api, aclrtSynchronizeStream(self.raw())) }?;
+        queue.synchronized = queue.queued;
         queue.staging.passed(queue.queued);
         // Nothing can be queued while `queue` is held, so no task uses these.
         let retired = self.pool().take_retired();
@@ -110,10 +127,9 @@ impl Stream {
     }
 
     fn release_blocks(&self, queue: &mut Queue) -> Result<()> {
-        let mut pool = self.pool();
-        queue.workspace.take().into_iter().for_each(|block| pool.give_back(block));
-        pool.retire_all();
-        drop(pool);
+        queue.forbid_in_capture("release memory")?;
+        self.set_workspace_aside(queue);
+        self.pool().retire_all();
         self.drain(queue)
     }
 
@@ -123,13 +139,14 @@ impl Stream {
     }
 
     fn allocate_fresh(&self, queue: &mut Queue, bytes: usize, lifetime: Lifetime) -> Result<Block> {
-        match Block::allocate(self.device(), bytes, lifetime) {
-            Err(Error::OutOfMemory { .. }) => {
+        let block = match Block::allocate(self.device(), bytes, lifetime) {
+            Err(Error::OutOfMemory { .. }) if queue.recording.is_none() => {
                 self.release_blocks(queue)?;
                 Block::allocate(self.device(), bytes, lifetime)
             }
             result => result,
-        }
+        }?;
+        Ok(self.pool().hand_out(block))
     }
 
     pub(super) fn give_back(&self, block: Block) {
@@ -141,23 +158,39 @@ impl Stream {
         match &queue.workspace {
             _ if bytes == 0 => return Ok(Handle::NULL),
             Some(block) if block.capacity >= bytes => return Ok(block.address),
-            _ => queue.workspace.take().into_iter().for_each(|outgrown| self.give_back(outgrown)),
+            _ => self.set_workspace_aside(queue),
         }
         let reused = self.pool().take(bytes);
         let block = reused.map_or_else(|| self.allocate_fresh(queue, bytes, Lifetime::Brief), Ok)?;
         Ok(queue.workspace.insert(block).address)
     }
 
+    /// Returns the workspace to the pool, so that the next task takes one afresh.
+    pub(super) fn set_workspace_aside(&self, queue: &mut Queue) {
+        queue.workspace.take().into_iter().for_each(|block| self.give_back(block));
+    }
+
+    /// The queue, for an `action` that a graph cannot hold.
+    pub(super) fn idle_queue(&self, action: &str) -> Result<MutexGuard<'_, Queue>> {
+        let queue = self.queue();
+        queue.forbid_in_capture(action)?;
+        Ok(queue)
+    }
+
     pub(super) fn queue(&self) -> MutexGuard<'_, Queue> {
         self.0.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn pool(&self) -> MutexGuard<'_, Pool> {
+    pub(super) fn pool(&self) -> MutexGuard<'_, Pool> {
         self.0.pool.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn raw(&self) -> acl_sys::aclrtStream {
         self.0.raw.0
+    }
+
+    pub(crate) fn has_hook(&self) -> bool {
+        self.0.hook.is_some()
     }
 
     pub(super) fn hook(&self) -> Option<&dyn Hook> {

@@ -20,7 +20,7 @@ const MAX_ELEMENTS: usize = 1 << 48;
 pub(super) type Dims = SmallVec<[usize; 4]>;
 
 struct Buffer {
-    /// `None` only while dropping.
+    /// `None` if something else keeps the memory.
     block: Option<Block>,
     address: Handle,
     bytes: usize,
@@ -177,6 +177,16 @@ impl Tensor {
     pub fn view_as(&self, dtype: DType) -> Result<Self> {
         require!(dtype.size() == self.dtype.size(), "cannot view {self} as {dtype}, which has another size");
         Ok(Self { dtype, ..self.clone() })
+    }
+
+    pub(super) fn was_made_in_capture(&self, id: u64) -> bool {
+        self.buffer.block.as_ref().is_some_and(|block| block.capture == Some(id))
+    }
+
+    /// The same view without a claim on the memory, for a graph, whose memory outlives its tasks anyway.
+    pub(super) fn unowned(&self) -> Self {
+        let Buffer { address, bytes, ref stream, .. } = *self.buffer;
+        Self { buffer: Arc::new(Buffer { block: None, address, bytes, stream: stream.clone() }), ..self.clone() }
     }
 
     pub(super) fn offset(&self) -> usize {

@@ -48,6 +48,7 @@ impl Tensor {
         let stream = self.stream();
         let mut queue = stream.queue();
         let api = stream.device().bind()?;
+        queue.recording.iter_mut().for_each(|recording| recording.retain(self));
         queue.queued += 1;
         // SAFETY: the range is this tensor's, whose memory outlives the task.
         unsafe { call!(api, aclrtMemsetAsync(address, len, 0, len, stream.raw())) }
@@ -58,24 +59,17 @@ impl Tensor {
         let packed = ops::contiguous(self)?;
         let (address, len) = packed.contiguous_bytes()?;
         let stream = self.stream();
-        let mut queue = stream.queue();
+        let mut queue = stream.idle_queue("copy to the host")?;
         let buffer = queue.staging.take(stream.device(), len)?;
-        queue.queued += 1;
-        let queued = stream.device().bind().and_then(|api| {
-            let kind = acl_sys::ACL_MEMCPY_DEVICE_TO_HOST;
-            if len > 0 {
-                // SAFETY: the source is a live tensor's, and `Download` keeps the buffer until the copy has run.
-                unsafe {
-                    call!(api, aclrtMemcpyAsync(buffer.address.0, buffer.capacity, address, len, kind, stream.raw()))
-                }?;
-            }
-            stream.record_locked(&mut queue, &buffer.copied)
-        });
-        let ticket = queue.queued;
-        if let Err(error) = queued {
-            queue.staging.lend(buffer, ticket, false);
-            return Err(error);
+        let (api, kind) = (stream.device().bind()?, acl_sys::ACL_MEMCPY_DEVICE_TO_HOST);
+        if len > 0 {
+            // SAFETY: the source is a live tensor's, and `Download` keeps the buffer until the copy has run.
+            unsafe {
+                call!(api, aclrtMemcpyAsync(buffer.address.0, buffer.capacity, address, len, kind, stream.raw()))
+            }?;
         }
+        queue.queued += 1;
+        let ticket = queue.queued;
         Ok(Download { buffer: Some(buffer), ticket, len, dtype: self.dtype(), stream: stream.clone() })
     }
 
@@ -112,7 +106,7 @@ pub struct Download {
 }
 
 impl Download {
-    /// Blocks until the copy has run, but not for work queued after it. `T` must match the tensor's dtype.
+    /// Synchronises the stream, unless that has been done since the copy was queued. `T` must match the tensor's dtype.
     pub fn wait<T: Element>(self) -> Result<Vec<T>> {
         require!(T::DTYPE == self.dtype, "cannot read a {} tensor as {}", self.dtype, T::DTYPE);
         self.read(|bytes| {
@@ -130,12 +124,9 @@ impl Download {
 
     fn read<R>(mut self, convert: impl FnOnce(&[u8]) -> R) -> Result<R> {
         let mut queue = self.stream.queue();
-        if queue.queued == self.ticket {
-            // Synchronising the stream is the documented way to learn of a kernel's fault.
+        // Not an event: on a card, waiting for one can succeed although a kernel before it has faulted.
+        if queue.synchronized < self.ticket {
             self.stream.drain(&mut queue)?;
-        } else if let Some(buffer) = &self.buffer {
-            buffer.copied.synchronize()?;
-            queue.staging.passed(self.ticket);
         }
         let mut buffer = self.buffer.take().ok_or_else(|| Error::Invalid("the download was already read".into()))?;
         // SAFETY: the stream has passed the copy.
@@ -148,7 +139,7 @@ impl Download {
 impl Drop for Download {
     fn drop(&mut self) {
         if let Some(buffer) = self.buffer.take() {
-            self.stream.queue().staging.lend(buffer, self.ticket, true);
+            self.stream.queue().staging.lend(buffer, self.ticket, false);
         }
     }
 }
@@ -207,7 +198,7 @@ impl<'a> Writer<'a> {
 
     fn send(&mut self, buffer: Pinned, len: usize) -> Result<()> {
         let stream = self.tensor.stream();
-        let mut queue = stream.queue();
+        let mut queue = stream.idle_queue("copy from the host")?;
         let api = stream.device().bind()?;
         let (target, kind) = (self.address.wrapping_byte_add(self.sent), acl_sys::ACL_MEMCPY_HOST_TO_DEVICE);
         // SAFETY: `put` keeps the range inside the tensor, and the buffer is lent out until the copy has run.

@@ -11,6 +11,7 @@ mod built_in;
 mod cases;
 mod display;
 mod facts;
+mod replay;
 mod report;
 #[cfg(test)]
 mod tests;
@@ -31,7 +32,7 @@ struct Subject<'a> {
 }
 
 /// The self-test, in order.
-const SELF_TEST: &[fn(&Subject) -> Vec<Check>] = &[copies, cases::built_in];
+const SELF_TEST: &[fn(&Subject) -> Vec<Check>] = &[copies, cases::built_in, replay::checks];
 
 /// An examination of one device. It never fails: whatever is broken is in the [`Report`].
 #[derive(Clone, Debug, Default)]

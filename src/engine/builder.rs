@@ -29,6 +29,7 @@ pub struct EngineBuilder {
     memory_utilization: f64,
     prefix_cache: bool,
     speculate: usize,
+    eager: bool,
     max_queue: usize,
     step: StepLimits,
     on_load_progress: Box<dyn FnMut(u64, u64) + Send>,
@@ -51,6 +52,7 @@ impl EngineBuilder {
             memory_utilization: 0.9,
             prefix_cache: true,
             speculate: 0,
+            eager: false,
             max_queue: 4096,
             step: StepLimits { sequences: 256, tokens: 2048 },
             on_load_progress: Box::new(|_, _| {}),
@@ -134,6 +136,13 @@ impl EngineBuilder {
         self
     }
 
+    /// With `true`, launches every operator of every step from the host. By default a decode step is captured into a
+    /// graph and replayed, where the device can do that.
+    pub fn eager(mut self, eager: bool) -> Self {
+        self.eager = eager;
+        self
+    }
+
     /// How many requests may be open beyond [`max_batch`](Self::max_batch), 4,096 by default. Past that,
     /// [`Engine::submit`] returns [`Error::QueueFull`].
     pub fn max_queue(mut self, requests: usize) -> Self {
@@ -180,7 +189,7 @@ impl EngineBuilder {
         let pool = BlockPool::new(limits.kv_blocks, BLOCK_SIZE).with_prefix_cache(self.prefix_cache);
         let scheduler = Scheduler::new(self.step, pool);
         let (queue, speculate) = (Queue::new(self.step.sequences, self.max_queue), self.speculate);
-        let worker = WorkerHandle::spawn(scheduler, Runner::new(model, limits.kv_blocks)?)?;
+        let worker = WorkerHandle::spawn(scheduler, Runner::new(model, limits.kv_blocks, !self.eager)?)?;
         let (config, defaults) = (checkpoint.config().clone(), checkpoint.generation().clone());
         Ok(Engine { shared: Arc::new(Shared { worker, queue, speculate, device, config, defaults, text, limits }) })
     }

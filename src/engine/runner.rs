@@ -5,7 +5,7 @@
 use super::sampler::{Logits, Need};
 use crate::Result;
 use crate::acl::{DType, Download, Stream, Tensor, ops};
-use crate::model::{Batch, KvCache, Model};
+use crate::model::{Batch, Model, Replayer};
 
 /// Scoring makes this many logits at a time, 64 MB in f32. A whole step's would take gigabytes.
 const SCORED_LOGITS: usize = 1 << 24;
@@ -106,15 +106,15 @@ impl Layout {
 /// A model and its cache on one device.
 pub(super) struct Runner {
     model: Model,
-    cache: KvCache,
+    replayer: Replayer,
     batch: Batch,
 }
 
 impl Runner {
-    pub fn new(model: Model, blocks: usize) -> Result<Self> {
-        let cache = model.new_cache(blocks)?;
+    pub fn new(model: Model, blocks: usize, use_graphs: bool) -> Result<Self> {
+        let replayer = Replayer::new(&model, blocks, use_graphs)?;
         model.stream().synchronize()?;
-        Ok(Self { model, cache, batch: Batch::new() })
+        Ok(Self { model, replayer, batch: Batch::new() })
     }
 
     /// Queues a step and its downloads.
@@ -128,7 +128,7 @@ impl Runner {
             let rows = (0..=work.draft.len()).map(|_| layout.push(&work.want)).sum();
             self.batch.push(&tokens, work.past, work.blocks, rows);
         }
-        let hidden = self.model.forward(&self.batch, &mut self.cache)?;
+        let hidden = self.replayer.forward(&self.model, &self.batch)?;
 
         let mut downloads = Downloads::default();
         if let Some(hidden) = self.select(&hidden, &layout.sampled)? {

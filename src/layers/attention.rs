@@ -58,8 +58,8 @@ impl Attention {
             keys: cache.keys(),
             values: cache.values(),
             block_table: &step.block_table,
-            query_lengths: &step.query_lengths,
-            kv_lengths: &step.kv_lengths,
+            query_lengths: &step.packed.query_lengths,
+            kv_lengths: &step.packed.kv_lengths,
             mask: &step.backdrop.mask,
             scale: (self.head_dim as f64).powf(-0.5),
         })?;

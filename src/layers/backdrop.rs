@@ -1,13 +1,13 @@
 //! What all the layers of one model share.
 
-use super::batch::Batch;
+use super::batch::{Batch, Packed};
 use super::loader::Loader;
 use super::recipe::Recipe;
 use super::rope::RopeTables;
 use super::step::Step;
 use crate::Result;
 use crate::acl::ops::CausalMask;
-use crate::acl::{DType, Stream, Tensor};
+use crate::acl::{DType, Graph, Stream, Tensor};
 use crate::checkpoint::Config;
 
 /// What all the layers of one model share on one stream: the operator sequences that the device accepts for its shapes,
@@ -53,19 +53,31 @@ impl Backdrop {
 
     /// Checks `batch` and queues its upload, in one copy.
     pub fn step(&self, batch: &Batch) -> Result<Step<'_>> {
-        let packed = batch.pack(self.config.vocab_size, self.config.max_context)?;
-        let indices = Tensor::from_slice(&self.stream, &packed.indices, &[packed.indices.len()])?;
+        let packed = self.pack(batch, 0)?;
+        self.step_on(&Tensor::from_slice(&self.stream, &packed.indices, &[packed.indices.len()])?, packed)
+    }
+
+    /// Whether a decode step can be captured into a graph on this device.
+    pub(crate) fn can_capture(&self) -> bool {
+        self.recipe.attention.is_capturable() && Graph::is_offered(self.stream.device()) && !self.stream.has_hook()
+    }
+
+    pub(crate) fn pack(&self, batch: &Batch, table_width: usize) -> Result<Packed> {
+        batch.pack(self.config.vocab_size, self.config.max_context, table_width)
+    }
+
+    /// The step whose index arrays `indices` holds, or will hold when it runs.
+    pub(crate) fn step_on(&self, indices: &Tensor, packed: Packed) -> Result<Step<'_>> {
+        let tokens = packed.query_lengths.iter().sum();
         let table_shape = [packed.query_lengths.len(), packed.table_width];
         Ok(Step {
             backdrop: self,
-            tokens: indices.narrow(0, 0, batch.len())?,
-            angles: self.rope.at(&indices.narrow(0, packed.positions_at, batch.len())?)?,
-            slots: indices.narrow(0, packed.slots_at, batch.len())?,
+            tokens: indices.narrow(0, 0, tokens)?,
+            angles: self.rope.at(&indices.narrow(0, packed.positions_at, tokens)?)?,
+            slots: indices.narrow(0, packed.slots_at, tokens)?,
             wanted_rows: indices.narrow(0, packed.wanted_at, packed.wanted_len)?,
             block_table: indices.as_strided(&table_shape, &[packed.table_width, 1], packed.table_at)?,
-            query_lengths: packed.query_lengths,
-            kv_lengths: packed.kv_lengths,
-            blocks_needed: packed.blocks_needed,
+            packed,
             observer: None,
         })
     }

@@ -23,8 +23,8 @@ struct Sequence {
 }
 
 /// A checked batch as the device takes it: index arrays that travel in one upload, and the lengths that stay on the host.
-#[derive(Debug)]
-pub(super) struct Packed {
+#[derive(Clone, Debug)]
+pub(crate) struct Packed {
     pub(super) indices: Vec<i32>,
     pub(super) positions_at: usize,
     pub(super) slots_at: usize,
@@ -35,7 +35,24 @@ pub(super) struct Packed {
     pub(super) query_lengths: Vec<usize>,
     pub(super) kv_lengths: Vec<usize>,
     /// How many blocks a cache must have for every block named to exist.
-    pub(super) blocks_needed: usize,
+    blocks_needed: usize,
+}
+
+impl Packed {
+    pub(crate) fn indices(&self) -> &[i32] {
+        &self.indices
+    }
+
+    pub(crate) fn kv_lengths(&self) -> &[usize] {
+        &self.kv_lengths
+    }
+
+    /// Refuses a block that a cache of `blocks` blocks does not have.
+    pub(crate) fn check_blocks(&self, blocks: usize) -> Result<()> {
+        let needed = self.blocks_needed;
+        ensure!(needed <= blocks, "the batch uses block {}, but the KV cache has {blocks}", needed - 1);
+        Ok(())
+    }
 }
 
 impl Batch {
@@ -72,6 +89,16 @@ impl Batch {
         self.tokens.is_empty()
     }
 
+    /// Whether every sequence brings one token and wants its result.
+    pub(crate) fn is_pure_decode(&self) -> bool {
+        self.sequences.iter().all(|sequence| sequence.new == 1 && sequence.wanted_rows == 1)
+    }
+
+    /// The blocks of all sequences, a shared one counted once for each.
+    pub(crate) fn block_sum(&self) -> usize {
+        self.blocks.len()
+    }
+
     /// A card checks no index, so everything that becomes one is checked here.
     fn check(&self, vocab_size: usize, max_context: usize) -> Result<()> {
         ensure!(!self.sequences.is_empty(), "the batch is empty");
@@ -97,12 +124,13 @@ impl Batch {
         Ok(())
     }
 
-    pub(super) fn pack(&self, vocab_size: usize, max_context: usize) -> Result<Packed> {
+    /// The block table is as wide as the longest sequence needs, and at least `table_width`.
+    pub(super) fn pack(&self, vocab_size: usize, max_context: usize, table_width: usize) -> Result<Packed> {
         self.check(vocab_size, max_context)?;
         // Each array starts on 64 bytes, as it would in an allocation of its own.
         let stride = self.len().next_multiple_of(16);
         let [positions_at, slots_at, wanted_at, table_at] = [1, 2, 3, 4].map(|array| array * stride);
-        let table_width = self.sequences.iter().map(|sequence| sequence.blocks).max().unwrap_or(1);
+        let table_width = self.sequences.iter().map(|sequence| sequence.blocks).fold(table_width, usize::max);
         let mut indices = vec![0; table_at + self.sequences.len() * table_width];
 
         let (mut row, mut wanted_len, mut remaining_blocks) = (0, 0, &self.blocks[..]);
@@ -149,7 +177,7 @@ mod tests {
         let mut batch = Batch::new();
         batch.push(&[9], 5, &[3, 8], 1);
         batch.push(&[4, 5, 6], 126, &[7, 1], 2);
-        let packed = batch.pack(10, 200).unwrap();
+        let packed = batch.pack(10, 200, 0).unwrap();
         let array = |at: usize, len: usize| &packed.indices[at..at + len];
         assert_eq!(array(0, 4), [9, 4, 5, 6]);
         assert_eq!(array(packed.positions_at, 4), [5, 126, 127, 128]);
@@ -164,7 +192,7 @@ mod tests {
         let refusal = |tokens: &[u32], past, blocks: &[u32]| {
             let mut batch = Batch::new();
             batch.push(tokens, past, blocks, 0);
-            batch.pack(10, 200).unwrap_err().to_string()
+            batch.pack(10, 200, 0).unwrap_err().to_string()
         };
         assert!(refusal(&[10], 0, &[0]).contains("outside the vocabulary"));
         assert!(refusal(&[1], 200, &[0, 1]).contains("context is 200"));

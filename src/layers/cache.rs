@@ -51,8 +51,7 @@ impl LayerCache {
     }
 
     pub(super) fn write(&mut self, step: &Step, keys: &Tensor, values: &Tensor) -> Result<()> {
-        let (needed, blocks) = (step.blocks_needed, self.blocks());
-        ensure!(needed <= blocks, "the batch uses block {}, but the KV cache has {blocks}", needed - 1);
+        step.packed.check_blocks(self.blocks())?;
         ops::scatter_rows(&self.keys.slots, &step.slots, keys)?;
         Ok(ops::scatter_rows(&self.values.slots, &step.slots, values)?)
     }

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 
 use super::backdrop::Backdrop;
+use super::batch::Packed;
 use super::recipe::Recipe;
 use super::rope::Angles;
 use crate::Result;
@@ -32,9 +33,7 @@ pub struct Step<'a> {
     pub(super) slots: Tensor,
     pub(super) wanted_rows: Tensor,
     pub(super) block_table: Tensor,
-    pub(super) query_lengths: Vec<usize>,
-    pub(super) kv_lengths: Vec<usize>,
-    pub(super) blocks_needed: usize,
+    pub(super) packed: Packed,
     pub(super) observer: Option<RefCell<&'a mut dyn Observer>>,
 }
 

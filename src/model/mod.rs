@@ -3,8 +3,10 @@
 //! Most programs want the [`Engine`](crate::Engine), which adds scheduling, sampling and text on top of this.
 
 mod decoder;
+mod replay;
 
 pub(crate) use decoder::DecoderLayer;
+pub(crate) use replay::Replayer;
 
 use crate::acl::{Stream, Tensor};
 use crate::checkpoint::{Checkpoint, Config};

@@ -140,7 +140,8 @@ fn random_models_agree_with_transformers() {
         let (name, reference) = (dir.file_name().unwrap().to_string_lossy(), dir.join("reference.json"));
         check_against_transformers(&common::device(), &dir, &reference, &name);
         for profile in [Profile::Cann8_1, Profile::Next] {
-            let device = common::cpu_device(common::strict_options().profile(profile).strict(profile == Profile::Cann8_1));
+            let device =
+                common::cpu_device(common::strict_options().profile(profile).strict(profile == Profile::Cann8_1));
             check_against_transformers(&device, &dir, &reference, &format!("{name}, {profile}"));
         }
     }
@@ -161,8 +162,10 @@ fn both_expert_layouts_saved_by_transformers_give_its_logits() {
     let file = std::fs::read(shared.join("tiny-moe-logits.safetensors")).unwrap();
     let file = safetensors::SafeTensors::deserialize(&file).unwrap();
     let ids = file.tensor("input_ids").unwrap();
-    let tokens: Vec<u32> = ids.data().chunks(ids.dtype().bitsize() / 8).map(|id| bytemuck::pod_read_unaligned(&id[..4])).collect();
-    let expected: Vec<f32> = file.tensor("expect.logits").unwrap().data().chunks(4).map(bytemuck::pod_read_unaligned).collect();
+    let tokens: Vec<u32> =
+        ids.data().chunks(ids.dtype().bitsize() / 8).map(|id| bytemuck::pod_read_unaligned(&id[..4])).collect();
+    let expected: Vec<f32> =
+        file.tensor("expect.logits").unwrap().data().chunks(4).map(bytemuck::pod_read_unaligned).collect();
     for name in ["tiny-moe-per-expert", "tiny-moe-fused"] {
         let device = common::device();
         let model = load(&device, shared.join(name));

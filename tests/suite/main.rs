@@ -10,15 +10,14 @@ mod checkpoint_fixture;
 mod checkpoint_released;
 mod checkpoint_tokenizer;
 mod checkpoint_weights;
-#[cfg(feature = "cli")]
 mod cli;
-#[cfg(feature = "cli")]
 mod cli_input;
 mod common;
 mod doctor;
 mod engine;
-mod validate;
+mod graph;
 mod random_model;
 mod sampling;
 mod scheduling;
+mod validate;
 mod vectors;

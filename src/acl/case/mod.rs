@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use super::dtype::DType;
 use super::error::{Error, Result};
-use super::launch::{Arg, Role, launch};
+use super::launch::{Arg, OwnedArg, Role, launch};
 use super::ops::CausalMask;
 use super::stream::Stream;
 use super::tensor::Tensor;
@@ -54,15 +54,6 @@ pub struct Case {
 
 /// What one run of a call wrote, by name.
 pub(crate) struct Results(BTreeMap<String, Stored>);
-
-/// An argument that owns what [`Arg`] borrows.
-enum Owned {
-    Plain(Arg<'static>),
-    /// With each tensor's name in the file.
-    Tensors(Vec<String>, Vec<Tensor>, Role),
-    Ints(Vec<i64>),
-    Str(CString),
-}
 
 impl Case {
     /// The operator that it calls.
@@ -118,9 +109,9 @@ impl Case {
 
     fn run(&self, stream: &Stream) -> Result<Results> {
         let mut results = BTreeMap::new();
-        for argument in self.queue(stream)? {
-            if let Owned::Tensors(names, tensors, Role::Output | Role::InPlace) = argument {
-                for (name, tensor) in names.into_iter().zip(&tensors) {
+        for (param, argument) in self.operator.params().iter().zip(self.queue(stream)?) {
+            if let (tensors, Role::Output | Role::InPlace) = argument.borrow().tensors() {
+                for (name, tensor) in self.stored_names(param).into_iter().zip(tensors) {
                     results.insert(name, Stored::elements_of(tensor)?);
                 }
             }
@@ -128,49 +119,59 @@ impl Case {
         Ok(Results(results))
     }
 
-    fn queue(&self, stream: &Stream) -> Result<Vec<Owned>> {
+    fn queue(&self, stream: &Stream) -> Result<Vec<OwnedArg>> {
         let params = self.operator.params();
         let owned = params.iter().map(|param| self.argument(stream, param)).collect::<Result<Vec<_>>>()?;
-        let args: Vec<_> = params.iter().zip(&owned).map(|(param, owned)| (param.name, owned.borrow(param))).collect();
+        let args: Vec<_> = params.iter().zip(&owned).map(|(param, owned)| (param.name, owned.borrow())).collect();
         launch(self.operator, &args)?;
         drop(args);
         Ok(owned)
     }
 
-    fn argument(&self, stream: &Stream, param: &Param) -> Result<Owned> {
-        let name = param.name;
-        if self.causal_mask.as_deref() == Some(name) {
-            return Ok(Owned::Tensors(vec![name.into()], vec![CausalMask::new(stream)?.0], Role::Input));
+    fn argument(&self, stream: &Stream, param: &Param) -> Result<OwnedArg> {
+        if self.causal_mask.as_deref() == Some(param.name) {
+            return Ok(OwnedArg::Tensor(CausalMask::new(stream)?.0, Role::Input));
         }
-        let is_stored = |name: &String| self.inputs.contains_key(name) || self.expected.contains_key(name);
-        let names: Vec<String> = match param.kind {
-            ParamKind::Tensor => [name.to_owned()].into_iter().filter(is_stored).collect(),
-            ParamKind::TensorList => (0..).map(|index| format!("{name}.{index}")).take_while(is_stored).collect(),
-            _ => return self.value(param),
-        };
+        if !matches!(param.kind, ParamKind::Tensor | ParamKind::TensorList) {
+            return self.value(param);
+        }
+        let names = self.stored_names(param);
         let role = match names.first() {
-            None => return Ok(Owned::Plain(Arg::None)),
+            None => return Ok(OwnedArg::Plain(Arg::None)),
             Some(first) if !self.expected.contains_key(first) => Role::Input,
             Some(first) if self.inputs.contains_key(first) => Role::InPlace,
             Some(_) => Role::Output,
         };
-        let tensors = names.iter().map(|name| self.upload(stream, name)).collect::<Result<_>>()?;
-        Ok(Owned::Tensors(names, tensors, role))
+        Ok(match param.kind {
+            ParamKind::Tensor => OwnedArg::Tensor(self.upload(stream, param.name)?, role),
+            _ => OwnedArg::List(names.iter().map(|name| self.upload(stream, name)).collect::<Result<_>>()?, role),
+        })
     }
 
-    fn value(&self, param: &Param) -> Result<Owned> {
+    /// What the file calls the tensors of `param`.
+    fn stored_names(&self, param: &Param) -> Vec<String> {
+        let is_stored = |name: &String| self.inputs.contains_key(name) || self.expected.contains_key(name);
+        match param.kind {
+            ParamKind::TensorList => {
+                (0..).map(|index| format!("{}.{index}", param.name)).take_while(is_stored).collect()
+            }
+            _ => [param.name.to_owned()].into_iter().filter(is_stored).collect(),
+        }
+    }
+
+    fn value(&self, param: &Param) -> Result<OwnedArg> {
         let value = self.args.get(param.name).unwrap_or(&Value::Null);
         let scalar_type = || serde_json::from_value(value["dtype"].clone()).ok().and_then(DType::from_stored);
         match param.kind {
-            _ if value.is_null() => Some(Owned::Plain(Arg::None)),
-            ParamKind::IntArray => serde_json::from_value(value.clone()).ok().map(Owned::Ints),
-            ParamKind::Str => value.as_str().and_then(|text| CString::new(text).ok()).map(Owned::Str),
+            _ if value.is_null() => Some(OwnedArg::Plain(Arg::None)),
+            ParamKind::IntArray => serde_json::from_value(value.clone()).ok().map(OwnedArg::Ints),
+            ParamKind::Str => value.as_str().and_then(|text| CString::new(text).ok()).map(OwnedArg::Str),
             ParamKind::Scalar => {
-                value["scalar"].as_f64().zip(scalar_type()).map(|(x, dtype)| Owned::Plain(Arg::Scalar(x, dtype)))
+                value["scalar"].as_f64().zip(scalar_type()).map(|(x, dtype)| OwnedArg::Plain(Arg::Scalar(x, dtype)))
             }
-            ParamKind::Int => value.as_i64().map(Arg::Int).map(Owned::Plain),
-            ParamKind::Float => value.as_f64().map(Arg::Float).map(Owned::Plain),
-            ParamKind::Bool => value.as_bool().map(Arg::Bool).map(Owned::Plain),
+            ParamKind::Int => value.as_i64().map(Arg::Int).map(OwnedArg::Plain),
+            ParamKind::Float => value.as_f64().map(Arg::Float).map(OwnedArg::Plain),
+            ParamKind::Bool => value.as_bool().map(Arg::Bool).map(OwnedArg::Plain),
             _ => None,
         }
         .ok_or_else(|| Error::Invalid(format!("the argument {} must be {:?}, not {value}", param.name, param.kind)))
@@ -191,17 +192,5 @@ impl Case {
         self.views
             .get(name)
             .map_or(Ok(tensor.clone()), |view| tensor.as_strided(&view.shape, &view.strides, view.offset))
-    }
-}
-
-impl Owned {
-    fn borrow(&self, param: &Param) -> Arg<'_> {
-        match self {
-            Self::Plain(arg) => *arg,
-            Self::Tensors(_, tensors, role) if param.kind == ParamKind::Tensor => Arg::Tensor(&tensors[0], *role),
-            Self::Tensors(_, tensors, role) => Arg::List(tensors, *role),
-            Self::Ints(values) => Arg::Ints(values),
-            Self::Str(text) => Arg::Str(text),
-        }
     }
 }

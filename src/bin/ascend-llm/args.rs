@@ -58,6 +58,9 @@ pub struct EngineArgs {
     /// Guess up to N tokens a step from the request's own text, and check them in one pass; 0 is off
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub speculate: usize,
+    /// Launch every operator from the host, instead of replaying decode steps as graphs
+    #[arg(long, alias = "enforce-eager")]
+    pub eager: bool,
 }
 
 #[derive(clap::Args)]

@@ -26,7 +26,7 @@ pub fn engine(args: &EngineArgs, adjust: impl FnOnce(EngineBuilder) -> EngineBui
     let builder = count(args.max_step_tokens).fold(builder, EngineBuilder::max_step_tokens);
     let builder = count(args.kv_blocks).fold(builder, EngineBuilder::kv_blocks);
     let builder = args.memory_utilization.into_iter().fold(builder, EngineBuilder::memory_utilization);
-    let builder = builder.prefix_cache(!args.no_prefix_cache).speculate(args.speculate);
+    let builder = builder.prefix_cache(!args.no_prefix_cache).speculate(args.speculate).eager(args.eager);
     let builder = count(args.model.max_model_len).fold(builder, EngineBuilder::max_model_len);
     let builder = args.model.rope_scaling.iter().cloned().fold(builder, EngineBuilder::rope_scaling);
     let engine = adjust(builder).build()?;

@@ -90,6 +90,11 @@ impl fmt::Display for AttentionSequence {
 }
 
 impl AttentionSequence {
+    /// Only V4 tells how large a workspace its captured call may come to need.
+    pub(in crate::layers) fn is_capturable(self) -> bool {
+        self != Self::ByLength(Operator::FusedInferAttentionScore)
+    }
+
     /// The result is shaped like the query.
     pub(in crate::layers) fn run(self, call: &PagedAttention) -> Result<Tensor> {
         let Self::ByLength(operator) = self else {

@@ -1,0 +1,262 @@
+//! Recording a stream's work once and replaying it with one call.
+//!
+//! A replay uses the addresses, shapes and host arguments of capture time, and reads only memory contents afresh.
+//! Attention takes its KV lengths as a host array, so each attention call is recorded as a task group behind an
+//! external event: a replay stalls there until the host has rewritten the call on a second stream.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use acl_sys::{Api, Operator};
+use smallvec::SmallVec;
+
+use super::device::Handle;
+use super::error::{Error, Result, log_failure, require};
+use super::event::Event;
+use super::launch::{Arg, Call, OwnedArg};
+use super::stream::{Queue, Stream};
+use super::tensor::Tensor;
+
+const KV_LENGTHS: &str = "actualSeqLengthsKv";
+
+/// Work recorded by [`Graph::capture`].
+///
+/// It keeps alive every tensor from outside that it uses. Tensors made during a capture come from memory that all the
+/// graphs of a stream share and that nothing else uses, so **read a graph's results before replaying another one**.
+pub struct Graph {
+    raw: Handle,
+    stream: Stream,
+    recording: Recording,
+}
+
+/// What a capture has seen so far.
+pub(super) struct Recording {
+    id: u64,
+    /// Made before the capture.
+    retained: Vec<Tensor>,
+    attention: Vec<AttentionTask>,
+    /// Where attention calls are rewritten.
+    update_stream: Stream,
+}
+
+struct AttentionTask {
+    operator: Operator,
+    args: Vec<(Box<str>, OwnedArg)>,
+    sequences: usize,
+    group: Handle,
+    updated: Event,
+    workspace: Handle,
+    workspace_bytes: u64,
+}
+
+impl Graph {
+    /// Whether the installed release can capture work that includes attention.
+    pub fn is_offered(device: &super::Device) -> bool {
+        device.bind().is_ok_and(|api| {
+            !api.missing().iter().any(|name| name.starts_with("aclmdlRI") || name.ends_with("GetMaxWorkspaceSize"))
+        })
+    }
+
+    /// Records, without running it, what `queue_work` queues on `stream`. Returns the graph and the closure's result,
+    /// typically the tensor that each replay fills.
+    ///
+    /// Run the same shapes once beforehand, so that CANN has loaded their kernels.
+    ///
+    /// # Errors
+    /// If the closure copies to or from the host, waits, or fails; or if this CANN cannot capture the work. The stream
+    /// stays usable.
+    pub fn capture<T, E: From<Error>>(
+        stream: &Stream,
+        queue_work: impl FnOnce() -> std::result::Result<T, E>,
+    ) -> std::result::Result<(Self, T), E> {
+        let capture = Capture::begin(stream)?;
+        let result = queue_work()?;
+        Ok((capture.end()?, result))
+    }
+
+    /// Queues the recorded work. Every recorded attention call gets `kv_lengths`, one per sequence; with no such call,
+    /// pass an empty slice.
+    ///
+    /// If the stream's previous replay may still be running, this first waits for the stream: an update must not
+    /// overtake it.
+    pub fn replay(&self, kv_lengths: &[usize]) -> Result<()> {
+        let Recording { attention, update_stream, .. } = &self.recording;
+        for task in attention {
+            let (recorded, given) = (task.sequences, kv_lengths.len());
+            require!(recorded == given, "the graph attends over {recorded} sequences, but {given} lengths were given");
+        }
+        let lengths: SmallVec<[i64; 32]> =
+            kv_lengths.iter().map(|&length| length.try_into().unwrap_or(i64::MAX)).collect();
+
+        let mut queue = self.stream.idle_queue("replay a graph")?;
+        if !attention.is_empty() && queue.synchronized < queue.last_replay {
+            self.stream.drain(&mut queue)?;
+        }
+        let api = self.stream.device().bind()?;
+        // SAFETY: the graph is live, and so is all the memory that it uses.
+        unsafe { call!(api, aclmdlRIExecuteAsync(self.raw.0, self.stream.raw())) }?;
+        queue.queued += 1;
+        queue.last_replay = queue.queued;
+
+        // The device now waits for each event in turn, so every one is recorded even after an update has failed.
+        let mut outcome = Ok(());
+        for task in attention {
+            outcome = outcome.and_then(|()| task.update(update_stream, &lengths));
+            outcome = outcome.and(update_stream.record(&task.updated));
+        }
+        outcome
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        log_failure(self.stream.synchronize());
+        // SAFETY: the graph is live, and CANN waits for a replay that is still running.
+        log_failure(self.stream.device().bind().and_then(|api| unsafe { call!(api, aclmdlRIDestroy(self.raw.0)) }));
+        self.stream.pool().graph_destroyed();
+    }
+}
+
+impl std::fmt::Debug for Graph {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Graph({} attention calls on {:?})", self.recording.attention.len(), self.stream)
+    }
+}
+
+/// A capture under way. Dropping it, after an error or a panic, ends it and discards what was recorded.
+struct Capture<'a>(&'a Stream);
+
+impl<'a> Capture<'a> {
+    fn begin(stream: &'a Stream) -> Result<Self> {
+        static CAPTURES: AtomicU64 = AtomicU64::new(1);
+        let mut queue = stream.idle_queue("begin a capture")?;
+        let update_stream = match &queue.update_stream {
+            Some(existing) => existing.clone(),
+            None => queue.update_stream.insert(Stream::new(stream.device())?).clone(),
+        };
+        let api = stream.device().bind()?;
+        // SAFETY: the stream is live. The mode leaves other threads, and so other engines, free to copy meanwhile.
+        unsafe { call!(api, aclmdlRICaptureBegin(stream.raw(), acl_sys::ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL)) }?;
+        let id = CAPTURES.fetch_add(1, Ordering::Relaxed);
+        stream.set_workspace_aside(&mut queue);
+        stream.pool().begin_capture(id);
+        queue.recording = Some(Recording { id, retained: Vec::new(), attention: Vec::new(), update_stream });
+        Ok(Self(stream))
+    }
+
+    fn end(self) -> Result<Graph> {
+        std::mem::ManuallyDrop::new(self).finish()
+    }
+
+    fn finish(&self) -> Result<Graph> {
+        let stream = self.0;
+        let mut queue = stream.queue();
+        let recording = queue.recording.take();
+        stream.set_workspace_aside(&mut queue);
+        stream.pool().end_capture();
+        let mut raw = Handle::NULL;
+        // SAFETY: this thread began the capture, and the pointer is to a local.
+        let ended =
+            stream.device().bind().and_then(|api| unsafe { call!(api, aclmdlRICaptureEnd(stream.raw(), &mut raw.0)) });
+        drop(queue);
+        let recording = ended.and(recording.ok_or_else(|| Error::Invalid("the capture has already ended".into())));
+        let recording = recording.inspect_err(|_| stream.pool().graph_destroyed())?;
+        Ok(Graph { raw, stream: stream.clone(), recording })
+    }
+}
+
+impl Drop for Capture<'_> {
+    fn drop(&mut self) {
+        // Whatever made the capture fail is the error worth reporting.
+        drop(self.finish());
+    }
+}
+
+impl Recording {
+    /// Keeps `tensor`'s memory for as long as the graph lives.
+    pub(super) fn retain(&mut self, tensor: &Tensor) {
+        if !tensor.was_made_in_capture(self.id) {
+            self.retained.push(tensor.clone());
+        }
+    }
+}
+
+/// The workspace that an attention call needs at any lengths. Only V4 tells.
+fn largest_workspace(call: &Call, api: &Api) -> Result<u64> {
+    require!(call.operator == Operator::FusedInferAttentionScoreV4, "{} cannot be captured; use V4", call.operator);
+    let missing = Error::Missing { function: "aclnnFusedInferAttentionScoreV4GetMaxWorkspaceSize" };
+    let mut sizing = *api;
+    sizing.aclnnFusedInferAttentionScoreV4GetWorkspaceSize =
+        Some(api.aclnnFusedInferAttentionScoreV4GetMaxWorkspaceSize.ok_or(missing)?);
+    call.plan(&sizing).map(|planned| planned.workspace_bytes)
+}
+
+/// Records `call` into the capture that `queue` is in.
+pub(super) fn record(call: &Call, stream: &Stream, queue: &mut Queue) -> Result<()> {
+    let api = stream.device().bind()?;
+    if let Some(recording) = &mut queue.recording {
+        call.tensors().for_each(|(_, tensor, _)| recording.retain(tensor));
+    }
+    let Some((_, Arg::Ints(kv_lengths))) = call.args.iter().find(|(name, _)| name.starts_with(KV_LENGTHS)) else {
+        let planned = call.plan(api)?;
+        let workspace = stream.workspace(queue, planned.workspace_bytes as usize)?;
+        return planned.launch(stream, workspace);
+    };
+
+    let workspace_bytes = largest_workspace(call, api)?;
+    let workspace = stream.workspace(queue, workspace_bytes as usize)?;
+    let updated = Event::external(stream.device())?;
+    let mut group = Handle::NULL;
+    // SAFETY: the stream and the event are live, and the pointer is to a local.
+    let recorded = unsafe {
+        call!(api, aclrtStreamWaitEvent(stream.raw(), updated.raw.0))
+            .and_then(|()| call!(api, aclrtResetEvent(updated.raw.0, stream.raw())))
+            .and_then(|()| call!(api, aclmdlRICaptureTaskGrpBegin(stream.raw())))
+            .and_then(|()| {
+                let launched = launch_within(call, stream, workspace, workspace_bytes);
+                launched.and(call!(api, aclmdlRICaptureTaskGrpEnd(stream.raw(), &mut group.0)))
+            })
+    };
+    // The graph's memory outlives the task, and owning the tensors would keep later layers from reusing theirs.
+    let args = call.args.iter().map(|(name, arg)| ((*name).into(), OwnedArg::new(arg, Tensor::unowned))).collect();
+    let task = AttentionTask {
+        operator: call.operator,
+        args,
+        sequences: kv_lengths.len(),
+        group,
+        updated,
+        workspace,
+        workspace_bytes,
+    };
+    if let Some(recording) = &mut queue.recording {
+        recording.attention.push(task);
+    }
+    recorded
+}
+
+/// Both phases, in a workspace that is already fixed.
+fn launch_within(call: &Call, stream: &Stream, workspace: Handle, bytes: u64) -> Result<()> {
+    let planned = call.plan(stream.device().bind()?)?;
+    let needed = planned.workspace_bytes;
+    require!(
+        needed <= bytes,
+        "{} needs a workspace of {needed} bytes, but its largest was given as {bytes}",
+        call.operator
+    );
+    planned.launch(stream, workspace)
+}
+
+impl AttentionTask {
+    /// Rewrites the recorded call with new lengths. It computes nothing.
+    fn update(&self, stream: &Stream, kv_lengths: &[i64]) -> Result<()> {
+        let with_lengths = |name: &str, arg| if name.starts_with(KV_LENGTHS) { Arg::Ints(kv_lengths) } else { arg };
+        let args: SmallVec<[_; 24]> =
+            self.args.iter().map(|(name, arg)| (&**name, with_lengths(name, arg.borrow()))).collect();
+        let call = Call { operator: self.operator, args: &args };
+        let api = stream.device().bind()?;
+        // SAFETY: the group belongs to a live graph, and `Graph::replay` holds the lock that orders updates.
+        unsafe { call!(api, aclmdlRICaptureTaskUpdateBegin(stream.raw(), self.group.0)) }?;
+        let launched = launch_within(&call, stream, self.workspace, self.workspace_bytes);
+        // SAFETY: ends the update begun above.
+        launched.and(unsafe { call!(api, aclmdlRICaptureTaskUpdateEnd(stream.raw())) })
+    }
+}
