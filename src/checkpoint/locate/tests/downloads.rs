@@ -136,7 +136,9 @@ fn paths_and_offline_lookups_never_reach_the_hub() {
     let root = TempDir::new().unwrap();
     let (mut sources, hub) = MockHub::start(&root);
     // Tests run in the crate's folder, which has `src`.
-    for path in ["/no/model", "./model", "../model", "~/model", "a/b/c", "a/b/", "model", "模型/a", "src/model", ""] {
+    for path in
+        ["/no/model", "./model", "../model", "~/model", "a/b/c", "a/b/", "model", "模型/a", "src/no-such-model", ""]
+    {
         assert!(find(&sources, path).unwrap_err().contains("folder"), "{path}");
     }
     sources.offline = true;
