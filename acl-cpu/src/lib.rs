@@ -40,4 +40,4 @@ mod runtime;
 #[doc(hidden)]
 pub use abi::all_entry_points;
 pub use ops::{ParseProfileError, Profile};
-pub use runtime::{Counters, Instance, Options, OptionsError};
+pub use runtime::{Counters, Instance, MemoryUse, Options, OptionsError};

@@ -129,6 +129,9 @@ fn compare_with_installed(header: &Path, include: &Path, functions: &[Function])
         .into());
     }
     let mut source = String::from("#include <acl/acl.h>\n#define ACL_SYS_CHECK_RUNTIME\n");
+    if include.join("hccl/hccl.h").is_file() {
+        source.push_str("#include <hccl/hccl.h>\n#define ACL_SYS_CHECK_HCCL\n");
+    }
     let mut operators = String::new();
     if let Ok(entries) = fs::read_dir(include.join("aclnnop")) {
         source.push_str(

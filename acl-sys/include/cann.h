@@ -1,7 +1,8 @@
 /* The part of CANN's C ABI that ascend-llm uses. tests/abi.rs holds it to tests/abi.json.
  *
- * Define ACL_SYS_CHECK_RUNTIME (and ACL_SYS_CHECK_OPERATORS) and include this after CANN's own headers to have the
- * compiler compare the two: the types are then CANN's, and a prototype that differs is a conflicting declaration. */
+ * Define ACL_SYS_CHECK_RUNTIME (and ACL_SYS_CHECK_OPERATORS, ACL_SYS_CHECK_HCCL) and include this after CANN's own
+ * headers to have the compiler compare the two: the types are then CANN's, and a prototype that differs is a
+ * conflicting declaration. */
 #ifndef ACL_SYS_CANN_H
 #define ACL_SYS_CANN_H
 
@@ -466,6 +467,72 @@ aclnnStatus aclnnFusedInferAttentionScoreV4GetMaxWorkspaceSize(const aclTensor* 
     int64_t sparseMode, int64_t innerPrecise, int64_t blockSize, int64_t antiquantMode, bool softmaxLseFlag,
     int64_t keyAntiquantMode, int64_t valueAntiquantMode, int64_t queryQuantMode, const aclTensor* attentionOut,
     const aclTensor* softmaxLse, uint64_t* workspaceSize, aclOpExecutor** executor);
+
+/* Collectives, from libhccl.so, which an installation may lack. */
+#ifndef ACL_SYS_CHECK_HCCL
+typedef void* HcclComm;
+
+typedef enum {
+    HCCL_SUCCESS = 0,
+    HCCL_E_PARA = 1,
+    HCCL_E_PTR = 2,
+    HCCL_E_MEMORY = 3,
+    HCCL_E_INTERNAL = 4,
+    HCCL_E_NOT_SUPPORT = 5,
+    HCCL_E_UNAVAIL = 7,
+    HCCL_E_SYSCALL = 8,
+    HCCL_E_TIMEOUT = 9,
+    HCCL_E_TCP_CONNECT = 11,
+    HCCL_E_TCP_TRANSFER = 13,
+    HCCL_E_RUNTIME = 15,
+    HCCL_E_AGAIN = 20,
+    HCCL_E_REMOTE = 21,
+} HcclResult;
+
+typedef enum {
+    HCCL_REDUCE_SUM = 0,
+    HCCL_REDUCE_PROD = 1,
+    HCCL_REDUCE_MAX = 2,
+    HCCL_REDUCE_MIN = 3,
+} HcclReduceOp;
+
+typedef enum {
+    HCCL_DATA_TYPE_INT8 = 0,
+    HCCL_DATA_TYPE_INT16 = 1,
+    HCCL_DATA_TYPE_INT32 = 2,
+    HCCL_DATA_TYPE_FP16 = 3,
+    HCCL_DATA_TYPE_FP32 = 4,
+    HCCL_DATA_TYPE_INT64 = 5,
+    HCCL_DATA_TYPE_UINT64 = 6,
+    HCCL_DATA_TYPE_UINT8 = 7,
+    HCCL_DATA_TYPE_UINT16 = 8,
+    HCCL_DATA_TYPE_UINT32 = 9,
+    HCCL_DATA_TYPE_FP64 = 10,
+    HCCL_DATA_TYPE_BFP16 = 11,
+} HcclDataType;
+
+typedef enum {
+    HCCL_DETERMINISTIC = 0,
+} HcclConfig;
+
+typedef union HcclConfigValue {
+    int32_t value;
+} HcclConfigValue;
+
+typedef struct HcclRootInfo {
+    char internal[4108];
+} HcclRootInfo;
+#endif
+
+HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configValue);
+HcclResult HcclGetRootInfo(HcclRootInfo* rootInfo);
+HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo* rootInfo, uint32_t rank, HcclComm* comm);
+HcclResult HcclCommDestroy(HcclComm comm);
+HcclResult HcclAllReduce(void* sendBuf, void* recvBuf, uint64_t count, HcclDataType dataType, HcclReduceOp op,
+    HcclComm comm, aclrtStream stream);
+HcclResult HcclAllGather(void* sendBuf, void* recvBuf, uint64_t sendCount, HcclDataType dataType, HcclComm comm,
+    aclrtStream stream);
+const char* HcclGetErrorString(HcclResult code);
 
 #ifdef __cplusplus
 }

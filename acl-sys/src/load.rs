@@ -1,7 +1,8 @@
 //! Finds an installed CANN and opens its libraries.
 
 use std::env;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY, RTLD_LOCAL};
@@ -14,6 +15,7 @@ const SYSTEM_ROOTS: [&str; 3] =
 const USER_ROOTS: [&str; 2] = ["Ascend/cann", "Ascend/ascend-toolkit/latest"];
 /// The split layout's operator libraries, in load order: the others link to the first.
 const SPLIT_OPERATORS: [&str; 3] = ["libopapi_math.so", "libopapi_nn.so", "libopapi_transformer.so"];
+const HCCL: &str = "libhccl.so";
 /// Exported by the library that `scripts/install-cpu-cann` installs, and by no real CANN.
 const CPU_MARKER: &str = "aclCpuDeviceMarker";
 
@@ -63,6 +65,7 @@ pub struct Cann {
     root: PathBuf,
     libraries: Vec<PathBuf>,
     is_cpu_device: bool,
+    hccl_problem: Option<String>,
 }
 
 impl Cann {
@@ -84,18 +87,21 @@ impl Cann {
 
     /// Loads the installation in `root`, which runs the code of its libraries.
     pub fn load_from(root: &Path) -> Result<Self, LoadError> {
-        let libraries = libraries_in_load_order(root)?;
-        let mut opened = Vec::new();
-        for (index, path) in libraries.iter().enumerate() {
-            // The operator libraries expect the runtime and nnopbase in the global scope, as under torch_npu.
-            let scope = if index < 2 { RTLD_GLOBAL } else { RTLD_LOCAL };
-            // SAFETY: the file is CANN's by its place and name, and CANN's initialisers have no preconditions.
-            let library = unsafe { Library::open(Some(path.as_path()), RTLD_LAZY | scope) }.map_err(|error| {
-                let reason = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
-                LoadError::Open { path: path.clone(), reason }
-            })?;
-            opened.push(std::mem::ManuallyDrop::new(library));
-        }
+        let mut libraries = libraries_in_load_order(root)?;
+        // The operator libraries expect the runtime and nnopbase in the global scope, as under torch_npu.
+        let scope = |index| if index < 2 { RTLD_GLOBAL } else { RTLD_LOCAL };
+        let opened = libraries.iter().enumerate().map(|(index, path)| open(path, scope(index)));
+        let mut opened = opened.collect::<Result<Vec<_>, _>>()?;
+        // One card needs no collectives, so it must not fail for want of them.
+        let hccl = library(root, HCCL).ok_or_else(|| LoadError::Incomplete { root: root.into(), library: HCCL });
+        let hccl_problem = match hccl.and_then(|path| Ok((open(&path, RTLD_LOCAL)?, path))) {
+            Ok((library, path)) => {
+                opened.push(library);
+                libraries.push(path);
+                None
+            }
+            Err(error) => Some(error.to_string()),
+        };
         let lookup = |name: &str| {
             // SAFETY: the symbol is only read as an address.
             let found = opened.iter().find_map(|library| unsafe { library.get::<*const c_void>(name) }.ok());
@@ -103,7 +109,7 @@ impl Cann {
         };
         // SAFETY: the prototypes are checked against CANN's headers, and the libraries stay open.
         let api = unsafe { Api::resolve(lookup) };
-        Ok(Self { api, root: root.into(), libraries, is_cpu_device: lookup(CPU_MARKER).is_some() })
+        Ok(Self { api, root: root.into(), libraries, is_cpu_device: lookup(CPU_MARKER).is_some(), hccl_problem })
     }
 
     /// Its entry points.
@@ -125,6 +131,19 @@ impl Cann {
     pub fn is_cpu_device(&self) -> bool {
         self.is_cpu_device
     }
+
+    /// Why `libhccl.so` was not opened, if it was not. The table then has no collectives.
+    pub fn hccl_problem(&self) -> Option<&str> {
+        self.hccl_problem.as_deref()
+    }
+}
+
+fn open(path: &Path, scope: c_int) -> Result<ManuallyDrop<Library>, LoadError> {
+    // SAFETY: the file is CANN's by its place and name, and CANN's initialisers have no preconditions.
+    unsafe { Library::open(Some(path), RTLD_LAZY | scope) }.map(ManuallyDrop::new).map_err(|error| {
+        let reason = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+        LoadError::Open { path: path.into(), reason }
+    })
 }
 
 /// Only `lib64` itself is searched: `lib64/stub` and `devlib` hold link-time stubs of the same names.

@@ -93,6 +93,8 @@ fn types_have_canns_layout() {
         }
     }
     assert_eq!(abi["struct_sizes"]["aclCANNPackageVersion"], size_of::<aclCANNPackageVersion>());
+    assert_eq!(abi["struct_sizes"]["HcclRootInfo"], size_of::<acl_sys::HcclRootInfo>());
+    assert_eq!(abi["struct_sizes"]["HcclConfigValue"], size_of::<acl_sys::HcclConfigValue>());
     let field = |field: &Value| {
         let length = field[1].as_str().unwrap().trim_start_matches("char[").trim_end_matches(']');
         format!("pub{}:[c_char;{length}usize],", field[0].as_str().unwrap())

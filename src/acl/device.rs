@@ -37,6 +37,17 @@ impl FromStr for DeviceSpec {
     }
 }
 
+impl DeviceSpec {
+    /// Parses one device, or several NPUs as `npu:4,5,6,7`, for [`Device::open_group`].
+    pub fn parse_list(text: &str) -> Result<Vec<Self>> {
+        let Some((first, rest)) = text.split_once(',') else { return Ok(vec![text.parse()?]) };
+        let first = first.parse().ok().filter(|_| first.contains(':'));
+        let rest = rest.split(',').map(|item| item.trim().trim_start_matches("npu:").parse().ok().map(Self::Npu));
+        let specs: Option<Vec<_>> = [first].into_iter().chain(rest).collect();
+        specs.ok_or_else(|| Error::Invalid(format!("{text:?} is not a list of devices; write it as npu:4,5,6,7")))
+    }
+}
+
 impl fmt::Display for DeviceSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -108,26 +119,61 @@ impl Device {
 
     /// Like [`open`](Self::open), with the number of threads that the CPU device computes on. An NPU ignores it.
     pub fn open_with(spec: DeviceSpec, threads: Option<usize>) -> Result<Self> {
+        Ok(Self::open_group(&[spec], 1, threads)?.remove(0))
+    }
+
+    /// Opens a device for each of `count` ranks in this process.
+    ///
+    /// `specs` lists that many NPUs, or is one entry: `npu:N` for the NPUs from `N` on, `cpu` for CPU devices that share
+    /// the host's memory and `threads`, or `auto` for the NPUs from 0 on if there is any, else the CPU.
+    pub fn open_group(specs: &[DeviceSpec], count: usize, threads: Option<usize>) -> Result<Vec<Self>> {
         require!(threads.is_none_or(|n| (1..=1024).contains(&n)), "the number of threads must be from 1 to 1024");
-        match spec {
-            DeviceSpec::Npu(index) => Self::start(Provider::Cann(installed_cann()?), index),
-            DeviceSpec::Cpu => {
+        require!((1..=1024).contains(&count), "the number of devices must be from 1 to 1024");
+        let npu = |index| Self::start(Provider::Cann(installed_cann()?), index);
+        match *specs {
+            [DeviceSpec::Npu(first)] => (0..count as u32).map(|rank| npu(first.saturating_add(rank))).collect(),
+            [DeviceSpec::Cpu] => {
                 let options = acl_cpu::Options::from_env().map_err(|error| Error::Invalid(error.to_string()))?;
-                let options = if let Some(threads) = threads { options.threads(threads) } else { options };
-                Self::on_cpu(&acl_cpu::Instance::new(options))
+                let instance =
+                    acl_cpu::Instance::new(threads.into_iter().fold(options, acl_cpu::Options::threads).devices(count));
+                (0..count).map(|index| Self::on_cpu_index(&instance, index)).collect()
             }
-            DeviceSpec::Auto => Self::open(DeviceSpec::Npu(0)).or_else(|error| {
-                if !matches!(error, Error::Load(LoadError::NotFound { .. })) {
-                    tracing::warn!("CANN is installed but no NPU could be opened, so the CPU is used: {error}");
+            [DeviceSpec::Auto] => match npu(0) {
+                // Too few NPUs is an error: nobody who has one wants the CPU instead.
+                Ok(first) => [Ok(first)].into_iter().chain((1..count as u32).map(npu)).collect(),
+                Err(error) => {
+                    if !matches!(error, Error::Load(LoadError::NotFound { .. })) {
+                        tracing::warn!("CANN is installed but no NPU could be opened, so the CPU is used: {error}");
+                    }
+                    Self::open_group(&[DeviceSpec::Cpu], count, threads)
                 }
-                Self::open_with(DeviceSpec::Cpu, threads)
-            }),
+            },
+            _ => {
+                let listed = specs.len();
+                require!(listed == count, "{listed} devices are listed for {count} rank(s); give one for each rank");
+                let mut indices = Vec::new();
+                for spec in specs {
+                    let DeviceSpec::Npu(index) = *spec else {
+                        return Err(Error::Invalid(format!("a list of devices can hold only NPUs, not {spec}")));
+                    };
+                    require!(!indices.contains(&index), "{spec} is listed twice; each rank needs its own device");
+                    indices.push(index);
+                }
+                indices.into_iter().map(npu).collect()
+            }
         }
     }
 
     /// Opens the first device of a CPU provider that the caller has set up, for instance in strict mode.
     pub fn on_cpu(instance: &acl_cpu::Instance) -> Result<Self> {
-        Self::start(Provider::Cpu(instance.clone()), 0)
+        Self::on_cpu_index(instance, 0)
+    }
+
+    /// Like [`on_cpu`](Self::on_cpu), for any of the provider's devices.
+    pub fn on_cpu_index(instance: &acl_cpu::Instance, index: usize) -> Result<Self> {
+        let count = instance.memory_use().len();
+        require!(index < count, "there is no CPU device {index}: the instance has {count}");
+        Self::start(Provider::Cpu(instance.clone()), index as u32)
     }
 
     /// The CPU device behind a table that `spoil` has changed.
@@ -198,6 +244,12 @@ impl Device {
         // SAFETY: the context lives until `Inner` is dropped.
         unsafe { call!(&self.0.api, aclrtSetCurrentContext(self.0.context.0)) }?;
         Ok(&self.0.api)
+    }
+
+    /// Fails, with the reason, if the installation has no usable HCCL.
+    pub(crate) fn require_hccl(&self) -> Result<()> {
+        let Provider::Cann(cann) = &self.0.provider else { return Ok(()) };
+        cann.hccl_problem().map_or(Ok(()), |problem| Err(Error::Invalid(format!("collectives need HCCL: {problem}"))))
     }
 
     pub(super) fn is(&self, other: &Self) -> bool {

@@ -56,6 +56,9 @@ pub enum Error {
         /// Bytes in all.
         total: usize,
     },
+    /// A wait was given up because the stream's [`AbortSignal`](super::AbortSignal) was raised.
+    #[error("the wait for the device was aborted")]
+    Aborted,
     /// An argument was refused before it reached the device.
     #[error("{0}")]
     Invalid(String),

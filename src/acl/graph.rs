@@ -4,11 +4,13 @@
 //! Attention takes its KV lengths as a host array, so each attention call is recorded as a task group behind an
 //! external event: a replay stalls there until the host has rewritten the call on a second stream.
 
+use std::mem::take;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use acl_sys::{Api, Operator};
 use smallvec::SmallVec;
 
+use super::comm::Communicator;
 use super::device::Handle;
 use super::error::{Error, Result, log_failure, require};
 use super::event::Event;
@@ -33,6 +35,7 @@ pub(super) struct Recording {
     id: u64,
     /// Made before the capture.
     retained: Vec<Tensor>,
+    pub(super) communicators: Vec<Communicator>,
     attention: Vec<AttentionTask>,
     /// Where attention calls are rewritten.
     update_stream: Stream,
@@ -109,7 +112,13 @@ impl Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        log_failure(self.stream.synchronize());
+        let outcome = self.stream.synchronize();
+        if matches!(outcome, Err(Error::Aborted)) {
+            // A replay may yet run. The stream's clone keeps the graph's own memory.
+            let Recording { retained, communicators, attention, .. } = &mut self.recording;
+            return std::mem::forget((take(retained), take(communicators), take(attention), self.stream.clone()));
+        }
+        log_failure(outcome);
         // SAFETY: the graph is live, and CANN waits for a replay that is still running.
         log_failure(self.stream.device().bind().and_then(|api| unsafe { call!(api, aclmdlRIDestroy(self.raw.0)) }));
         self.stream.pool().graph_destroyed();
@@ -139,7 +148,13 @@ impl<'a> Capture<'a> {
         let id = CAPTURES.fetch_add(1, Ordering::Relaxed);
         stream.set_workspace_aside(&mut queue);
         stream.pool().begin_capture(id);
-        queue.recording = Some(Recording { id, retained: Vec::new(), attention: Vec::new(), update_stream });
+        queue.recording = Some(Recording {
+            id,
+            retained: Vec::new(),
+            communicators: Vec::new(),
+            attention: Vec::new(),
+            update_stream,
+        });
         Ok(Self(stream))
     }
 

@@ -41,8 +41,13 @@ impl Device {
         Ok(count)
     }
 
-    /// The declared functions, operators aside, that the provider lacks.
+    /// The declared functions, operators and collectives aside, that the provider lacks.
     pub(crate) fn missing_functions(&self) -> Result<Vec<&'static str>> {
-        Ok(self.bind()?.missing().into_iter().filter(|name| !name.starts_with("aclnn")).collect())
+        Ok(self
+            .bind()?
+            .missing()
+            .into_iter()
+            .filter(|name| !name.starts_with("aclnn") && !name.starts_with("Hccl"))
+            .collect())
     }
 }

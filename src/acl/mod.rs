@@ -27,7 +27,9 @@ macro_rules! call {
     };
 }
 
+mod abort;
 mod case;
+mod comm;
 mod descriptors;
 mod device;
 mod dtype;
@@ -45,8 +47,10 @@ mod stream;
 mod tensor;
 mod transfer;
 
+pub use abort::AbortSignal;
 pub use acl_sys::Operator;
 pub use case::Case;
+pub use comm::{Communicator, RootInfo};
 pub(crate) use device::installed_cann;
 pub use device::{Device, DeviceSpec, MemoryInfo};
 pub use dtype::{DType, Element};

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::device::{Device, Handle};
 use super::error::{Result, log_failure};
 use super::event::Event;
+use super::stream::Stream;
 
 /// Uploads are cut into pieces of this size, so that filling one overlaps with copying another.
 pub(super) const CHUNK_BYTES: usize = 2 << 20;
@@ -79,12 +80,12 @@ impl Staging {
     }
 
     /// Waits for the oldest copies until there is room for another. False if only draining the stream can make room.
-    pub(super) fn make_room(&mut self) -> Result<bool> {
+    pub(super) fn make_room(&mut self, stream: &Stream) -> Result<bool> {
         while self.in_flight.len() >= MOST_BUFFERS_IN_FLIGHT
             || self.in_flight.iter().map(|copy| copy.buffer.capacity).sum::<usize>() >= MOST_BYTES_IN_FLIGHT
         {
             let Some(oldest) = self.in_flight.iter().find(|copy| copy.has_event) else { return Ok(false) };
-            oldest.buffer.copied.synchronize()?;
+            stream.wait_until(&oldest.buffer.copied)?;
             self.passed(oldest.ticket);
         }
         Ok(true)

@@ -1,8 +1,10 @@
 //! A queue of device work, with the memory that is ordered by it.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use super::abort::{AbortSignal, Watch};
+use super::comm::Communicator;
 use super::device::{Device, Handle};
 use super::error::{Error, Result, log_failure, require};
 use super::event::Event;
@@ -19,6 +21,7 @@ struct Inner {
     raw: Handle,
     plans_only: bool,
     hook: Option<Arc<dyn Hook>>,
+    watch: OnceLock<Watch>,
     /// Locked before `pool` when both are needed.
     queue: Mutex<Queue>,
     pool: Mutex<Pool>,
@@ -33,6 +36,8 @@ pub(super) struct Queue {
     pub(super) synchronized: Ticket,
     pub(super) last_replay: Ticket,
     pub(super) staging: Staging,
+    /// Those that queued work may use.
+    pub(super) communicators: Vec<Communicator>,
     /// The capture under way.
     pub(super) recording: Option<Recording>,
     /// Where this stream's graphs are updated.
@@ -71,7 +76,15 @@ impl Stream {
         // SAFETY: the pointer is to a local.
         unsafe { call!(api, aclrtCreateStream(&mut raw.0)) }?;
         let pool = Mutex::new(Pool::new());
-        Ok(Self(Arc::new(Inner { raw, plans_only, hook, queue: Mutex::default(), pool, device: device.clone() })))
+        Ok(Self(Arc::new(Inner {
+            raw,
+            plans_only,
+            hook,
+            watch: OnceLock::new(),
+            queue: Mutex::default(),
+            pool,
+            device: device.clone(),
+        })))
     }
 
     /// The device that it runs on.
@@ -82,6 +95,24 @@ impl Stream {
     /// Blocks until everything queued has run, and reports a kernel's fault.
     pub fn synchronize(&self) -> Result<()> {
         self.drain(&mut self.queue())
+    }
+
+    /// Makes this stream's waits end with [`Error::Aborted`] once `signal` is raised. A stream takes one signal.
+    ///
+    /// Dropping the stream, its graphs and its tensors then no longer blocks either. If work is still unfinished by
+    /// then, the stream and all that the work may use are leaked, and the device stays open.
+    pub fn set_abort_signal(&self, signal: &AbortSignal) -> Result<()> {
+        require!(self.0.watch.set(Watch::new(signal)).is_ok(), "the stream already has an abort signal");
+        Ok(())
+    }
+
+    /// Blocks until this stream has passed `event`.
+    pub(super) fn wait_until(&self, event: &Event) -> Result<()> {
+        let Some(watch) = self.0.watch.get() else { return event.synchronize() };
+        let api = self.device().bind()?;
+        // SAFETY: the event is live.
+        let wait = |millis| unsafe { call!(api, aclrtSynchronizeEventWithTimeout(event.raw.0, millis)) };
+        watch.wait(acl_sys::ACL_ERROR_RT_EVENT_SYNC_TIMEOUT, wait)
     }
 
     /// Synchronises, then returns to the driver the device and pinned memory that is only kept for reuse.
@@ -115,9 +146,8 @@ impl Stream {
 
     pub(super) fn drain(&self, queue: &mut Queue) -> Result<()> {
         queue.forbid_in_capture("wait for the stream")?;
-        let api = self.device().bind()?;
-        // SAFETY: the stream is live.
-        unsafe { call!(api, aclrtSynchronizeStream(self.raw())) }?;
+        self.0.wait()?;
+        queue.communicators.clear();
         queue.synchronized = queue.queued;
         queue.staging.passed(queue.queued);
         // Nothing can be queued while `queue` is held, so no task uses these.
@@ -206,16 +236,29 @@ impl Stream {
     }
 }
 
+impl Inner {
+    fn wait(&self) -> Result<()> {
+        let api = self.device.bind()?;
+        // SAFETY: the stream is live.
+        unsafe {
+            let Some(watch) = self.watch.get() else { return call!(api, aclrtSynchronizeStream(self.raw.0)) };
+            let wait = |millis| call!(api, aclrtSynchronizeStreamWithTimeout(self.raw.0, millis));
+            watch.wait(acl_sys::ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, wait)
+        }
+    }
+}
+
 impl Drop for Inner {
     fn drop(&mut self) {
-        // The pool and the staging buffers are freed after this, as fields.
-        log_failure(self.device.bind().and_then(|api| {
-            // SAFETY: the stream is live, and this is its last owner.
-            unsafe {
-                log_failure(call!(api, aclrtSynchronizeStream(self.raw.0)));
-                call!(api, aclrtDestroyStream(self.raw.0))
-            }
-        }));
+        let outcome = self.wait();
+        if matches!(outcome, Err(Error::Aborted)) {
+            // Destroying the stream or resetting the device would wait for the work, which may yet run.
+            let pool = std::mem::replace(&mut self.pool, Mutex::new(Pool::new()));
+            return std::mem::forget((std::mem::take(&mut self.queue), pool, self.device.clone()));
+        }
+        log_failure(outcome);
+        // SAFETY: the stream is live, and this is its last owner. Its memory is freed after this, as fields.
+        log_failure(self.device.bind().and_then(|api| unsafe { call!(api, aclrtDestroyStream(self.raw.0)) }));
     }
 }
 

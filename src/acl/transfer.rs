@@ -190,7 +190,7 @@ impl<'a> Writer<'a> {
     fn idle_buffer(&self, len: usize) -> Result<Pinned> {
         let stream = self.tensor.stream();
         let mut queue = stream.queue();
-        if !queue.staging.make_room()? {
+        if !queue.staging.make_room(stream)? {
             stream.drain(&mut queue)?;
         }
         queue.staging.take(stream.device(), len)

@@ -18,6 +18,7 @@ macro_rules! entry_points {
     };
 }
 
+mod collectives;
 mod descriptors;
 mod graphs;
 mod operators;
@@ -40,6 +41,7 @@ pub(crate) fn table(profile: Profile) -> Api {
     let mut api = Api::default();
     runtime::register(&mut api);
     graphs::register(&mut api);
+    collectives::register(&mut api);
     descriptors::register(&mut api);
     operators::register(&mut api, profile);
     api

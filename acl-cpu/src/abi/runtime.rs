@@ -39,7 +39,7 @@ entry_points! {
     }
 
     fn aclrtGetSocName() -> *const c_char {
-        Ok(c"Ascend910B3".as_ptr())
+        Ok(context::chip_name()?.as_ptr())
     }
 
     fn aclrtGetDeviceCount(count: *mut u32) -> aclError {

@@ -1,5 +1,6 @@
 //! Start-up, devices and contexts.
 
+use std::ffi::CStr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -54,6 +55,11 @@ fn initialized() -> Result<Arc<Shared>> {
 
 pub(crate) fn profile() -> Result<Profile> {
     Ok(thread::selected()?.options.profile)
+}
+
+/// `aclrtGetSocName`
+pub(crate) fn chip_name() -> Result<&'static CStr> {
+    Ok(thread::selected()?.options.chip.name)
 }
 
 /// `aclrtGetDeviceCount`
@@ -130,7 +136,12 @@ fn remove_context(shared: &Shared, context: Handle) -> Result {
     let mut state = shared.state();
     state.abandon(context);
     let streams = state.streams.handles_where(|stream| stream.context == context);
+    let communicators = state.communicators.handles_where(|communicator| communicator.context == context);
+    let communicators: Vec<_> =
+        communicators.into_iter().flat_map(|handle| state.communicators.remove(handle)).collect();
     drop(state);
+    // First, so that no stream waits for another rank.
+    communicators.iter().for_each(|communicator| communicator.leave());
     for stream in streams {
         stream::remove(shared, stream)?;
     }

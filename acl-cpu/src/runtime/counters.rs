@@ -11,15 +11,32 @@ pub struct Counters {
     /// The copy, cast and transpose kernels that a card would add to those launches.
     pub hidden_copies: u64,
     /// Waits for a stream, an event or a device, including the one inside an asynchronous copy of pageable memory.
+    /// One that times out is not counted.
     pub synchronizations: u64,
     /// Successful calls of `aclrtMalloc`.
     pub device_allocations: u64,
     /// Successful calls of `aclmdlRIExecuteAsync`.
     pub graph_replays: u64,
+    /// Successful calls of a collective, by all ranks of the instance, captured ones included. A replay adds none.
+    pub collective_calls: u64,
+    /// The size of those calls' send buffers.
+    pub collective_bytes: u64,
     /// Device memory allocated now, with the padding that CANN adds.
     pub bytes_in_use: usize,
     /// The most that `bytes_in_use` has been.
     pub peak_bytes: usize,
+}
+
+/// One device's allocations, with the padding that CANN adds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryUse {
+    /// Allocated now.
+    pub bytes_in_use: usize,
+    /// The most that `bytes_in_use` has been.
+    pub peak_bytes: usize,
+    /// What a card's communicators would take besides. Only a dry run charges it.
+    pub communicator_bytes: usize,
 }
 
 #[derive(Default)]
@@ -45,4 +62,6 @@ pub(super) struct Tally {
     pub synchronizations: Counter,
     pub device_allocations: Counter,
     pub graph_replays: Counter,
+    pub collective_calls: Counter,
+    pub collective_bytes: Counter,
 }

@@ -184,7 +184,7 @@ pub(crate) fn synchronize(event: Handle, deadline: Deadline) -> Result {
     let caller = Caller::using(event)?;
     let mut state = caller.shared.state();
     let position = state.recorded_position(event)?;
-    caller.shared.tally.synchronizations.add(1);
+    caller.shared.tally.synchronizations.add(usize::from(position.is_none()));
     position.map_or(Ok(()), |position| {
         stream::wait(&caller.shared, state, position, deadline, ACL_ERROR_RT_EVENT_SYNC_TIMEOUT)
     })

@@ -59,6 +59,7 @@ pub(crate) enum Kind {
     IntArray,
     Scalar,
     Executor,
+    Communicator,
 }
 
 impl Kind {
@@ -73,6 +74,7 @@ impl Kind {
             Self::TensorList => ("aclTensorList", ACLNN_ERR_PARAM_INVALID),
             Self::IntArray => ("aclIntArray", ACLNN_ERR_PARAM_INVALID),
             Self::Scalar => ("aclScalar", ACLNN_ERR_PARAM_INVALID),
+            Self::Communicator => ("HcclComm", ACL_ERROR_RT_INVALID_HANDLE),
             Self::Executor => ("aclOpExecutor", ACLNN_ERR_PARAM_INVALID),
         }
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 
 use acl_sys::Api;
 
-use super::counters::{Counters, Tally};
+use super::counters::{Counters, MemoryUse, Tally};
 use super::descriptor::Descriptors;
 use super::handle::FIELD_MAX;
 use super::memory::{self, Memory};
@@ -47,8 +47,8 @@ impl Instance {
         lock(&self.0.violations).clone()
     }
 
-    /// Every allocation, descriptor, executor, stream, event and graph that is live, or that was still live when its
-    /// device was reset.
+    /// Every allocation, descriptor, executor, stream, event, graph and communicator that is live, or that was still
+    /// live when its device was reset.
     pub fn leaks(&self) -> Vec<String> {
         let mut leaks = self.0.memory().leaks();
         leaks.extend(self.0.descriptors().leaks());
@@ -65,9 +65,16 @@ impl Instance {
             synchronizations: tally.synchronizations.get(),
             device_allocations: tally.device_allocations.get(),
             graph_replays: tally.graph_replays.get(),
+            collective_calls: tally.collective_calls.get(),
+            collective_bytes: tally.collective_bytes.get(),
             bytes_in_use: memory.in_use(),
             peak_bytes: memory.peak(),
         }
+    }
+
+    /// The memory of each device, by index.
+    pub fn memory_use(&self) -> Vec<MemoryUse> {
+        self.0.memory().by_device().to_vec()
     }
 }
 
@@ -100,7 +107,8 @@ pub(super) struct Shared {
 impl Shared {
     pub fn new(options: Options) -> Arc<Self> {
         static CREATED: AtomicUsize = AtomicUsize::new(0);
-        let budget = options.memory.unwrap_or_else(memory::available_on_host);
+        let of_chips = options.dry_run.then_some(options.chip.memory * options.devices);
+        let budget = options.memory.or(of_chips).unwrap_or_else(memory::available_on_host);
         let mut registry = lock(&REGISTRY);
         registry.retain(|_, shared| shared.strong_count() > 0);
         let id = loop {
@@ -153,7 +161,8 @@ impl Shared {
         let mut shared = lock(&self.pool);
         shared.upgrade().unwrap_or_else(|| {
             let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-            let pool = Arc::new(ThreadPool::new(self.options.threads.unwrap_or_else(cores)));
+            let threads = if self.options.dry_run { 1 } else { self.options.threads.unwrap_or_else(cores) };
+            let pool = Arc::new(ThreadPool::new(threads));
             *shared = Arc::downgrade(&pool);
             pool
         })

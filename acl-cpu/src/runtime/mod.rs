@@ -1,10 +1,12 @@
-//! CANN's runtime: contexts, memory, streams, events, graphs and the two-phase operator call.
+//! CANN's runtime: contexts, memory, streams, events, graphs, collectives and the two-phase operator call.
 //!
 //! Each ABI function is a plain function here, which takes handles and returns a [`Result`]. All streams, events and
 //! graphs of an instance sit behind one lock ([`state::State`]), which is never held while a task runs. Memory and
 //! descriptors have a lock each, and no two of the three are held together.
 
 pub(crate) mod capture;
+mod chip;
+pub(crate) mod collective;
 pub(crate) mod context;
 mod counters;
 pub(crate) mod descriptor;
@@ -25,7 +27,7 @@ mod worker;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use counters::Counters;
+pub use counters::{Counters, MemoryUse};
 pub(crate) use error::{Error, Result};
 pub(crate) use handle::Handle;
 pub use instance::Instance;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 use std::{env, fmt};
 
+use super::chip::Chip;
 use crate::ops::Profile;
 
 /// The settings of an [`Instance`](crate::Instance).
@@ -17,6 +18,9 @@ pub struct Options {
     pub(super) memory: Option<usize>,
     pub(super) devices: usize,
     pub(super) deadlock_timeout: Duration,
+    pub(super) collective_timeout: Option<Duration>,
+    pub(super) dry_run: bool,
+    pub(super) chip: Chip,
 }
 
 impl Default for Options {
@@ -28,6 +32,9 @@ impl Default for Options {
             memory: None,
             devices: 1,
             deadlock_timeout: Duration::from_secs(30),
+            collective_timeout: None,
+            dry_run: false,
+            chip: Chip::DEFAULT,
         }
     }
 }
@@ -41,6 +48,7 @@ impl Options {
     /// | `ACL_CPU_PROFILE` | `8.1`, `current` or `next` |
     /// | `ACL_CPU_THREADS` | a number from 1 to 1024 |
     /// | `ACL_CPU_MEMORY` | bytes, or a size such as `512M` or `1.5GiB` |
+    /// | `ACL_CPU_DEVICES` | a number from 1 to 1024 |
     ///
     /// # Errors
     /// If a variable has any other value.
@@ -50,17 +58,22 @@ impl Options {
 
     fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, OptionsError> {
         type Apply = fn(Options, &str) -> Option<Options>;
-        let variables: [(&str, &str, Apply); 4] = [
+        let variables: [(&str, &str, Apply); 5] = [
             ("ACL_CPU_STRICT", "1 or 0", |options, text| Some(options.strict(parse_switch(text)?))),
             ("ACL_CPU_PROFILE", "8.1, current or next", |options, text| Some(options.profile(text.parse().ok()?))),
             ("ACL_CPU_THREADS", "a number from 1 to 1024", |options, text| {
                 Some(options.threads(text.parse().ok().filter(|threads| (1..=MAX_THREADS).contains(threads))?))
             }),
             ("ACL_CPU_MEMORY", "a size such as 512M or 16G", |options, text| Some(options.memory(parse_size(text)?))),
+            ("ACL_CPU_DEVICES", "a number from 1 to 1024", |options, text| {
+                Some(options.devices(text.parse().ok().filter(|devices| (1..=MAX_DEVICES).contains(devices))?))
+            }),
         ];
         variables.into_iter().try_fold(Self::default(), |options, (variable, expected, apply)| {
             match lookup(variable).filter(|value| !value.trim().is_empty()) {
-                Some(value) => apply(options, value.trim()).ok_or(OptionsError { variable, value, expected }),
+                Some(value) => {
+                    apply(options, value.trim()).ok_or_else(|| OptionsError::variable(variable, &value, expected))
+                }
                 None => Ok(options),
             }
         })
@@ -97,6 +110,36 @@ impl Options {
     pub fn deadlock_timeout(self, deadlock_timeout: Duration) -> Self {
         Self { deadlock_timeout, ..self }
     }
+
+    /// How long a rank waits for the others, in place of `HCCL_CONNECT_TIMEOUT` and `HCCL_EXEC_TIMEOUT`.
+    pub fn collective_timeout(self, timeout: Duration) -> Self {
+        Self { collective_timeout: Some(timeout), ..self }
+    }
+
+    /// Checks and counts every call, but holds no data and computes nothing: downloads give zeros, and one rank can
+    /// create a communicator alone. Unless [`memory`](Self::memory) is given, each device has its chip's.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        Self { dry_run, ..self }
+    }
+
+    /// The chip that the devices report, such as `Ascend910B3` (the default) or `910B4`. The operators' contracts stay
+    /// those of Atlas A2.
+    ///
+    /// # Errors
+    /// If the chip is unknown or has no bf16.
+    pub fn chip(self, name: &str) -> Result<Self, OptionsError> {
+        Ok(Self { chip: Chip::named(name).map_err(OptionsError)?, ..self })
+    }
+
+    /// Keeps the devices that `ASCEND_RT_VISIBLE_DEVICES` lists. CANN stops reading at the first id that is not valid.
+    pub(super) fn visible(self, list: &str) -> Result<Self, OptionsError> {
+        let ids = list.split(',').map_while(|id| id.parse::<usize>().ok().filter(|&id| id < self.devices));
+        let ids: Vec<_> = ids.collect();
+        if !ids.is_sorted_by(|a, b| a < b) {
+            return Err(OptionsError::variable("ASCEND_RT_VISIBLE_DEVICES", list, "ids in ascending order"));
+        }
+        Ok(self.devices(ids.len()))
+    }
 }
 
 const MAX_THREADS: usize = 1024;
@@ -125,17 +168,19 @@ fn parse_size(text: &str) -> Option<usize> {
     (1.0..isize::MAX as f64).contains(&bytes).then_some(bytes as usize)
 }
 
-/// An environment variable with a value that [`Options::from_env`] does not understand.
+/// A chip's name or an environment variable's value that cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct OptionsError {
-    variable: &'static str,
-    value: String,
-    expected: &'static str,
+pub struct OptionsError(String);
+
+impl OptionsError {
+    fn variable(name: &str, value: &str, expected: &str) -> Self {
+        Self(format!("{name} is {value:?}; set it to {expected}, or unset it"))
+    }
 }
 
 impl fmt::Display for OptionsError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} is {:?}; set it to {}, or unset it", self.variable, self.value, self.expected)
+        f.write_str(&self.0)
     }
 }
 
@@ -164,6 +209,13 @@ mod tests {
     }
 
     #[test]
+    fn the_visible_devices_end_at_the_first_bad_id() {
+        let count = |list| read(&[("ACL_CPU_DEVICES", "8")]).unwrap().visible(list).map(|options| options.devices);
+        assert_eq!(["4,5,6,7", "1,3,8,4", "1, 2", "9"].map(count), [Ok(4), Ok(2), Ok(1), Ok(0)]);
+        assert!(count("2,1").unwrap_err().to_string().contains("ascending"));
+    }
+
+    #[test]
     fn a_bad_value_is_named_with_its_variable() {
         for (variable, value) in [
             ("ACL_CPU_STRICT", "maybe"),
@@ -172,6 +224,7 @@ mod tests {
             ("ACL_CPU_THREADS", "99999"),
             ("ACL_CPU_MEMORY", "-1G"),
             ("ACL_CPU_MEMORY", "lots"),
+            ("ACL_CPU_DEVICES", "0"),
         ] {
             let message = read(&[(variable, value)]).unwrap_err().to_string();
             assert!(message.starts_with(&format!("{variable} is {value:?}")), "{message}");

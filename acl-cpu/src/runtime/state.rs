@@ -6,6 +6,7 @@ use std::sync::Arc;
 use acl_sys::{ACL_ERROR_RT_NO_STREAM_RESOURCE, ACL_ERROR_RT_STREAM_CONTEXT};
 
 use super::capture::Capture;
+use super::collective::Communicator;
 use super::context::{Context, Device};
 use super::event::Event;
 use super::graph::{Graph, Group};
@@ -25,6 +26,7 @@ pub(super) struct State {
     pub events: Table<Event>,
     pub graphs: Table<Arc<Graph>>,
     pub groups: Table<Arc<Group>>,
+    pub communicators: Table<Arc<Communicator>>,
     pub captures: Vec<Capture>,
     /// Host threads that wait for a stream.
     pub waiting_hosts: usize,
@@ -43,6 +45,7 @@ impl State {
             events: Table::new(Kind::Event, instance),
             graphs: Table::new(Kind::Graph, instance),
             groups: Table::new(Kind::TaskGroup, instance),
+            communicators: Table::new(Kind::Communicator, instance),
             captures: Vec::new(),
             waiting_hosts: 0,
             waiting_workers: 0,
@@ -100,11 +103,13 @@ impl State {
         let events = self.events.values().map(|event| (event.context, "an event"));
         let graphs = self.graphs.values().map(|graph| (graph.context, "a graph"));
         let captures = self.captures.iter().map(|capture| (capture.context, "an unfinished capture"));
-        let owned = streams.chain(events).chain(graphs).chain(captures).filter(|&(owner, _)| owner == handle);
+        let communicators = self.communicators.values().map(|communicator| (communicator.context, "a communicator"));
+        let all = streams.chain(events).chain(graphs).chain(captures).chain(communicators);
+        let owned = all.filter(|&(owner, _)| owner == handle);
         owned.map(|(_, what)| format!("{what} on device {}", context.device)).collect()
     }
 
-    /// Lists what `context` still owns as leaked, and drops all of it but the streams, which must drain first.
+    /// Lists what `context` still owns as leaked, and drops all of it but streams and communicators.
     pub fn abandon(&mut self, context: Handle) {
         self.abandoned.extend(self.owned_by(context));
         while let Some(index) = self.captures.iter().position(|capture| capture.context == context) {

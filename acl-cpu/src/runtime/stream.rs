@@ -125,6 +125,8 @@ impl State {
             Task::Replay(graph) => Task::verifier(self, &graph.tasks),
             task => Task::verifier(self, std::slice::from_ref(task)),
         };
+        // Another rank may wait for this one, whose own host need never wait.
+        let is_awaited = caller.shared.is_strict() && task.has_collective(&|_| true);
         let target = self.streams.get_mut(stream)?;
         if target.worker.is_none() {
             target.worker = Some(Worker::start(&caller.shared, stream)?);
@@ -132,6 +134,9 @@ impl State {
         for task in verifier.into_iter().chain([task]) {
             target.retired.pop();
             target.queue.push_back(task);
+        }
+        if is_awaited {
+            target.released = target.submitted();
         }
         target.wake_worker();
         Ok(())
@@ -227,6 +232,7 @@ pub(super) fn wait(
     if !reached {
         return Err(Error::new(timeout_status, "timed out; the work is still queued"));
     }
+    shared.tally.synchronizations.add(1);
     state.take_fault(position)
 }
 
@@ -278,7 +284,6 @@ pub(crate) fn synchronize(stream: Handle, deadline: Deadline) -> Result {
     let mut state = caller.shared.state();
     let stream = state.resolve(&caller, stream)?;
     state.forbid_if_capturing(stream)?;
-    caller.shared.tally.synchronizations.add(1);
     let end = state.end_of(stream)?;
     wait(&caller.shared, state, end, deadline, ACL_ERROR_RT_STREAM_SYNC_TIMEOUT)
 }

@@ -10,10 +10,11 @@ use std::{ptr, slice};
 use acl_sys::{ACL_ERROR_RT_AICORE_EXCEPTION, ACL_ERROR_RT_PARAM_INVALID};
 use smallvec::SmallVec;
 
+use super::collective::{Call, Communicator};
 use super::graph::{Graph, Group};
 use super::memory::{Block, Place};
 use super::state::State;
-use super::{Error, Handle, Result};
+use super::{Error, Handle, Result, transfer};
 use crate::kernels::ThreadPool;
 use crate::ops::Plan;
 
@@ -61,6 +62,15 @@ impl Task {
             Self::Group(group) => group.works().iter().find_map(in_work),
             Self::Update(_, works) => works.iter().find_map(in_work),
             _ => None,
+        }
+    }
+
+    /// Whether this task holds a collective on a communicator that is `wanted`.
+    pub fn has_collective(&self, wanted: &impl Fn(&Communicator) -> bool) -> bool {
+        match self {
+            Self::Work(work) => matches!(&work.action, Action::Collective(communicator, _) if wanted(communicator)),
+            Self::Replay(graph) => graph.tasks.iter().any(|task| task.has_collective(wanted)),
+            _ => false,
         }
     }
 
@@ -143,6 +153,8 @@ pub(super) enum Action {
     Copy,
     /// Of the only use.
     Fill(u8),
+    /// From the first use to the second.
+    Collective(Arc<Communicator>, Call),
 }
 
 impl Work {
@@ -151,6 +163,7 @@ impl Work {
             Action::Operator { plan, .. } => plan.operator().name(),
             Action::Copy => "aclrtMemcpyAsync",
             Action::Fill(_) => "aclrtMemsetAsync",
+            Action::Collective(_, call) => call.name(),
         }
     }
 
@@ -163,11 +176,16 @@ impl Work {
         // order tasks and host accesses that share memory.
         unsafe {
             match &self.action {
+                Action::Copy => {
+                    let real = |used: &Use| (!used.block.hollow).then_some(used.bytes.start);
+                    transfer::move_bytes(real(&self.uses[0]), real(&self.uses[1]), self.uses[0].bytes.len());
+                }
+                _ if self.uses.iter().any(|used| used.block.hollow) => {}
                 Action::Operator { plan, workspace } => {
                     let outcome = plan.run(pool, ptr::with_exposed_provenance_mut(*workspace), strict);
                     outcome.map_err(|fault| Error::new(fault.status, fault.message))?;
                 }
-                Action::Copy => ptr::copy(self.uses[0].pointer(), self.uses[1].pointer(), self.uses[0].bytes.len()),
+                Action::Collective(communicator, call) => communicator.exchange(*call, &self.uses)?,
                 Action::Fill(value) => self.uses[0].block.fill(self.uses[0].bytes.clone(), *value),
             }
         }

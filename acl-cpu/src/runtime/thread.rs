@@ -93,7 +93,11 @@ pub(super) fn select(shared: &Arc<Shared>) {
 /// The instance for a call that needs no context.
 pub(super) fn selected() -> Result<Arc<Shared>> {
     static PROCESS_WIDE: OnceLock<Result<Arc<Shared>>> = OnceLock::new();
-    let from_env = || match Options::from_env() {
+    let visible = |options: Options| match std::env::var("ASCEND_RT_VISIBLE_DEVICES") {
+        Ok(list) if !list.is_empty() => options.visible(&list),
+        _ => Ok(options),
+    };
+    let from_env = || match Options::from_env().and_then(visible) {
         Ok(options) => Ok(Shared::new(options)),
         Err(error) => Err(Error::new(ACL_ERROR_INVALID_PARAM, error.to_string())),
     };

@@ -85,10 +85,25 @@ impl Copy {
 
     /// # Safety
     /// Each end must be claimed, or be pageable memory that is valid for `len` bytes.
-    unsafe fn run(&self) {
-        let (src, dst) = (ptr::with_exposed_provenance::<u8>(self.src), ptr::with_exposed_provenance_mut(self.dst));
+    unsafe fn run(&self, src: &End, dst: &End) {
+        let real = |end: &End, address| end.as_ref().is_none_or(|end| !end.block.hollow).then_some(address);
         // SAFETY: the caller's promise.
-        unsafe { ptr::copy(src, dst, self.len) };
+        unsafe { move_bytes(real(src, self.src), real(dst, self.dst), self.len) };
+    }
+}
+
+/// `None` is a dry run's device memory, which reads as zeros and keeps nothing.
+///
+/// # Safety
+/// Each address must be valid for `len` bytes.
+pub(super) unsafe fn move_bytes(src: Option<usize>, dst: Option<usize>, len: usize) {
+    let Some(dst) = dst.map(ptr::with_exposed_provenance_mut::<u8>) else { return };
+    // SAFETY: the caller's promise.
+    unsafe {
+        match src {
+            Some(src) => ptr::copy(ptr::with_exposed_provenance(src), dst, len),
+            None => dst.write_bytes(0, len),
+        }
     }
 }
 
@@ -123,7 +138,7 @@ pub(crate) unsafe fn copy(copy: Copy) -> Result {
     let Some((src, dst)) = copy.ends(&caller)? else { return Ok(()) };
     check_immediate(&caller, src.iter().chain(&dst))?;
     // SAFETY: `src` and `dst` hold the claims, and the caller vouches for the rest.
-    unsafe { copy.run() };
+    unsafe { copy.run(&src, &dst) };
     Ok(())
 }
 
@@ -154,11 +169,11 @@ pub(crate) unsafe fn copy_async(copy: Copy, stream: Handle) -> Result {
         (Some(src), Some(dst)) => {
             stream::submit_work(&caller, stream, Work { action: Action::Copy, uses: smallvec![src, dst] })
         }
-        _claims => {
+        (src, dst) => {
             check_pageable(&caller, stream)?;
             stream::synchronize(stream, Deadline::NEVER)?;
             // SAFETY: one end is claimed, and the caller vouches for the other.
-            unsafe { copy.run() };
+            unsafe { copy.run(&src, &dst) };
             Ok(())
         }
     }

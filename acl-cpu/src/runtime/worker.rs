@@ -27,7 +27,7 @@ pub(super) enum Activity {
     Awake,
     /// Has nothing to run, and needs a wake-up.
     Asleep,
-    /// In a task that waits for an event.
+    /// In a task that waits for an event or for other ranks.
     Blocked,
 }
 
@@ -137,6 +137,12 @@ impl Runner {
     fn run(&self, task: &Task) -> Result {
         let run_work = |work: &Arc<Work>| work.run(&self.pool, self.shared.is_strict());
         match task {
+            Task::Work(work) if task.has_collective(&|_| true) => {
+                self.block(&mut self.shared.state());
+                let outcome = run_work(work);
+                self.set_activity(&mut self.shared.state(), Activity::Awake);
+                outcome?;
+            }
             Task::Work(work) => run_work(work)?,
             Task::Verify(prints) => prints.iter().try_for_each(Fingerprint::verify)?,
             Task::Stamp(time) => _ = time.set(Instant::now()),

@@ -155,3 +155,49 @@ pub struct aclIntArray {
 pub struct aclTensorList {
     _unused: [u8; 0],
 }
+pub type HcclComm = *mut ::core::ffi::c_void;
+pub const HCCL_SUCCESS: HcclResult = 0;
+pub const HCCL_E_PARA: HcclResult = 1;
+pub const HCCL_E_PTR: HcclResult = 2;
+pub const HCCL_E_MEMORY: HcclResult = 3;
+pub const HCCL_E_INTERNAL: HcclResult = 4;
+pub const HCCL_E_NOT_SUPPORT: HcclResult = 5;
+pub const HCCL_E_UNAVAIL: HcclResult = 7;
+pub const HCCL_E_SYSCALL: HcclResult = 8;
+pub const HCCL_E_TIMEOUT: HcclResult = 9;
+pub const HCCL_E_TCP_CONNECT: HcclResult = 11;
+pub const HCCL_E_TCP_TRANSFER: HcclResult = 13;
+pub const HCCL_E_RUNTIME: HcclResult = 15;
+pub const HCCL_E_AGAIN: HcclResult = 20;
+pub const HCCL_E_REMOTE: HcclResult = 21;
+pub type HcclResult = ::core::ffi::c_uint;
+pub const HCCL_REDUCE_SUM: HcclReduceOp = 0;
+pub const HCCL_REDUCE_PROD: HcclReduceOp = 1;
+pub const HCCL_REDUCE_MAX: HcclReduceOp = 2;
+pub const HCCL_REDUCE_MIN: HcclReduceOp = 3;
+pub type HcclReduceOp = ::core::ffi::c_uint;
+pub const HCCL_DATA_TYPE_INT8: HcclDataType = 0;
+pub const HCCL_DATA_TYPE_INT16: HcclDataType = 1;
+pub const HCCL_DATA_TYPE_INT32: HcclDataType = 2;
+pub const HCCL_DATA_TYPE_FP16: HcclDataType = 3;
+pub const HCCL_DATA_TYPE_FP32: HcclDataType = 4;
+pub const HCCL_DATA_TYPE_INT64: HcclDataType = 5;
+pub const HCCL_DATA_TYPE_UINT64: HcclDataType = 6;
+pub const HCCL_DATA_TYPE_UINT8: HcclDataType = 7;
+pub const HCCL_DATA_TYPE_UINT16: HcclDataType = 8;
+pub const HCCL_DATA_TYPE_UINT32: HcclDataType = 9;
+pub const HCCL_DATA_TYPE_FP64: HcclDataType = 10;
+pub const HCCL_DATA_TYPE_BFP16: HcclDataType = 11;
+pub type HcclDataType = ::core::ffi::c_uint;
+pub const HCCL_DETERMINISTIC: HcclConfig = 0;
+pub type HcclConfig = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union HcclConfigValue {
+    pub value: i32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct HcclRootInfo {
+    pub internal: [::core::ffi::c_char; 4108usize],
+}

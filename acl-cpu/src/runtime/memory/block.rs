@@ -3,7 +3,7 @@
 use std::alloc::{self, Layout};
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::pages;
 
@@ -13,6 +13,8 @@ const ALIGNMENT: usize = 64;
 const MAPPED_FROM: usize = 256 << 10;
 /// From this size on, fresh zero pages are cheaper than writing zeros, and cost nothing until they are touched.
 const REMAP_FROM: usize = 4 << 20;
+/// Addresses that no process has, for blocks that hold no data. None is handed out twice.
+const HOLLOW: Range<usize> = 1 << 58..1 << 62;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Place {
@@ -25,6 +27,8 @@ pub(crate) struct Block {
     pub place: Place,
     /// Exposed addresses.
     pub bytes: Range<usize>,
+    /// Has addresses only, which nothing may read or write.
+    pub hollow: bool,
     freed: AtomicBool,
 }
 
@@ -38,13 +42,22 @@ impl Block {
             // SAFETY: the size is not zero. Zeroed, because kernels may make slices of memory that nothing wrote.
             Some(unsafe { alloc::alloc_zeroed(layout) }).filter(|start| !start.is_null())?.expose_provenance()
         };
-        let block = Self { place, bytes: start..start + len, freed: AtomicBool::new(false) };
+        let block = Self { place, bytes: start..start + len, hollow: false, freed: AtomicBool::new(false) };
         // SAFETY: nothing else knows the block yet, and one this long is a mapping.
         if poisoned && !(len >= pages::LAZY_POISON_FROM && unsafe { pages::poison(start, len) }) {
             // SAFETY: likewise.
             unsafe { block.fill(block.bytes.clone(), pages::POISON) };
         }
         Some(block)
+    }
+
+    /// Addresses with no memory behind them, for a dry run.
+    pub fn hollow(place: Place, len: usize) -> Option<Self> {
+        static NEXT: AtomicUsize = AtomicUsize::new(HOLLOW.start);
+        let step = len.checked_add(1)?.checked_next_multiple_of(ALIGNMENT)?;
+        let advance = |start: usize| start.checked_add(step).filter(|end| HOLLOW.contains(end));
+        let start = NEXT.fetch_update(Relaxed, Relaxed, advance).ok()?;
+        Some(Self { place, bytes: start..start + len, hollow: true, freed: AtomicBool::new(false) })
     }
 
     pub fn len(&self) -> usize {
@@ -64,7 +77,7 @@ impl Block {
     /// # Safety
     /// No other thread may use the block meanwhile.
     pub unsafe fn discard_contents(&self) {
-        if self.len() >= MAPPED_FROM {
+        if self.len() >= MAPPED_FROM && !self.hollow {
             // SAFETY: a block this long is a mapping, and the caller vouches for the rest.
             unsafe { pages::zero(self.bytes.start, self.len().next_multiple_of(pages::size())) };
         }
@@ -73,6 +86,9 @@ impl Block {
     /// # Safety
     /// `bytes` must be inside the block, and no other thread may use them meanwhile.
     pub unsafe fn fill(&self, bytes: Range<usize>, value: u8) {
+        if self.hollow {
+            return;
+        }
         // SAFETY: called with parts of `bytes` only.
         let write = |part: Range<usize>| unsafe {
             ptr::write_bytes(ptr::with_exposed_provenance_mut::<u8>(part.start), value, part.len());
@@ -91,6 +107,9 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
+        if self.hollow {
+            return;
+        }
         let (start, len) = (self.bytes.start, self.len());
         // SAFETY: `new` got this memory in the matching way, and its last user is gone.
         unsafe {

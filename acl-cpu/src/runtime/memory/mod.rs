@@ -15,7 +15,7 @@ pub(super) use host::available_on_host;
 
 use super::task::Use;
 use super::thread::Caller;
-use super::{Error, Result};
+use super::{Error, MemoryUse, Result};
 
 /// How many freed blocks strict mode holds back, so that a dangling pointer does not land in a new allocation.
 const QUARANTINED: usize = 256;
@@ -26,7 +26,7 @@ pub(super) struct Memory {
     quarantine: VecDeque<Arc<Block>>,
     /// Of each device.
     capacity: usize,
-    used: Vec<usize>,
+    used: Vec<MemoryUse>,
     peak: usize,
     abandoned: Vec<String>,
 }
@@ -49,14 +49,22 @@ impl Memory {
             blocks: BTreeMap::new(),
             quarantine: VecDeque::new(),
             capacity: budget / devices.max(1),
-            used: vec![0; devices],
+            used: vec![MemoryUse::default(); devices],
             peak: 0,
             abandoned: Vec::new(),
         }
     }
 
     pub fn in_use(&self) -> usize {
-        self.used.iter().sum()
+        self.used.iter().map(|used| used.bytes_in_use).sum()
+    }
+
+    pub fn by_device(&self) -> &[MemoryUse] {
+        &self.used
+    }
+
+    fn free(&self, device: usize) -> usize {
+        self.capacity - self.used[device].bytes_in_use - self.used[device].communicator_bytes
     }
 
     pub fn peak(&self) -> usize {
@@ -98,23 +106,40 @@ impl Memory {
         })
     }
 
-    fn reserve(&mut self, place: Place, len: usize) -> Result {
-        let Place::Device(device) = place else { return Ok(()) };
-        let free = self.capacity - self.used[device];
-        if reserved(len) > free {
+    fn check_room(&self, device: usize, asked: usize, needed: usize) -> Result {
+        let free = self.free(device);
+        if needed > free {
             let message = format!(
-                "out of memory: {len} bytes were asked for, and CPU device {device} has {free} of {} free",
+                "out of memory: {asked} bytes were asked for, and CPU device {device} has {free} of {} free",
                 self.capacity
             );
             return Err(Error::new(ACL_ERROR_RT_MEMORY_ALLOCATION, message));
         }
-        self.used[device] += reserved(len);
+        Ok(())
+    }
+
+    /// Charges `device` for a communicator's buffers.
+    pub fn set_aside(&mut self, device: usize, len: usize) -> Result {
+        self.check_room(device, len, len)?;
+        self.used[device].communicator_bytes += len;
+        Ok(())
+    }
+
+    pub fn put_back(&mut self, device: usize, len: usize) {
+        let bytes = &mut self.used[device].communicator_bytes;
+        *bytes = bytes.saturating_sub(len);
+    }
+
+    fn reserve(&mut self, place: Place, len: usize) -> Result {
+        let Place::Device(device) = place else { return Ok(()) };
+        self.check_room(device, len, reserved(len))?;
+        self.used[device].bytes_in_use += reserved(len);
         Ok(())
     }
 
     fn release(&mut self, place: Place, len: usize) {
         if let Place::Device(device) = place {
-            self.used[device] -= reserved(len);
+            self.used[device].bytes_in_use -= reserved(len);
         }
     }
 
@@ -127,6 +152,7 @@ impl Memory {
 
     /// Frees what a device still holds when it is reset, and lists it as leaked.
     pub fn abandon(&mut self, device: usize) {
+        self.used[device].communicator_bytes = 0;
         let blocks = self.blocks.values().filter(|block| block.place == Place::Device(device));
         for (start, description) in blocks.map(|block| (block.bytes.start, describe(block))).collect::<Vec<_>>() {
             self.abandoned.push(description);
@@ -150,7 +176,8 @@ pub(crate) fn allocate(side: Side, len: usize) -> Result<usize> {
     }
     let place = if side == Side::Device { Place::Device(device) } else { Place::Pinned };
     shared.memory().reserve(place, len)?;
-    let block = Block::new(place, len, shared.is_strict());
+    let hollow = shared.options.dry_run && side == Side::Device;
+    let block = if hollow { Block::hollow(place, len) } else { Block::new(place, len, shared.is_strict()) };
     let mut memory = shared.memory();
     let Some(block) = block else {
         memory.release(place, len);
@@ -159,6 +186,8 @@ pub(crate) fn allocate(side: Side, len: usize) -> Result<usize> {
     let start = block.bytes.start;
     memory.blocks.insert(start, Arc::new(block));
     memory.peak = memory.peak.max(memory.in_use());
+    let used = &mut memory.used[device];
+    used.peak_bytes = used.peak_bytes.max(used.bytes_in_use);
     shared.tally.device_allocations.add(usize::from(side == Side::Device));
     Ok(start)
 }
@@ -204,5 +233,5 @@ pub(crate) fn free(side: Side, start: usize) -> Result {
 pub(crate) fn info() -> Result<(usize, usize)> {
     let caller = Caller::get()?;
     let memory = caller.shared.memory();
-    Ok((memory.capacity - memory.used[caller.device], memory.capacity))
+    Ok((memory.free(caller.device), memory.capacity))
 }
