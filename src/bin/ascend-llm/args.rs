@@ -13,9 +13,18 @@ pub struct ModelArgs {
     /// A model folder, or a Hugging Face id such as Qwen/Qwen3-30B-A3B
     #[arg(long, value_name = "DIR_OR_HUB_ID")]
     pub model: PathBuf,
-    /// cpu or npu:N [default: an NPU if there is one, else the CPU]
+    /// cpu, npu:N, or one NPU for each rank as in npu:4,5,6,7 [default: NPUs if there are any, else the CPU]
+    #[arg(long, value_parser = |text: &str| DeviceSpec::parse_list(text).map(DeviceList))]
+    pub device: Option<DeviceList>,
+    /// Split the model over N devices [default: as many as --device lists or the launcher started, else 1]
+    #[arg(long, value_name = "N", alias = "tensor-parallel-size")]
+    pub tp: Option<NonZeroUsize>,
+    /// Give each device whole experts, instead of a slice of every expert
+    #[arg(long, alias = "enable-expert-parallel")]
+    pub expert_parallel: bool,
+    /// Use CANN's and HCCL's repeatable modes, which can be slower
     #[arg(long)]
-    pub device: Option<DeviceSpec>,
+    pub deterministic: bool,
     /// Threads that the CPU device computes with [default: one per core]
     #[arg(long, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
@@ -27,7 +36,19 @@ pub struct ModelArgs {
     pub rope_scaling: Option<Value>,
 }
 
+#[derive(Clone)]
+pub struct DeviceList(Vec<DeviceSpec>);
+
 impl ModelArgs {
+    pub fn devices(&self) -> &[DeviceSpec] {
+        self.device.as_ref().map_or(&[DeviceSpec::Auto], |list| &list.0)
+    }
+
+    /// How many ranks there are when this process drives them all.
+    pub fn ranks(&self) -> usize {
+        self.tp.map_or(self.devices().len(), NonZeroUsize::get)
+    }
+
     pub fn overrides(&self) -> Overrides {
         let mut overrides = Overrides::default();
         overrides.max_context = self.max_model_len.map(NonZeroUsize::get);

@@ -4,14 +4,26 @@ use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use ascend_llm::acl::Device;
-use ascend_llm::{DeviceSpec, Engine, EngineBuilder, checkpoint};
+use ascend_llm::{Engine, EngineBuilder, checkpoint};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::args::{EngineArgs, ModelArgs};
 use crate::output::note;
 
+/// A device for each rank, all in this process.
+pub fn devices(args: &ModelArgs) -> ascend_llm::Result<Vec<Device>> {
+    let devices = Device::open_group(args.devices(), args.ranks(), args.threads.map(NonZeroUsize::get))?;
+    if args.deterministic {
+        devices.iter().try_for_each(Device::set_deterministic)?;
+    }
+    Ok(devices)
+}
+
 pub fn device(args: &ModelArgs) -> ascend_llm::Result<Device> {
-    Ok(Device::open_with(args.device.unwrap_or(DeviceSpec::Auto), args.threads.map(NonZeroUsize::get))?)
+    if args.ranks() > 1 || args.expert_parallel {
+        return Err(ascend_llm::Error::Unsupported("this command runs on one device".into()));
+    }
+    Ok(devices(args)?.remove(0))
 }
 
 /// An engine as the flags describe it, with the last word going to `adjust`. Unless either says otherwise it runs one
