@@ -4,11 +4,14 @@ use std::ffi::{CStr, c_void};
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use acl_sys::{Api, Cann, LoadError, Operator};
 
+use super::counters::{Counters, Tally};
 use super::error::{Error, Result, log_failure, require};
+use super::hollow::hollow;
 
 /// Which device to open. Parses from `auto`, `cpu`, `npu` and `npu:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -81,6 +84,7 @@ impl Handle {
     pub(super) const NULL: Self = Self(std::ptr::null_mut());
 }
 
+#[derive(Clone)]
 enum Provider {
     Cpu(acl_cpu::Instance),
     Cann(Arc<Cann>),
@@ -105,6 +109,10 @@ pub struct Device(Arc<Inner>);
 
 struct Inner {
     api: Api,
+    /// Takes the place of `api` while `is_hollow`.
+    hollow_api: Api,
+    is_hollow: AtomicBool,
+    tally: Tally,
     context: Handle,
     index: i32,
     chip: String,
@@ -176,6 +184,11 @@ impl Device {
         Self::start(Provider::Cpu(instance.clone()), index as u32)
     }
 
+    /// Another handle to the same device, with counters of its own.
+    pub(crate) fn reopen(&self) -> Result<Self> {
+        Self::start(self.0.provider.clone(), self.0.index as u32)
+    }
+
     /// The CPU device behind a table that `spoil` has changed.
     #[cfg(test)]
     pub(super) fn spoiled(instance: &acl_cpu::Instance, spoil: impl FnOnce(&mut Api)) -> Self {
@@ -202,7 +215,16 @@ impl Device {
         let index = index as i32;
         // SAFETY: balanced by the reset in `Inner::drop`.
         unsafe { call!(api, aclrtSetDevice(index)) }?;
-        let mut inner = Inner { api: *api, context: Handle::NULL, index, chip: String::new(), provider };
+        let mut inner = Inner {
+            api: *api,
+            hollow_api: hollow(*api),
+            is_hollow: false.into(),
+            tally: Tally::default(),
+            context: Handle::NULL,
+            index,
+            chip: String::new(),
+            provider,
+        };
         // SAFETY: the pointer is to a field of a local.
         unsafe { call!(api, aclrtGetCurrentContext(&mut inner.context.0)) }?;
         // SAFETY: the function takes no arguments.
@@ -237,13 +259,34 @@ impl Device {
         Ok(MemoryInfo { free, total })
     }
 
+    /// The calls made so far through this handle and its clones.
+    pub fn counters(&self) -> Counters {
+        self.0.tally.read()
+    }
+
+    pub(super) fn tally(&self) -> &Tally {
+        &self.0.tally
+    }
+
+    /// Runs `work` with a step's calls returning at once, so that its time is ours alone and its results mean nothing.
+    ///
+    /// Waits are emptied too. So the handle must be one from [`reopen`](Self::reopen) whose streams are all idle, and
+    /// no call may be under way when `work` starts or ends.
+    pub(crate) fn while_hollow<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.0.is_hollow.store(true, Ordering::Relaxed);
+        let result = work();
+        self.0.is_hollow.store(false, Ordering::Relaxed);
+        result
+    }
+
     /// Makes this device's context the thread's, and gives the table to call. It is done before every call because
     /// other code on the thread, torch_npu for one, may have switched contexts.
     #[inline]
     pub(super) fn bind(&self) -> Result<&Api> {
+        let api = if self.0.is_hollow.load(Ordering::Relaxed) { &self.0.hollow_api } else { &self.0.api };
         // SAFETY: the context lives until `Inner` is dropped.
-        unsafe { call!(&self.0.api, aclrtSetCurrentContext(self.0.context.0)) }?;
-        Ok(&self.0.api)
+        unsafe { call!(api, aclrtSetCurrentContext(self.0.context.0)) }?;
+        Ok(api)
     }
 
     /// Fails, with the reason, if the installation has no usable HCCL.

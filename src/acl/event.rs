@@ -45,7 +45,7 @@ impl Event {
     pub fn synchronize(&self) -> Result<()> {
         let api = self.device.bind()?;
         // SAFETY: the event is live.
-        unsafe { call!(api, aclrtSynchronizeEvent(self.raw.0)) }
+        self.device.tally().waiting(|| unsafe { call!(api, aclrtSynchronizeEvent(self.raw.0)) })
     }
 
     /// Whether the stream has passed the latest record.

@@ -99,6 +99,7 @@ impl Graph {
         unsafe { call!(api, aclmdlRIExecuteAsync(self.raw.0, self.stream.raw())) }?;
         queue.queued += 1;
         queue.last_replay = queue.queued;
+        self.stream.device().tally().graph_replays.add_one();
 
         // The device now waits for each event in turn, so every one is recorded even after an update has failed.
         let mut outcome = Ok(());

@@ -154,7 +154,7 @@ impl<'a> Call<'a> {
     }
 
     /// The stream that all the tensors share. A card would check neither this nor aliasing.
-    fn check_tensors(&self) -> Result<&'a Stream> {
+    pub(super) fn check_tensors(&self) -> Result<&'a Stream> {
         let operator = self.operator;
         let Some((first, tensor, _)) = self.tensors().next() else {
             return Err(Error::Invalid(format!("{operator} was given no tensor")));
@@ -233,6 +233,7 @@ impl Planned<'_> {
     /// Phase two. `workspace` has `workspace_bytes` bytes and, like the tensors, outlives the task.
     pub(super) fn launch(mut self, stream: &Stream, workspace: Handle) -> Result<()> {
         let executor = self.executor.take().unwrap_or_default();
+        stream.device().tally().operator_calls.add_one();
         // SAFETY: the executor is fresh and its descriptors are live. The workspace and every tensor belong to a
         // stream, which frees nothing before the task has run.
         self.call

@@ -30,6 +30,7 @@ macro_rules! call {
 mod abort;
 mod case;
 mod comm;
+mod counters;
 mod descriptors;
 mod device;
 mod dtype;
@@ -38,6 +39,7 @@ mod event;
 #[cfg(test)]
 pub(crate) mod faulty;
 mod graph;
+mod hollow;
 mod inventory;
 mod launch;
 pub mod ops;
@@ -45,12 +47,14 @@ mod pool;
 mod staging;
 mod stream;
 mod tensor;
+mod timeline;
 mod transfer;
 
 pub use abort::AbortSignal;
 pub use acl_sys::Operator;
 pub use case::Case;
 pub use comm::{Communicator, RootInfo};
+pub use counters::Counters;
 pub(crate) use device::installed_cann;
 pub use device::{Device, DeviceSpec, MemoryInfo};
 pub use dtype::{DType, Element};
@@ -60,5 +64,6 @@ pub use graph::Graph;
 pub(crate) use launch::{Call, Hook};
 pub use stream::Stream;
 pub use tensor::Tensor;
+pub(crate) use timeline::{Span, Timeline};
 pub use transfer::Download;
 pub(crate) use transfer::Writer;

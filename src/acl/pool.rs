@@ -33,6 +33,7 @@ impl Block {
         let reusable = lifetime == Lifetime::Brief;
         let capacity = if reusable { 1 << size_class(bytes) } else { bytes.max(1) };
         let api = device.bind()?;
+        device.tally().device_allocations.add_one();
         let mut address = Handle::NULL;
         // SAFETY: the pointer is to a local.
         match unsafe { call!(api, aclrtMalloc(&mut address.0, capacity, acl_sys::ACL_MEM_MALLOC_HUGE_FIRST)) } {

@@ -146,7 +146,7 @@ impl Stream {
 
     pub(super) fn drain(&self, queue: &mut Queue) -> Result<()> {
         queue.forbid_in_capture("wait for the stream")?;
-        self.0.wait()?;
+        self.device().tally().waiting(|| self.0.wait())?;
         queue.communicators.clear();
         queue.synchronized = queue.queued;
         queue.staging.passed(queue.queued);

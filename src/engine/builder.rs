@@ -12,7 +12,7 @@ use super::scheduler::{Scheduler, StepLimits};
 use super::text::Text;
 use super::worker::WorkerHandle;
 use super::{Engine, Shared};
-use crate::acl::{Device, DeviceSpec, Stream};
+use crate::acl::{Device, DeviceSpec, Hook, Stream};
 use crate::checkpoint::{self, Checkpoint, Overrides};
 use crate::model::{BLOCK_SIZE, Model};
 use crate::{Error, Result};
@@ -21,8 +21,9 @@ use crate::{Error, Result};
 #[must_use]
 pub struct EngineBuilder {
     model: PathBuf,
-    device: DeviceChoice,
-    threads: Option<usize>,
+    pub(super) device: DeviceChoice,
+    pub(super) hook: Option<Arc<dyn Hook>>,
+    pub(super) threads: Option<usize>,
     overrides: Overrides,
     requires_tokenizer: bool,
     kv_blocks: Option<usize>,
@@ -31,13 +32,22 @@ pub struct EngineBuilder {
     speculate: usize,
     eager: bool,
     max_queue: usize,
-    step: StepLimits,
+    pub(super) step: StepLimits,
     on_load_progress: Box<dyn FnMut(u64, u64) + Send>,
 }
 
-enum DeviceChoice {
+pub(super) enum DeviceChoice {
     Open(DeviceSpec),
     Opened(Device),
+}
+
+impl DeviceChoice {
+    pub fn open(&self, threads: Option<usize>) -> Result<Device> {
+        match self {
+            Self::Open(spec) => Ok(Device::open_with(*spec, threads)?),
+            Self::Opened(device) => Ok(device.clone()),
+        }
+    }
 }
 
 impl EngineBuilder {
@@ -45,6 +55,7 @@ impl EngineBuilder {
         Self {
             model,
             device: DeviceChoice::Open(DeviceSpec::Auto),
+            hook: None,
             threads: None,
             overrides: Overrides::default(),
             requires_tokenizer: false,
@@ -177,13 +188,11 @@ impl EngineBuilder {
     pub fn build(mut self) -> Result<Engine> {
         self.check()?;
         // The device comes first, so that its absence is not found out after a long download.
-        let device = match self.device {
-            DeviceChoice::Open(spec) => Device::open_with(spec, self.threads)?,
-            DeviceChoice::Opened(device) => device,
-        };
+        let device = self.device.open(self.threads)?;
         let checkpoint = Checkpoint::open_with(checkpoint::locate(&self.model)?, &self.overrides)?;
         let text = Text::load(&checkpoint, self.requires_tokenizer)?;
-        let model = Model::load(&Stream::new(&device)?, &checkpoint, &mut *self.on_load_progress)?;
+        let stream = self.hook.map_or_else(|| Stream::new(&device), |hook| Stream::with_hook(&device, hook))?;
+        let model = Model::load(&stream, &checkpoint, &mut *self.on_load_progress)?;
 
         let limits = size_cache(&device, &model, self.kv_blocks, self.memory_utilization, self.step, self.speculate)?;
         let pool = BlockPool::new(limits.kv_blocks, BLOCK_SIZE).with_prefix_cache(self.prefix_cache);
@@ -194,7 +203,7 @@ impl EngineBuilder {
         Ok(Engine { shared: Arc::new(Shared { worker, queue, speculate, device, config, defaults, text, limits }) })
     }
 
-    fn check(&self) -> Result<()> {
+    pub(super) fn check(&self) -> Result<()> {
         let counts = [
             ("threads", self.threads),
             ("max_model_len", self.overrides.max_context),
@@ -220,7 +229,7 @@ impl EngineBuilder {
 }
 
 /// The most blocks whose slots an i32 can number, and far more than any other count needs.
-const MAX_COUNT: usize = i32::MAX as usize / BLOCK_SIZE;
+pub(super) const MAX_COUNT: usize = i32::MAX as usize / BLOCK_SIZE;
 
 fn size_cache(
     device: &Device,

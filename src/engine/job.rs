@@ -31,6 +31,13 @@ impl Job {
         }
     }
 
+    /// Sends the event that [`advance`](Self::advance) has left for later, if any.
+    pub fn deliver(&mut self) {
+        if let Self::Generate(job) = self {
+            job.deliver();
+        }
+    }
+
     /// Takes the answer to [`want`](Self::want), appends any new token, and breaks if the request is over.
     pub fn advance(
         &mut self,
@@ -41,12 +48,7 @@ impl Job {
     ) -> ControlFlow<()> {
         match (self, answer) {
             (_, Answer::Nothing) => ControlFlow::Continue(()),
-            (Self::Generate(job), Answer::Next(logits)) => {
-                let event = job.next_event(logits, tokens, scratch);
-                let goes_on = event.as_ref().is_ok_and(|event| event.finish_reason.is_none());
-                job.events.send(event);
-                if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-            }
+            (Self::Generate(job), Answer::Next(logits)) => job.pick(logits, tokens, scratch),
             (Self::Score(job), Answer::Logprobs(logprobs)) => job.record(chunk, logprobs),
             _ => unreachable!("an answer is of the kind that was wanted"),
         }
@@ -62,26 +64,55 @@ pub(super) struct Generating {
     /// `None` for a model without a tokenizer.
     pub text: Option<OutputText>,
     pub events: Sender<Result<Event>>,
+    /// The latest token's event, still without its text.
+    pub unsent: Option<Event>,
+    /// Whether the last item has been sent.
+    pub is_over: bool,
 }
 
 impl Generating {
-    fn next_event(&mut self, logits: Logits, tokens: &mut Vec<u32>, scratch: &mut Vec<Candidate>) -> Result<Event> {
-        let token = self.sampler.sample(logits, tokens, scratch)?;
-        let logprobs = self.sampler.logprobs(logits, token, scratch);
-        tokens.push(token);
+    /// Appends the next token. Its event is left for later, unless it is the last or its text may make it so.
+    fn pick(&mut self, logits: Logits, tokens: &mut Vec<u32>, scratch: &mut Vec<Candidate>) -> ControlFlow<()> {
+        self.deliver();
+        if self.is_over {
+            return ControlFlow::Break(());
+        }
+        match self.sampler.sample(logits, tokens, scratch) {
+            Ok(token) => {
+                let logprobs = self.sampler.logprobs(logits, token, scratch);
+                tokens.push(token);
+                let finish_reason = match self.stop_tokens.binary_search(&token) {
+                    Ok(_) => Some(FinishReason::Stop),
+                    Err(_) => (tokens.len() >= self.max_length).then_some(FinishReason::Length),
+                };
+                self.unsent = Some(Event { token_id: Some(token), text: String::new(), logprobs, finish_reason });
+                if finish_reason.is_some() || self.text.as_ref().is_some_and(|text| !text.stops.is_empty()) {
+                    self.deliver();
+                }
+            }
+            Err(error) => self.send(Err(error)),
+        }
+        if self.is_over { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
 
-        let is_stop_token = self.stop_tokens.binary_search(&token).is_ok();
-        let is_full = tokens.len() >= self.max_length;
-        let (text, met_stop_string) = match &mut self.text {
-            Some(text) => text.push((!is_stop_token).then_some(token), is_stop_token || is_full)?,
-            None => (String::new(), false),
-        };
-        let finish_reason = if is_stop_token || met_stop_string {
-            Some(FinishReason::Stop)
-        } else {
-            is_full.then_some(FinishReason::Length)
-        };
-        Ok(Event { token_id: Some(token), text, logprobs, finish_reason })
+    fn deliver(&mut self) {
+        if let Some(event) = self.unsent.take() {
+            let event = self.with_text(event);
+            self.send(event);
+        }
+    }
+
+    fn with_text(&mut self, event: Event) -> Result<Event> {
+        let Some(output) = &mut self.text else { return Ok(event) };
+        let token = event.token_id.filter(|_| event.finish_reason != Some(FinishReason::Stop));
+        let (text, met_stop_string) = output.push(token, event.finish_reason.is_some())?;
+        let finish_reason = if met_stop_string { Some(FinishReason::Stop) } else { event.finish_reason };
+        Ok(Event { text, finish_reason, ..event })
+    }
+
+    fn send(&mut self, item: Result<Event>) {
+        self.is_over = !item.as_ref().is_ok_and(|event| event.finish_reason.is_none());
+        self.events.send(item);
     }
 }
 

@@ -5,6 +5,7 @@
 //! through the model and downloads as little as each request's `sampler` needs, and each `job` passes its new token
 //! down its own `channel`.
 
+pub mod bench;
 mod blocks;
 mod builder;
 mod channel;
@@ -19,6 +20,7 @@ mod sampler;
 mod scheduler;
 mod stats;
 mod text;
+mod watch;
 mod worker;
 
 use std::fmt;
@@ -130,6 +132,8 @@ impl Engine {
                 max_length,
                 text: decoder.map(|decoder| OutputText { decoder, stops }),
                 events,
+                unsent: None,
+                is_over: false,
             };
             let task = Task { ticket, job: Job::Generate(Box::new(job)) };
             worker.add(ids.clone(), Shortcuts { reuses_prefix: true, drafter }, task)?;

@@ -117,6 +117,11 @@ impl Runner {
         Ok(Self { model, replayer, batch: Batch::new() })
     }
 
+    /// Whether decode steps are replayed as graphs.
+    pub fn replays(&self) -> bool {
+        self.replayer.is_on()
+    }
+
     /// Queues a step and its downloads.
     pub fn launch<'a>(&mut self, step: impl Iterator<Item = Work<'a>>) -> Result<Launched> {
         let mut layout = Layout::default();

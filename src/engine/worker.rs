@@ -1,4 +1,7 @@
 //! The engine's thread: it takes in requests, plans a step, runs it and hands out the results, over and over.
+//!
+//! The device is idle from a step's one synchronisation until the next launch. So in steady decoding only picking the
+//! tokens is left there: the next step is planned, and this one's tokens are turned to text and sent, while a step runs.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -7,10 +10,11 @@ use std::thread::{self, JoinHandle};
 
 use super::job::Job;
 use super::queue::Ticket;
-use super::runner::{Runner, Work};
+use super::runner::{Answers, Launched, Runner, Work};
 use super::sampler::Candidate;
-use super::scheduler::{Chunk, Scheduler, Sequence, Shortcuts};
+use super::scheduler::{Chunk, Forecast, Scheduler, Sequence, Shortcuts};
 use super::stats::Stats;
+use super::watch::{Hold, OnStep, Watch};
 use crate::{Error, Result};
 
 /// A request while it is in the engine.
@@ -22,6 +26,7 @@ pub(super) struct Task {
 enum Command {
     Add(Vec<u32>, Shortcuts, Task),
     RemoveCancelled,
+    Watch(Watch),
     Stop,
 }
 
@@ -42,7 +47,18 @@ impl WorkerHandle {
     pub fn spawn(scheduler: Scheduler<Task>, runner: Runner) -> Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let status = Arc::new(Status { stats: Mutex::new(scheduler.stats()), failure: OnceLock::new() });
-        let worker = Worker { scheduler, inbox, runner, status: status.clone(), plan: Vec::new(), scratch: Vec::new() };
+        let worker = Worker {
+            scheduler,
+            inbox,
+            runner,
+            status: status.clone(),
+            plan: Vec::new(),
+            forecast: Forecast::default(),
+            scratch: Vec::new(),
+            has_cancelled: false,
+            is_stopping: false,
+            watch: None,
+        };
         let thread = thread::Builder::new().name("ascend-llm-engine".into()).spawn(|| worker.run());
         Ok(Self { commands, status, thread: Some(thread.map_err(|cause| Error::Thread { cause })?) })
     }
@@ -60,6 +76,14 @@ impl WorkerHandle {
     pub fn remove_cancelled(&self) {
         // A thread that has stopped holds no blocks.
         let _ = self.commands.send(Command::RemoveCancelled);
+    }
+
+    /// Shows `on_step` the steps of the requests that are submitted before the result is dropped.
+    pub fn watch(&self, on_step: OnStep) -> Hold {
+        let (watch, hold) = Watch::new(on_step);
+        // A thread that has stopped says so to the next request.
+        let _ = self.commands.send(Command::Watch(watch));
+        hold
     }
 
     pub fn stats(&self) -> Stats {
@@ -90,7 +114,12 @@ struct Worker {
     runner: Runner,
     status: Arc<Status>,
     plan: Vec<Chunk>,
+    forecast: Forecast,
     scratch: Vec<Candidate>,
+    /// Both are acted on between steps.
+    has_cancelled: bool,
+    is_stopping: bool,
+    watch: Option<Watch>,
 }
 
 impl Worker {
@@ -112,33 +141,66 @@ impl Worker {
 
     /// Obeys the commands that have arrived, and sleeps until there is work. Returns false when told to stop.
     fn receive(&mut self) -> bool {
-        let mut has_cancelled = false;
         loop {
-            let command = match self.inbox.try_recv() {
-                Ok(command) => command,
-                Err(_) => {
-                    if std::mem::take(&mut has_cancelled) {
-                        self.scheduler.remove_if(|task| task.job.is_cancelled());
-                    }
-                    if !self.scheduler.is_idle() {
-                        return true;
-                    }
-                    self.publish_stats();
-                    self.inbox.recv().unwrap_or(Command::Stop)
-                }
-            };
-            match command {
-                Command::Add(tokens, shortcuts, task) => self.scheduler.add(tokens, shortcuts, task),
-                Command::RemoveCancelled => has_cancelled = true,
-                Command::Stop => return false,
+            self.take_commands();
+            if std::mem::take(&mut self.has_cancelled) {
+                self.scheduler.remove_if(|task| task.job.is_cancelled());
             }
+            if self.is_stopping || !self.scheduler.is_idle() {
+                return !self.is_stopping;
+            }
+            self.publish_stats();
+            self.watch = None;
+            self.obey(self.inbox.recv().unwrap_or(Command::Stop));
+        }
+    }
+
+    fn take_commands(&mut self) {
+        while let Ok(command) = self.inbox.try_recv() {
+            self.obey(command);
+        }
+    }
+
+    /// It leaves the running sequences alone, so a step may be in flight.
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::Add(tokens, shortcuts, task) => self.scheduler.add(tokens, shortcuts, task),
+            Command::RemoveCancelled => self.has_cancelled = true,
+            Command::Watch(watch) => self.watch = Some(watch.start()),
+            Command::Stop => self.is_stopping = true,
         }
     }
 
     fn step(&mut self) -> Result<()> {
-        self.scheduler.plan(&mut self.plan);
+        let is_steady = self.scheduler.adopt(&mut self.forecast, &mut self.plan);
+        // Only a replay is quick enough to go ahead of the readers. An eager launch can take as long as its step.
+        if !(is_steady && self.runner.replays()) {
+            self.deliver();
+        }
+        if !is_steady {
+            self.scheduler.plan(&mut self.plan);
+        }
         self.publish_stats();
-        let launched = self.runner.launch(self.plan.iter().map(|chunk| {
+        let launched = self.launch();
+
+        self.deliver();
+        let launched = launched?;
+        self.take_commands();
+        self.scheduler.forecast(&self.plan, &mut self.forecast);
+
+        self.take_answers(&launched.wait()?);
+        if self.watch.as_mut().is_some_and(|watch| (watch.on_step)(&self.plan).is_break()) {
+            self.scheduler.remove_if(|_| true);
+        }
+        Ok(())
+    }
+
+    fn deliver(&mut self) {
+        self.scheduler.running_jobs().for_each(|task| task.job.deliver());
+    }
+
+    fn launch(&mut self) -> Result<Launched> {
+        self.runner.launch(self.plan.iter().map(|chunk| {
             let sequence = self.scheduler.get(chunk);
             Work {
                 tokens: &sequence.tokens[chunk.positions.clone()],
@@ -147,9 +209,10 @@ impl Worker {
                 blocks: sequence.blocks(),
                 want: sequence.job.job.want(chunk),
             }
-        }))?;
+        }))
+    }
 
-        let answers = launched.wait()?;
+    fn take_answers(&mut self, answers: &Answers) {
         let mut answers = answers.iter();
         for chunk in &self.plan {
             let sequence = self.scheduler.get_mut(chunk);
@@ -170,7 +233,6 @@ impl Worker {
                 self.scheduler.remove(chunk);
             }
         }
-        Ok(())
     }
 
     fn publish_stats(&self) {

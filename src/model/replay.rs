@@ -48,6 +48,10 @@ impl Replayer {
         Ok(Self { graphs, padded: Batch::new(), cache, spare_block: blocks as u32 })
     }
 
+    pub(crate) fn is_on(&self) -> bool {
+        self.graphs.is_some()
+    }
+
     /// As [`Model::forward`]. The result must be used before the next call.
     pub(crate) fn forward(&mut self, model: &Model, batch: &Batch) -> Result<Tensor> {
         let (sequences, rows) = (batch.len(), bucket(batch.len()));

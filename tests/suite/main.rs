@@ -4,6 +4,7 @@ mod accuracy;
 mod acl;
 mod against_cpu;
 mod attention;
+mod bench;
 mod checkpoint_chat;
 mod checkpoint_config;
 mod checkpoint_fixture;

@@ -26,21 +26,26 @@ pub fn device(args: &ModelArgs) -> ascend_llm::Result<Device> {
     Ok(devices(args)?.remove(0))
 }
 
+/// Opens the device and finds or downloads the model.
+pub fn builder(args: &ModelArgs) -> ascend_llm::Result<EngineBuilder> {
+    let device = device(args)?;
+    let dir = checkpoint::locate_with_progress(&args.model, progress_bar("downloading"))?;
+    let builder = Engine::builder(dir).on_device(device).on_load_progress(progress_bar("loading"));
+    let builder = args.max_model_len.map(NonZeroUsize::get).into_iter().fold(builder, EngineBuilder::max_model_len);
+    Ok(args.rope_scaling.iter().cloned().fold(builder, EngineBuilder::rope_scaling))
+}
+
 /// An engine as the flags describe it, with the last word going to `adjust`. Unless either says otherwise it runs one
 /// request at a time, so that its cache holds at most one context.
 pub fn engine(args: &EngineArgs, adjust: impl FnOnce(EngineBuilder) -> EngineBuilder) -> ascend_llm::Result<Engine> {
-    let device = device(&args.model)?;
-    let dir = checkpoint::locate_with_progress(&args.model.model, progress_bar("downloading"))?;
+    let builder = builder(&args.model)?;
     let start = Instant::now();
     let count = |flag: Option<NonZeroUsize>| flag.map(NonZeroUsize::get).into_iter();
-    let builder = Engine::builder(dir).on_device(device).on_load_progress(progress_bar("loading"));
     let builder = builder.max_batch(args.max_batch.map_or(1, NonZeroUsize::get));
     let builder = count(args.max_step_tokens).fold(builder, EngineBuilder::max_step_tokens);
     let builder = count(args.kv_blocks).fold(builder, EngineBuilder::kv_blocks);
     let builder = args.memory_utilization.into_iter().fold(builder, EngineBuilder::memory_utilization);
     let builder = builder.prefix_cache(!args.no_prefix_cache).speculate(args.speculate).eager(args.eager);
-    let builder = count(args.model.max_model_len).fold(builder, EngineBuilder::max_model_len);
-    let builder = args.model.rope_scaling.iter().cloned().fold(builder, EngineBuilder::rope_scaling);
     let engine = adjust(builder).build()?;
     note(format_args!("device: {}; loaded in {:.1} s", engine.device(), start.elapsed().as_secs_f64()));
     Ok(engine)

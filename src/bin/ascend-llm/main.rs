@@ -4,6 +4,7 @@
 
 mod against_cpu;
 mod args;
+mod bench;
 mod chat;
 mod doctor;
 mod generate;
@@ -34,6 +35,8 @@ enum Command {
     Chat(chat::Args),
     /// Check every layer's numbers on a device, and name the first module that is wrong
     Validate(validate::Args),
+    /// Measure prefill and decode speed, and what a decode step costs the host
+    Bench(bench::Args),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -48,6 +51,8 @@ enum Error {
     Input { name: String, cause: io::Error },
     #[error("{failed} of {total} requests failed, first on {first}")]
     FailedLines { failed: u64, total: u64, first: String },
+    #[error("cannot write {}: {cause}", path.display())]
+    Output { path: std::path::PathBuf, cause: io::Error },
     #[error("cannot write to stdout: {0}")]
     Stdout(io::Error),
     #[error("validation failed, first at {0}")]
@@ -65,6 +70,7 @@ fn main() -> ExitCode {
         Command::Score(args) => score::run(&args),
         Command::Chat(args) => chat::run(&args),
         Command::Validate(args) => validate::run(&args),
+        Command::Bench(args) => bench::run(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -68,6 +68,16 @@ impl BlockPool {
         self.idle.len()
     }
 
+    /// Whether `table` must grow to hold `tokens` tokens.
+    pub fn is_short(&self, table: &BlockTable, tokens: usize) -> bool {
+        table.blocks.len() * self.block_size < tokens
+    }
+
+    /// How many blocks all tables together can still gain.
+    pub fn room(&self) -> usize {
+        self.room
+    }
+
     /// The most tokens that `table` could grow to hold now.
     pub fn reach(&self, table: &BlockTable) -> usize {
         (table.blocks.len() + self.room) * self.block_size
@@ -75,7 +85,7 @@ impl BlockPool {
 
     /// Extends `table` to hold `tokens` tokens, which must be within its [`reach`](Self::reach).
     pub fn grow(&mut self, table: &mut BlockTable, tokens: usize) {
-        while table.blocks.len() * self.block_size < tokens {
+        while self.is_short(table, tokens) {
             let block = self.blank.pop().unwrap_or_else(|| self.evict());
             self.hold(block);
             table.blocks.push(block);

@@ -11,12 +11,14 @@
 //! [`Scheduler::plan`] needs no result of an earlier step. [`Scheduler::commit`] takes the results in, and only then
 //! can other sequences find the blocks that the step filled.
 
+mod forecast;
 mod sequence;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 
+pub(super) use self::forecast::Forecast;
 use self::sequence::SequenceId;
 pub(super) use self::sequence::{Chunk, Sequence, Shortcuts};
 use super::blocks::{BlockPool, BlockTable};
@@ -149,6 +151,10 @@ impl<Job> Scheduler<Job> {
     pub fn get_mut(&mut self, chunk: &Chunk) -> &mut Sequence<Job> {
         let index = self.index_of(chunk);
         &mut self.running[index]
+    }
+
+    pub fn running_jobs(&mut self) -> impl Iterator<Item = &mut Job> {
+        self.running.iter_mut().map(|sequence| &mut sequence.job)
     }
 
     /// Ends a chunk's sequence and frees its blocks.

@@ -97,6 +97,30 @@ fn the_least_recently_used_prefix_is_evicted_from_its_end() {
     assert_eq!(prompts.map(|prompt| visit(&mut scheduler, prompt)), [0, 0, 8, 0, 8, 4]);
 }
 
+#[test]
+fn a_forecast_is_adopted_only_if_nothing_ended_began_or_lacks_a_block() {
+    let forecast_holds = |blocks, meanwhile: fn(&mut Scheduler<char>)| {
+        let mut scheduler = scheduler(blocks, 4, 16);
+        scheduler.add(vec![1; 3], reusing(), 'a');
+        scheduler.add(vec![2; 1], reusing(), 'b');
+        step(&mut scheduler);
+        let (mut plan, mut forecast) = (Vec::new(), Forecast::default());
+        scheduler.plan(&mut plan);
+        scheduler.forecast(&plan, &mut forecast);
+        for chunk in &plan {
+            scheduler.get_mut(chunk).tokens.push(0);
+            scheduler.commit(chunk);
+        }
+        meanwhile(&mut scheduler);
+        let holds = scheduler.adopt(&mut forecast, &mut plan);
+        holds.then(|| plan.iter().map(|chunk| (chunk.positions.clone(), scheduler.get(chunk).blocks().len())).collect())
+    };
+    assert_eq!(forecast_holds(3, |_| {}), Some(vec![(4..5, 2), (2..3, 1)]));
+    assert_eq!(forecast_holds(2, |_| {}), None);
+    assert_eq!(forecast_holds(8, |scheduler| scheduler.remove_if(|&job| job == 'b')), None);
+    assert_eq!(forecast_holds(8, |scheduler| scheduler.add(vec![3], reusing(), 'c')), None);
+}
+
 #[derive(Debug, Clone)]
 struct Visitor {
     arrives: usize,
@@ -146,7 +170,7 @@ proptest! {
         let max_length = |visitor: &Visitor| (visitor.prompt.len() + visitor.output).min(capacity + 1);
         let mut cache = vec![Vec::new(); capacity];
         let mut open = BTreeSet::new();
-        let mut plan = Vec::new();
+        let (mut plan, mut forecast) = (Vec::new(), Forecast::default());
         for now in 0.. {
             for (name, visitor) in visitors.iter().enumerate().filter(|(_, visitor)| visitor.arrives == now) {
                 let drafter = (visitor.max_draft > 0).then(|| Drafter::new(visitor.max_draft, max_length(visitor)).into());
@@ -161,7 +185,10 @@ proptest! {
             prop_assert!(now < 2000, "the requests never end");
 
             let oldest = scheduler.running.first().or(scheduler.waiting.front()).map(|sequence| sequence.id);
-            scheduler.plan(&mut plan);
+            if !scheduler.adopt(&mut forecast, &mut plan) {
+                scheduler.plan(&mut plan);
+            }
+            scheduler.forecast(&plan, &mut forecast);
             prop_assert_eq!(plan.iter().map(|chunk| chunk.id).min(), oldest);
             prop_assert!(plan.len() <= max_sequences);
             prop_assert!(plan.iter().map(Chunk::rows).sum::<usize>() <= max_tokens);

@@ -1,0 +1,61 @@
+//! `ascend-llm bench`
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use ascend_llm::EngineBuilder;
+use ascend_llm::bench::{Bench, Profile};
+use serde_json::json;
+
+use crate::args::ModelArgs;
+use crate::output::{note, print};
+use crate::{Error, Result, load};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// The length of each random prompt
+    #[arg(long, value_name = "N", default_value = "512")]
+    prompt_tokens: NonZeroUsize,
+    /// Tokens to generate for each request; 1 measures prefill alone
+    #[arg(long, value_name = "N", default_value = "128")]
+    new_tokens: NonZeroUsize,
+    /// Requests that run together
+    #[arg(long, value_name = "N", default_value = "1")]
+    batch: NonZeroUsize,
+    /// The most tokens in one step; longer prompts run in chunks [default: 2048]
+    #[arg(long, value_name = "N")]
+    max_step_tokens: Option<NonZeroUsize>,
+    /// Launch every operator from the host, instead of replaying decode steps as graphs
+    #[arg(long)]
+    eager: bool,
+    /// Also time each operator, and write a trace that Perfetto opens; implies --eager
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "ascend-llm-trace.json")]
+    profile: Option<PathBuf>,
+    /// Print the figures as one object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Result {
+    let builder = load::builder(&args.model)?.eager(args.eager);
+    let builder = args.max_step_tokens.map(NonZeroUsize::get).into_iter().fold(builder, EngineBuilder::max_step_tokens);
+    let bench = Bench::new().prompt_tokens(args.prompt_tokens.get()).new_tokens(args.new_tokens.get());
+    let report = bench.batch(args.batch.get()).profile(args.profile.is_some()).run(builder)?;
+
+    // The figures come first, so that a trace that cannot be written does not lose them, nor a closed pipe the trace.
+    let printed = if args.json { print(format_args!("{}\n", json!(report))) } else { print(&report) };
+    if let (Some(path), Some(profile)) = (&args.profile, &report.profile) {
+        write_trace(path, profile).map_err(|cause| Error::Output { path: path.clone(), cause })?;
+        note(format_args!("wrote {}; open it at https://ui.perfetto.dev", path.display()));
+    }
+    printed
+}
+
+fn write_trace(path: &Path, profile: &Profile) -> io::Result<()> {
+    let mut trace = Vec::new();
+    profile.write_trace(&mut trace)?;
+    fs::write(path, trace)
+}
