@@ -23,7 +23,7 @@ pub use report::{Check, DeviceFacts, Installation, Outcome, Refusal, Report, Seq
 
 use crate::acl::{DType, Device, DeviceSpec, Stream, Tensor};
 use crate::checkpoint::{Config, FloatType};
-use crate::layers::Recipe;
+use crate::layers::{Layout, Recipe};
 
 /// What a group of checks may look at.
 struct Subject<'a> {
@@ -93,7 +93,7 @@ impl Doctor {
         let dtype = if config.dtype == FloatType::F16 { DType::F16 } else { DType::Bf16 };
         let mut decisions = Vec::new();
         report.checks.push(guarded("choice of operators", |name| {
-            Check::of(name, Recipe::probe_logged(device, &config, dtype, &mut decisions).map(|_| None))
+            Check::of(name, Recipe::probe_logged(device, &config, &Layout::whole(&config), dtype, &mut decisions).map(|_| None))
         }));
         report.probed_with = Some(format!("{name} in {dtype}"));
         report.sequences = decisions.into_iter().map(Sequence::of).collect();

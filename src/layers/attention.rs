@@ -5,6 +5,7 @@ use super::linear::{Linear, QkvLinear};
 use super::loader::Loader;
 use super::norm::RmsNorm;
 use super::recipe::PagedAttention;
+use super::sharding::Share;
 use super::step::Step;
 use crate::Result;
 use crate::acl::Tensor;
@@ -22,16 +23,16 @@ pub struct Attention {
 impl Attention {
     /// Loads the module at `path`, such as `model.layers.0.self_attn`.
     pub fn load(loader: &Loader, path: &str) -> Result<Self> {
-        let config = loader.config();
-        let (hidden, head_dim) = (config.hidden_size, config.head_dim);
-        let (q_width, kv_width) = (config.num_heads * head_dim, config.num_kv_heads * head_dim);
+        let (config, layout) = (loader.config(), loader.layout());
+        let (hidden, head_dim) = (Share::all(config.hidden_size), config.head_dim);
+        let (q_width, kv_width) = (layout.heads.times(head_dim), layout.kv_heads.times(head_dim));
         let [q, k, v, o] = ["q", "k", "v", "o"].map(|name| format!("{path}.{name}_proj"));
         let norm = |name| RmsNorm::load(loader, &format!("{path}.{name}"), head_dim);
         Ok(Self {
             path: path.into(),
             qkv_proj: QkvLinear::load(loader, [(&q, q_width), (&k, kv_width), (&v, kv_width)], hidden)?,
             qk_norm: if config.qk_norm { Some((norm("q_norm")?, norm("k_norm")?)) } else { None },
-            o_proj: Linear::load(loader, &o, q_width, hidden)?,
+            o_proj: Linear::load_shares(loader, &[(&o, hidden)], q_width)?,
             head_dim,
         })
     }
@@ -64,6 +65,7 @@ impl Attention {
             scale: (self.head_dim as f64).powf(-0.5),
         })?;
         let heads = tap("attention", heads)?;
-        tap("o_proj", self.o_proj.forward(&heads.reshape(&[tokens, heads.len() / tokens])?)?)
+        let partial = self.o_proj.forward(&heads.reshape(&[tokens, heads.len() / tokens])?)?;
+        tap("o_proj", step.sum_over_ranks(partial)?)
     }
 }

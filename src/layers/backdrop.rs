@@ -2,12 +2,13 @@
 
 use super::batch::{Batch, Packed};
 use super::loader::Loader;
-use super::recipe::Recipe;
+use super::recipe::{Recipe, Routing};
 use super::rope::RopeTables;
+use super::sharding::Layout;
 use super::step::Step;
 use crate::Result;
 use crate::acl::ops::CausalMask;
-use crate::acl::{DType, Graph, Stream, Tensor};
+use crate::acl::{Communicator, DType, Graph, Stream, Tensor};
 use crate::checkpoint::Config;
 
 /// What all the layers of one model share on one stream: the operator sequences that the device accepts for its shapes,
@@ -17,6 +18,9 @@ pub struct Backdrop {
     config: Config,
     dtype: DType,
     stream: Stream,
+    layout: Layout,
+    pub(super) communicator: Option<Communicator>,
+    pub(super) routing: Routing,
     rope: RopeTables,
     pub(super) mask: CausalMask,
     pub(super) recipe: Recipe,
@@ -26,14 +30,28 @@ impl Backdrop {
     /// Asks the device which operators take this model's shapes, and uploads the tables. No weight is read.
     pub fn new(loader: &Loader) -> Result<Self> {
         let (stream, config, dtype) = (loader.stream(), loader.config(), loader.dtype());
+        let layout = *loader.layout();
+        let recipe = Recipe::probe(stream.device(), config, &layout, dtype)?;
         Ok(Self {
-            recipe: Recipe::probe(stream.device(), config, dtype)?,
-            rope: RopeTables::new(stream, config, dtype)?,
+            recipe,
+            layout,
+            communicator: loader.communicator().cloned(),
+            routing: Routing::new(stream, recipe.routing, layout.experts, dtype)?,
+            rope: RopeTables::new(loader)?,
             mask: CausalMask::new(stream)?,
             config: config.clone(),
             dtype,
             stream: stream.clone(),
         })
+    }
+
+    /// The device memory of the tables that grow with the model's context.
+    pub(crate) fn table_bytes(loader: &Loader) -> usize {
+        RopeTables::bytes(loader)
+    }
+
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.layout
     }
 
     /// The model's dimensions and options.
@@ -63,7 +81,7 @@ impl Backdrop {
     }
 
     pub(crate) fn pack(&self, batch: &Batch, table_width: usize) -> Result<Packed> {
-        batch.pack(self.config.vocab_size, self.config.max_context, table_width)
+        batch.pack(self.layout.vocab, self.config.max_context, table_width)
     }
 
     /// The step whose index arrays `indices` holds, or will hold when it runs.
@@ -72,7 +90,7 @@ impl Backdrop {
         let table_shape = [packed.query_lengths.len(), packed.table_width];
         Ok(Step {
             backdrop: self,
-            tokens: indices.narrow(0, 0, tokens)?,
+            embedding_rows: indices.narrow(0, 0, tokens)?,
             angles: self.rope.at(&indices.narrow(0, packed.positions_at, tokens)?)?,
             slots: indices.narrow(0, packed.slots_at, tokens)?,
             wanted_rows: indices.narrow(0, packed.wanted_at, packed.wanted_len)?,

@@ -1,6 +1,8 @@
 //! The host's description of one step.
 
 use super::cache::BLOCK_SIZE;
+use super::embedding::Embedding;
+use super::sharding::Share;
 use crate::Result;
 use crate::error::ensure;
 
@@ -125,8 +127,8 @@ impl Batch {
     }
 
     /// The block table is as wide as the longest sequence needs, and at least `table_width`.
-    pub(super) fn pack(&self, vocab_size: usize, max_context: usize, table_width: usize) -> Result<Packed> {
-        self.check(vocab_size, max_context)?;
+    pub(super) fn pack(&self, vocab: Share, max_context: usize, table_width: usize) -> Result<Packed> {
+        self.check(vocab.whole, max_context)?;
         // Each array starts on 64 bytes, as it would in an allocation of its own.
         let stride = self.len().next_multiple_of(16);
         let [positions_at, slots_at, wanted_at, table_at] = [1, 2, 3, 4].map(|array| array * stride);
@@ -142,7 +144,7 @@ impl Batch {
             }
             let end = sequence.past + sequence.new;
             for position in sequence.past..end {
-                indices[row] = self.tokens[row] as i32;
+                indices[row] = Embedding::row_of(vocab, self.tokens[row]) as i32;
                 indices[positions_at + row] = position as i32;
                 indices[slots_at + row] =
                     (blocks[position / BLOCK_SIZE] as usize * BLOCK_SIZE + position % BLOCK_SIZE) as i32;
@@ -153,6 +155,7 @@ impl Batch {
                 row += 1;
             }
         }
+        check_distinct(&indices[slots_at..][..self.len()])?;
         Ok(Packed {
             indices,
             positions_at,
@@ -168,6 +171,27 @@ impl Batch {
     }
 }
 
+/// Refuses two writes to one cache slot, of which a card keeps either. It runs in every step, hence the plain table.
+fn check_distinct(slots: &[i32]) -> Result<()> {
+    const FREE: i32 = -1;
+    let mut table = vec![FREE; (4 * slots.len()).next_power_of_two()];
+    let mask = table.len() - 1;
+    for &slot in slots {
+        let mut place = ((slot as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as usize & mask;
+        while table[place] != FREE {
+            ensure!(
+                table[place] != slot,
+                "the batch writes two tokens to place {} of block {}; give each sequence blocks of its own to write to",
+                slot as usize % BLOCK_SIZE,
+                slot as usize / BLOCK_SIZE
+            );
+            place = (place + 1) & mask;
+        }
+        table[place] = slot;
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -177,7 +201,7 @@ mod tests {
         let mut batch = Batch::new();
         batch.push(&[9], 5, &[3, 8], 1);
         batch.push(&[4, 5, 6], 126, &[7, 1], 2);
-        let packed = batch.pack(10, 200, 0).unwrap();
+        let packed = batch.pack(Share::all(10), 200, 0).unwrap();
         let array = |at: usize, len: usize| &packed.indices[at..at + len];
         assert_eq!(array(0, 4), [9, 4, 5, 6]);
         assert_eq!(array(packed.positions_at, 4), [5, 126, 127, 128]);
@@ -192,12 +216,23 @@ mod tests {
         let refusal = |tokens: &[u32], past, blocks: &[u32]| {
             let mut batch = Batch::new();
             batch.push(tokens, past, blocks, 0);
-            batch.pack(10, 200, 0).unwrap_err().to_string()
+            batch.pack(Share::all(10), 200, 0).unwrap_err().to_string()
         };
         assert!(refusal(&[10], 0, &[0]).contains("outside the vocabulary"));
         assert!(refusal(&[1], 200, &[0, 1]).contains("context is 200"));
         assert!(refusal(&[1], 128, &[0]).contains("only 1 blocks"));
         assert!(refusal(&[1], 0, &[u32::MAX]).contains("no cache has"));
         assert!(refusal(&[], 0, &[0]).contains("no tokens"));
+    }
+
+    #[test]
+    fn two_tokens_cannot_share_a_slot() {
+        let mut batch = Batch::new();
+        (0..300).for_each(|block| batch.push(&[1], 5, &[block], 1));
+        batch.push(&[1, 1], 6, &[17], 1);
+        batch.pack(Share::all(10), 200, 0).unwrap();
+        batch.push(&[1, 1], 132, &[17, 299], 1);
+        let refusal = batch.pack(Share::all(10), 200, 0).unwrap_err().to_string();
+        assert!(refusal.contains("two tokens to place 5 of block 299"), "{refusal}");
     }
 }

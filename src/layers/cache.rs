@@ -29,7 +29,7 @@ impl LayerCache {
     /// Allocates `blocks` blocks.
     pub fn new(backdrop: &Backdrop, blocks: usize) -> Result<Self> {
         ensure!(blocks > 0, "a KV cache needs at least one block");
-        let (heads, head_dim) = (backdrop.config().num_kv_heads, backdrop.config().head_dim);
+        let (heads, head_dim) = (backdrop.layout().kv_heads.len, backdrop.config().head_dim);
         let pages = || -> Result<Pages> {
             let tensor =
                 Tensor::resident(backdrop.stream(), &[blocks, BLOCK_SIZE, heads * head_dim], backdrop.dtype())?;
@@ -42,7 +42,7 @@ impl LayerCache {
 
     /// The device memory that one block takes.
     pub(crate) fn block_bytes(backdrop: &Backdrop) -> usize {
-        2 * BLOCK_SIZE * backdrop.config().num_kv_heads * backdrop.config().head_dim * backdrop.dtype().size()
+        2 * BLOCK_SIZE * backdrop.layout().kv_heads.len * backdrop.config().head_dim * backdrop.dtype().size()
     }
 
     /// The number of blocks.

@@ -1,9 +1,18 @@
 //! Linear layers: single, fused, and one per expert. Only this file knows how weights are stored.
+//!
+//! A layer asks for a share of a module's output rows and a share of its input columns. With only some of the inputs,
+//! its result is one term of a sum over the ranks.
 
-use super::loader::Loader;
+use super::loader::{Loader, Slice};
+use super::sharding::Share;
 use super::step::Step;
 use crate::Result;
 use crate::acl::{Tensor, ops};
+
+/// These output rows and input columns of the weight of the module at `path`.
+fn weight_of(path: &str, outputs: Share, inputs: Share) -> Slice {
+    (format!("{path}.weight"), vec![outputs, inputs])
+}
 
 /// `x @ weightᵀ + bias`
 #[derive(Clone, Debug)]
@@ -16,18 +25,21 @@ pub struct Linear {
 impl Linear {
     /// Loads the module at `path`, such as `lm_head`, with its bias if the checkpoint has one.
     pub fn load(loader: &Loader, path: &str, inputs: usize, outputs: usize) -> Result<Self> {
-        Self::load_fused(loader, &[(path, outputs)], inputs)
+        Self::load_shares(loader, &[(path, Share::all(outputs))], Share::all(inputs))
     }
 
-    /// Loads modules that read the same input, each a path and a width, as one whose output is theirs side by side.
-    pub(super) fn load_fused(loader: &Loader, modules: &[(&str, usize)], inputs: usize) -> Result<Self> {
-        let outputs = modules.iter().map(|(_, width)| width).sum();
-        let weights = modules.iter().map(|&(path, width)| (format!("{path}.weight"), [width, inputs]));
-        let biases = || modules.iter().map(|&(path, width)| (format!("{path}.bias"), [width]));
-        let has_bias = biases().any(|(name, _)| loader.has(&name));
+    /// Loads modules that read the same input, each a path and a share of its outputs, as one whose output is theirs
+    /// side by side. Only the last share may have padding.
+    pub(super) fn load_shares(loader: &Loader, modules: &[(&str, Share)], inputs: Share) -> Result<Self> {
+        let width: usize = modules.iter().map(|(_, outputs)| outputs.len).sum();
+        let padding = width - modules.iter().map(|(_, outputs)| outputs.range().len()).sum::<usize>();
+        let weights = modules.iter().map(|&(path, outputs)| weight_of(path, outputs, inputs));
+        let biases = modules.iter().map(|&(path, outputs)| (format!("{path}.bias"), vec![outputs]));
+        // A sum over ranks must hold the bias once, so it goes with the first input column.
+        let has_bias = inputs.start == 0 && modules.iter().any(|(path, _)| loader.has_bias(path));
         Ok(Self {
-            transposed: loader.joined(&[outputs, inputs], weights)?.transpose(0, 1)?,
-            bias: has_bias.then(|| loader.joined(&[outputs], biases())).transpose()?,
+            transposed: loader.padded(&[width, inputs.len], weights, padding)?.transpose(0, 1)?,
+            bias: has_bias.then(|| loader.padded(&[width], biases, padding)).transpose()?,
         })
     }
 
@@ -62,9 +74,9 @@ pub(super) struct QkvLinear {
 }
 
 impl QkvLinear {
-    pub(super) fn load(loader: &Loader, modules: [(&str, usize); 3], inputs: usize) -> Result<Self> {
-        let fused = Linear::load_fused(loader, &modules, inputs)?;
-        let widths @ [q, k, v] = modules.map(|(_, width)| width);
+    pub(super) fn load(loader: &Loader, modules: [(&str, Share); 3], inputs: Share) -> Result<Self> {
+        let fused = Linear::load_shares(loader, &modules, inputs)?;
+        let widths @ [q, k, v] = modules.map(|(_, outputs)| outputs.len);
         let parts = [fused.outputs(0, q)?, fused.outputs(q, k)?, fused.outputs(q + k, v)?];
         Ok(Self { fused, parts, widths })
     }
@@ -90,17 +102,26 @@ pub(super) struct ExpertLinear {
 
 impl ExpertLinear {
     /// Loads `{path}.{fused}` if the checkpoint has the experts stacked, else stacks each `{path}.{expert}.{part}`.
-    /// `shape` is `[experts, outputs of all parts, inputs]`.
-    pub(super) fn load(loader: &Loader, path: &str, fused: &str, parts: &[&str], shape: [usize; 3]) -> Result<Self> {
-        let [experts, outputs, inputs] = shape;
+    /// `outputs` is the share of each part.
+    pub(super) fn load(
+        loader: &Loader,
+        path: &str,
+        fused: &str,
+        parts: &[&str],
+        [experts, outputs, inputs]: [Share; 3],
+    ) -> Result<Self> {
         let fused = format!("{path}.{fused}");
-        let stacked = if loader.has(&fused) {
-            loader.tensor(&fused, &shape)?
-        } else {
-            let names =
-                (0..experts).flat_map(|expert| parts.iter().map(move |part| format!("{path}.{expert}.{part}.weight")));
-            loader.joined(&shape, names.map(|name| (name, [outputs / parts.len(), inputs])))?
+        let is_stacked = loader.has(&fused);
+        let slice = |expert: usize, part: usize| {
+            if !is_stacked {
+                return weight_of(&format!("{path}.{expert}.{}", parts[part]), outputs, inputs);
+            }
+            let (whole, start) = (parts.len() * outputs.whole, part * outputs.whole + outputs.start);
+            let expert = Share::part(experts.whole, expert, experts.whole);
+            (fused.clone(), vec![expert, Share { whole, start, ..outputs }, inputs])
         };
+        let slices = experts.range().flat_map(|expert| (0..parts.len()).map(move |part| slice(expert, part)));
+        let stacked = loader.joined(&[experts.len, parts.len() * outputs.len, inputs.len], slices)?;
         Ok(Self { transposed: stacked.transpose(1, 2)? })
     }
 

@@ -2,6 +2,7 @@
 
 use super::linear::{ExpertLinear, Linear};
 use super::loader::Loader;
+use super::sharding::{Layout, Share};
 use super::step::Step;
 use crate::acl::{Tensor, ops};
 use crate::checkpoint::MoeConfig;
@@ -22,14 +23,15 @@ impl SparseMoe {
     pub fn load(loader: &Loader, path: &str) -> Result<Self> {
         let no_experts = || Error::InvalidInput(format!("{path} cannot be loaded as experts: the model is dense"));
         let config = loader.config().moe.clone().ok_or_else(no_experts)?;
-        let (count, width, hidden) = (config.num_experts, config.expert_width, loader.config().hidden_size);
-        let experts = |fused, parts, shape| ExpertLinear::load(loader, &format!("{path}.experts"), fused, parts, shape);
+        let Layout { experts, expert_width: width, .. } = *loader.layout();
+        let hidden = Share::all(loader.config().hidden_size);
+        let load = |fused, parts, shares| ExpertLinear::load(loader, &format!("{path}.experts"), fused, parts, shares);
         Ok(Self {
             path: path.into(),
             config,
-            gate: Linear::load(loader, &format!("{path}.gate"), hidden, count)?,
-            gate_up_proj: experts("gate_up_proj", &["gate_proj", "up_proj"][..], [count, 2 * width, hidden])?,
-            down_proj: experts("down_proj", &["down_proj"], [count, hidden, width])?,
+            gate: Linear::load(loader, &format!("{path}.gate"), hidden.whole, experts.whole)?,
+            gate_up_proj: load("gate_up_proj", &["gate_proj", "up_proj"][..], [experts, width, hidden])?,
+            down_proj: load("down_proj", &["down_proj"], [experts, hidden, width])?,
         })
     }
 
@@ -41,9 +43,11 @@ impl SparseMoe {
         let (ids, weights) = (tap("expert_ids", choice.ids)?, tap("expert_weights", choice.weights)?);
 
         // Rows sorted by expert, so that one grouped matmul serves them all.
-        let routed = step.recipe().routing.run(x, &ids, self.config.num_experts)?;
+        let routing = &step.backdrop.routing;
+        let (routed, weights) = routing.dispatch(x, &ids, weights)?;
         let hidden = ops::swiglu(&self.gate_up_proj.forward(step, &routed.rows, &routed.counts)?)?;
         let rows = self.down_proj.forward(step, &hidden, &routed.counts)?;
-        tap("", ops::moe_finalize_routing(&rows, &routed.positions, &weights)?)
+        let partial = routing.combine(&rows, &routed, &weights)?;
+        tap("", step.sum_over_ranks(partial)?)
     }
 }

@@ -46,7 +46,7 @@ impl<'a> Residual<'a> {
 
     /// Drops the rows for which the batch wants no result.
     pub(crate) fn keep_wanted_rows(&mut self, step: &Step) -> Result<()> {
-        if step.wanted_rows.len() < step.tokens.len() {
+        if step.wanted_rows.len() < step.embedding_rows.len() {
             for x in [&mut self.sum].into_iter().chain(self.pending.as_mut().map(|(x, _)| x)) {
                 *x = ops::index_select(x, 0, &step.wanted_rows)?;
             }

@@ -1,8 +1,8 @@
 //! The cosines and sines of rotary position embedding.
 
+use super::loader::Loader;
 use crate::Result;
-use crate::acl::{DType, Stream, Tensor, Writer, ops};
-use crate::checkpoint::Config;
+use crate::acl::{Tensor, Writer, ops};
 
 /// One row per position, `[context, head_dim]`, with each frequency in both halves.
 #[derive(Debug)]
@@ -19,10 +19,18 @@ pub(super) struct Angles {
 }
 
 impl RopeTables {
-    pub(super) fn new(stream: &Stream, config: &Config, dtype: DType) -> Result<Self> {
+    pub(super) fn bytes(loader: &Loader) -> usize {
+        2 * loader.config().max_context * loader.config().head_dim * loader.dtype().size()
+    }
+
+    pub(super) fn new(loader: &Loader) -> Result<Self> {
+        let (stream, config, dtype) = (loader.stream(), loader.config(), loader.dtype());
         let (frequencies, factor) = (config.rope.inverse_frequencies(), config.rope.attention_factor());
         let table = |function: fn(f32) -> f32| -> Result<Tensor> {
             let table = Tensor::resident(stream, &[config.max_context, config.head_dim], dtype)?;
+            if loader.is_weightless() {
+                return Ok(table);
+            }
             let mut writer = Writer::new(&table)?;
             for position in 0..config.max_context {
                 // The angle is an f32 product, as it was when the model was trained.

@@ -12,7 +12,8 @@ use crate::acl::Tensor;
 /// Sees each intermediate result of the layers, in the order computed.
 ///
 /// Names follow transformers' module paths, such as `model.layers.3.self_attn.o_proj`, and the first axis of every
-/// tensor counts tokens. Closures of the method's signature implement it.
+/// tensor counts tokens. One rank of a sharded model sees only its own heads and its own columns of a dense MLP.
+/// Closures of the method's signature implement it.
 pub trait Observer {
     /// Returns the tensor to carry on with: `tensor`, or a replacement of the same shape and dtype. Later operators may
     /// overwrite it, so to keep its values call [`Tensor::download`] here.
@@ -28,7 +29,7 @@ impl<F: FnMut(&str, Tensor) -> Result<Tensor>> Observer for F {
 /// A [`Batch`](super::Batch) on the device, made by [`Backdrop::step`].
 pub struct Step<'a> {
     pub(super) backdrop: &'a Backdrop,
-    pub(super) tokens: Tensor,
+    pub(super) embedding_rows: Tensor,
     pub(super) angles: Angles,
     pub(super) slots: Tensor,
     pub(super) wanted_rows: Tensor,
@@ -50,6 +51,14 @@ impl<'a> Step<'a> {
 
     pub(super) fn recipe(&self) -> &Recipe {
         &self.backdrop.recipe
+    }
+
+    /// The sum of every rank's `partial`, in its memory.
+    pub(super) fn sum_over_ranks(&self, partial: Tensor) -> Result<Tensor> {
+        if let Some(communicator) = &self.backdrop.communicator {
+            communicator.all_reduce_sum(&partial)?;
+        }
+        Ok(partial)
     }
 
     /// Passes `tensor` through the observer as `path.name`, or as `path` if `name` is empty.

@@ -11,18 +11,18 @@ pub(crate) use replay::Replayer;
 use crate::acl::{Stream, Tensor};
 use crate::checkpoint::{Checkpoint, Config};
 use crate::error::ensure;
-pub use crate::layers::{BLOCK_SIZE, Batch};
-use crate::layers::{Backdrop, Embedding, LayerCache, Linear, Loader, Observer, Residual, RmsNorm, Step};
+pub use crate::layers::{BLOCK_SIZE, Batch, Sharding};
+use crate::layers::{Backdrop, Embedding, Head, LayerCache, Layout, Loader, Observer, Residual, RmsNorm, Step};
 use crate::{Error, Result};
 
-/// A model's weights on one stream.
+/// A model's weights on one stream, or one rank's share of them.
 #[derive(Debug)]
 pub struct Model {
     backdrop: Backdrop,
     embed_tokens: Embedding,
     layers: Vec<DecoderLayer>,
     norm: RmsNorm,
-    lm_head: Linear,
+    lm_head: Head,
 }
 
 /// Every layer's keys and values, made by [`Model::new_cache`]. A block has the same number in each layer.
@@ -32,20 +32,47 @@ pub struct KvCache {
 }
 
 impl Model {
-    /// Uploads the weights, calling `progress` with the bytes read so far and in all.
+    /// Uploads the weights, calling `progress` with the bytes on the device so far and in all.
     ///
     /// # Errors
     /// Before any weight is read, if the model does not fit the device's free memory or its operators' limits.
     pub fn load(stream: &Stream, checkpoint: &Checkpoint, progress: &mut dyn FnMut(u64, u64)) -> Result<Self> {
-        let total = checkpoint.weights().total_bytes();
-        let loader = Loader::new(stream, checkpoint)?.on_progress(|done| progress(done, total));
+        Self::load_with(Loader::new(stream, checkpoint)?, progress)
+    }
+
+    /// Like [`load`](Self::load) for one rank, which reads only its share of the files and waits for no other.
+    ///
+    /// Every rank must then call [`forward`](Self::forward) and [`logits`](Self::logits) with the same arguments, in
+    /// the same order, each from a thread or process of its own. All get the whole result.
+    ///
+    /// # Errors
+    /// Also if [`Sharding::check`] refuses the number of ranks.
+    pub fn load_sharded(
+        stream: &Stream,
+        checkpoint: &Checkpoint,
+        sharding: Sharding,
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<Self> {
+        Self::load_with(Loader::new(stream, checkpoint)?.sharded(Some(sharding))?, progress)
+    }
+
+    /// Allocates every tensor and reads none, to rehearse the model on a device that computes nothing.
+    #[allow(dead_code)]
+    pub(crate) fn load_weightless(stream: &Stream, config: &Config, sharding: Option<Sharding>) -> Result<Self> {
+        let mut no_progress = |_, _| {};
+        Self::load_with(Loader::weightless(stream, config).sharded(sharding)?, &mut no_progress)
+    }
+
+    fn load_with<'a>(loader: Loader<'a>, progress: &'a mut dyn FnMut(u64, u64)) -> Result<Self> {
+        let total = loader.weight_bytes() as u64;
+        let loader = loader.on_progress(move |done| progress(done, total));
         check_fit(&loader)?;
         let num_layers = loader.config().num_layers;
         let backdrop = Backdrop::new(&loader)?;
         let embed_tokens = Embedding::load(&loader)?;
         let layers = (0..num_layers).map(|index| DecoderLayer::load(&loader, index)).collect::<Result<_>>()?;
-        let (norm, lm_head) = load_head(&loader, || embed_tokens.as_head())?;
-        stream.release_cached_memory()?;
+        let (norm, lm_head) = load_head(&loader, Some(&embed_tokens))?;
+        loader.stream().release_cached_memory()?;
         Ok(Self { backdrop, embed_tokens, layers, norm, lm_head })
     }
 
@@ -65,7 +92,7 @@ impl Model {
         Ok(KvCache { layers })
     }
 
-    /// The device memory that one cache block takes, over all layers.
+    /// The device memory that one cache block takes on this rank, over all layers.
     pub fn cache_block_bytes(&self) -> usize {
         self.layers.len() * LayerCache::block_bytes(&self.backdrop)
     }
@@ -74,13 +101,16 @@ impl Model {
     pub(crate) fn activation_bytes(&self, tokens: usize, logit_rows: usize) -> usize {
         let config = self.config();
         let hidden = config.hidden_size;
-        let attention = 3 * (config.num_heads + config.num_kv_heads) * config.head_dim;
+        let Layout { heads, kv_heads, mlp_width, expert_width, vocab, .. } = *self.backdrop.layout();
+        let attention = 3 * (heads.len + kv_heads.len) * config.head_dim;
         let has_dense = (0..config.num_layers).any(|layer| !config.is_sparse(layer));
-        let dense = if has_dense { 3 * config.intermediate_size } else { 0 };
-        let sparse = config.moe.as_ref().map_or(0, |moe| moe.top_k * (2 * hidden + 3 * moe.expert_width));
+        let dense = if has_dense { 3 * mlp_width.len } else { 0 };
+        let sparse = config.moe.as_ref().map_or(0, |moe| moe.top_k * (2 * hidden + 3 * expert_width.len));
         let per_token = (6 * hidden + attention + dense + sparse) * self.backdrop.dtype().size();
         // As computed, cast to f32, and after a softmax.
-        let per_logit_row = config.vocab_size * (2 + 4 + 4);
+        let whole_logits = vocab.whole * (2 + 4 + 4);
+        // Before that, a rank's own logits and everybody's as gathered.
+        let per_logit_row = whole_logits + if vocab.is_all() { 0 } else { (vocab.len + vocab.whole) * 2 };
         // The pool rounds up to powers of two, and smaller steps may have left buffers of their own in it.
         tokens.saturating_mul(per_token).saturating_add(logit_rows.saturating_mul(per_logit_row)).saturating_mul(3)
     }
@@ -123,23 +153,22 @@ impl Model {
     }
 }
 
-/// The final norm and the output head, which comes from `tied` if it is the embedding.
-pub(crate) fn load_head(loader: &Loader, tied: impl FnOnce() -> Result<Linear>) -> Result<(RmsNorm, Linear)> {
-    let Config { hidden_size, vocab_size, tie_word_embeddings, .. } = *loader.config();
-    let lm_head = if tie_word_embeddings { tied()? } else { Linear::load(loader, "lm_head", hidden_size, vocab_size)? };
-    Ok((RmsNorm::load(loader, "model.norm", hidden_size)?, lm_head))
+/// The final norm and the output head, which shares the memory of `embedding` if the model ties them.
+pub(crate) fn load_head(loader: &Loader, embedding: Option<&Embedding>) -> Result<(RmsNorm, Head)> {
+    Ok((RmsNorm::load(loader, "model.norm", loader.config().hidden_size)?, Head::load(loader, embedding)?))
 }
 
 fn check_fit(loader: &Loader) -> Result<()> {
     let device = loader.stream().device();
-    let (needed, free) = (loader.total_device_bytes()?, device.memory()?.free);
-    if needed <= free {
+    let (weights, tables, free) = (loader.weight_bytes(), Backdrop::table_bytes(loader), device.memory()?.free);
+    if weights.saturating_add(tables) <= free {
         return Ok(());
     }
-    let gigabytes = |bytes: usize| bytes as f64 / 1e9;
+    let [weights_gb, tables_gb, free_gb] = [weights, tables, free].map(|bytes| bytes as f64 / 1e9);
+    let share = loader.communicator().map_or(String::new(), |all| format!(" on each of {} ranks", all.ranks()));
+    let fix = if weights <= free { "lower --max-model-len" } else { "use more cards with --tp, or a smaller model" };
     Err(Error::Unsupported(format!(
-        "the model's weights take {:.3} GB, but the device {device} has {:.3} GB free; free some or use a smaller model",
-        gigabytes(needed),
-        gigabytes(free)
+        "the model's weights take {weights_gb:.3} GB{share} and its rotary tables {tables_gb:.3} GB, but the device \
+         {device} has {free_gb:.3} GB free; free some, or {fix}"
     )))
 }

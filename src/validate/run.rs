@@ -95,7 +95,7 @@ pub(super) fn run(
     }
     if plan.whole_model {
         loader.stream().release_cached_memory()?;
-        let (norm, lm_head) = load_head(loader, || Embedding::load(loader)?.as_head())?;
+        let (norm, lm_head) = load_head(loader, None)?;
         for (mode, hidden) in
             [(Mode::Isolated, runner.start(Mode::Isolated, &inputs[depth])?), (Mode::Accumulated, carried)]
         {

@@ -83,18 +83,21 @@ fn logprobs(model: &Model, tokens: &[u32], prefill: usize) -> Vec<f32> {
 }
 
 fn check_against_transformers(device: &Device, dir: impl AsRef<Path>, reference: impl AsRef<Path>, label: &str) {
+    check_model(&load(device, dir), reference, label);
+}
+
+pub fn check_model(model: &Model, reference: impl AsRef<Path>, label: &str) {
     let reference: Reference = serde_json::from_slice(&std::fs::read(reference).unwrap()).unwrap();
-    let model = load(device, dir);
     let (mut prefilled, mut decoded) = (Errors::default(), Errors::default());
     for Case { prompt_ids, logprobs: runs, continuation } in &reference.cases {
         let tokens = [&prompt_ids[..], &continuation.token_ids].concat();
-        let ours = logprobs(&model, &tokens, prompt_ids.len());
+        let ours = logprobs(model, &tokens, prompt_ids.len());
         let (prompt, rest) = ours.split_at(prompt_ids.len() - 1);
         prefilled.add(prompt, runs);
         decoded.add(rest, &continuation.logprobs);
         // The prompt that crosses into a second block is also run token by token.
         if prompt_ids.len() == BLOCK_SIZE + 1 {
-            decoded.add(&logprobs(&model, prompt_ids, 1), runs);
+            decoded.add(&logprobs(model, prompt_ids, 1), runs);
         }
     }
     prefilled.assert_within_twice_the_noise(&format!("{label}, prefill"));

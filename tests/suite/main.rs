@@ -20,5 +20,6 @@ mod graph;
 mod random_model;
 mod sampling;
 mod scheduling;
+mod sharding;
 mod validate;
 mod vectors;

@@ -3,6 +3,8 @@
 //! The operators have several index conventions, and a wrong pairing gives wrong rows with no error. These wrappers
 //! fix the one pairing that agrees: each slot's position among the sorted rows, listed token by token.
 
+use std::ops::Range;
+
 use super::with_last;
 use crate::acl::launch::{Arg, launch};
 use crate::acl::{DType, Operator, Result, Tensor};
@@ -91,10 +93,16 @@ fn routed_for(x: &Tensor, ids: &Tensor, experts: usize, count_type: DType) -> Re
 
 /// Sorts the rows of `x` (`[T, H]`) by the experts in `ids` (`[T, K]`), of which there are `experts`.
 pub fn moe_init_routing_v3(x: &Tensor, ids: &Tensor, experts: usize) -> Result<Routed> {
+    moe_init_routing_v3_for(x, ids, experts, 0..experts)
+}
+
+/// [`moe_init_routing_v3`] with rows and counts for only the experts in `held`. Other slots get the position -1, which
+/// only [`moe_finalize_partial_routing`] takes.
+pub(crate) fn moe_init_routing_v3_for(x: &Tensor, ids: &Tensor, experts: usize, held: Range<usize>) -> Result<Routed> {
     const COUNTS: i64 = 1;
     const NOT_QUANTISED: i64 = -1;
     const INDEX_HOLDS_POSITIONS: i64 = 0;
-    let routed = routed_for(x, ids, experts, DType::I64)?;
+    let routed = routed_for(x, ids, held.len(), DType::I64)?;
     let unused_scales = x.output(&[ids.len()], DType::F32)?;
     launch(
         Operator::MoeInitRoutingV3,
@@ -106,7 +114,7 @@ pub fn moe_init_routing_v3(x: &Tensor, ids: &Tensor, experts: usize) -> Result<R
             ("expertTokensNumType", Arg::Int(COUNTS)),
             ("expertTokensNumFlag", Arg::Bool(true)),
             ("quantMode", Arg::Int(NOT_QUANTISED)),
-            ("activeExpertRange", Arg::Ints(&[0, experts as i64])),
+            ("activeExpertRange", Arg::Ints(&[held.start as i64, held.end as i64])),
             ("rowIdxType", Arg::Int(INDEX_HOLDS_POSITIONS)),
             ("expandedXOut", Arg::output(&routed.rows)),
             ("expandedRowIdxOut", Arg::output(&routed.positions)),
@@ -119,6 +127,11 @@ pub fn moe_init_routing_v3(x: &Tensor, ids: &Tensor, experts: usize) -> Result<R
 
 /// [`moe_init_routing_v3`] for CANN 8.1, in two calls: MoeInitRoutingV2 and a cast of its i32 counts.
 pub fn moe_init_routing_v2(x: &Tensor, ids: &Tensor, experts: usize) -> Result<Routed> {
+    moe_init_routing_v2_for_first(x, ids, experts, experts)
+}
+
+/// [`moe_init_routing_v2`] with counts for only the first `held` experts.
+pub(crate) fn moe_init_routing_v2_for_first(x: &Tensor, ids: &Tensor, experts: usize, held: usize) -> Result<Routed> {
     // Not V3's numbering: here 1 means running sums.
     const COUNTS: i64 = 2;
     let routed = routed_for(x, ids, experts, DType::I32)?;
@@ -137,7 +150,7 @@ pub fn moe_init_routing_v2(x: &Tensor, ids: &Tensor, experts: usize) -> Result<R
             ("expertTokensBeforeCapacityOut", Arg::output(&unused_counts)),
         ],
     )?;
-    Ok(Routed { counts: super::cast(&routed.counts, DType::I64)?, ..routed })
+    Ok(Routed { counts: super::cast(&routed.counts.narrow(0, 0, held)?, DType::I64)?, ..routed })
 }
 
 /// Each token's sum of its experts' `rows` (`[T * K, H]`), found at [`Routed::positions`] and scaled by `weights`
@@ -145,15 +158,46 @@ pub fn moe_init_routing_v2(x: &Tensor, ids: &Tensor, experts: usize) -> Result<R
 pub fn moe_finalize_routing(rows: &Tensor, positions: &Tensor, weights: &Tensor) -> Result<Tensor> {
     // Mode 0 reads the index slot by slot, which is the same only for a single token.
     const DROPLESS_TOKEN_MAJOR: i64 = 2;
+    finalize(rows, positions, weights, DROPLESS_TOKEN_MAJOR, combined_for(rows, weights)?)
+}
+
+/// [`moe_finalize_routing`] in which a slot at position -1 adds nothing.
+pub(crate) fn moe_finalize_partial_routing(rows: &Tensor, positions: &Tensor, weights: &Tensor) -> Result<Tensor> {
+    // The dropless mode would add stale data for such a slot, with no error. This one wants three axes.
+    const DROPPING_TOKEN_MAJOR: i64 = 3;
+    let [count, hidden] = rows.dims()?;
+    let out = combined_for(rows, weights)?;
+    finalize(&rows.reshape(&[count, 1, hidden])?, positions, weights, DROPPING_TOKEN_MAJOR, out)
+}
+
+/// [`moe_finalize_routing`] that does not read a row whose weight is 0. No position may be negative.
+pub(crate) fn moe_token_unpermute(rows: &Tensor, positions: &Tensor, weights: &Tensor) -> Result<Tensor> {
+    let out = combined_for(rows, weights)?;
+    launch(
+        Operator::MoeTokenUnpermute,
+        &[
+            ("permutedTokens", Arg::input(rows)),
+            ("sortedIndices", Arg::input(positions)),
+            ("probs", Arg::input(weights)),
+            ("out", Arg::output(&out)),
+        ],
+    )?;
+    Ok(out)
+}
+
+fn combined_for(rows: &Tensor, weights: &Tensor) -> Result<Tensor> {
     let ([_, hidden], [tokens, _]) = (rows.dims()?, weights.dims()?);
-    let out = rows.output(&[tokens, hidden], rows.dtype())?;
+    rows.output(&[tokens, hidden], rows.dtype())
+}
+
+fn finalize(rows: &Tensor, positions: &Tensor, weights: &Tensor, mode: i64, out: Tensor) -> Result<Tensor> {
     launch(
         Operator::MoeFinalizeRoutingV2,
         &[
             ("expandedX", Arg::input(rows)),
             ("expandedRowIdx", Arg::input(positions)),
             ("scales", Arg::input(weights)),
-            ("dropPadMode", Arg::Int(DROPLESS_TOKEN_MAJOR)),
+            ("dropPadMode", Arg::Int(mode)),
             ("out", Arg::output(&out)),
         ],
     )?;

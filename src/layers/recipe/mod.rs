@@ -11,10 +11,12 @@ use std::fmt;
 
 pub(super) use attention::PagedAttention;
 use attention::{AttentionSequence, RopeSequence};
+pub(super) use moe::Routing;
 use moe::{GatingSequence, GroupedMatmulSequence, RoutingSequence};
 
 use super::cache::BLOCK_SIZE;
 use super::rope::Angles;
+use super::sharding::Layout;
 use crate::acl::ops::CausalMask;
 use crate::acl::{self, DType, Device, Stream, Tensor};
 use crate::checkpoint::{Config, MoeConfig};
@@ -48,18 +50,19 @@ pub(crate) struct Decision {
 }
 
 impl Recipe {
-    pub(crate) fn probe(device: &Device, config: &Config, dtype: DType) -> Result<Self> {
-        Self::probe_logged(device, config, dtype, &mut Vec::new())
+    pub(crate) fn probe(device: &Device, config: &Config, layout: &Layout, dtype: DType) -> Result<Self> {
+        Self::probe_logged(device, config, layout, dtype, &mut Vec::new())
     }
 
     /// Adds each decision to `log`, even one that leaves no candidate.
     pub(crate) fn probe_logged(
         device: &Device,
         config: &Config,
+        layout: &Layout,
         dtype: DType,
         log: &mut Vec<Decision>,
     ) -> Result<Self> {
-        let probe = Probe { stream: Stream::for_probing(device)?, dtype, log: RefCell::new(log) };
+        let probe = Probe { stream: Stream::for_probing(device)?, layout: *layout, dtype, log: RefCell::new(log) };
         let mut recipe = Self {
             rope: probe.rope(config)?,
             attention: probe.attention(config)?,
@@ -76,6 +79,7 @@ impl Recipe {
 
 struct Probe<'a> {
     stream: Stream,
+    layout: Layout,
     dtype: DType,
     log: RefCell<&'a mut Vec<Decision>>,
 }
@@ -120,15 +124,15 @@ impl Probe<'_> {
         let table = || self.floats(&[Self::TOKENS, config.head_dim]);
         let angles = Angles { cos: table()?, sin: table()? };
         self.first_accepted(|rope: RopeSequence| {
-            rope.run(heads(config.num_heads)?, heads(config.num_kv_heads)?, &angles)
+            rope.run(heads(self.layout.heads.len)?, heads(self.layout.kv_heads.len)?, &angles)
         })
     }
 
     fn attention(&self, config: &Config) -> Result<AttentionSequence> {
         let sequences = Self::QUERY_LENGTHS.len();
-        let cache = || self.floats(&[sequences, BLOCK_SIZE, config.num_kv_heads * config.head_dim]);
+        let cache = || self.floats(&[sequences, BLOCK_SIZE, self.layout.kv_heads.len * config.head_dim]);
         let call = PagedAttention {
-            query: &self.floats(&[Self::TOKENS, config.num_heads, config.head_dim])?,
+            query: &self.floats(&[Self::TOKENS, self.layout.heads.len, config.head_dim])?,
             keys: &cache()?,
             values: &cache()?,
             block_table: &Tensor::empty(&self.stream, &[sequences, 1], DType::I32)?,
@@ -145,11 +149,15 @@ impl Probe<'_> {
         let x = self.floats(&[Self::TOKENS, hidden])?;
         let ids = Tensor::empty(&self.stream, &[Self::TOKENS, moe.top_k], DType::I32)?;
         // Two experts stand for all, whose weights would be gigabytes.
-        let weights = self.floats(&[2, 2 * moe.expert_width, hidden])?.transpose(1, 2)?;
+        let weights = self.floats(&[2, 2 * self.layout.expert_width.len, hidden])?.transpose(1, 2)?;
         let counts = Tensor::empty(&self.stream, &[2], DType::I64)?;
         Ok((
             self.first_accepted(|gating: GatingSequence| gating.run(&logits, moe))?,
-            self.first_accepted(|routing: RoutingSequence| routing.run(&x, &ids, moe.num_experts))?,
+            self.first_accepted(|sequence: RoutingSequence| {
+                let routing = Routing::new(&self.stream, sequence, self.layout.experts, self.dtype)?;
+                let (routed, weights) = routing.dispatch(&x, &ids, self.floats(ids.shape())?)?;
+                routing.combine(&routed.rows, &routed, &weights)
+            })?,
             self.first_accepted(|matmul: GroupedMatmulSequence| matmul.run(&x, &weights, &counts))?,
         ))
     }

@@ -4,8 +4,9 @@ use std::fmt;
 
 use super::Sequence;
 use crate::acl::ops::{self, Choice, Routed, TopKWeights};
-use crate::acl::{Result, Tensor};
+use crate::acl::{DType, Result, Stream, Tensor};
 use crate::checkpoint::MoeConfig;
+use crate::layers::sharding::Share;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::layers) enum GatingSequence {
@@ -69,11 +70,67 @@ impl fmt::Display for RoutingSequence {
     }
 }
 
-impl RoutingSequence {
-    pub(in crate::layers) fn run(self, x: &Tensor, ids: &Tensor, experts: usize) -> Result<Routed> {
+/// Takes tokens' rows to the experts that a rank holds, and their results back.
+#[derive(Debug)]
+pub(in crate::layers) enum Routing {
+    All(RoutingSequence, usize),
+    /// V3 leaves out other ranks' experts by itself.
+    Range(Share),
+    /// V2 cannot, so the rank's experts are renumbered to sort first, and the others' weights set to 0.
+    Renumbered {
+        experts: Share,
+        /// `[E]`, i32: each expert's new id.
+        ids: Tensor,
+        /// `[E]`: 1 for the rank's experts, else 0.
+        mask: Tensor,
+    },
+}
+
+impl Routing {
+    pub(in crate::layers) fn new(
+        stream: &Stream,
+        sequence: RoutingSequence,
+        experts: Share,
+        dtype: DType,
+    ) -> Result<Self> {
+        let count = experts.whole;
+        Ok(match sequence {
+            _ if experts.is_all() => Self::All(sequence, count),
+            RoutingSequence::V3 => Self::Range(experts),
+            RoutingSequence::V2 => {
+                let ids: Vec<_> = (0..count).map(|id| ((id + count - experts.start) % count) as i32).collect();
+                let mask: Vec<_> = (0..count).map(|id| f32::from(experts.range().contains(&id))).collect();
+                Self::Renumbered {
+                    experts,
+                    ids: Tensor::from_slice(stream, &ids, &[count])?,
+                    mask: Tensor::from_f32(stream, &mask, &[count], dtype)?,
+                }
+            }
+        })
+    }
+
+    /// Sorts the rows of `x` by the experts in `ids`, and returns the `weights` to [`combine`](Self::combine) with.
+    /// Rows past the counts' total belong to other ranks, and may hold anything from here on.
+    pub(in crate::layers) fn dispatch(&self, x: &Tensor, ids: &Tensor, weights: Tensor) -> Result<(Routed, Tensor)> {
+        Ok(match self {
+            Self::All(RoutingSequence::V3, experts) => (ops::moe_init_routing_v3(x, ids, *experts)?, weights),
+            Self::All(RoutingSequence::V2, experts) => (ops::moe_init_routing_v2(x, ids, *experts)?, weights),
+            Self::Range(experts) => (ops::moe_init_routing_v3_for(x, ids, experts.whole, experts.range())?, weights),
+            Self::Renumbered { experts, ids: new_ids, mask } => {
+                let slots = ids.reshape(&[ids.len()])?;
+                let look_up = |table| ops::index_select(table, 0, &slots)?.reshape(ids.shape());
+                let routed = ops::moe_init_routing_v2_for_first(x, &look_up(new_ids)?, experts.whole, experts.len)?;
+                (routed, ops::mul(&weights, &look_up(mask)?)?)
+            }
+        })
+    }
+
+    /// Each token's weighted sum of its `rows`. Other ranks' rows are skipped: a product with 0 would keep a NaN.
+    pub(in crate::layers) fn combine(&self, rows: &Tensor, routed: &Routed, weights: &Tensor) -> Result<Tensor> {
         match self {
-            Self::V3 => ops::moe_init_routing_v3(x, ids, experts),
-            Self::V2 => ops::moe_init_routing_v2(x, ids, experts),
+            Self::All(..) => ops::moe_finalize_routing(rows, &routed.positions, weights),
+            Self::Range(_) => ops::moe_finalize_partial_routing(rows, &routed.positions, weights),
+            Self::Renumbered { .. } => ops::moe_token_unpermute(rows, &routed.positions, weights),
         }
     }
 }

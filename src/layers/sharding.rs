@@ -1,0 +1,143 @@
+//! How a model is divided among ranks.
+
+use std::ops::Range;
+
+use crate::Result;
+use crate::acl::Communicator;
+use crate::checkpoint::Config;
+use crate::error::ensure;
+
+/// One rank's place among the devices that run a model together.
+///
+/// Attention heads, the widths of MLPs and experts, and the vocabulary are divided evenly. With more ranks than
+/// key-value heads, neighbouring ranks hold copies of one. Norms and routers are whole on every rank.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Sharding {
+    communicator: Communicator,
+    expert_parallel: bool,
+}
+
+impl Sharding {
+    /// Tensor parallelism over the ranks of `communicator`.
+    pub fn new(communicator: Communicator) -> Self {
+        Self { communicator, expert_parallel: false }
+    }
+
+    /// Gives each rank some whole experts, instead of a part of every expert. All ranks must choose alike.
+    pub fn expert_parallel(self, expert_parallel: bool) -> Self {
+        Self { expert_parallel, ..self }
+    }
+
+    /// Checks, without a device, that a model can be divided among `ranks`.
+    ///
+    /// # Errors
+    /// If one of its sizes does not divide. The message lists the rank counts that would.
+    pub fn check(config: &Config, ranks: usize, expert_parallel: bool) -> Result<()> {
+        ensure!(
+            config.moe.is_some() || !expert_parallel,
+            "expert parallelism needs a model with experts, but this one is dense; turn it off"
+        );
+        let Some(obstacle) = obstacle(config, ranks, expert_parallel) else { return Ok(()) };
+        let possible = (1..=config.num_heads).filter(|&ranks| self::obstacle(config, ranks, expert_parallel).is_none());
+        let possible = possible.map(|ranks| ranks.to_string()).collect::<Vec<_>>().join(", ");
+        Err(crate::Error::InvalidInput(format!(
+            "the model's {obstacle} cannot be divided among {ranks} ranks; use one of these rank counts: {possible}"
+        )))
+    }
+}
+
+/// The first size that `ranks` cannot share.
+fn obstacle(config: &Config, ranks: usize, expert_parallel: bool) -> Option<String> {
+    let Config { num_heads, num_kv_heads, intermediate_size, .. } = *config;
+    let divides = |size: usize| size.is_multiple_of(ranks);
+    if !divides(num_heads) {
+        return Some(format!("{num_heads} attention heads"));
+    }
+    if !divides(num_kv_heads) && !ranks.is_multiple_of(num_kv_heads) {
+        return Some(format!("{num_kv_heads} key-value heads"));
+    }
+    if !divides(intermediate_size) && (0..config.num_layers).any(|layer| !config.is_sparse(layer)) {
+        return Some(format!("MLP width of {intermediate_size}"));
+    }
+    match &config.moe {
+        Some(moe) if expert_parallel && !divides(moe.num_experts) => Some(format!("{} experts", moe.num_experts)),
+        Some(moe) if !expert_parallel && !divides(moe.expert_width) => {
+            Some(format!("expert width of {}", moe.expert_width))
+        }
+        _ => None,
+    }
+}
+
+/// The `len` entries from `start` that a rank holds of an axis of length `whole`. Any past its end are padding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Share {
+    pub(crate) whole: usize,
+    pub(crate) start: usize,
+    pub(crate) len: usize,
+}
+
+impl Share {
+    pub(super) fn all(whole: usize) -> Self {
+        Self { whole, start: 0, len: whole }
+    }
+
+    /// Part `index` of `parts` equal ones.
+    pub(super) fn part(whole: usize, index: usize, parts: usize) -> Self {
+        let len = whole.div_ceil(parts);
+        Self { whole, start: index * len, len }
+    }
+
+    pub(crate) fn is_all(self) -> bool {
+        self == Self::all(self.whole)
+    }
+
+    /// The entries that are not padding.
+    pub(crate) fn range(self) -> Range<usize> {
+        self.start.min(self.whole)..(self.start + self.len).min(self.whole)
+    }
+
+    /// The same share of an axis on which each entry has become `width`, as heads become columns.
+    pub(crate) fn times(self, width: usize) -> Self {
+        Self { whole: self.whole * width, start: self.start * width, len: self.len * width }
+    }
+}
+
+/// What one rank holds of each of a model's axes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layout {
+    pub(crate) heads: Share,
+    pub(crate) kv_heads: Share,
+    pub(crate) mlp_width: Share,
+    pub(crate) experts: Share,
+    pub(crate) expert_width: Share,
+    pub(crate) vocab: Share,
+}
+
+impl Layout {
+    pub(crate) fn whole(config: &Config) -> Self {
+        Self::of_rank(config, 0, 1, false)
+    }
+
+    fn of_rank(config: &Config, rank: usize, ranks: usize, expert_parallel: bool) -> Self {
+        let part = |whole| Share::part(whole, rank, ranks);
+        let copies = (ranks / config.num_kv_heads).max(1);
+        let (experts, width) = config.moe.as_ref().map_or((0, 0), |moe| (moe.num_experts, moe.expert_width));
+        Self {
+            heads: part(config.num_heads),
+            kv_heads: Share::part(config.num_kv_heads, rank / copies, ranks / copies),
+            mlp_width: part(config.intermediate_size),
+            experts: if expert_parallel { part(experts) } else { Share::all(experts) },
+            expert_width: if expert_parallel { Share::all(width) } else { part(width) },
+            vocab: part(config.vocab_size),
+        }
+    }
+
+    /// The rank's layout, and its communicator unless it is alone.
+    pub(super) fn of(config: &Config, sharding: Sharding) -> Result<(Self, Option<Communicator>)> {
+        let Sharding { communicator, expert_parallel } = sharding;
+        let (rank, ranks) = (communicator.rank(), communicator.ranks());
+        Sharding::check(config, ranks, expert_parallel)?;
+        Ok((Self::of_rank(config, rank, ranks, expert_parallel), (ranks > 1).then_some(communicator)))
+    }
+}
