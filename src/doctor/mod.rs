@@ -93,7 +93,10 @@ impl Doctor {
         let dtype = if config.dtype == FloatType::F16 { DType::F16 } else { DType::Bf16 };
         let mut decisions = Vec::new();
         report.checks.push(guarded("choice of operators", |name| {
-            Check::of(name, Recipe::probe_logged(device, &config, &Layout::whole(&config), dtype, &mut decisions).map(|_| None))
+            Check::of(
+                name,
+                Recipe::probe_logged(device, &config, &Layout::whole(&config), dtype, &mut decisions).map(|_| None),
+            )
         }));
         report.probed_with = Some(format!("{name} in {dtype}"));
         report.sequences = decisions.into_iter().map(Sequence::of).collect();

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use super::embedding::Embedding;
-use super::sharding::{Layout, Share, Sharding};
+use super::sharding::{Layout, Sharding, Share};
 use crate::Result;
 use crate::acl::{Communicator, DType, Stream, Tensor, Writer};
 use crate::checkpoint::{Checkpoint, Config, FloatType, Weights};

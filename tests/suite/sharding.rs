@@ -47,7 +47,8 @@ fn check(dir: &Path, reference: &Path, ranks: usize, expert_parallel: bool, opti
     on_ranks(options, ranks, |stream, sharding| {
         let mut last = (0, 1);
         let sharding = sharding.expert_parallel(expert_parallel);
-        let model = Model::load_sharded(stream, &checkpoint, sharding, &mut |done, total| last = (done, total)).unwrap();
+        let model =
+            Model::load_sharded(stream, &checkpoint, sharding, &mut |done, total| last = (done, total)).unwrap();
         assert_eq!(last.0, last.1, "{label}: the fit check counts other bytes than are loaded");
         accuracy::check_model(&model, reference, &label);
     });

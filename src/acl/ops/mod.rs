@@ -19,7 +19,9 @@ pub use moe::{
     Choice, Routed, TopKWeights, moe_finalize_routing, moe_gating, moe_gating_v2, moe_init_routing_v2,
     moe_init_routing_v3,
 };
-pub(crate) use moe::{moe_finalize_partial_routing, moe_init_routing_v2_for_first, moe_init_routing_v3_for, moe_token_unpermute};
+pub(crate) use moe::{
+    moe_finalize_partial_routing, moe_init_routing_v2_for_first, moe_init_routing_v3_for, moe_token_unpermute,
+};
 pub use norm::{add_rms_norm, rms_norm};
 pub use reduce::{Order, arg_max, argsort, log_softmax, reduce_sum, softmax, top_k};
 
