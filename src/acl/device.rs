@@ -289,6 +289,11 @@ impl Device {
         Ok(api)
     }
 
+    /// Whether it was opened as an NPU, be that a card or the CPU device under CANN's names.
+    pub(crate) fn is_installed_cann(&self) -> bool {
+        matches!(self.0.provider, Provider::Cann(_))
+    }
+
     /// Fails, with the reason, if the installation has no usable HCCL.
     pub(crate) fn require_hccl(&self) -> Result<()> {
         let Provider::Cann(cann) = &self.0.provider else { return Ok(()) };

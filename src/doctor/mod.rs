@@ -9,6 +9,7 @@
 
 mod built_in;
 mod cases;
+mod collectives;
 mod display;
 mod facts;
 mod replay;
@@ -19,6 +20,7 @@ mod tests;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 
+use collectives::Group;
 pub use report::{Check, DeviceFacts, Installation, Outcome, Refusal, Report, Sequence};
 
 use crate::acl::{DType, Device, DeviceSpec, Stream, Tensor};
@@ -28,11 +30,12 @@ use crate::layers::{Layout, Recipe};
 /// What a group of checks may look at.
 struct Subject<'a> {
     device: &'a Device,
+    group: &'a Group<'a>,
     sequences: &'a [Sequence],
 }
 
 /// The self-test, in order.
-const SELF_TEST: &[fn(&Subject) -> Vec<Check>] = &[copies, cases::built_in, replay::checks];
+const SELF_TEST: &[fn(&Subject) -> Vec<Check>] = &[copies, cases::built_in, replay::checks, collectives::checks];
 
 /// An examination of one device. It never fails: whatever is broken is in the [`Report`].
 #[derive(Clone, Debug, Default)]
@@ -58,8 +61,18 @@ impl Doctor {
         Self { cases: Some(path.into()), ..self }
     }
 
-    /// Opens a device and examines it.
+    /// Opens a device and examines it. [`Auto`](DeviceSpec::Auto) tests the collectives across all visible NPUs.
     pub fn run(&self, spec: DeviceSpec) -> Report {
+        self.run_group(&[spec])
+    }
+
+    /// Examines the first of these devices, and tests the collectives across all of them.
+    pub fn run_group(&self, specs: &[DeviceSpec]) -> Report {
+        let (spec, group) = match *specs {
+            [] | [DeviceSpec::Auto] => (DeviceSpec::Auto, Group::AllVisible),
+            [only] => (only, Group::Alone),
+            [first, ..] => (first, Group::Listed(specs)),
+        };
         let mut report = facts::of_host();
         let has_cann = report.cann.searched.is_empty();
         let first_choice = match spec {
@@ -74,7 +87,7 @@ impl Doctor {
         // The engine would fall back too, but CANN without a working card is what its owner wants to hear of.
         let falls_back = spec == DeviceSpec::Auto && has_cann;
         if let Some(device) = open(first_choice).or_else(|| falls_back.then(|| open(DeviceSpec::Cpu))?) {
-            self.examine(&device, &mut report);
+            self.examine(&device, &group, &mut report);
         }
         report.concluded()
     }
@@ -82,11 +95,11 @@ impl Doctor {
     /// Examines a device that is already open.
     pub fn run_on(&self, device: &Device) -> Report {
         let mut report = facts::of_host();
-        self.examine(device, &mut report);
+        self.examine(device, &Group::Alone, &mut report);
         report.concluded()
     }
 
-    fn examine(&self, device: &Device, report: &mut Report) {
+    fn examine(&self, device: &Device, group: &Group, report: &mut Report) {
         report.device = Some(facts::of_device(device, &mut report.checks));
 
         let (name, config) = self.model.clone().unwrap_or_else(|| ("Qwen3-30B-A3B".into(), Config::qwen3_30b_a3b()));
@@ -101,7 +114,7 @@ impl Doctor {
         report.probed_with = Some(format!("{name} in {dtype}"));
         report.sequences = decisions.into_iter().map(Sequence::of).collect();
 
-        let subject = Subject { device, sequences: &report.sequences };
+        let subject = Subject { device, group, sequences: &report.sequences };
         match &self.cases {
             Some(path) => report.checks.extend(cases::in_path(device, path)),
             None => report.checks.extend(SELF_TEST.iter().flat_map(|checks| checks(&subject))),

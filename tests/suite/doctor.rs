@@ -63,14 +63,30 @@ fn an_old_release_shows_what_it_refused_and_needs_other_cases() {
 #[test]
 fn without_cann_it_says_where_it_looked_and_that_this_is_no_card() {
     let home = tempfile::tempdir().unwrap();
-    let (status, text) = doctor(&home, &[], &[("HCCL_IF_IP", "a\x1b[2Jb"), ("ASCEND_LLM_API_KEY", "hunter2")]);
+    let (status, text) = doctor(&home, &[], &[("HCCL_ALGO", "a\x1b[2Jb"), ("ASCEND_LLM_API_KEY", "hunter2")]);
     assert_eq!(status, 0, "{text}");
-    for expected in [&format!("searched         {}", home.path().display()), "no card", "HCCL_IF_IP=a\\u{1b}[2Jb"] {
+    for expected in [&format!("searched         {}", home.path().display()), "no card", "HCCL_ALGO=a\\u{1b}[2Jb"] {
         assert!(text.contains(expected), "{expected} is not in {text}");
     }
     assert!(!text.contains("hunter2"));
     let (status, text) = doctor(&home, &["--device", "npu:0"], &[]);
     assert!(status == 1 && text.contains("CANN was not found"), "{text}");
+}
+
+#[test]
+fn collectives_are_checked_on_two_cpu_devices_with_hccls_variables() {
+    let home = tempfile::tempdir().unwrap();
+    let verdict = |variable: (&str, &str)| {
+        let report: Value = serde_json::from_str(&doctor(&home, &["--json"], &[variable]).1).unwrap();
+        let mut checks = report["checks"].as_array().unwrap().iter();
+        let check = checks.find(|check| check["name"] == "collectives across 2 device(s)").unwrap();
+        format!("{} {}", check["outcome"], check["detail"])
+    };
+    assert_eq!(verdict(("HCCL_IF_IP", "127.0.0.1")), "\"passed\" null");
+    for variable in [("HCCL_IF_IP", "here"), ("HCCL_SOCKET_IFNAME", "=no-such-card"), ("HCCL_CONNECT_TIMEOUT", "5")] {
+        let verdict = verdict(variable);
+        assert!(verdict.contains("failed") && verdict.contains(variable.0), "{verdict}");
+    }
 }
 
 #[test]

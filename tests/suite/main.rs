@@ -13,6 +13,7 @@ mod checkpoint_tokenizer;
 mod checkpoint_weights;
 mod cli;
 mod cli_input;
+mod collectives;
 mod common;
 mod doctor;
 mod engine;

@@ -50,6 +50,7 @@ pub struct Card {
     pub api: Api,
     pub context: aclrtContext,
     pub stream: aclrtStream,
+    device: i32,
 }
 
 // SAFETY: the pointers are handles, which any thread may pass.
@@ -77,9 +78,16 @@ impl Card {
     pub fn new(options: Options) -> Self {
         let instance = Instance::new(options);
         instance.select();
-        let mut card = Self { api: instance.api(), instance, context: null_mut(), stream: null_mut() };
-        ok!(card, aclInit(null()));
-        ok!(card, aclrtSetDevice(0));
+        // SAFETY: NULL asks for the default configuration.
+        assert_eq!(unsafe { instance.api().aclInit.unwrap()(null()) }, ACL_SUCCESS);
+        Self::on_device(instance, 0)
+    }
+
+    /// Another device of an instance that has been initialised.
+    pub fn on_device(instance: Instance, device: i32) -> Self {
+        instance.select();
+        let mut card = Self { api: instance.api(), instance, context: null_mut(), stream: null_mut(), device };
+        ok!(card, aclrtSetDevice(device));
         ok!(card, aclrtGetCurrentContext(&mut card.context));
         card.stream = card.new_stream();
         card
@@ -235,7 +243,7 @@ impl Drop for Card {
     fn drop(&mut self) {
         // A failed test may leave a stream blocked, and some tests reset the device themselves.
         if !std::thread::panicking() && call!(self, aclrtSetCurrentContext(self.context)) == 0 {
-            ok!(self, aclrtResetDevice(0));
+            ok!(self, aclrtResetDevice(self.device));
         }
     }
 }

@@ -3,7 +3,9 @@
 #[macro_use]
 mod card;
 
+mod collectives;
 mod contexts;
+mod dry_run;
 mod events;
 mod graphs;
 mod memory;

@@ -10,11 +10,14 @@ use serde_json::json;
 use crate::output::print;
 use crate::{Error, Result};
 
+/// An alias, so that clap takes the list as one value.
+type DeviceList = Vec<DeviceSpec>;
+
 #[derive(clap::Args)]
 pub struct Args {
-    /// cpu or npu:N [default: an NPU if there is one, else the CPU]
-    #[arg(long)]
-    device: Option<DeviceSpec>,
+    /// cpu, npu:N, or a list such as npu:4,5,6,7 to test collectives across [default: the visible NPUs, else the CPU]
+    #[arg(long, value_parser = DeviceSpec::parse_list)]
+    device: Option<DeviceList>,
     /// Choose operators for the model in this folder, of which only config.json is read [default: Qwen3-30B-A3B]
     #[arg(long, value_name = "DIR")]
     model: Option<PathBuf>,
@@ -32,7 +35,7 @@ pub fn run(args: &Args) -> Result {
         let config = Config::from_file(dir.join("config.json")).map_err(ascend_llm::Error::from)?;
         doctor = doctor.model(dir.display().to_string(), config);
     }
-    let report = doctor.run(args.device.unwrap_or_default());
+    let report = doctor.run_group(args.device.as_deref().unwrap_or_default());
     let printed = if args.json { print(format_args!("{}\n", json!(report))) } else { print(&report) };
     if report.passed { printed } else { Err(Error::ChecksFailed) }
 }
