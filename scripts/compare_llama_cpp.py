@@ -4,8 +4,8 @@
     make_model.py MODEL_DIR
     compare_llama_cpp.py LLAMA_CPP_DIR --model MODEL_DIR
 
-The two run in turn, and each side's best run counts, since a disturbance can only slow one down. llama.cpp runs with
-and without flash attention. Build it for this very CPU (GGML_NATIVE=ON), with llama-bench and llama-batched-bench.
+The two run in turn, a run that other programs disturbed is repeated, and each side's best counts. llama.cpp gets
+flash attention where that is faster. Build its llama-bench and llama-batched-bench for this CPU (GGML_NATIVE=ON).
 """
 
 import argparse

@@ -1,11 +1,19 @@
 """One run of each side, in tokens per second."""
 
 import json
+import os
 import subprocess
-from dataclasses import dataclass
+import sys
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from race.rows import Row
+
+# Other programs may take this much of the cores that a run needs. Beyond it llama.cpp, whose threads spin at barriers,
+# slows down far more than we do, which would flatter us.
+TOLERATED_CORES = 0.15
+ATTEMPTS = 3
 
 
 class RaceError(Exception):
@@ -28,33 +36,63 @@ def run(*command: object) -> str:
     return done.stdout
 
 
+def others_cpu_seconds() -> float:
+    """The processor time of everything but this script's finished children. Always 0 without Linux's /proc."""
+    stat = Path("/proc/stat")
+    if not stat.exists():
+        return 0.0
+    user, nice, system = map(int, stat.read_text().split()[1:4])
+    own = os.times()
+    return (user + nice + system) / os.sysconf("SC_CLK_TCK") - own.children_user - own.children_system
+
+
+def run_undisturbed(threads: int, *command: object) -> str:
+    spare_cores = max((os.cpu_count() or threads) - threads, 0)
+    for _ in range(ATTEMPTS):
+        start, others = time.monotonic(), others_cpu_seconds()
+        output = run(*command)
+        cores = (others_cpu_seconds() - others) / (time.monotonic() - start)
+        if cores <= spare_cores + TOLERATED_CORES:
+            return output
+        print(f"dropped a run of {command[0]}: other programs used {cores:.2f} cores", file=sys.stderr)
+    raise RaceError(f"{ATTEMPTS} runs in a row were disturbed; stop other programs, or lower --threads")
+
+
 @dataclass(frozen=True)
 class Contestants:
     ascend_llm: Path
     llama_cpp: Path
     threads: int
+    # The faster setting for each row, found in its first run.
+    flash_attention: dict[Row, str] = field(default_factory=dict)
 
     def ours(self, row: Row, model: Model) -> float:
         sizes = ["--prompt-tokens", row.prompt_tokens, "--new-tokens", row.decode_steps + 1, "--batch", row.batch]
         device = ["--device", "cpu", "--threads", self.threads]
-        report = json.loads(run(self.ascend_llm, "bench", "--model", model.folder, *device, *sizes, "--json"))
+        report = json.loads(
+            run_undisturbed(self.threads, self.ascend_llm, "bench", "--model", model.folder, *device, *sizes, "--json")
+        )
         return float(report["decode_tokens_per_second" if row.decode_steps else "prefill_tokens_per_second"])
 
     def theirs(self, row: Row, model: Model) -> float:
         measure = self._batched if row.batch > 1 else self._single
         common = ["-m", model.gguf, "-t", self.threads, "-ngl", 0]
-        return max(measure(row, [*common, "-fa", flash_attention]) for flash_attention in ("on", "off"))
+        settings = [self.flash_attention[row]] if row in self.flash_attention else ["on", "off"]
+        speed, self.flash_attention[row] = max((measure(row, [*common, "-fa", fa]), fa) for fa in settings)
+        return speed
 
     def _single(self, row: Row, flags: list[object]) -> float:
         prompt, depth = (0, row.prompt_tokens) if row.decode_steps else (row.prompt_tokens, 0)
         # Its warm-up reads only one token's experts, so a first repetition pays for mapping the others.
         sizes = ["-p", prompt, "-d", depth, "-n", row.decode_steps, "-r", 2 if row.decode_steps else 1]
-        [test] = json.loads(run(self.llama_cpp / "llama-bench", *flags, *sizes, "-o", "json"))
+        [test] = json.loads(run_undisturbed(self.threads, self.llama_cpp / "llama-bench", *flags, *sizes, "-o", "json"))
         return float(max(test["samples_ts"]))
 
     def _batched(self, row: Row, flags: list[object]) -> float:
         context = row.batch * (row.prompt_tokens + row.decode_steps)
         sizes = ["-c", context, "-npp", row.prompt_tokens, "-ntg", row.decode_steps, "-npl", row.batch]
-        output = run(self.llama_cpp / "llama-batched-bench", *flags, *sizes, "--output-format", "jsonl")
+        output = run_undisturbed(
+            self.threads, self.llama_cpp / "llama-batched-bench", *flags, *sizes, "--output-format", "jsonl"
+        )
         [test] = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
         return float(test["speed_tg"])
