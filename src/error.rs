@@ -84,6 +84,11 @@ pub enum Error {
     #[error("the engine has stopped: {cause}")]
     #[non_exhaustive]
     EngineStopped { cause: Arc<Error> },
+    /// One of several ranks failed or died, which ends the job on all. Once built, it is the cause of an
+    /// [`EngineStopped`](Self::EngineStopped).
+    #[error("rank {rank} failed: {cause}")]
+    #[non_exhaustive]
+    RankFailed { rank: usize, cause: String },
     /// The engine's thread panicked. It is the cause of an [`EngineStopped`](Self::EngineStopped).
     #[error("its thread panicked, which is a bug: {message}")]
     #[non_exhaustive]

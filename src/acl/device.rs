@@ -191,8 +191,8 @@ impl Device {
 
     /// The CPU device behind a table that `spoil` has changed.
     #[cfg(test)]
-    pub(super) fn spoiled(instance: &acl_cpu::Instance, spoil: impl FnOnce(&mut Api)) -> Self {
-        let mut device = Self::on_cpu(instance).unwrap();
+    pub(super) fn spoiled(instance: &acl_cpu::Instance, index: usize, spoil: impl FnOnce(&mut Api)) -> Self {
+        let mut device = Self::on_cpu_index(instance, index).unwrap();
         spoil(&mut Arc::get_mut(&mut device.0).unwrap().api);
         device
     }

@@ -11,7 +11,14 @@ use super::Device;
 static SOUND: LazyLock<Api> = LazyLock::new(|| Instance::new(Options::default()).api());
 
 fn spoiled(spoil: impl FnOnce(&mut Api)) -> Device {
-    Device::spoiled(&Instance::new(Options::default().strict(true).memory(256 << 20)), spoil)
+    Device::spoiled(&Instance::new(Options::default().strict(true).memory(256 << 20)), 0, spoil)
+}
+
+/// `ranks` devices of one instance, of which only `rank` has the fault of `faulty`.
+pub(crate) fn among(ranks: usize, rank: usize, faulty: &Device) -> Vec<Device> {
+    let instance = Instance::new(Options::default().strict(true).memory(256 << 20).devices(ranks));
+    let spoil = |index| move |api: &mut Api| *api = if index == rank { *faulty.bind().unwrap() } else { *SOUND };
+    (0..ranks).map(|index| Device::spoiled(&instance, index, spoil(index))).collect()
 }
 
 /// RmsNorm ignores its epsilon and takes a large one.

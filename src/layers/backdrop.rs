@@ -19,7 +19,7 @@ pub struct Backdrop {
     dtype: DType,
     stream: Stream,
     layout: Layout,
-    pub(super) communicator: Option<Communicator>,
+    communicator: Option<Communicator>,
     pub(super) routing: Routing,
     rope: RopeTables,
     pub(super) mask: CausalMask,
@@ -48,6 +48,11 @@ impl Backdrop {
     /// The device memory of the tables that grow with the model's context.
     pub(crate) fn table_bytes(loader: &Loader) -> usize {
         RopeTables::bytes(loader)
+    }
+
+    /// `None` for a rank that is alone.
+    pub(crate) fn communicator(&self) -> Option<&Communicator> {
+        self.communicator.as_ref()
     }
 
     pub(crate) fn layout(&self) -> &Layout {

@@ -34,6 +34,6 @@ pub use moe::SparseMoe;
 pub use norm::RmsNorm;
 pub(crate) use recipe::{Decision, Recipe};
 pub(crate) use residual::Residual;
-pub(crate) use sharding::Layout;
 pub use sharding::Sharding;
+pub(crate) use sharding::{Layout, Share};
 pub use step::{Observer, Step};

@@ -55,7 +55,7 @@ impl<'a> Step<'a> {
 
     /// The sum of every rank's `partial`, in its memory.
     pub(super) fn sum_over_ranks(&self, partial: Tensor) -> Result<Tensor> {
-        if let Some(communicator) = &self.backdrop.communicator {
+        if let Some(communicator) = self.backdrop.communicator() {
             communicator.all_reduce_sum(&partial)?;
         }
         Ok(partial)

@@ -172,3 +172,30 @@ fn check_fit(loader: &Loader) -> Result<()> {
          {device} has {free_gb:.3} GB free; free some, or {fix}"
     )))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::acl::Device;
+
+    #[test]
+    fn a_weightless_model_allocates_what_a_loaded_one_does() {
+        let checkpoint = Checkpoint::open("test-data/tiny-qwen3-moe").unwrap();
+        let bytes = |load: &dyn Fn(&Stream) -> Result<Model>| {
+            let instance = acl_cpu::Instance::new(acl_cpu::Options::default());
+            let _model = load(&Stream::new(&Device::on_cpu(&instance).unwrap()).unwrap()).unwrap();
+            instance.counters().bytes_in_use
+        };
+        let weightless = bytes(&|stream| Model::load_weightless(stream, checkpoint.config(), None));
+        assert_eq!(weightless, bytes(&|stream| Model::load(stream, &checkpoint, &mut |_, _| {})));
+    }
+
+    #[test]
+    fn the_rotary_tables_count_towards_the_fit() {
+        let mut config = Checkpoint::open("test-data/tiny-qwen3-moe").unwrap().config().clone();
+        config.max_context = 1 << 20;
+        let device = Device::on_cpu(&acl_cpu::Instance::new(acl_cpu::Options::default().memory(256 << 20))).unwrap();
+        let error = Model::load_weightless(&Stream::new(&device).unwrap(), &config, None).unwrap_err().to_string();
+        assert!(error.contains("rotary tables 0.537 GB") && error.ends_with("lower --max-model-len"), "{error}");
+    }
+}

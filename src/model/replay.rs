@@ -103,6 +103,37 @@ mod tests {
     }
 
     #[test]
+    fn ranks_replay_their_sums_inside_the_graph() {
+        use crate::acl::{Communicator, Device, RootInfo, Stream};
+
+        let checkpoint = crate::checkpoint::Checkpoint::open("test-data/tiny-qwen3-moe").unwrap();
+        let instance = acl_cpu::Instance::new(acl_cpu::Options::default().strict(true).memory(256 << 20).devices(2));
+        let devices = [0, 1].map(|index| Device::on_cpu_index(&instance, index).unwrap());
+        let root = RootInfo::new(&devices[0]).unwrap();
+        let run = |rank: usize| {
+            let stream = Stream::new(&devices[rank]).unwrap();
+            let communicator = Communicator::new(&devices[rank], &root, rank, 2).unwrap();
+            for expert_parallel in [false, true] {
+                let sharding = crate::model::Sharding::new(communicator.clone()).expert_parallel(expert_parallel);
+                let model = Model::load_sharded(&stream, &checkpoint, sharding, &mut |_, _| {}).unwrap();
+                let decode = |graphs| {
+                    let mut replayer = Replayer::new(&model, 1, graphs).unwrap();
+                    // The tokens alternate between the ranks' shares of the embedding.
+                    let steps = [5, 700, 9, 600].into_iter().enumerate().map(|(past, token)| {
+                        let mut batch = Batch::new();
+                        batch.push(&[token], past, &[0], 1);
+                        replayer.forward(&model, &batch).unwrap().to_f32().unwrap()
+                    });
+                    steps.collect::<Vec<_>>()
+                };
+                assert_eq!(decode(true), decode(false));
+            }
+        };
+        std::thread::scope(|scope| [0, 1].map(|rank| scope.spawn(move || run(rank))).map(|rank| rank.join().unwrap()));
+        assert_eq!((instance.counters().graph_replays, instance.violations()), (2 * 2 * 3, vec![]));
+    }
+
+    #[test]
     fn buckets_are_few_and_waste_little() {
         let buckets: std::collections::BTreeSet<_> = (1..=256).map(bucket).collect();
         assert!(buckets.len() <= 28, "{buckets:?}");

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use super::run::{Listener, Mode, Tap};
 use super::*;
+use crate::acl::{Operator, faulty};
 use crate::checkpoint::Config;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -132,4 +133,31 @@ fn without_an_isolated_failure_the_first_accumulated_one_is_named() {
     let report = validate(|_| {}, drift);
     assert_eq!(failing_alone(&report), [""; 0]);
     assert_eq!(report.first_failure().unwrap().name, "model.layers.2.self_attn.v_proj");
+}
+
+fn validate_on(devices: &[Device]) -> Result<Report> {
+    let data = Path::new(ROOT).join("test-data");
+    Validation::new(data.join("tiny-qwen3-moe"), data.join("golden/tiny-qwen3-moe.safetensors")).run_sharded(devices)
+}
+
+/// Rank 3's norms include one that every rank computes, and the second copy of a key-value head.
+#[test]
+fn a_faulty_kernel_on_one_rank_is_pinned_to_the_rank() {
+    let report = validate_on(&faulty::among(4, 3, &faulty::wrong_epsilon())).unwrap();
+    assert!(failing_alone(&report).iter().all(|name| name.ends_with("norm")), "{report}");
+    for (module, head) in [("input_layernorm", None), ("self_attn.q_norm", Some(3)), ("self_attn.k_norm", Some(1))] {
+        let tap = report.taps.iter().find(|tap| tap.name == format!("model.layers.0.{module}")).unwrap();
+        let worst = tap.isolated.clone().unwrap().worst.unwrap();
+        assert_eq!((tap.fails_alone(), worst.rank, worst.head), (true, Some(3), head), "{report}");
+    }
+}
+
+#[test]
+fn a_rank_that_fails_ends_the_others_and_is_named() {
+    let at_load = faulty::lacking(&[Operator::GroupedMatmulV4, Operator::GroupedMatmulV5]);
+    let in_mid_step = faulty::idle::<561_000>(Operator::GroupedMatmulV4);
+    for (rank, fault) in [(1, &at_load), (1, &in_mid_step), (0, &in_mid_step)] {
+        let error = validate_on(&faulty::among(2, rank, fault)).unwrap_err().to_string();
+        assert!(error.contains(&format!("rank {rank}")) && error.contains("GroupedMatmulV4"), "{error}");
+    }
 }

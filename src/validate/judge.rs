@@ -89,14 +89,14 @@ impl<'a> Judge<'a> {
         Limits { floor, limit: multiple * floor, token_floor, token_limit: multiple * WORST_TOKEN_MARGIN * token_floor }
     }
 
-    fn locate(&self, token: usize) -> Location {
+    fn locate(&self, token: usize, records: &[TokenRecord]) -> Location {
         let mut end = 0;
         let step = self.golden.steps.iter().position(|len| {
             end += len;
             token < end
         });
         let (token_id, step) = (self.golden.token_ids[token], step.unwrap_or(0));
-        Location { token, token_id, text: None, step, head: None, expert: None }
+        Location { token, token_id, text: None, step, head: None, expert: None, rank: records[token].rank }
     }
 
     fn values(&self, floors: &Floors, mode: Mode, tokens: &[TokenRecord]) -> Measurement {
@@ -123,7 +123,7 @@ impl<'a> Judge<'a> {
             None
         };
 
-        let mut location = self.locate(token);
+        let mut location = self.locate(token, tokens);
         let part = tokens[token].worst_part;
         let ids_of = |block: &str, token| self.golden.row(&format!("{block}{}", experts::IDS), token);
         if self.golden.stored(name).is_some_and(|stored| stored.shape.len() > 1) {
@@ -197,7 +197,7 @@ impl<'a> Judge<'a> {
         );
         Some(Measurement {
             verdict: if wrong { Verdict::Failed } else { Verdict::NearTie },
-            worst: Some(Location { expert: Some(swap.golden), ..self.locate(token) }),
+            worst: Some(Location { expert: Some(swap.golden), ..self.locate(token, tokens) }),
             note: Some(note),
             ..agreed
         })

@@ -25,11 +25,13 @@ mod golden;
 mod html;
 mod judge;
 mod plot;
+mod ranks;
 pub mod raw;
 mod recorder;
 mod report;
 mod run;
 mod save;
+mod shards;
 mod text;
 
 use std::collections::BTreeSet;
@@ -43,13 +45,13 @@ pub use report::{Location, Measurement, Report, TapReport, Verdict};
 use self::files::PendingFile;
 use self::golden::Golden;
 use self::judge::Judge;
-use self::recorder::Recorder;
+use self::recorder::{Recorder, Records};
 use self::run::Plan;
 use self::save::DumpWriter;
-use crate::acl::{Device, Stream};
+use crate::acl::{Communicator, DType, Device, Stream};
 use crate::checkpoint::{self, Checkpoint};
 use crate::error::ensure;
-use crate::layers::Loader;
+use crate::layers::{Loader, Sharding};
 use crate::{Error, Result};
 
 /// A comparison of one model with one golden dump.
@@ -60,6 +62,7 @@ pub struct Validation {
     golden: PathBuf,
     layers: Option<BTreeSet<usize>>,
     tolerance: f64,
+    expert_parallel: bool,
     save: Option<PathBuf>,
     html: Option<PathBuf>,
     progress: Box<dyn FnMut(usize, usize) + Send>,
@@ -74,6 +77,7 @@ impl Validation {
             golden: golden.into(),
             layers: None,
             tolerance: judge::DEFAULT_TOLERANCE,
+            expert_parallel: false,
             save: None,
             html: None,
             progress: Box::new(|_, _| {}),
@@ -88,6 +92,11 @@ impl Validation {
     /// Sets how many times its noise floor a tap's isolated error may be, 3 by default. The other limits follow.
     pub fn tolerance(self, tolerance: f64) -> Self {
         Self { tolerance, ..self }
+    }
+
+    /// Gives each rank of [`run_sharded`](Self::run_sharded) whole experts, instead of a part of every expert.
+    pub fn expert_parallel(self, expert_parallel: bool) -> Self {
+        Self { expert_parallel, ..self }
     }
 
     /// Changes the model's config, for a dump that was made with the same changes.
@@ -115,31 +124,63 @@ impl Validation {
     /// # Errors
     /// If the dump is damaged or of another architecture or shape, the model cannot be run, or a file cannot be
     /// written.
-    pub fn run(mut self, device: &Device) -> Result<Report> {
+    pub fn run(self, device: &Device) -> Result<Report> {
+        self.run_sharded(std::slice::from_ref(device))
+    }
+
+    /// Like [`run`](Self::run), with the model divided among `devices` as [`Sharding`] describes. The limits are the
+    /// same, and every rank is held to them.
+    ///
+    /// # Errors
+    /// Also if the model cannot be divided among that many, or a rank fails, which ends the others.
+    pub fn run_sharded(mut self, devices: &[Device]) -> Result<Report> {
+        ensure!(!devices.is_empty(), "no device is given; give one for each rank");
         self.check_settings()?;
         let golden = Golden::open(&self.golden)?;
         let checkpoint = Checkpoint::open_with(checkpoint::locate(&self.model)?, &self.overrides)?;
         golden.check_model(checkpoint.config())?;
+        Sharding::check(checkpoint.config(), devices.len(), self.expert_parallel)?;
         let plan = self.plan(&golden)?;
         // Opened first, so that a wrong path does not cost a run.
         let page = self.html.as_deref().map(PendingFile::create).transpose()?;
         let mut dump = self.save.as_deref().map(|path| DumpWriter::create(path, &golden)).transpose()?;
 
-        let stream = Stream::new(device)?;
-        let loader = Loader::new(&stream, &checkpoint)?;
-        let mut recorder = Recorder::new(&golden, dump.as_mut());
-        run::run(&loader, &plan, &mut recorder, &mut self.progress)?;
+        let expert_parallel = self.expert_parallel;
+        let record = |stream: &Stream,
+                      communicator: Option<Communicator>,
+                      mut recorder: Recorder,
+                      progress: &mut dyn FnMut(usize, usize)|
+         -> Result<(DType, Records)> {
+            let sharding = communicator.map(|ranks| Sharding::new(ranks).expert_parallel(expert_parallel));
+            let loader = Loader::new(stream, &checkpoint)?.sharded(sharding)?;
+            run::run(&loader, &plan, &mut recorder, progress)?;
+            Ok((loader.dtype(), recorder.finish()))
+        };
+        let ranks = ranks::run(
+            devices,
+            |stream, ranks| record(stream, ranks, Recorder::new(&golden, dump.as_mut()), &mut self.progress),
+            |stream, ranks| record(stream, ranks, Recorder::new(&golden, None), &mut |_, _| {}),
+        )?;
+        let (dtypes, records): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
 
-        let mut report = Judge::new(&golden, loader.dtype(), self.tolerance).report(&plan, &recorder.finish())?;
-        report.describe(&self.model, &checkpoint, device);
+        let mut report = Judge::new(&golden, dtypes[0], self.tolerance).report(&plan, &Records::merge(&records))?;
+        let device = self.describe(devices);
+        report.describe(&self.model, &checkpoint, device.clone());
         if let Some(dump) = dump {
-            dump.finish(&plan.checked, device)?;
+            dump.finish(&plan.checked, &device)?;
         }
         if let Some(mut page) = page {
             page.write_at(0, report.to_html().as_bytes())?;
             page.commit()?;
         }
         Ok(report)
+    }
+
+    fn describe(&self, devices: &[Device]) -> String {
+        let mut names: Vec<_> = devices.iter().map(Device::to_string).collect();
+        names.dedup();
+        let (names, kind) = (names.join(", "), if self.expert_parallel { "expert" } else { "tensor" });
+        if devices.len() == 1 { names } else { format!("{names}; {} ranks, {kind} parallel", devices.len()) }
     }
 
     fn check_settings(&self) -> Result<()> {

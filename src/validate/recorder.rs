@@ -9,14 +9,34 @@ use super::golden::Golden;
 use super::run::{Listener, Mode, Tap};
 use super::save::DumpWriter;
 use crate::Result;
+use crate::layers::Share;
 
 /// One token's share of one tap.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct TokenRecord {
     pub(super) difference: Difference,
     /// The worst place on the axis after the tokens': a head, or an element.
     pub(super) worst_part: usize,
     pub(super) swaps: Vec<Swap>,
+    /// Whether `worst_part` was gathered from another rank.
+    is_foreign: bool,
+    /// The first rank that computed the worst part, unless all did alike.
+    pub(super) rank: Option<usize>,
+}
+
+impl TokenRecord {
+    /// The worst of each rank's record of one token.
+    fn worst_of(ranks: &[&Self]) -> Self {
+        let badness = |record: &Self| record.difference.relative_l2() + record.swaps.len() as f64;
+        let worst = ranks[worst(ranks.iter().map(|record| badness(record)))];
+        let is_source = |record: &Self| !record.is_foreign && badness(record).total_cmp(&badness(worst)).is_eq();
+        let all_alike = ranks.iter().all(|record| is_source(record));
+        Self {
+            rank: ranks.iter().position(|record| is_source(record)).filter(|_| !all_alike),
+            swaps: ranks.iter().flat_map(|record| record.swaps.iter().copied()).collect(),
+            ..worst.clone()
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -24,6 +44,18 @@ pub(super) struct Records {
     pub(super) taps: HashMap<(Mode, String), Vec<TokenRecord>>,
     /// Taps of checked modules that the dump does not have.
     pub(super) unchecked: BTreeSet<String>,
+}
+
+impl Records {
+    /// Judges each token by its worst rank, so that a fault is seen where ranks should all compute the same. `ranks`
+    /// is not empty, and all ran the same taps.
+    pub(super) fn merge(ranks: &[Self]) -> Self {
+        let taps = ranks[0].taps.iter().map(|(key, tokens)| {
+            let of_token = |token| ranks.iter().map(|rank| &rank.taps[key][token]).collect::<Vec<_>>();
+            (key.clone(), (0..tokens.len()).map(|token| TokenRecord::worst_of(&of_token(token))).collect())
+        });
+        Self { taps: taps.collect(), unchecked: ranks[0].unchecked.clone() }
+    }
 }
 
 pub(super) struct Recorder<'a, 'g> {
@@ -90,7 +122,7 @@ impl Listener for Recorder<'_, '_> {
                 records.push(TokenRecord { swaps: Swap::all(ours, golden), ..TokenRecord::default() });
             }
         } else {
-            records.extend(rows.map(|(ours, golden)| measure(ours, golden, width / tap.shape[0])));
+            records.extend(rows.map(|(ours, golden)| measure(ours, golden, width / tap.shape[0], tap.own)));
         }
 
         // The floors were measured with the golden experts, and one flipped near-tie would swamp every later tap.
@@ -101,9 +133,10 @@ impl Listener for Recorder<'_, '_> {
     }
 }
 
-fn measure(ours: &[f32], golden: &[f32], part_len: usize) -> TokenRecord {
+fn measure(ours: &[f32], golden: &[f32], part_len: usize, own: Option<Share>) -> TokenRecord {
     let errors = ours.iter().zip(golden).map(|(&ours, &golden)| (f64::from(ours) - f64::from(golden)).powi(2));
     let errors: Vec<_> = errors.collect();
     let worst_part = worst(errors.chunks(part_len).map(|part| part.iter().sum()));
-    TokenRecord { difference: Difference::between(ours, golden), worst_part, swaps: Vec::new() }
+    let is_foreign = own.is_some_and(|own| !own.range().contains(&(worst_part % own.whole)));
+    TokenRecord { difference: Difference::between(ours, golden), worst_part, is_foreign, ..TokenRecord::default() }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::difference::Difference;
-use crate::acl::{DType, Device};
+use crate::acl::DType;
 use crate::checkpoint::Checkpoint;
 
 /// What a [`Validation`](super::Validation) found. It displays as a table with a summary below.
@@ -88,6 +88,8 @@ pub struct Location {
     /// In a router's tap, that token's worst expert. In the experts' output, the one that best explains which tokens
     /// fail in isolation.
     pub expert: Option<usize>,
+    /// In a sharded run, the rank that computed it. Absent where all ranks hold the same, as after a sum over them.
+    pub rank: Option<usize>,
 }
 
 impl Report {
@@ -137,8 +139,8 @@ impl Report {
     }
 
     /// Adds what the judge does not know: what ran where, and how the failing tokens read.
-    pub(super) fn describe(&mut self, model: &Path, checkpoint: &Checkpoint, device: &Device) {
-        (self.model, self.device) = (model.display().to_string(), device.to_string());
+    pub(super) fn describe(&mut self, model: &Path, checkpoint: &Checkpoint, device: String) {
+        (self.model, self.device) = (model.display().to_string(), device);
         let Some(tokenizer) = (!self.passed()).then(|| checkpoint.tokenizer().ok()).flatten() else { return };
         let measurements = self.taps.iter_mut().flat_map(|tap| tap.isolated.iter_mut().chain(&mut tap.accumulated));
         for worst in measurements.filter(|run| run.verdict == Verdict::Failed).filter_map(|run| run.worst.as_mut()) {
@@ -165,8 +167,11 @@ impl Measurement {
     }
 
     fn json(&self) -> Value {
-        let worst = self.worst.as_ref().map(|Location { token, token_id, text, step, head, expert }| {
-            json!({ "token": token, "token_id": token_id, "text": text, "step": step, "head": head, "expert": expert })
+        let worst = self.worst.as_ref().map(|Location { token, token_id, text, step, head, expert, rank }| {
+            json!({
+                "token": token, "token_id": token_id, "text": text, "step": step, "head": head, "expert": expert,
+                "rank": rank,
+            })
         });
         json!({
             "verdict": self.verdict.key(),

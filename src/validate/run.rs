@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use super::shards::Split;
 use crate::Result;
 use crate::acl::Tensor;
-use crate::layers::{BLOCK_SIZE, Backdrop, Batch, Embedding, LayerCache, Loader, Residual, Step};
+use crate::layers::{BLOCK_SIZE, Backdrop, Batch, Embedding, LayerCache, Loader, Residual, Share, Step};
 use crate::model::{DecoderLayer, load_head};
 
 const EMBEDDING: &str = "model.embed_tokens";
@@ -48,6 +49,8 @@ pub(super) struct Tap<'a> {
     /// Without the token axis.
     pub(super) shape: &'a [usize],
     pub(super) values: Vec<f32>,
+    /// What this rank computed of the first axis of `shape`, if other ranks computed the rest.
+    pub(super) own: Option<Share>,
 }
 
 pub(super) trait Listener {
@@ -172,11 +175,18 @@ impl Runner<'_> {
             let mut batch = Batch::new();
             batch.push(&self.plan.token_ids[tokens.clone()], tokens.start, &blocks, tokens.len());
             let mut observer = |name: &str, tensor: Tensor| -> Result<Tensor> {
-                let (shape, values) = (&tensor.shape()[1..], tensor.to_f32()?);
-                Ok(match self.listener.tap(Tap { mode, name, tokens: tokens.clone(), shape, values })? {
-                    Some(values) => Tensor::from_f32(tensor.stream(), &values, tensor.shape(), tensor.dtype())?,
-                    None => tensor,
-                })
+                let split = Split::of(self.backdrop, name);
+                let (shape, values) = match &split {
+                    Some(split) => split.gather(&tensor)?,
+                    None => (tensor.shape()[1..].to_vec(), tensor.to_f32()?),
+                };
+                let own = split.as_ref().map(|split| split.share);
+                let tap = Tap { mode, name, tokens: tokens.clone(), shape: &shape, values, own };
+                let Some(mut values) = self.listener.tap(tap)? else { return Ok(tensor) };
+                if let Some(split) = split {
+                    values = split.select(&values, &tensor);
+                }
+                Ok(Tensor::from_f32(tensor.stream(), &values, tensor.shape(), tensor.dtype())?)
             };
             forward(&self.backdrop.step(&batch)?.observed_by(&mut observer), input)
         });

@@ -8,7 +8,6 @@ use serde_json::{Map, json};
 use super::files::PendingFile;
 use super::golden::{FORMAT, Golden, TOKEN_IDS, VERSION};
 use crate::Result;
-use crate::acl::Device;
 use crate::error::ensure;
 
 pub(super) struct DumpWriter<'a> {
@@ -39,7 +38,7 @@ impl<'a> DumpWriter<'a> {
         self.file.write_at(self.data_start + start + stored.offset(first_token), &stored.dtype.encode(values))
     }
 
-    pub(super) fn finish(mut self, layers: &BTreeSet<usize>, device: &Device) -> Result<()> {
+    pub(super) fn finish(mut self, layers: &BTreeSet<usize>, device: &str) -> Result<()> {
         let (golden, tokens) = (self.golden, self.golden.token_ids.len());
         let taps: Vec<_> = golden.taps.iter().filter(|tap| self.starts.contains_key(&tap.name)).collect();
         let metadata = json!({

@@ -42,7 +42,8 @@ impl fmt::Display for Location {
         self.text.iter().try_for_each(|text| write!(f, " {text:?}"))?;
         if self.step == 0 { f.write_str(", prefill)") } else { write!(f, ", decode step {})", self.step) }?;
         self.head.iter().try_for_each(|head| write!(f, ", head {head}"))?;
-        self.expert.iter().try_for_each(|expert| write!(f, ", expert {expert}"))
+        self.expert.iter().try_for_each(|expert| write!(f, ", expert {expert}"))?;
+        self.rank.iter().try_for_each(|rank| write!(f, ", rank {rank}"))
     }
 }
 

@@ -83,13 +83,17 @@ fn logprobs(model: &Model, tokens: &[u32], prefill: usize) -> Vec<f32> {
 }
 
 fn check_against_transformers(device: &Device, dir: impl AsRef<Path>, reference: impl AsRef<Path>, label: &str) {
-    check_model(&load(device, dir), reference, label);
+    check_model(&load(device, dir), reference, usize::MAX, label);
 }
 
-pub fn check_model(model: &Model, reference: impl AsRef<Path>, label: &str) {
+/// Runs the reference's prompts of up to `longest` tokens.
+pub fn check_model(model: &Model, reference: impl AsRef<Path>, longest: usize, label: &str) {
     let reference: Reference = serde_json::from_slice(&std::fs::read(reference).unwrap()).unwrap();
     let (mut prefilled, mut decoded) = (Errors::default(), Errors::default());
     for Case { prompt_ids, logprobs: runs, continuation } in &reference.cases {
+        if prompt_ids.len() > longest {
+            continue;
+        }
         let tokens = [&prompt_ids[..], &continuation.token_ids].concat();
         let ours = logprobs(model, &tokens, prompt_ids.len());
         let (prompt, rest) = ours.split_at(prompt_ids.len() - 1);

@@ -76,6 +76,17 @@ pub fn cpu_device(options: Options) -> TestDevice {
     TestDevice { device: Some(Device::on_cpu(&instance).unwrap()), cpu: Some(instance) }
 }
 
+/// Runs `work` on the CPU devices of one instance, and fails on any hazard or leak.
+pub fn with_cpu_devices<T>(options: Options, count: usize, work: impl FnOnce(&[Device], &Instance) -> T) -> T {
+    let instance = Instance::new(options.devices(count).memory(count * MEMORY).threads(1));
+    let devices: Vec<_> = (0..count).map(|index| Device::on_cpu_index(&instance, index).unwrap()).collect();
+    let result = work(&devices, &instance);
+    assert_eq!(instance.leaks(), [""; 0], "leaked on the device");
+    drop(devices);
+    assert_eq!(instance.violations(), [""; 0], "hazards on the device");
+    result
+}
+
 impl Deref for TestDevice {
     type Target = Device;
 

@@ -23,4 +23,5 @@ mod sampling;
 mod scheduling;
 mod sharding;
 mod validate;
+mod validate_sharded;
 mod vectors;

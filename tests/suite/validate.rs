@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::common::{self, TINY};
 
-const GOLDEN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/test-data/golden/tiny-qwen3-moe.safetensors");
+pub const GOLDEN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/test-data/golden/tiny-qwen3-moe.safetensors");
 
 fn validate(validation: Validation) -> Report {
     validation.run(&common::device()).unwrap()
@@ -40,20 +40,20 @@ fn edit_values<T: bytemuck::Pod>(file: &Path, name: &str, edit: impl FnOnce(&mut
     });
 }
 
-fn values<T: bytemuck::Pod>(file: impl AsRef<Path>, name: &str) -> Vec<T> {
+pub fn values<T: bytemuck::Pod>(file: impl AsRef<Path>, name: &str) -> Vec<T> {
     let bytes = fs::read(file).unwrap();
     let tensor = SafeTensors::deserialize(&bytes).unwrap().tensor(name).unwrap();
     tensor.data().chunks(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect()
 }
 
-fn tiny_with(module: &str, edit: impl FnOnce(&mut [bf16])) -> tempfile::TempDir {
+pub fn tiny_with(module: &str, edit: impl FnOnce(&mut [bf16])) -> tempfile::TempDir {
     let model = common::copy_of_tiny();
     edit_values(&model.path().join("model.safetensors"), &format!("{module}.weight"), edit);
     model
 }
 
 /// Moves each weight by `share` of itself, up and down in turn.
-fn perturb(share: f32) -> impl Fn(&mut [bf16]) {
+pub fn perturb(share: f32) -> impl Fn(&mut [bf16]) {
     move |weights| {
         for (weight, sign) in weights.iter_mut().zip([1.0, -1.0].into_iter().cycle()) {
             *weight = bf16::from_f32(weight.to_f32() * (1.0 + sign * share));

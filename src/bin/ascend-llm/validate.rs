@@ -41,20 +41,25 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result {
-    let device = load::device(&args.model)?;
+    if args.golden.is_none() && (args.model.ranks() > 1 || args.model.expert_parallel) {
+        let problem = "--against cpu compares single operators, on one device; use --golden to check several";
+        return Err(ascend_llm::Error::InvalidInput(problem.into()).into());
+    }
+    let devices = load::devices(&args.model)?;
     let dir = checkpoint::locate_with_progress(&args.model.model, load::progress_bar("downloading"))
         .map_err(ascend_llm::Error::from)?;
     let Some(golden) = &args.golden else {
         let checkpoint = Checkpoint::open_with(dir, &args.model.overrides()).map_err(ascend_llm::Error::from)?;
-        return against_cpu::run(&args.against_cpu, &checkpoint, &device, &args.layers, args.json);
+        return against_cpu::run(&args.against_cpu, &checkpoint, &devices[0], &args.layers, args.json);
     };
     let mut validation = Validation::new(dir, golden).overrides(args.model.overrides()).on_progress(load::layer_bar());
     if !args.layers.is_empty() {
         validation = validation.layers(args.layers.iter().cloned().flatten());
     }
+    let validation = validation.expert_parallel(args.model.expert_parallel);
     let validation = args.tolerance.into_iter().fold(validation, Validation::tolerance);
     let validation = args.report.iter().fold(validation, Validation::save_html);
-    let report = args.save.iter().fold(validation, Validation::save_taps).run(&device)?;
+    let report = args.save.iter().fold(validation, Validation::save_taps).run_sharded(&devices)?;
 
     let printed = if args.json { print(report.to_json() + "\n") } else { print(format_args!("{report}\n")) };
     // The verdict decides the exit status even if the reader has gone, as `head` does.

@@ -72,6 +72,7 @@ impl fmt::Display for RoutingSequence {
 
 /// Takes tokens' rows to the experts that a rank holds, and their results back.
 #[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "a model has one")]
 pub(in crate::layers) enum Routing {
     All(RoutingSequence, usize),
     /// V3 leaves out other ranks' experts by itself.
