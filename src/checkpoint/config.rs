@@ -5,7 +5,8 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::json::{Object, as_count};
-use super::{Error, Result, RopeConfig, files};
+use super::quant::Scheme;
+use super::{Error, Result, RopeConfig};
 
 // Far above any released model, and low enough that no product of dimensions overflows.
 pub(super) const MAX_VOCAB: usize = 1 << 24;
@@ -16,8 +17,6 @@ const MAX_HEAD_DIM: usize = 1 << 12;
 const MAX_EXPERTS: usize = 1 << 14;
 /// RoPE angles are computed from positions held in f32, which is exact up to here.
 pub(super) const MAX_CONTEXT: usize = 1 << 24;
-
-const USE_UNQUANTISED: &str = "use the model's bf16 or fp16 checkpoint";
 
 const EXTEND_CONTEXT: &str = "lower --max-model-len, or extend the context with --rope-scaling \
     '{\"rope_type\": \"yarn\", \"factor\": F, \"original_max_position_embeddings\": N}', which gives F times N tokens";
@@ -178,6 +177,7 @@ pub struct Config {
     pub moe: Option<MoeConfig>,
     /// The rotary position embedding.
     pub rope: RopeConfig,
+    pub(crate) quantization: Option<Scheme>,
     pub(super) stop_tokens: Vec<u32>,
 }
 
@@ -208,8 +208,8 @@ impl Config {
     pub(super) fn read(path: &Path, overrides: &Overrides) -> Result<Self> {
         let json = Object::read(path)?;
         let architecture = Architecture::parse(&json)?;
-        refuse_quantised(&json)?;
         let mut config = Self::parse(&json, architecture, overrides.rope_scaling.as_ref())?;
+        config.quantization = Scheme::find(&json)?;
         if let Some(asked) = overrides.max_context {
             if !(1..=config.max_context).contains(&asked) {
                 let problem = format!("allows a context of {} tokens, not {asked}", config.max_context);
@@ -292,6 +292,7 @@ impl Config {
             max_context: max_positions.max(rope.extended_context()).min(MAX_CONTEXT),
             moe,
             rope,
+            quantization: None,
             stop_tokens: stop_tokens(json)?.unwrap_or(default_stop),
         })
     }
@@ -382,24 +383,6 @@ impl MoeConfig {
             sparse_layers,
         }))
     }
-}
-
-fn refuse_quantised(json: &Object) -> Result<()> {
-    for key in ["quantization_config", "compression_config", "quantization"] {
-        if json.get(key).is_some_and(|value| !is_empty_object(value)) {
-            let block = json.object(key)?;
-            return Err(match block.get("quant_method") {
-                Some(_) => block.unsupported("quant_method", USE_UNQUANTISED),
-                None => json.unsupported(key, USE_UNQUANTISED),
-            });
-        }
-    }
-    // msModelSlim leaves config.json as it was, and describes its work in a file beside it.
-    let description = json.path().with_file_name(files::MODELSLIM_DESCRIPTION);
-    if files::is_present(&description) {
-        return Err(Error::unsupported(&description, "msModelSlim quantisation", USE_UNQUANTISED));
-    }
-    Ok(())
 }
 
 /// `eos_token_id`, which is one id or a list of them.

@@ -59,9 +59,9 @@ pub enum Error {
     WrongShape { name: String, path: PathBuf, found: Vec<usize>, expected: Vec<usize> },
 
     /// A tensor is stored in a type that the model cannot compute with.
-    #[error("{name} in {path} is {dtype}, but must be BF16, F16 or F32; use an unquantised checkpoint")]
+    #[error("{name} in {path} is {dtype}, but must be {expected}; check that the config describes its quantisation")]
     #[non_exhaustive]
-    WrongDtype { name: String, path: PathBuf, dtype: String },
+    WrongDtype { name: String, path: PathBuf, dtype: String, expected: String },
 
     /// The weights hold a tensor that the model would ignore, so its output would not be the intended one.
     #[error(

@@ -1,5 +1,6 @@
 //! The names of a checkpoint's files, and opening them as people really have them.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Seek};
 use std::path::Path;
@@ -15,7 +16,7 @@ pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(super) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub(super) const TOOL_CHAT_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
-pub(super) const MODELSLIM_DESCRIPTION: &str = "quant_model_description.json";
+pub(super) const GPTQ_CONFIG: &str = "quantize_config.json";
 
 pub(super) const DOWNLOAD_AGAIN: &str = "download or copy it again";
 
@@ -27,6 +28,43 @@ const LFS_POINTER_START: &[u8] = b"version https://git-lfs";
 /// an optional file that the model does not have.
 pub(super) fn is_present(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
+}
+
+/// The names in a folder. One that cannot be read has none.
+pub(super) fn list(dir: &Path) -> BTreeSet<String> {
+    let dir = if dir.as_os_str().is_empty() { Path::new(".") } else { dir };
+    let entries = dir.read_dir().into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+}
+
+/// The file that marks an msModelSlim checkpoint, among a model's `names`. Some exports add the type to its name.
+pub(super) fn modelslim_description(names: &BTreeSet<String>) -> Option<&str> {
+    find(names, "quant_model_description", ".json")
+}
+
+/// The one file that holds a model's weights, or the index of those that do.
+pub(super) enum Listing<'a> {
+    Single(&'a str),
+    Index(&'a str),
+}
+
+impl<'a> Listing<'a> {
+    pub fn among(names: &'a BTreeSet<String>) -> Option<Self> {
+        let named = |name: &str| names.get(name).map(String::as_str);
+        // As in transformers, the single file wins over an index left from an earlier save.
+        let usual = || named(WEIGHTS).map(Self::Single).or_else(|| named(WEIGHTS_INDEX).map(Self::Index));
+        if modelslim_description(names).is_none() {
+            return usual();
+        }
+        let index = |stem| find(names, stem, ".safetensors.index.json").map(Self::Index);
+        let single = || find(names, "quant_model_weight", ".safetensors").filter(|name| !name.contains("-of-"));
+        index("quant_model_weight").or_else(|| single().map(Self::Single)).or_else(usual).or_else(|| index(""))
+    }
+}
+
+/// The first of `names` with this start and end.
+pub(super) fn find<'a>(names: &'a BTreeSet<String>, start: &str, end: &str) -> Option<&'a str> {
+    names.iter().map(String::as_str).find(|name| name.starts_with(start) && name.ends_with(end))
 }
 
 /// Opens a regular file that holds its own content, and gives its length.

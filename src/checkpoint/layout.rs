@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use super::quant::{Scheme, Stored};
 use super::{Config, Error, MoeConfig, Result, Weights};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -17,17 +18,19 @@ pub(super) fn reconcile(config: &mut Config, weights: &mut Weights) -> Result<()
         settle_tie(config, weights);
     }
 
-    let mut check = Check { config, weights, used: HashSet::new() };
+    let mut check = Check { config, weights, used: HashSet::new(), redundant: Vec::new() };
     check.model()?;
     let mut unused = weights.names().filter(|name| !check.used.contains(name));
-    match unused.next() {
-        None => Ok(()),
-        Some(name) => Err(Error::UnusedTensor {
+    if let Some(name) = unused.next() {
+        return Err(Error::UnusedTensor {
             name: name.escape_debug().to_string(),
             path: weights.get(name)?.file().into(),
             count: 1 + unused.count(),
-        }),
+        });
     }
+    drop(unused);
+    check.redundant.into_iter().for_each(|name| weights.remove(&name));
+    Ok(())
 }
 
 /// Follows transformers: either name can hold a tied matrix, and a head that differs from the embedding is used.
@@ -46,6 +49,8 @@ struct Check<'a> {
     config: &'a Config,
     weights: &'a Weights,
     used: HashSet<&'a str>,
+    /// Biases that must not be added, or need not be.
+    redundant: Vec<String>,
 }
 
 impl Check<'_> {
@@ -55,44 +60,44 @@ impl Check<'_> {
         self.tensor(EMBEDDING, &[config.vocab_size, hidden])?;
         for index in 0..config.num_layers {
             let layer = format!("model.layers.{index}");
-            self.tensor(&format!("{layer}.input_layernorm.weight"), &[hidden])?;
+            self.norm(&format!("{layer}.input_layernorm"), hidden)?;
             self.attention(&format!("{layer}.self_attn"))?;
-            self.tensor(&format!("{layer}.post_attention_layernorm.weight"), &[hidden])?;
+            self.norm(&format!("{layer}.post_attention_layernorm"), hidden)?;
             match &config.moe {
                 Some(moe) if config.is_sparse(index) => self.experts(&format!("{layer}.mlp"), moe)?,
                 _ => self.mlp(&format!("{layer}.mlp"), config.intermediate_size, config.mlp_bias)?,
             }
         }
-        self.tensor("model.norm.weight", &[hidden])?;
+        self.norm("model.norm", hidden)?;
         if !config.tie_word_embeddings {
-            self.tensor(HEAD, &[config.vocab_size, hidden])?;
+            self.linear("lm_head", [config.vocab_size, hidden], false)?;
         }
         Ok(())
     }
 
     fn attention(&mut self, path: &str) -> Result<()> {
         let &Config { hidden_size, num_heads, num_kv_heads, head_dim, attention_bias, qk_norm, .. } = self.config;
-        self.linear(path, "q_proj", [num_heads * head_dim, hidden_size], attention_bias)?;
-        self.linear(path, "k_proj", [num_kv_heads * head_dim, hidden_size], attention_bias)?;
-        self.linear(path, "v_proj", [num_kv_heads * head_dim, hidden_size], attention_bias)?;
-        self.linear(path, "o_proj", [hidden_size, num_heads * head_dim], attention_bias)?;
+        self.linear(&format!("{path}.q_proj"), [num_heads * head_dim, hidden_size], attention_bias)?;
+        self.linear(&format!("{path}.k_proj"), [num_kv_heads * head_dim, hidden_size], attention_bias)?;
+        self.linear(&format!("{path}.v_proj"), [num_kv_heads * head_dim, hidden_size], attention_bias)?;
+        self.linear(&format!("{path}.o_proj"), [hidden_size, num_heads * head_dim], attention_bias)?;
         if qk_norm {
-            self.tensor(&format!("{path}.q_norm.weight"), &[head_dim])?;
-            self.tensor(&format!("{path}.k_norm.weight"), &[head_dim])?;
+            self.norm(&format!("{path}.q_norm"), head_dim)?;
+            self.norm(&format!("{path}.k_norm"), head_dim)?;
         }
         Ok(())
     }
 
     fn mlp(&mut self, path: &str, width: usize, bias: bool) -> Result<()> {
         let hidden = self.config.hidden_size;
-        self.linear(path, "gate_proj", [width, hidden], bias)?;
-        self.linear(path, "up_proj", [width, hidden], bias)?;
-        self.linear(path, "down_proj", [hidden, width], bias)
+        self.linear(&format!("{path}.gate_proj"), [width, hidden], bias)?;
+        self.linear(&format!("{path}.up_proj"), [width, hidden], bias)?;
+        self.linear(&format!("{path}.down_proj"), [hidden, width], bias)
     }
 
     fn experts(&mut self, path: &str, moe: &MoeConfig) -> Result<()> {
         let (hidden, experts, width) = (self.config.hidden_size, moe.num_experts, moe.expert_width);
-        self.tensor(&format!("{path}.gate.weight"), &[experts, hidden])?;
+        self.linear(&format!("{path}.gate"), [experts, hidden], false)?;
         let (gate_up, down) = (format!("{path}.experts.gate_up_proj"), format!("{path}.experts.down_proj"));
         if self.weights.contains(&gate_up) || self.weights.contains(&down) {
             self.tensor(&gate_up, &[experts, 2 * width, hidden])?;
@@ -101,11 +106,44 @@ impl Check<'_> {
         (0..experts).try_for_each(|expert| self.mlp(&format!("{path}.experts.{expert}"), width, false))
     }
 
-    fn linear(&mut self, path: &str, name: &str, [outputs, inputs]: [usize; 2], bias: bool) -> Result<()> {
-        self.tensor(&format!("{path}.{name}.weight"), &[outputs, inputs])?;
-        if bias {
-            self.tensor(&format!("{path}.{name}.bias"), &[outputs])?;
+    fn linear(&mut self, path: &str, shape: [usize; 2], has_bias: bool) -> Result<()> {
+        let scheme = self.config.quantization.as_ref();
+        let stored = scheme.map(|scheme| Stored::find(scheme, self.weights, path, shape)).transpose()?.flatten();
+        match &stored {
+            Some(stored) => self.used.extend(&stored.tensors),
+            None => self.tensor(&format!("{path}.weight"), &shape)?,
         }
+        let bias = format!("{path}.bias");
+        if stored.is_some_and(|stored| stored.holds_bias()) {
+            return if self.weights.contains(&bias) { self.discard(bias, shape[0]) } else { Ok(()) };
+        }
+        if has_bias {
+            return self.tensor(&bias, &[shape[0]]);
+        }
+        self.added_bias(bias, shape[0])
+    }
+
+    fn norm(&mut self, path: &str, width: usize) -> Result<()> {
+        self.tensor(&format!("{path}.weight"), &[width])?;
+        self.added_bias(format!("{path}.bias"), width)
+    }
+
+    /// Accounts for a bias that a quantiser may have put where the config has none.
+    fn added_bias(&mut self, name: String, width: usize) -> Result<()> {
+        let scheme = self.config.quantization.as_ref();
+        match self.weights.find(&name) {
+            Some(bias) if scheme.is_some() && bias.is_all_zero() => self.discard(name, width),
+            // Experts are run without biases.
+            Some(_) if scheme.is_some_and(Scheme::adds_biases) && !name.contains(".experts.") => {
+                self.tensor(&name, &[width])
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn discard(&mut self, name: String, width: usize) -> Result<()> {
+        self.tensor(&name, &[width])?;
+        self.redundant.push(name);
         Ok(())
     }
 

@@ -22,6 +22,8 @@ mod generation;
 mod json;
 mod layout;
 mod locate;
+#[allow(dead_code, unused_imports)]
+pub(crate) mod quant;
 mod rope;
 mod tokenizer;
 mod weights;
@@ -33,6 +35,7 @@ pub use config::{Architecture, Config, FloatType, MoeConfig, Overrides};
 pub use error::{Error, Result};
 pub use generation::GenerationConfig;
 pub use locate::{locate, locate_with_progress};
+pub use quant::IntType;
 pub use rope::RopeConfig;
 pub use tokenizer::{StreamDecoder, Tokenizer};
 pub(crate) use weights::read_header;
@@ -50,8 +53,9 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Reads the configs and the weights' headers, and checks every tensor's name, shape and type.
     ///
-    /// No tensor is read, with one exception: a head that is tied to the embedding but stored anyway is compared
+    /// No tensor is read, with two exceptions. A head that is tied to the embedding but stored anyway is compared
     /// with it. If they differ, the stored head is used, as in transformers, and [`config`](Self::config) shows no tie.
+    /// And a bias that a quantiser has added is dropped if it is all zeros.
     ///
     /// # Errors
     /// If a file is missing or damaged, the model is not supported, or a tensor is missing, misshapen or unused.
@@ -103,6 +107,13 @@ impl Checkpoint {
     /// The tensors that the model uses. A tied matrix is there once, as `model.embed_tokens.weight`.
     pub fn weights(&self) -> &Weights {
         &self.weights
+    }
+
+    /// The linear module at `path`, of shape `[outputs, inputs]`, unless it is to be loaded as stored floats.
+    #[allow(dead_code)]
+    pub(crate) fn quantized(&self, path: &str, shape: [usize; 2]) -> Result<Option<quant::Module<'_>>> {
+        let Some(scheme) = &self.config.quantization else { return Ok(None) };
+        quant::Stored::find(scheme, &self.weights, path, shape)?.map(quant::Stored::into_module).transpose()
     }
 
     /// Whether the folder has a tokenizer. Without one, a model can still be run on token ids.

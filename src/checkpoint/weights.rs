@@ -9,7 +9,7 @@ use memmap2::Mmap;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
-use super::files::{self, DOWNLOAD_AGAIN};
+use super::files::{self, DOWNLOAD_AGAIN, Listing};
 use super::json::Object;
 use super::{Error, FloatType, Result};
 
@@ -41,27 +41,26 @@ struct Entry {
 
 impl Weights {
     pub(super) fn open(dir: &Path) -> Result<Self> {
-        let (single, index_path) = (dir.join(files::WEIGHTS), dir.join(files::WEIGHTS_INDEX));
-        // As in transformers, the single file wins over an index left from an earlier save.
-        if files::is_present(&single) {
-            return Self::map(single.clone(), [single], |_| None);
-        }
-        if !files::is_present(&index_path) {
-            return Err(explain_missing_weights(dir));
-        }
+        let names = files::list(dir);
+        let index_name = match Listing::among(&names) {
+            Some(Listing::Single(name)) => return Self::map(dir.join(name), [dir.join(name)], |_| None),
+            Some(Listing::Index(name)) => name,
+            None => return Err(explain_weight_files(dir, &names)),
+        };
+        let index_path = dir.join(index_name);
         let index = Index::read(&index_path)?;
         let shards: Vec<_> = index.shards().into_iter().map(|name| dir.join(name)).collect();
         let missing: Vec<_> = shards.iter().filter(|path| !files::is_present(path)).collect();
         if let Some(first) = missing.first() {
             let (absent, listed) = (missing.len(), shards.len());
-            let fix = format!("finish the download (absent: {absent} of {listed} shards in {})", files::WEIGHTS_INDEX);
+            let fix = format!("finish the download (absent: {absent} of {listed} shards in {index_name})");
             return Err(Error::missing_file(first, fix));
         }
         Self::map(index_path, shards, |name| Some(dir.join(index.shard_of.get(name)?)))
     }
 
     /// `home` says which file's copy counts when a tensor is in several.
-    fn map(
+    pub(super) fn map(
         listing: PathBuf,
         paths: impl IntoIterator<Item = PathBuf>,
         home: impl Fn(&str) -> Option<PathBuf>,
@@ -107,9 +106,12 @@ impl Weights {
     /// # Errors
     /// If there is none.
     pub fn get(&self, name: &str) -> Result<StoredTensor<'_>> {
-        let missing = || Error::MissingTensor { name: name.into(), path: self.listing.clone() };
-        let (name, entry) = self.tensors.get_key_value(name).ok_or_else(missing)?;
-        Ok(StoredTensor { name, entry, shard: &self.shards[entry.shard] })
+        self.find(name).ok_or_else(|| Error::MissingTensor { name: name.into(), path: self.listing.clone() })
+    }
+
+    pub(super) fn find(&self, name: &str) -> Option<StoredTensor<'_>> {
+        let (name, entry) = self.tensors.get_key_value(name)?;
+        Some(StoredTensor { name, entry, shard: &self.shards[entry.shard] })
     }
 
     /// The tensor of this name, which must have the shape that the config implies.
@@ -181,14 +183,30 @@ impl<'a> StoredTensor<'a> {
             Dtype::BF16 => Ok(FloatType::Bf16),
             Dtype::F16 => Ok(FloatType::F16),
             Dtype::F32 => Ok(FloatType::F32),
-            other => {
-                Err(Error::WrongDtype { name: self.name.into(), path: self.file().into(), dtype: other.to_string() })
-            }
+            _ => Err(self.wrong_dtype("BF16, F16 or F32".into())),
         }
     }
 
     pub(crate) fn dtype(&self) -> Dtype {
         self.entry.dtype
+    }
+
+    pub(super) fn wrong_dtype(&self, expected: String) -> Error {
+        Error::WrongDtype {
+            name: self.name.into(),
+            path: self.file().into(),
+            dtype: self.dtype().to_string(),
+            expected,
+        }
+    }
+
+    /// Whether every element is zero, of either sign.
+    pub(super) fn is_all_zero(&self) -> bool {
+        let sign = if self.float_type().is_ok() { 0x80 } else { 0 };
+        let is_zero = |element: &[u8]| {
+            element.split_last().is_some_and(|(top, rest)| top & !sign == 0 && rest.iter().all(|&byte| byte == 0))
+        };
+        self.bytes().chunks(self.dtype().bitsize().div_ceil(8)).all(is_zero)
     }
 }
 
@@ -251,17 +269,25 @@ pub(crate) fn read_header(file: &[u8]) -> Result<(usize, Metadata), String> {
 
 /// Says what a folder without safetensors weights holds in their place.
 pub(super) fn explain_missing_weights(dir: &Path) -> Error {
-    let entries = dir.read_dir().into_iter().flatten().flatten();
-    let names: BTreeSet<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
-    explain_weight_files(dir, &names)
+    explain_weight_files(dir, &files::list(dir))
 }
 
 /// Says why none of `names`, the files of the model at `dir`, are weights that can be loaded.
 pub(super) fn explain_weight_files(dir: &Path, names: &BTreeSet<String>) -> Error {
-    let find = |start: &str, end: &str| names.iter().find(|name| name.starts_with(start) && name.ends_with(end));
+    let find = |start: &str, end: &str| files::find(names, start, end);
     if let Some(shard) = find("model-", ".safetensors") {
         let fix = format!("it lists shards such as {shard}, so download it too");
         return Error::missing_file(&dir.join(files::WEIGHTS_INDEX), fix);
+    }
+    if let Some(shard) = find("quant_model_weight", ".safetensors") {
+        let lacking = match files::modelslim_description(names) {
+            Some(_) => "quant_model_weights.safetensors.index.json",
+            None => "quant_model_description.json",
+        };
+        return Error::missing_file(
+            &dir.join(lacking),
+            format!("msModelSlim writes it beside {shard}, so download it too"),
+        );
     }
     if let Some(name) = find("", ".gguf") {
         return gguf_unsupported(&dir.join(name));

@@ -111,7 +111,7 @@ fn other_maths_and_impossible_values_are_refused_by_name() {
         (json!({"model_type": null}), "`model_type`"),
         (json!({"hidden_act": "gelu"}), "`hidden_act` = \"gelu\""),
         (json!({"torch_dtype": "int8"}), "`torch_dtype` = \"int8\""),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "`quantization_config.quant_method` = \"awq\""),
+        (json!({"quantization_config": {"quant_method": "hqq"}}), "`quantization_config.quant_method` = \"hqq\""),
         (json!({"shared_expert_intermediate_size": 64}), "`shared_expert_intermediate_size` = 64"),
         (json!({"use_qk_norm": false}), "`use_qk_norm`"),
         (json!({"qkv_bias": true}), "`qkv_bias`"),
@@ -167,7 +167,4 @@ fn broken_files_are_explained() {
     ] {
         assert_refused(Config::from_file(folder.write("config.json", content)), &["config.json", problem]);
     }
-    folder.write("quant_model_description.json", "{}");
-    let config = folder.write_json("config.json", &config_with(json!({})));
-    assert_refused(Config::from_file(config), &["quant_model_description.json", "msModelSlim"]);
 }

@@ -8,7 +8,7 @@ use ascend_llm::checkpoint::{ChatOptions, ChatTemplate, Checkpoint, Config, Floa
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::checkpoint_fixture::{Folder, assert_refused};
+use crate::checkpoint_fixture::Folder;
 
 fn released(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/checkpoints").join(name)
@@ -59,15 +59,15 @@ fn unquantised_configs_parse() {
 
 #[test]
 #[ignore = "needs ../shared/checkpoints"]
-fn quantised_configs_are_refused_by_name() {
-    for (model, scheme) in [
-        ("Qwen3-30B-A3B-FP8", "\"fp8\""),
-        ("Qwen3-30B-A3B-GPTQ-Int4", "\"gptq\""),
-        ("Qwen3-32B-AWQ", "\"awq\""),
-        ("reconstructed-30B-A3B-compressed-tensors", "\"compressed-tensors\""),
-        ("reconstructed-30B-A3B-modelslim-w8a8", "msModelSlim"),
+fn quantised_configs_parse() {
+    for model in [
+        "Qwen3-30B-A3B-FP8",
+        "Qwen3-30B-A3B-GPTQ-Int4",
+        "Qwen3-32B-AWQ",
+        "reconstructed-30B-A3B-compressed-tensors",
+        "reconstructed-30B-A3B-modelslim-w8a8",
     ] {
-        assert_refused(config(model), &[scheme, "is not supported"]);
+        assert_eq!(config(model).unwrap().vocab_size, 151_936, "{model}");
     }
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::HubId;
-use crate::checkpoint::files;
+use crate::checkpoint::files::{self, Listing};
 use crate::checkpoint::weights::Index;
 
 /// The roots of the caches.
@@ -67,9 +67,14 @@ pub(super) fn snapshot(repo: &Path) -> Option<PathBuf> {
 /// Whether the config and every weight file are there. Clients give a file its name only once it is whole.
 pub(super) fn has_model(dir: &Path) -> bool {
     let has = |name: &str| dir.join(name).is_file();
-    let has_shards =
-        || Index::read(&dir.join(files::WEIGHTS_INDEX)).is_ok_and(|index| index.shards().into_iter().all(has));
-    has(files::CONFIG) && (has(files::WEIGHTS) || has_shards())
+    let has_weights = match Listing::among(&files::list(dir)) {
+        Some(Listing::Single(name)) => has(name),
+        Some(Listing::Index(name)) => {
+            Index::read(&dir.join(name)).is_ok_and(|index| index.shards().into_iter().all(has))
+        }
+        None => false,
+    };
+    has(files::CONFIG) && has_weights
 }
 
 pub(super) fn has_tokenizer(dir: &Path) -> bool {

@@ -11,6 +11,7 @@ use hf_hub::repository::RepoTreeEntry;
 use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
 
 use super::{HubId, variable};
+use crate::checkpoint::files::Listing;
 use crate::checkpoint::weights::{Index, explain_weight_files};
 use crate::checkpoint::{Config, Error, Result, files};
 
@@ -104,9 +105,8 @@ impl Download {
         let sizes = self.list(revision)?;
         let has = |name: &str| sizes.contains_key(name);
         let hub_dir = PathBuf::from(self.id.to_string());
-        if !has(files::WEIGHTS) && !has(files::WEIGHTS_INDEX) {
-            return Err(explain_weight_files(&hub_dir, &sizes.into_keys().collect()));
-        }
+        let names = sizes.keys().cloned().collect();
+        let listing = Listing::among(&names).ok_or_else(|| explain_weight_files(&hub_dir, &names))?;
         let size = |name: &str| {
             let absent = || Error::missing_file(&hub_dir.join(name), "the hub's copy of this model is incomplete");
             sizes.get(name).copied().ok_or_else(absent)
@@ -116,18 +116,21 @@ impl Download {
         let config = self.fetch(files::CONFIG, size(files::CONFIG)?, revision, None)?;
         let dir = config.parent().unwrap_or(&config).to_owned();
         let commit = dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        if has(files::MODELSLIM_DESCRIPTION) {
-            self.fetch(files::MODELSLIM_DESCRIPTION, size(files::MODELSLIM_DESCRIPTION)?, &commit, None)?;
+        for name in
+            files::modelslim_description(&names).into_iter().chain([files::GPTQ_CONFIG]).filter(|name| has(name))
+        {
+            self.fetch(name, size(name)?, &commit, None)?;
         }
         Config::from_file(&config)?;
 
         // The weights come last, so that a folder that has them all has everything.
         let mut wanted: Vec<_> = OPTIONAL_FILES.into_iter().filter(|name| has(name)).map(String::from).collect();
-        if has(files::WEIGHTS) {
-            wanted.push(files::WEIGHTS.into());
-        } else {
-            let index = self.fetch(files::WEIGHTS_INDEX, size(files::WEIGHTS_INDEX)?, &commit, None)?;
-            wanted.extend(Index::read(&index)?.shards().into_iter().map(String::from));
+        match listing {
+            Listing::Single(name) => wanted.push(name.into()),
+            Listing::Index(name) => {
+                let index = self.fetch(name, size(name)?, &commit, None)?;
+                wanted.extend(Index::read(&index)?.shards().into_iter().map(String::from));
+            }
         }
         let total = wanted.iter().try_fold(0u64, |sum, name| size(name).map(|size| sum.saturating_add(size)))?;
         let mut done = 0;

@@ -119,7 +119,7 @@ fn cached_weights_gain_their_tokenizer() {
 fn an_unusable_model_costs_no_weights() {
     for (name, content, problem) in [
         (files::CONFIG, r#"{"model_type": "gpt2"}"#, "gpt2"),
-        (files::MODELSLIM_DESCRIPTION, "{}", "msModelSlim"),
+        ("quant_model_description.json", r#"{"lm_head.weight": "W4A4"}"#, "W4A4"),
         (files::WEIGHTS_INDEX, r#"{"weight_map": {"a": "one", "b": "../two"}}"#, "inside the model's folder"),
         (files::WEIGHTS_INDEX, r#"{"weight_map": {"a": "one", "b": "three"}}"#, "three is missing"),
     ] {

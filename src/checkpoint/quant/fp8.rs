@@ -1,0 +1,43 @@
+//! FP8 weights with a scale for each block, which Atlas A2 can only run as wider floats.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use super::unpack::Floats;
+
+/// Every E4M3 code's value: a bias of 7, subnormals, and NaN in place of infinities.
+static E4M3: LazyLock<[f32; 256]> = LazyLock::new(|| {
+    std::array::from_fn(|code| {
+        let (exponent, mantissa) = (code >> 3 & 0xF, code & 7);
+        let magnitude = match (exponent, mantissa) {
+            (15, 7) => f32::NAN,
+            (0, _) => mantissa as f32 / 512.0,
+            _ => ((8 + mantissa) << exponent) as f32 / 1024.0,
+        };
+        if code < 0x80 { magnitude } else { -magnitude }
+    })
+});
+
+#[derive(Clone, Copy)]
+pub(crate) struct Fp8Module<'a> {
+    pub(super) codes: &'a [u8],
+    pub(super) inputs: usize,
+    pub(super) block: [usize; 2],
+    pub(super) scales: Floats<'a>,
+}
+
+impl Fp8Module<'_> {
+    pub(super) fn dequantize(&self, rows: Range<usize>, columns: Range<usize>) -> Vec<f32> {
+        let ([height, width], values) = (self.block, &*E4M3);
+        let mut weights = Vec::with_capacity(rows.len() * columns.len());
+        for row in rows {
+            let codes = &self.codes[row * self.inputs..];
+            for block in columns.start / width..columns.end.div_ceil(width) {
+                let scale = self.scales.get(row / height * self.inputs.div_ceil(width) + block);
+                let codes = &codes[columns.start.max(block * width)..columns.end.min((block + 1) * width)];
+                weights.extend(codes.iter().map(|&code| values[usize::from(code)] * scale));
+            }
+        }
+        weights
+    }
+}

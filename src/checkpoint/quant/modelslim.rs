@@ -1,0 +1,92 @@
+//! msModelSlim's `quant_model_description.json`, which gives each tensor's type.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use super::scheme::{WHOLE_ROW, require_unset};
+use super::{Activations, Form, IntType};
+use crate::checkpoint::Result;
+use crate::checkpoint::json::Object;
+
+const TYPES: &str = "the supported msModelSlim types are FLOAT, W8A16, W8A8, W8A8_DYNAMIC, W8A8_MIX and W4A8_DYNAMIC";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    W8A16,
+    /// Also `W8A8_MIX`, which holds what both this and the dynamic kind need.
+    W8A8Static,
+    W8A8Dynamic,
+    W4A8Dynamic,
+}
+
+#[derive(PartialEq)]
+pub(super) struct Description {
+    /// By module. `None` is float.
+    kinds: HashMap<String, Option<Kind>>,
+    group: usize,
+}
+
+impl Description {
+    pub fn parse(json: &Object) -> Result<Self> {
+        let quantised_attention = ["kv_cache_type", "kv_quant_type", "fa_quant_type"];
+        require_unset(json, &quantised_attention, "use a checkpoint whose attention and KV cache are not quantised")?;
+        let rotations = "use a checkpoint without rotations or other additions";
+        require_unset(json, &["optional"], rotations)?;
+        let metadata = json.object("metadata")?;
+        if let Some((key, _)) = metadata.entries().find(|(key, _)| key.to_lowercase().contains("rot")) {
+            require_unset(&metadata, &[key], rotations)?;
+        }
+        let mut kinds = HashMap::new();
+        for (name, kind) in json.entries() {
+            let Some(module) = name.strip_suffix(".weight") else { continue };
+            let kind = match kind.as_str() {
+                Some("FLOAT") => None,
+                Some("W8A16") => Some(Kind::W8A16),
+                Some("W8A8" | "W8A8_MIX") => Some(Kind::W8A8Static),
+                Some("W8A8_DYNAMIC") => Some(Kind::W8A8Dynamic),
+                Some("W4A8_DYNAMIC") => Some(Kind::W4A8Dynamic),
+                _ => return Err(json.unsupported(name, TYPES)),
+            };
+            kinds.insert(module.into(), kind);
+        }
+        if let Some((name, _)) = json.entries().find(|(name, _)| name.ends_with(".weight_scale_second")) {
+            return Err(json.unsupported(name, "use a W4A8 checkpoint with one level of scales"));
+        }
+        let group = json.get("group_size").and_then(|size| size.as_u64()).filter(|size| (1..1 << 20).contains(size));
+        Ok(Self { kinds, group: group.map_or(WHOLE_ROW, |size| size as usize) })
+    }
+
+    pub fn kind(&self, path: &str) -> Option<Kind> {
+        *self.kinds.get(path)?
+    }
+
+    /// A module that is not listed is taken to be like its counterpart in the first layer and expert.
+    pub fn expected(&self, path: &str) -> Option<Form> {
+        let first = || path.split('.').map(|part| part.parse::<usize>().map_or(part, |_| "0")).collect::<Vec<_>>();
+        let kind = (*self.kinds.get(path).or_else(|| self.kinds.get(&first().join(".")))?)?;
+        Some(kind.form(if kind == Kind::W8A16 { self.group } else { WHOLE_ROW }))
+    }
+
+    pub fn group(&self) -> usize {
+        self.group
+    }
+}
+
+impl fmt::Debug for Description {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} modules", self.kinds.len())
+    }
+}
+
+impl Kind {
+    /// A static input's scale and offset are placeholders: each module has its own.
+    pub fn form(self, group: usize) -> Form {
+        let (int, activations) = match self {
+            Self::W8A16 => (IntType::Int8, Activations::Float),
+            Self::W8A8Static => (IntType::Int8, Activations::Static { scale: 1.0, offset: 0.0 }),
+            Self::W8A8Dynamic => (IntType::Int8, Activations::Dynamic),
+            Self::W4A8Dynamic => (IntType::Int4, Activations::Dynamic),
+        };
+        Form { int, group, zero_points: false, activations }
+    }
+}
