@@ -173,11 +173,13 @@ fn describe(tensor: &Tensor) -> (*mut c_void, u64, HcclDataType) {
         DType::F16 => acl_sys::HCCL_DATA_TYPE_FP16,
         DType::Bf16 => acl_sys::HCCL_DATA_TYPE_BFP16,
         DType::I8 => acl_sys::HCCL_DATA_TYPE_INT8,
-        DType::U8 | DType::Bool => acl_sys::HCCL_DATA_TYPE_UINT8,
+        DType::U8 | DType::Bool | DType::I4 => acl_sys::HCCL_DATA_TYPE_UINT8,
         DType::I32 => acl_sys::HCCL_DATA_TYPE_INT32,
         DType::I64 => acl_sys::HCCL_DATA_TYPE_INT64,
     };
-    (tensor.base().0.wrapping_byte_add(tensor.span().start), tensor.len() as u64, dtype)
+    // Int4 travels as bytes.
+    let count = tensor.span().len() / tensor.dtype().size();
+    (tensor.base().0.wrapping_byte_add(tensor.span().start), count as u64, dtype)
 }
 
 impl Drop for Inner {

@@ -71,7 +71,12 @@ impl Tensor {
     }
 
     fn allocate(stream: &Stream, shape: &[usize], dtype: DType, lifetime: Lifetime) -> Result<Self> {
-        let bytes = checked_len(shape)? * dtype.size();
+        let bytes = dtype.bytes_for(checked_len(shape)?);
+        let is_even = shape.last().is_some_and(|len| len % 2 == 0);
+        require!(
+            dtype != DType::I4 || is_even,
+            "the last axis of an i4 tensor must be even, but the shape is {shape:?}"
+        );
         let block = stream.allocate(bytes, lifetime)?;
         let buffer = Arc::new(Buffer { address: block.address, block: Some(block), bytes, stream: stream.clone() });
         Ok(Self { buffer, dtype, shape: Dims::from_slice(shape), strides: row_major(shape), offset: 0 })
@@ -137,7 +142,7 @@ impl Tensor {
         if len > 0 {
             view.offset += start * self.strides[axis];
         }
-        Ok(view)
+        view.in_whole_bytes()
     }
 
     /// A view with two axes swapped.
@@ -154,7 +159,7 @@ impl Tensor {
         require!(checked_len(shape)? == self.len(), "cannot view {self} as {shape:?}: the sizes differ");
         require!(self.is_contiguous(), "cannot view {self} as {shape:?}: make it contiguous first");
         let (shape, strides) = (Dims::from_slice(shape), row_major(shape));
-        Ok(Self { buffer: self.buffer.clone(), dtype: self.dtype, shape, strides, offset: self.offset })
+        Self { buffer: self.buffer.clone(), dtype: self.dtype, shape, strides, offset: self.offset }.in_whole_bytes()
     }
 
     /// Any view of the memory that this tensor shares. `strides` and `offset` count elements, the latter from the start
@@ -170,12 +175,30 @@ impl Tensor {
             self.storage_len()
         );
         let (shape, strides) = (Dims::from_slice(shape), Dims::from_slice(strides));
-        Ok(Self { buffer: self.buffer.clone(), dtype: self.dtype, shape, strides, offset })
+        Self { buffer: self.buffer.clone(), dtype: self.dtype, shape, strides, offset }.in_whole_bytes()
+    }
+
+    /// Refuses a view of int4 unless it is made of even runs of neighbours that start on a byte.
+    fn in_whole_bytes(self) -> Result<Self> {
+        if self.dtype == DType::I4 && !self.is_empty() {
+            let axes = self.shape.iter().zip(&self.strides);
+            let mut odd = axes.filter(|&(&dim, stride)| dim > 1 && stride % 2 == 1);
+            let has_runs = matches!((odd.next(), odd.next()), (Some((dim, 1)), None) if dim % 2 == 0);
+            require!(
+                has_runs && self.offset.is_multiple_of(2),
+                "the view {self} at offset {} would split a byte; cut the packed axis at even places",
+                self.offset
+            );
+        }
+        Ok(self)
     }
 
     /// The same bytes read as another type of the same size.
     pub fn view_as(&self, dtype: DType) -> Result<Self> {
-        require!(dtype.size() == self.dtype.size(), "cannot view {self} as {dtype}, which has another size");
+        require!(
+            dtype.bytes_for(2) == self.dtype.bytes_for(2),
+            "cannot view {self} as {dtype}, which has another size"
+        );
         Ok(Self { dtype, ..self.clone() })
     }
 
@@ -199,7 +222,7 @@ impl Tensor {
     }
 
     pub(super) fn storage_len(&self) -> usize {
-        self.buffer.bytes / self.dtype.size()
+        2 * self.buffer.bytes / self.dtype.bytes_for(2)
     }
 
     /// The bytes of the shared memory from the first element to the last.
@@ -207,7 +230,7 @@ impl Tensor {
         let reach: usize =
             self.shape.iter().zip(&self.strides).map(|(dim, stride)| dim.saturating_sub(1) * stride).sum();
         let len = if self.is_empty() { 0 } else { reach + 1 };
-        self.offset * self.dtype.size()..(self.offset + len) * self.dtype.size()
+        self.dtype.bytes_for(self.offset)..self.dtype.bytes_for(self.offset + len)
     }
 
     pub(super) fn overlaps(&self, other: &Self) -> bool {

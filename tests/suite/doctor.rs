@@ -101,7 +101,7 @@ fn a_cann_that_does_not_load_fails_with_a_whole_report() {
 }
 
 #[test]
-fn a_folder_runs_every_unquantised_vector_and_says_why_not_the_others() {
+fn a_folder_runs_every_vector() {
     let vectors = common::repository_path("test-data/vectors");
     let (status, json) = doctor(&tempfile::tempdir().unwrap(), &["--json", "--cases", vectors.to_str().unwrap()], &[]);
     assert_eq!(status, 0, "{json}");
@@ -112,9 +112,8 @@ fn a_folder_runs_every_unquantised_vector_and_says_why_not_the_others() {
         vectors.read_dir().unwrap().count(),
         "a check for each file, with the choice in place of the README"
     );
-    for check in checks.iter().filter(|check| check["outcome"] != "passed") {
-        assert!(check["name"].as_str().unwrap().contains("quant"), "{check}");
-        assert!(check["outcome"] == "not_run" && check["detail"].is_string(), "{check}");
+    for check in checks {
+        assert_eq!(check["outcome"], "passed", "{check}");
     }
 }
 

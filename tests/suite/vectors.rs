@@ -7,7 +7,7 @@ use ascend_llm::doctor::{Doctor, Outcome};
 use crate::common;
 
 #[test]
-fn every_unquantised_vector_passes_on_the_cpu_device() {
+fn every_vector_passes_on_the_cpu_device() {
     for strict in [true, false] {
         let device = common::cpu_device(common::strict_options().profile(Profile::Current).strict(strict));
         let stream = Stream::new(&device).unwrap();
@@ -15,7 +15,7 @@ fn every_unquantised_vector_passes_on_the_cpu_device() {
         for entry in std::fs::read_dir(common::repository_path("test-data/vectors")).unwrap() {
             let entry = entry.unwrap();
             let name = entry.file_name().into_string().unwrap();
-            if name.ends_with(".safetensors") && !name.contains("quant") {
+            if name.ends_with(".safetensors") {
                 ran += 1;
                 failures.extend(
                     Case::read(entry.path()).and_then(|case| case.check(&stream)).err().map(|e| format!("{name}: {e}")),
@@ -23,7 +23,7 @@ fn every_unquantised_vector_passes_on_the_cpu_device() {
             }
         }
         assert!(failures.is_empty(), "{}", failures.join("\n"));
-        assert_eq!(ran, 57);
+        assert_eq!(ran, 75);
     }
 }
 

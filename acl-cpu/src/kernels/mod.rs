@@ -14,6 +14,7 @@ pub(crate) mod gather;
 mod matmul;
 mod memory;
 mod pool;
+pub(crate) mod quantise;
 pub(crate) mod routing;
 mod rows;
 mod simd;
@@ -25,6 +26,7 @@ mod tile;
 
 pub use attention::{Attention, BlockTable, Heads, HeadsMut, Mask, Sequence, Strides, attention};
 pub use element::{Element, narrow, widen};
+pub use matmul::{Bits, IntegerWeights, Outputs, QuantisedWeights, integer_matmul, quantised_matmul};
 pub use matmul::{WeightLayout, Weights, grouped_matmul, matmul};
 pub use pool::ThreadPool;
 pub use rows::{add_rms_norm, argmax, log_softmax, rms_norm, rope, softmax, swiglu, weighted_row_sum};

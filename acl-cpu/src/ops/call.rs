@@ -5,7 +5,7 @@ use acl_sys::{Operator, Param};
 use super::error::{Objection, Result, refuse};
 use super::operand::Operand;
 use super::plan::{Binding, Input, Output, Role};
-use super::{Arg, Args, Profile, Scalar, overlap};
+use super::{Arg, Args, Profile, Scalar, Tensor, overlap};
 use crate::kernels::dtype::Dtype;
 
 /// Regions of the workspace start on a cache line.
@@ -72,10 +72,15 @@ impl<'a> Call<'a> {
 
     /// A tensor, or the only member of a list.
     pub fn tensor(&mut self, name: &str) -> Result<Operand> {
+        self.descriptor(name).and_then(|(name, tensor)| Operand::new(name, tensor))
+    }
+
+    /// [`tensor`](Self::tensor) before any check, with the parameter's full name.
+    pub fn descriptor(&mut self, name: &str) -> Result<(&'static str, &'a Tensor)> {
         match self.arg(name) {
-            (name, Arg::Tensor(tensor)) => Operand::new(name, tensor),
+            (name, Arg::Tensor(tensor)) => Ok((name, tensor)),
             (name, Arg::TensorList(list)) => match list.as_slice() {
-                [Some(tensor)] => Operand::new(name, tensor),
+                [Some(tensor)] => Ok((name, tensor)),
                 [] | [None] => refuse!(Null, "{name} holds no tensor"),
                 _ => refuse!(NotImplemented, "{name} with {} tensors in place of one", list.len()),
             },

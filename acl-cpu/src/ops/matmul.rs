@@ -1,6 +1,7 @@
 //! Matrix products, plain and grouped.
 
 use super::prelude::*;
+use super::quant;
 use crate::kernels::strided::Walk;
 use crate::kernels::{Element, WeightLayout, Weights};
 
@@ -89,54 +90,27 @@ fn to_hf32(values: &[f32]) -> Vec<f32> {
 }
 
 const MAX_GROUPS: usize = 1024;
-/// The longest innermost stored axis of a grouped operand.
-const MAX_ROW: usize = 65535;
+/// The longest innermost stored axis of a grouped or quantised operand.
+pub(super) const MAX_ROW: usize = 65535;
 
 /// V4 and V5, which adds only a tuning hint.
 pub(super) fn grouped_matmul(call: &mut Call) -> Result<Kernel> {
-    let (x, w, out) = (call.tensor("x")?, call.tensor("weight")?, call.tensor("out")?);
-    if matches!(w.dtype, Dtype::I8 | Dtype::I32) {
-        refuse!(NotImplemented, "a quantised weight");
+    let (x, out) = (call.tensor("x")?, call.tensor("out")?);
+    if quant::is_quantised(call.descriptor("weight")?.1) {
+        return quant::grouped_matmul(call, x, out);
     }
-    match call.int("groupType") {
-        0 => {}
-        2 => refuse!(NotImplemented, "groupType 2"),
-        other => refuse!(Rule, "groupType is {other}, but must be 0 with one tensor in each list"),
-    }
-    let (split_item, list_type, activation) = (call.int("splitItem"), call.int("groupListType"), call.int("actType"));
-    require!(matches!(split_item, 2 | 3), "splitItem is {split_item}, but must be 2 or 3 with a single output");
-    require!(matches!(list_type, 0 | 1), "groupListType is {list_type}, but must be 0 (running sums) or 1 (counts)");
-    require!(activation == 0, "actType is {activation}, but must be 0 with float inputs");
-    for name in
-        ["activationInput", "activationQuantScale", "activationQuantOffset", "activationFeatureOut", "dynQuantScaleOut"]
-    {
-        require!(!call.is_given(name), "{name}Optional must be NULL");
-    }
-
-    let dtype = x.typed(FLOATS)?.dtype;
-    let [m, k] = x.dims("[rows, k]")?;
+    let (w, dtype) = (call.tensor("weight")?, x.typed(FLOATS)?.dtype);
     let [groups, _, n] = w.not_empty()?.dims("[groups, k, n]")?;
+    let [m, k] = x.dims("[rows, k]")?;
     w.is(dtype, &[groups, k, n])?;
     out.is(dtype, &[m, n])?;
-    require!(groups <= MAX_GROUPS, "there are {groups} groups, and at most {MAX_GROUPS} are allowed");
-    require!(x.is_contiguous() || x.untransposed().is_none(), "x may not be transposed");
     let (w, layout) = as_stored(w);
-    require!(k.max(w.shape[2]) <= MAX_ROW, "the innermost stored axes of x and weight may be at most {MAX_ROW} long");
-    let bias_dtype = if dtype == Dtype::F16 { Dtype::F16 } else { Dtype::F32 };
-    let bias = call.optional("bias", |bias| bias.is(bias_dtype, &[groups, n]))?;
-    let Some(list) = call.optional("groupList", |list| list.is(Dtype::I64, &[groups]))? else {
-        refuse!(Rule, "groupListOptional is required with a single x");
-    };
-    if call.declares("tuningConfig")
-        && let Some(&[expected_rows, ..]) = call.ints("tuningConfig")
-    {
-        require!((0..=m as i64).contains(&expected_rows), "tuningConfig[0] is {expected_rows}, but x has {m} rows");
-    }
+    let list = GroupList::of(call, x, [groups, k, n], layout)?;
+    let bias = float_bias(call, dtype, &[groups, n])?;
 
-    let (x, w, list, out) = (call.read(x), call.read(w), call.read(list), call.write(out));
-    let bias = bias.map(|bias| call.read(bias));
+    let (x, w, out) = (call.read(x), call.read(w), call.write(out));
     Ok(Box::new(move |run| {
-        let rows = group_rows(run.read(list), list_type == 0, m)?;
+        let rows = list.rows(run)?;
         let (used, bias) = (rows.iter().sum::<usize>(), bias.map(|bias| run.floats(bias)));
         with_float!(dtype, T => {
             let (out, spare) = run.write::<T>(out).split_at_mut(used * n);
@@ -146,6 +120,83 @@ pub(super) fn grouped_matmul(call: &mut Call) -> Result<Kernel> {
         });
         Ok(())
     }))
+}
+
+/// The bias of a product of `dtype`, if there is one.
+pub(super) fn float_bias(call: &mut Call, dtype: Dtype, shape: &[usize]) -> Result<Option<Input>> {
+    let bias_dtype = if dtype == Dtype::F16 { Dtype::F16 } else { Dtype::F32 };
+    Ok(call.optional("bias", |bias| bias.is(bias_dtype, shape))?.map(|bias| call.read(bias)))
+}
+
+/// How the rows of `x` are shared among the matrices.
+#[derive(Clone, Copy)]
+pub(super) struct GroupList {
+    /// `None` if there is one matrix for all.
+    list: Option<Input>,
+    cumulative: bool,
+    rows: usize,
+}
+
+impl GroupList {
+    /// That of a product with a single matrix.
+    pub fn whole(rows: usize) -> Self {
+        Self { list: None, cumulative: false, rows }
+    }
+
+    /// One that holds each group's number of rows.
+    pub fn counts(list: Input, rows: usize) -> Self {
+        Self { list: Some(list), cumulative: false, rows }
+    }
+
+    /// States the rules that hold for a grouped product of any dtype.
+    pub fn of(call: &mut Call, x: Operand, [groups, k, n]: [usize; 3], layout: WeightLayout) -> Result<Self> {
+        match call.int("groupType") {
+            0 => {}
+            2 => refuse!(NotImplemented, "groupType 2"),
+            other => refuse!(Rule, "groupType is {other}, but must be 0 with one tensor in each list"),
+        }
+        let (split_item, list_type, activation) =
+            (call.int("splitItem"), call.int("groupListType"), call.int("actType"));
+        require!(matches!(split_item, 2 | 3), "splitItem is {split_item}, but must be 2 or 3 with a single output");
+        require!(
+            matches!(list_type, 0 | 1),
+            "groupListType is {list_type}, but must be 0 (running sums) or 1 (counts)"
+        );
+        if activation != 0 && x.dtype == Dtype::I8 {
+            refuse!(NotImplemented, "an actType other than 0");
+        }
+        require!(activation == 0, "actType is {activation}, but must be 0 with float inputs");
+        for name in [
+            "activationInput",
+            "activationQuantScale",
+            "activationQuantOffset",
+            "activationFeatureOut",
+            "dynQuantScaleOut",
+        ] {
+            require!(!call.is_given(name), "{name}Optional must be NULL");
+        }
+
+        let [rows, _] = x.dims("[rows, k]")?;
+        x.shaped(&[rows, k])?;
+        require!(groups <= MAX_GROUPS, "there are {groups} groups, and at most {MAX_GROUPS} are allowed");
+        require!(x.is_contiguous() || x.untransposed().is_none(), "x may not be transposed");
+        let innermost = if layout == WeightLayout::Nk { k } else { k.max(n) };
+        require!(innermost <= MAX_ROW, "the innermost stored axes of x and weight may be at most {MAX_ROW} long");
+        let Some(list) = call.optional("groupList", |list| list.is(Dtype::I64, &[groups]))? else {
+            refuse!(Rule, "groupListOptional is required with a single x");
+        };
+        if call.declares("tuningConfig")
+            && let Some(&[expected, ..]) = call.ints("tuningConfig")
+        {
+            require!((0..=rows as i64).contains(&expected), "tuningConfig[0] is {expected}, but x has {rows} rows");
+        }
+        Ok(Self { list: Some(call.read(list)), cumulative: list_type == 0, rows })
+    }
+
+    /// How many rows each group has.
+    pub fn rows(&self, run: &Run) -> Result<Vec<usize>, String> {
+        self.list.map_or_else(|| Ok(vec![self.rows]), |list| group_rows(run.read(list), self.cumulative, self.rows))
+    }
 }
 
 /// How many of the `rows` rows each group has.

@@ -18,6 +18,7 @@ mod operand;
 mod overlap;
 mod plan;
 mod profile;
+mod quant;
 mod reduce;
 mod rope;
 mod shape;
@@ -34,6 +35,7 @@ use error::{Objection, Result, refuse};
 use plan::Kernel;
 pub(crate) use plan::{Access, Plan};
 pub use profile::{ParseProfileError, Profile};
+pub(crate) use quant::rewrite_carrier;
 
 /// What the contracts share.
 mod prelude {
@@ -95,6 +97,11 @@ fn contract(operator: Operator) -> (Build, Contract) {
         AddRmsNorm => (Fused, norm::add_rms_norm),
         Matmul => (Cube, matmul::matmul),
         GroupedMatmulV4 | GroupedMatmulV5 => (Cube, matmul::grouped_matmul),
+        WeightQuantBatchMatmulV2 => (Cube, quant::weight_quant_batch_matmul),
+        QuantMatmulV4 => (Cube, quant::quant_matmul),
+        DynamicQuant => (Fused, quant::dynamic_quant),
+        AscendQuantV3 => (Basic, quant::ascend_quant),
+        DequantSwigluQuant => (Fused, quant::dequant_swiglu_quant),
         FusedInferAttentionScore | FusedInferAttentionScoreV4 => (FusedCube, attention::fused_infer_attention_score),
         ApplyRotaryPosEmb => (Fused, rope::apply_rotary_pos_emb),
         MoeGatingTopKSoftmax => (Fused, moe::gating_top_k_softmax),

@@ -64,6 +64,13 @@ impl Descriptors {
         })
     }
 
+    /// Changes the members of a list, as some operators do to their caller's.
+    pub fn rewrite_members(&mut self, list: Handle, rewrite: fn(&mut Tensor)) {
+        for &member in self.lists.find(list).into_iter().flatten() {
+            self.tensors.find_mut(member).into_iter().for_each(|entry| rewrite(&mut entry.tensor));
+        }
+    }
+
     pub fn is_live(&self, descriptor: Descriptor) -> bool {
         match descriptor {
             Descriptor::Tensor(handle) => self.tensors.find(handle).is_some(),

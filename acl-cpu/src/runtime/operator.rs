@@ -64,7 +64,7 @@ pub(crate) unsafe fn plan(operator: Operator, purpose: Purpose, raw_args: &[RawA
     let shared = Caller::get()?.shared;
     let mut args = Vec::with_capacity(raw_args.len());
     let (mut descriptors, mut bases) = (SmallVec::new(), SmallVec::new());
-    let table = shared.descriptors();
+    let mut table = shared.descriptors();
     for (&Param { name, .. }, &raw) in operator.params().iter().zip(raw_args) {
         let mut snapshot = |descriptor: Descriptor| {
             if descriptor.handle().is_null() {
@@ -92,6 +92,11 @@ pub(crate) unsafe fn plan(operator: Operator, purpose: Purpose, raw_args: &[RawA
             _ => {}
         }
         args.push(arg);
+    }
+    if let (Operator::GroupedMatmulV4 | Operator::GroupedMatmulV5, &[_, RawArg::TensorList(weight), ..]) =
+        (operator, raw_args)
+    {
+        table.rewrite_members(Handle::of(weight), ops::rewrite_carrier);
     }
     drop(table);
 

@@ -39,15 +39,16 @@ impl Case {
         let name = metadata.get("op").ok_or_else(|| Error::Invalid("not an operator case: it has no `op`".into()))?;
         let operator = Operator::from_name(name)
             .ok_or_else(|| Error::Unsupported(format!("ascend-llm does not declare the operator {name:?}")))?;
-        if metadata.contains_key("int4") {
-            return Err(Error::Unsupported("ascend-llm has no int4 tensors".into()));
-        }
+        let int4: Vec<String> = field(&metadata, "int4")?;
 
         let (mut inputs, mut expected) = (BTreeMap::new(), BTreeMap::new());
         for (name, view) in SafeTensors::deserialize(bytes).map_err(unreadable)?.iter() {
             let dtype = DType::from_stored(view.dtype())
                 .ok_or_else(|| Error::Unsupported(format!("ascend-llm has no {} tensors", view.dtype())))?;
-            let stored = Stored { dtype, shape: view.shape().into(), bytes: view.data().into() };
+            let mut stored = Stored { dtype, shape: view.shape().into(), bytes: view.data().into() };
+            if int4.iter().any(|packed| packed == name) {
+                (stored.dtype, stored.shape) = (DType::I4, vec![2 * stored.bytes.len()]);
+            }
             match name.strip_prefix(EXPECTED) {
                 Some(name) => expected.insert(name.to_owned(), stored),
                 None => inputs.insert(name.to_owned(), stored),
@@ -73,10 +74,13 @@ impl Case {
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let failed = |error: &dyn Display| Error::Invalid(format!("cannot write {}: {error}", path.display()));
+        let int4: Vec<_> =
+            self.inputs.iter().filter(|(_, stored)| stored.dtype == DType::I4).map(|(name, _)| name).collect();
         let structured = [
             ("version", json!(FORMAT_VERSION)),
             ("args", json!(self.args)),
             ("views", json!(self.views)),
+            ("int4", json!(int4)),
             ("ignore", json!(self.ignored)),
             ("valid_rows", json!(self.valid_rows)),
             ("ties", json!(self.ties)),
@@ -94,7 +98,8 @@ impl Case {
         let mut tensors = Vec::new();
         for (prefix, group) in [("", &self.inputs), (EXPECTED, &self.expected)] {
             for (name, stored) in group {
-                let view = TensorView::new(stored.dtype.to_stored(), stored.shape.clone(), &stored.bytes);
+                let shape = if stored.dtype == DType::I4 { vec![stored.bytes.len()] } else { stored.shape.clone() };
+                let view = TensorView::new(stored.dtype.to_stored(), shape, &stored.bytes);
                 tensors.push((format!("{prefix}{name}"), view.map_err(|error| failed(&error))?));
             }
         }

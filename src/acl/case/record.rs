@@ -87,10 +87,13 @@ impl Case {
         use Operator::*;
         let has = |dtype| self.expected.values().any(|stored| stored.dtype == dtype);
         let is_attention = matches!(self.operator, FusedInferAttentionScore | FusedInferAttentionScoreV4);
+        let is_weight_only = self.inputs.keys().any(|name| name.starts_with("antiquantScale"));
         let limit = match self.operator {
             IndexSelect | ScatterNdUpdate | InplaceCopy | Cast | Neg | Topk | MoeInitRoutingV2 | MoeInitRoutingV3 => {
                 0.0
             }
+            _ if has(DType::Bf16) && is_weight_only => 8e-3,
+            _ if is_weight_only => 2e-3,
             _ if has(DType::Bf16) && is_attention => 1e-2,
             _ if has(DType::Bf16) => 6e-3,
             _ if has(DType::F16) && is_attention => 2e-3,

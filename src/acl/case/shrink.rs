@@ -45,9 +45,12 @@ impl Case {
                 let counts = self.group_counts()?;
                 let expert = (0..counts.len()).filter(|&expert| counts[expert] > 0).nth(index)?;
                 let first_row: usize = counts[..expert].iter().sum();
-                part.take(self, "x.0", 0, first_row..first_row + counts[expert])?;
-                part.take(self, "weight.0", 0, expert..expert + 1)?;
-                part.take(self, "groupListOptional", 0, expert..expert + 1)?;
+                let rows = first_row..first_row + counts[expert];
+                part.take(self, "x.0", 0, rows.clone())?;
+                for name in self.inputs.keys().filter(|name| *name != "x.0") {
+                    let per_row = name.starts_with("perTokenScale");
+                    part.take(self, name, 0, if per_row { rows.clone() } else { expert..expert + 1 })?;
+                }
                 part.expected.get_mut("out.0")?.shape[0] = counts[expert];
             }
             // Some of the outputs.
@@ -82,7 +85,7 @@ impl Case {
         }
         view.shape[axis] = range.len();
         let (dtype, start) = (stored.dtype, std::mem::take(&mut view.offset) + range.start * view.strides[axis]);
-        let bytes = stored.bytes.get(start * dtype.size()..(start + view.reach()) * dtype.size())?.into();
+        let bytes = stored.bytes.get(dtype.bytes_for(start)..dtype.bytes_for(start + view.reach()))?.into();
         self.inputs.insert(name.into(), Stored { dtype, shape: vec![view.reach()], bytes });
         self.views.insert(name.into(), view);
         Some(())

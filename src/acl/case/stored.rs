@@ -42,7 +42,8 @@ impl Stored {
     /// The memory under `tensor`, and the view of it if one is needed. No operator runs, since any may be the faulty one.
     pub(super) fn memory_of(tensor: &Tensor) -> Result<(Self, Option<View>)> {
         let dtype = tensor.dtype();
-        if tensor.is_empty() || (tensor.is_contiguous() && tensor.offset() == 0) {
+        // A file gives the shape of int4 in its view only.
+        if tensor.is_empty() || (tensor.is_contiguous() && tensor.offset() == 0 && dtype != DType::I4) {
             return Ok((Self { dtype, shape: tensor.shape().into(), bytes: tensor.to_bytes()? }, None));
         }
         let offset = tensor.offset().checked_sub(1).map_or(0, |before| before % (ALIGNMENT / dtype.size()) + 1);
@@ -64,6 +65,11 @@ impl Stored {
         let mut places = vec![view.offset];
         for (&dim, &stride) in view.shape.iter().zip(&view.strides) {
             places = places.iter().flat_map(|place| (0..dim).map(move |index| place + index * stride)).collect();
+        }
+        if self.dtype == DType::I4 {
+            let values = self.values();
+            let bytes = self.dtype.encode(&places.iter().map(|&place| values[place]).collect::<Vec<_>>());
+            return Self { dtype: self.dtype, shape: view.shape.clone(), bytes };
         }
         let size = self.dtype.size();
         let bytes = places.iter().flat_map(|place| &self.bytes[place * size..][..size]).copied().collect();

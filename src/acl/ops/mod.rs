@@ -9,6 +9,7 @@ mod index;
 mod matmul;
 mod moe;
 mod norm;
+mod quant;
 mod reduce;
 
 pub use attention::{Attend, Attended, AttentionLayout, CausalMask, apply_rotary_pos_emb};
@@ -23,6 +24,10 @@ pub(crate) use moe::{
     moe_finalize_partial_routing, moe_init_routing_v2_for_first, moe_init_routing_v3_for, moe_token_unpermute,
 };
 pub use norm::{add_rms_norm, rms_norm};
+pub use quant::{
+    QuantisedRows, QuantisedWeight, dynamic_quant, grouped_quant_matmul, grouped_quant_matmul_v5,
+    grouped_weight_quant_matmul, grouped_weight_quant_matmul_v5, quant_matmul, static_quant, weight_quant_matmul,
+};
 pub use reduce::{Order, arg_max, argsort, log_softmax, reduce_sum, softmax, top_k};
 
 use super::error::{Error, Result};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Part;
-use super::weights::{Column, WeightSource};
+use super::weights::WeightSource;
 use crate::kernels::element::{Element, Encoding, convert};
 use crate::kernels::memory::Scratch;
 use crate::kernels::simd::{Simd, vectorized};
@@ -59,13 +59,8 @@ fn multiply_panels<S: Simd, T: Element, const PAIRS: bool>(
 
     for start in part.columns.clone().step_by(width) {
         let columns = start..part.columns.end.min(start + width);
-        let mut upcoming = Upcoming::NOTHING;
-        if weights.has_contiguous_columns() {
-            let first = weights.column(group, start);
-            let (next_panel, bytes) =
-                (first.address(width * k), first.address(width * k).addr() - first.address(0).addr());
-            upcoming = Upcoming::contiguous(next_panel, bytes, rows, k);
-        }
+        let next_panel = weights.bytes_of(group, start + width..start + 2 * width);
+        let mut upcoming = next_panel.map_or(Upcoming::NOTHING, |(at, bytes)| Upcoming::contiguous(at, bytes, rows, k));
         sums.fill(0.0);
         for depth in depths.clone() {
             weights.pack(s, group, columns.clone(), depth.clone(), panel, &mut upcoming);

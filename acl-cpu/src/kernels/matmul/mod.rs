@@ -5,6 +5,8 @@
 //! columns by their estimated cost, so one parallel region balances any mix of groups.
 
 mod blocked;
+mod integer;
+mod quantised;
 mod streaming;
 mod weights;
 
@@ -17,7 +19,8 @@ use super::pool::MIN_CYCLES;
 use super::simd::{Simd, with_backend};
 use super::tile::panel_width;
 use super::{Element, ThreadPool};
-use weights::WeightSource;
+pub use integer::{IntegerWeights, Outputs, integer_matmul};
+pub use quantised::{Bits, QuantisedWeights, quantised_matmul};
 pub use weights::{WeightLayout, Weights};
 
 /// The most rows in a batch: enough to make packing negligible, and few enough to stay in cache as `f32`.
@@ -34,7 +37,15 @@ pub fn matmul<T: Element>(pool: &ThreadPool, x: &[T], w: Weights<T>, out: &mut [
 
 /// Multiplies the next `group_rows[g]` rows of `x` by matrix `g`. Rows past the total are left untouched.
 pub fn grouped_matmul<T: Element>(pool: &ThreadPool, x: &[T], w: Weights<T>, group_rows: &[usize], out: &mut [T]) {
-    with_backend!(pool.instruction_set(), |s| multiply_groups(s, pool, x, &w, group_rows, out));
+    with_backend!(pool.instruction_set(), |s| {
+        share_parts(s, pool, x, (&w, [w.n, w.k]), group_rows, out, |part, fresh_rows, scratch| {
+            if part.rows.len() <= streaming::MAX_ROWS && w.layout == WeightLayout::Nk {
+                streaming::multiply(s, part, fresh_rows, scratch);
+            } else {
+                blocked::multiply(s, part, fresh_rows, scratch);
+            }
+        });
+    });
 }
 
 /// Rows that meet the same matrix, and their place on the line of costs that threads claim from.
@@ -77,28 +88,31 @@ struct Part<'a, T, W> {
     rows: Range<usize>,
     columns: Range<usize>,
     out: &'a SharedOutput<'a, T>,
+    out_width: usize,
 }
 
-impl<T, W: WeightSource> Part<'_, T, W> {
+impl<T, W> Part<'_, T, W> {
     /// Some of this part's outputs in its `row`th row.
     #[inline(always)]
     fn output(&mut self, row: usize, columns: Range<usize>) -> &mut [T] {
         assert!(row < self.rows.len() && self.columns.start <= columns.start && columns.end <= self.columns.end);
-        let [n, _] = self.weights.shape();
         // SAFETY: parts do not overlap, the slice lies within this one, and it borrows the part exclusively.
-        unsafe { self.out.part((self.rows.start + row) * n + columns.start, columns.len()) }
+        unsafe { self.out.part((self.rows.start + row) * self.out_width + columns.start, columns.len()) }
     }
 }
 
-fn multiply_groups<S: Simd, T: Element, W: WeightSource>(
-    s: S,
+/// Has the pool's threads `compute` every part. It is also given the part's rows of `x`, unless its last call on that
+/// thread, with the same scratch, was for the same rows.
+fn share_parts<S: Simd, X: Sync, T: Send, W: Sync>(
+    _: S,
     pool: &ThreadPool,
-    x: &[T],
-    weights: &W,
+    x: &[X],
+    (weights, [n, k]): (&W, [usize; 2]),
     group_rows: &[usize],
     out: &mut [T],
+    compute: impl Fn(Part<T, W>, Option<&[X]>, &mut Scratch) + Sync,
 ) {
-    let ([n, k], width) = (weights.shape(), panel_width::<S>());
+    let width = panel_width::<S>();
     let batches = plan_batches(group_rows, n.div_ceil(width), k);
     let total_cost = batches.last().map_or(0, |batch| batch.cost.end);
     let out = SharedOutput::new(out);
@@ -116,12 +130,8 @@ fn multiply_groups<S: Simd, T: Element, W: WeightSource>(
                 let (rows, columns) = (batch.rows.clone(), panels.start * width..n.min(panels.end * width));
                 let fresh = widened.replace(rows.start) != Some(rows.start);
                 let fresh_rows = fresh.then(|| &x[rows.start * k..rows.end * k]);
-                let part = Part { weights, group: batch.group, rows, columns, out: &out };
-                if part.rows.len() <= streaming::MAX_ROWS && weights.has_contiguous_columns() {
-                    streaming::multiply(s, part, fresh_rows, &mut scratch);
-                } else {
-                    blocked::multiply(s, part, fresh_rows, &mut scratch);
-                }
+                let part = Part { weights, group: batch.group, rows, columns, out: &out, out_width: n };
+                compute(part, fresh_rows, &mut scratch);
             }
         }
     });

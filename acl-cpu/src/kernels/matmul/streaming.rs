@@ -1,7 +1,7 @@
 //! The product of a few rows: each weight goes from memory to a register once, and is never stored.
 
 use super::Part;
-use super::weights::{Column, WeightSource};
+use super::weights::{Column, WeightSource, Weights};
 use crate::kernels::element::{Element, convert};
 use crate::kernels::memory::Scratch;
 use crate::kernels::simd::{Simd, vectorized};
@@ -14,9 +14,9 @@ const STEP: usize = 32;
 const PREFETCH_DISTANCE: usize = 512;
 
 /// Computes `part`. `fresh_rows` are its rows of `x`, unless the last call left them in `scratch`.
-pub(super) fn multiply<S: Simd, T: Element, W: WeightSource>(
+pub(super) fn multiply<S: Simd, T: Element>(
     s: S,
-    part: Part<T, W>,
+    part: Part<T, Weights<T>>,
     fresh_rows: Option<&[T]>,
     scratch: &mut Scratch,
 ) {
@@ -28,17 +28,17 @@ pub(super) fn multiply<S: Simd, T: Element, W: WeightSource>(
     // As many columns at once as twelve sums allow, up to four: one stream alone leaves much of a core's memory
     // bandwidth unused.
     match part.rows.len() {
-        1 => multiply_rows::<S, T, W, 1, 4>(s, part, x),
-        2 => multiply_rows::<S, T, W, 2, 4>(s, part, x),
-        3 => multiply_rows::<S, T, W, 3, 4>(s, part, x),
-        4 => multiply_rows::<S, T, W, 4, 2>(s, part, x),
-        _ => multiply_rows::<S, T, W, MAX_ROWS, 2>(s, part, x),
+        1 => multiply_rows::<S, T, 1, 4>(s, part, x),
+        2 => multiply_rows::<S, T, 2, 4>(s, part, x),
+        3 => multiply_rows::<S, T, 3, 4>(s, part, x),
+        4 => multiply_rows::<S, T, 4, 2>(s, part, x),
+        _ => multiply_rows::<S, T, MAX_ROWS, 2>(s, part, x),
     }
 }
 
-fn multiply_rows<S: Simd, T: Element, W: WeightSource, const ROWS: usize, const STREAMS: usize>(
+fn multiply_rows<S: Simd, T: Element, const ROWS: usize, const STREAMS: usize>(
     s: S,
-    mut part: Part<T, W>,
+    mut part: Part<T, Weights<T>>,
     x: &[f32],
 ) {
     let Part { weights, group, .. } = part;

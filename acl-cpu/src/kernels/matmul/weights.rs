@@ -1,4 +1,4 @@
-//! Where a matmul's weights come from. The drivers see only [`WeightSource`], whatever the storage format.
+//! Where a matmul's weights come from. The blocked driver sees only [`WeightSource`], whatever the storage format.
 
 use std::ops::Range;
 
@@ -13,6 +13,17 @@ pub enum WeightLayout {
     Nk,
     /// `[K, N]`.
     Kn,
+}
+
+impl WeightLayout {
+    /// Where entry `at` of a column is, in a stack of matrices.
+    #[inline(always)]
+    pub(super) fn index(self, [n, k]: [usize; 2], group: usize, column: usize, at: usize) -> usize {
+        match self {
+            Self::Nk => (group * n + column) * k + at,
+            Self::Kn => (group * k + at) * n + column,
+        }
+    }
 }
 
 /// One weight matrix, or one per group, back to back.
@@ -32,19 +43,14 @@ pub struct Weights<'a, T> {
 
 /// A stack of matrices that can be decoded to `f32`. A *column* is the `K` weights behind one output.
 pub(super) trait WeightSource: Sync {
-    type Column: Column;
-
     /// `[N, K]`.
     fn shape(&self) -> [usize; 2];
 
     /// A group's `N` biases.
     fn bias(&self, group: usize) -> Option<&[f32]>;
 
-    /// Whether each column is stored in one piece, followed by the next.
-    fn has_contiguous_columns(&self) -> bool;
-
-    /// One column, if they are contiguous.
-    fn column(&self, group: usize, column: usize) -> Self::Column;
+    /// Where `columns`, which may lie past the end, begin and how many bytes they take, if they are in one piece.
+    fn bytes_of(&self, group: usize, columns: Range<usize>) -> Option<(*const u8, usize)>;
 
     /// If the columns are contiguous `bf16`: the same bits as half as many `f32`, each a pair of neighbours.
     fn pairs(&self) -> Option<Weights<'_, f32>> {
@@ -78,9 +84,15 @@ pub(super) trait Column: Copy {
     unsafe fn load<S: Simd>(self, s: S, at: usize) -> S::Vector;
 }
 
-impl<'a, T: Element> WeightSource for Weights<'a, T> {
-    type Column = &'a [T];
+impl<'a, T> Weights<'a, T> {
+    /// One column of the `[N, K]` layout.
+    #[inline(always)]
+    pub(super) fn column(&self, group: usize, column: usize) -> &'a [T] {
+        &self.data[(group * self.n + column) * self.k..][..self.k]
+    }
+}
 
+impl<T: Element> WeightSource for Weights<'_, T> {
     #[inline(always)]
     fn shape(&self) -> [usize; 2] {
         [self.n, self.k]
@@ -90,13 +102,9 @@ impl<'a, T: Element> WeightSource for Weights<'a, T> {
         self.bias.map(|bias| &bias[group * self.n..][..self.n])
     }
 
-    fn has_contiguous_columns(&self) -> bool {
-        self.layout == WeightLayout::Nk
-    }
-
-    #[inline(always)]
-    fn column(&self, group: usize, column: usize) -> &'a [T] {
-        &self.data[(group * self.n + column) * self.k..][..self.k]
+    fn bytes_of(&self, group: usize, columns: Range<usize>) -> Option<(*const u8, usize)> {
+        let start = self.data.as_ptr().wrapping_add((group * self.n + columns.start) * self.k);
+        (self.layout == WeightLayout::Nk).then_some((start.cast(), columns.len() * self.k * size_of::<T>()))
     }
 
     #[inline(always)]

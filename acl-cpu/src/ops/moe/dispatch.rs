@@ -1,6 +1,8 @@
 //! Copying each token's row once per slot, sorted by expert.
 
+use crate::kernels::dtype::Lane;
 use crate::kernels::gather::gather_rows;
+use crate::kernels::quantise;
 use crate::kernels::routing::{groups, sort_by_expert};
 use crate::ops::index::verify_indices;
 use crate::ops::prelude::*;
@@ -19,12 +21,11 @@ fn inputs(call: &mut Call, dtypes: &[Dtype]) -> Result<(Operand, Operand, [usize
 pub(in crate::ops) fn init_routing_v3(call: &mut Call) -> Result<Kernel> {
     let (x, ids, [tokens, hidden, k]) = inputs(call, &[Dtype::F16, Dtype::BF16, Dtype::F32, Dtype::I8])?;
     let slots = tokens * k;
-    match call.int("quantMode") {
-        -1 => {}
-        1 => refuse!(NotImplemented, "quantMode 1"),
+    let quantises = match call.int("quantMode") {
+        -1 => false,
+        1 => x.typed(FLOATS).map(|_| true)?,
         other => refuse!(Rule, "quantMode is {other}, but must be -1 (none) or 1 (dynamic); 0 does not mean off"),
-    }
-    let scale = call.optional("scale", |scale| scale.is(Dtype::F32, &[tokens]))?;
+    };
     let active = call.int("activeNum");
     require!(active == slots as i64 || active == -1, "activeNum is {active}, but must be tokens * k, which is {slots}");
     call.ignore("expertCapacity");
@@ -47,16 +48,23 @@ pub(in crate::ops) fn init_routing_v3(call: &mut Call) -> Result<Kernel> {
              {most_experts}"
         ),
     };
+    // It smooths the rows of each expert, or of all, before they are quantised. Otherwise it is sorted like them.
+    let scale = call.optional("scale", |scale| match (quantises, &*scale.shape) {
+        (true, [1, _]) => scale.is(Dtype::F32, &[1, hidden]),
+        (true, _) => scale.is(Dtype::F32, &[(hi - lo) as usize, hidden]),
+        (false, _) => scale.is(Dtype::F32, &[tokens]),
+    })?;
     let index_type = call.int("rowIdxType");
     require!(matches!(index_type, 0 | 1), "rowIdxType is {index_type}, but must be 0 or 1");
 
-    let rows = call.tensor("expandedXOut")?.is(x.dtype, &[slots, hidden])?.contiguous()?;
+    let rows =
+        call.tensor("expandedXOut")?.is(if quantises { Dtype::I8 } else { x.dtype }, &[slots, hidden])?.contiguous()?;
     let index = call.tensor("expandedRowIdxOut")?.is(Dtype::I32, &[slots])?.contiguous()?;
     let counts_shape = if pairs { Shape::of(&[experts as usize, 2]) } else { Shape::of(&[(hi - lo) as usize]) };
     let counts = call.tensor("expertTokensCountOrCumsumOut")?.is(Dtype::I64, &counts_shape)?.contiguous()?;
     let scales = call.tensor("expandedScaleOut")?.is(Dtype::F32, &[slots])?.contiguous()?;
 
-    let (dtype, width) = (x.dtype, hidden * x.dtype.size());
+    let (x_dtype, dtype, width) = (x.dtype, rows.dtype, hidden * rows.dtype.size());
     let (x, ids, scale) = (call.read(x), call.read(ids), scale.map(|scale| call.read(scale)));
     let (rows, index, counts, scales) = (call.write(rows), call.write(index), call.write(counts), call.write(scales));
     Ok(Box::new(move |run| {
@@ -65,13 +73,24 @@ pub(in crate::ops) fn init_routing_v3(call: &mut Call) -> Result<Kernel> {
         let token_at = |position: usize| sorted[position].1 as usize / k;
 
         let (rows, spare) = run.write(rows).split_at_mut(sorted.len() * width);
-        gather_rows(run.pool, run.read(x), width, rows, |position| Some(token_at(position)));
+        let (scale, scales) = (scale.map(|scale| run.read::<f32>(scale)), run.write::<f32>(scales));
         run.leave_unspecified(dtype, spare);
-
-        let scales = run.write::<f32>(scales);
         run.leave_unspecified(Dtype::F32, scales);
-        if let Some(scale) = scale.map(|scale| run.read::<f32>(scale)) {
-            (0..sorted.len()).for_each(|position| scales[position] = scale[token_at(position)]);
+        if quantises {
+            let x = run.read::<u8>(x);
+            let fill = |position: usize, values: &mut [f32]| {
+                f32::load(x_dtype, &x[token_at(position) * hidden * x_dtype.size()..], values);
+                if let Some(scale) = scale {
+                    let expert = sorted[position].0 as usize - lo as usize;
+                    quantise::multiply(values, &scale[expert * hidden % scale.len()..]);
+                }
+            };
+            quantise::dynamic(run.pool, hidden, &fill, bytemuck::cast_slice_mut(rows), scales);
+        } else {
+            gather_rows(run.pool, run.read(x), width, rows, |position| Some(token_at(position)));
+            if let Some(scale) = scale {
+                (0..sorted.len()).for_each(|position| scales[position] = scale[token_at(position)]);
+            }
         }
 
         let index = run.write::<i32>(index);

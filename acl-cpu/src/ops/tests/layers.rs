@@ -130,6 +130,5 @@ fn grouped_matmul_checks_its_groups_and_modes() {
     case!(call; activationFeatureOut: zeros(F16, &[4, 1])).assert_refused(INVALID, "must be NULL");
     case!(call; x: zeros(F16, &[8]).view(&[4, 2], &[1, 4], 0), weight: zeros(F16, &[3, 2, 1]))
         .assert_refused(INVALID, "transposed");
-    case!(call; weight: zeros(I8, &[3, 1, 1])).assert_refused(NOT_IMPLEMENTED, "quantised");
     case!(call; antiquantScale: zeros(F16, &[3, 1])).assert_refused(NOT_IMPLEMENTED, "antiquantScaleOptional");
 }

@@ -53,7 +53,7 @@ fn routing_v3_specifies_only_the_slots_in_its_range() {
     case!(routing; activeExpertRange: [2, 4]).assert_refused(TILING, "activeExpertRange");
     case!(routing; expandedScaleOut: Arg::Null).assert_refused(NULL, "expandedScaleOut");
     case!(routing; quantMode: 0).assert_refused(TILING, "0 does not mean off");
-    case!(routing; quantMode: 1).assert_refused(NOT_IMPLEMENTED, "quantMode 1");
+    case!(routing; quantMode: 1).assert_refused(INVALID, "must be I8");
     case!(routing; activeNum: 0).assert_refused(TILING, "activeNum");
     case!(routing; expertTokensNumType: 0).assert_refused(TILING, "expertTokensNumType");
 }

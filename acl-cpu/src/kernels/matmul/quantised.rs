@@ -1,0 +1,108 @@
+//! Float rows times int8 or int4 weights, which stay packed. The rows are never quantised.
+//!
+//! A weight is `(q + offset) * scale` in `f32`. A card rounds each one to the dtype of the rows first; here that is
+//! left out, so that a scale can be applied once to the sum over its span.
+
+use std::ops::Range;
+
+use super::weights::{WeightLayout, WeightSource};
+use super::{blocked, share_parts};
+use crate::kernels::simd::{Simd, with_backend};
+use crate::kernels::tile::{Upcoming, panel_width};
+use crate::kernels::{Element, ThreadPool};
+
+/// The width of a two's complement weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bits {
+    /// Two to a byte, the first in the low nibble.
+    Four = 4,
+    /// One to a byte.
+    Eight = 8,
+}
+
+/// One quantised matrix, or one per group of rows, back to back.
+#[derive(Clone, Copy)]
+pub struct QuantisedWeights<'a, T> {
+    /// `N * K` weights per group. With [`Bits::Four`] the innermost axis has an even length.
+    pub data: &'a [u8],
+    /// The width of each.
+    pub bits: Bits,
+    /// The order of each matrix's axes.
+    pub layout: WeightLayout,
+    /// Output width.
+    pub n: usize,
+    /// Input width, above 0.
+    pub k: usize,
+    /// How many neighbours along `K` share a scale. The last span may be short.
+    pub span: usize,
+    /// `N * ceil(K / span)` per group.
+    pub scales: &'a [T],
+    /// Like the scales.
+    pub offsets: Option<&'a [T]>,
+    /// The order of the scales' axes, with spans in the place of `K`.
+    pub scale_layout: WeightLayout,
+    /// `N` values per group, added before rounding.
+    pub bias: Option<&'a [f32]>,
+}
+
+/// [`grouped_matmul`](super::grouped_matmul) with quantised weights.
+pub fn quantised_matmul<T: Element>(
+    pool: &ThreadPool,
+    x: &[T],
+    w: QuantisedWeights<T>,
+    group_rows: &[usize],
+    out: &mut [T],
+) {
+    with_backend!(pool.instruction_set(), |s| {
+        share_parts(s, pool, x, (&w, [w.n, w.k]), group_rows, out, |part, fresh_rows, scratch| {
+            blocked::multiply(s, part, fresh_rows, scratch);
+        });
+    });
+}
+
+impl<T: Element> QuantisedWeights<'_, T> {
+    fn spans(&self) -> usize {
+        self.k.div_ceil(self.span)
+    }
+
+    fn weight(&self, group: usize, column: usize, at: usize) -> f32 {
+        let index = self.layout.index([self.n, self.k], group, column, at);
+        let q = match self.bits {
+            Bits::Four => (self.data[index / 2] >> (index % 2 * 4) << 4) as i8 >> 4,
+            Bits::Eight => self.data[index] as i8,
+        };
+        let index = self.scale_layout.index([self.n, self.spans()], group, column, at / self.span);
+        (f32::from(q) + self.offsets.map_or(0.0, |offsets| offsets[index].to_f32())) * self.scales[index].to_f32()
+    }
+}
+
+impl<T: Element> WeightSource for QuantisedWeights<'_, T> {
+    fn shape(&self) -> [usize; 2] {
+        [self.n, self.k]
+    }
+
+    fn bias(&self, group: usize) -> Option<&[f32]> {
+        self.bias.map(|bias| &bias[group * self.n..][..self.n])
+    }
+
+    fn bytes_of(&self, group: usize, columns: Range<usize>) -> Option<(*const u8, usize)> {
+        let column_bytes = self.k * self.bits as usize / 8;
+        let start = self.data.as_ptr().wrapping_add((group * self.n + columns.start) * column_bytes);
+        (self.layout == WeightLayout::Nk).then_some((start, columns.len() * column_bytes))
+    }
+
+    fn pack<S: Simd>(
+        &self,
+        _: S,
+        group: usize,
+        columns: Range<usize>,
+        depth: Range<usize>,
+        panel: &mut [f32],
+        _: &mut Upcoming,
+    ) {
+        for (row, at) in panel.chunks_exact_mut(panel_width::<S>()).zip(depth) {
+            row.fill(0.0);
+            row.iter_mut().zip(columns.clone()).for_each(|(weight, column)| *weight = self.weight(group, column, at));
+        }
+    }
+}
