@@ -13,6 +13,6 @@ pub use acl::DeviceSpec;
 pub use checkpoint::{ChatOptions, Message};
 pub use engine::{
     Completion, Engine, EngineBuilder, Event, FinishReason, Generation, GenerationStream, Request, Score, Stats,
-    TokenLogprobs, bench,
+    TokenLogprobs, bench, plan,
 };
 pub use error::{Error, Result};

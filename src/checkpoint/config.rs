@@ -205,7 +205,7 @@ impl Config {
         Self::read(path.as_ref(), &Overrides::default())
     }
 
-    pub(super) fn read(path: &Path, overrides: &Overrides) -> Result<Self> {
+    pub(crate) fn read(path: &Path, overrides: &Overrides) -> Result<Self> {
         let json = Object::read(path)?;
         let architecture = Architecture::parse(&json)?;
         let mut config = Self::parse(&json, architecture, overrides.rope_scaling.as_ref())?;

@@ -60,12 +60,12 @@ impl EngineBuilder {
             overrides: Overrides::default(),
             requires_tokenizer: false,
             kv_blocks: None,
-            memory_utilization: 0.9,
+            memory_utilization: DEFAULT_MEMORY_UTILIZATION,
             prefix_cache: true,
             speculate: 0,
             eager: false,
             max_queue: 4096,
-            step: StepLimits { sequences: 256, tokens: 2048 },
+            step: StepLimits { sequences: 256, tokens: DEFAULT_STEP_TOKENS },
             on_load_progress: Box::new(|_, _| {}),
         }
     }
@@ -231,6 +231,17 @@ impl EngineBuilder {
 /// The most blocks whose slots an i32 can number, and far more than any other count needs.
 pub(super) const MAX_COUNT: usize = i32::MAX as usize / BLOCK_SIZE;
 
+pub(super) const DEFAULT_STEP_TOKENS: usize = 2048;
+pub(super) const DEFAULT_MEMORY_UTILIZATION: f64 = 0.9;
+
+/// The device memory that is kept out of the cache for the largest step.
+pub(super) fn activation_reserve(model: &Model, step: StepLimits, speculate: usize) -> usize {
+    let tokens = step.tokens.min(step.sequences * model.config().max_context);
+    // A step's sampled rows are done with before its scored ones begin.
+    let logit_rows = (step.sequences * (1 + speculate)).max(scored_rows(model.config().vocab_size)).min(tokens);
+    model.activation_bytes(tokens, logit_rows)
+}
+
 fn size_cache(
     device: &Device,
     model: &Model,
@@ -240,13 +251,10 @@ fn size_cache(
     speculate: usize,
 ) -> Result<Limits> {
     let (vocab_size, max_context) = (model.config().vocab_size, model.config().max_context);
-    let tokens = step.tokens.min(step.sequences * max_context);
-    let sequences = step.sequences.min(tokens);
-    // A step's sampled rows are done with before its scored ones begin.
-    let logit_rows = (sequences * (1 + speculate)).max(scored_rows(vocab_size)).min(tokens);
+    let sequences = step.sequences.min(step.tokens);
     let budget = CacheBudget {
         free: device.memory()?.free as u64,
-        activations: model.activation_bytes(tokens, logit_rows) as u64,
+        activations: activation_reserve(model, step, speculate) as u64,
         block: model.cache_block_bytes() as u64,
         utilization,
     };

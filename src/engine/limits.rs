@@ -61,11 +61,15 @@ pub(super) struct CacheBudget {
 }
 
 impl CacheBudget {
+    /// The blocks that the cache's share of the memory holds.
+    pub fn share(&self) -> u64 {
+        ((self.free as f64 * self.utilization) as u64).saturating_sub(self.activations) / self.block
+    }
+
     /// The blocks that were `asked` for, or else a share of the memory, but no more than could ever be `used`.
     pub fn blocks(&self, asked: Option<usize>, used: usize) -> Result<usize> {
         let room = self.free.saturating_sub(self.activations) / self.block;
-        let share = ((self.free as f64 * self.utilization) as u64).saturating_sub(self.activations) / self.block;
-        let blocks = asked.unwrap_or(share.min(used as u64).max(1) as usize);
+        let blocks = asked.unwrap_or(self.share().min(used as u64).max(1) as usize);
         if blocks as u64 > room {
             let bytes = self.block.saturating_mul(blocks as u64);
             return Err(Error::NoRoomForCache { blocks, bytes, activations: self.activations, free: self.free });

@@ -13,6 +13,7 @@ mod drafter;
 mod job;
 mod limits;
 mod output;
+pub mod plan;
 mod queue;
 mod request;
 mod runner;

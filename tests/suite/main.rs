@@ -18,6 +18,7 @@ mod common;
 mod doctor;
 mod engine;
 mod graph;
+mod plan;
 mod random_model;
 mod sampling;
 mod scheduling;

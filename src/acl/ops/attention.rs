@@ -31,6 +31,7 @@ pub struct CausalMask(pub(in crate::acl) Tensor);
 
 impl CausalMask {
     pub(in crate::acl) const SIDE: usize = 2048;
+    pub(crate) const BYTES: usize = Self::SIDE * Self::SIDE;
 
     /// Uploads the mask.
     pub fn new(stream: &Stream) -> Result<Self> {

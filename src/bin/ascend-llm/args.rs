@@ -116,7 +116,7 @@ pub fn token_id(text: &str) -> Result<u32, &'static str> {
     text.trim().parse().map_err(|_| "must be token ids separated by commas, such as 1,2,3")
 }
 
-fn json_object(text: &str) -> Result<Value, &'static str> {
+pub fn json_object(text: &str) -> Result<Value, &'static str> {
     let example = r#"must be a JSON object, such as '{"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}'"#;
     serde_json::from_str(text).ok().filter(Value::is_object).ok_or(example)
 }

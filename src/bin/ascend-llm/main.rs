@@ -10,6 +10,7 @@ mod doctor;
 mod generate;
 mod load;
 mod output;
+mod plan;
 mod sampling;
 mod score;
 mod validate;
@@ -37,6 +38,8 @@ enum Command {
     Validate(validate::Args),
     /// Measure prefill and decode speed, and what a decode step costs the host
     Bench(bench::Args),
+    /// Tell whether a model fits a set of cards, from its config.json alone
+    Plan(plan::Args),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -71,6 +74,7 @@ fn main() -> ExitCode {
         Command::Chat(args) => chat::run(&args),
         Command::Validate(args) => validate::run(&args),
         Command::Bench(args) => bench::run(&args),
+        Command::Plan(args) => plan::run(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

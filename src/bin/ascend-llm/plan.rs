@@ -1,0 +1,49 @@
+//! `ascend-llm plan`
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use ascend_llm::checkpoint::Overrides;
+use ascend_llm::plan::Plan;
+use serde_json::{Value, json};
+
+use crate::Result;
+use crate::args::json_object;
+use crate::output::print;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A model's config.json, or the folder that holds it
+    #[arg(long, value_name = "DIR_OR_CONFIG")]
+    model: PathBuf,
+    /// The number of cards
+    #[arg(long, value_name = "N", default_value = "1", alias = "tensor-parallel-size")]
+    tp: NonZeroUsize,
+    /// Give each card whole experts, instead of a slice of every expert
+    #[arg(long, alias = "enable-expert-parallel")]
+    expert_parallel: bool,
+    /// The chip, as `npu-smi info` names it
+    #[arg(long, default_value = "910B3")]
+    chip: String,
+    /// Tokens per request, prompt and output together [default: the model's context]
+    #[arg(long, value_name = "N", alias = "max-model-len")]
+    context: Option<NonZeroUsize>,
+    /// Requests that must fit at once
+    #[arg(long, value_name = "N", default_value = "1")]
+    batch: NonZeroUsize,
+    /// Use this in place of config.json's rope_scaling, for example to extend the context with YaRN
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    rope_scaling: Option<Value>,
+    /// Print the figures as one object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Result {
+    let mut overrides = Overrides::default();
+    overrides.max_context = args.context.map(NonZeroUsize::get);
+    overrides.rope_scaling = args.rope_scaling.clone();
+    let plan = Plan::new(&args.model).overrides(overrides).chip(&args.chip).batch(args.batch.get());
+    let report = plan.tensor_parallel(args.tp.get()).expert_parallel(args.expert_parallel).run()?;
+    if args.json { print(format_args!("{}\n", json!(report))) } else { print(&report) }
+}

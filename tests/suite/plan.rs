@@ -1,0 +1,96 @@
+//! `plan`, against a real run and against sizes worked out from the configs.
+
+use std::process::Command;
+
+use ascend_llm::plan::Plan;
+use ascend_llm::{Engine, Request};
+use serde_json::{Value, json};
+
+use crate::common::{self, TINY};
+
+fn assert_within_two_percent(planned: usize, real: usize) {
+    assert!(planned.abs_diff(real) * 50 <= real, "planned {planned} bytes, but {real} are right");
+}
+
+#[test]
+fn memory_figures_are_those_of_a_real_run() {
+    let mut overrides = ascend_llm::checkpoint::Overrides::default();
+    overrides.max_context = Some(2048);
+    let report = Plan::new(TINY).overrides(overrides).run().unwrap();
+
+    let device = common::cpu_device(acl_cpu::Options::default().memory(1 << 30));
+    let counters = || device.cpu.as_ref().unwrap().counters();
+    let engine = Engine::builder(TINY).on_device((*device).clone()).max_model_len(2048).max_batch(1).build().unwrap();
+    let loaded = counters().bytes_in_use;
+    // The engine adds one block for padding rows.
+    let cache = report.kv_needed_bytes_per_device + 128 * report.kv_bytes_per_token_per_device;
+    assert_within_two_percent(report.weight_bytes_per_device + report.table_bytes_per_device + cache, loaded);
+    assert_within_two_percent(
+        report.weight_bytes_per_device,
+        std::fs::metadata(format!("{TINY}/model.safetensors")).unwrap().len() as usize,
+    );
+
+    let request = Request::ids(vec![7; 2044]).temperature(0.0).ignore_eos(true).max_tokens(4);
+    engine.submit(request).unwrap().wait().unwrap();
+    assert_within_two_percent(report.activation_bytes_per_device, counters().peak_bytes - loaded);
+    assert!(report.activation_bytes_per_device <= report.activation_reserve_bytes_per_device);
+}
+
+#[test]
+fn not_fitting_is_an_answer_that_names_the_smallest_layout() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut config: Value = serde_json::from_slice(&std::fs::read(format!("{TINY}/config.json")).unwrap()).unwrap();
+    // 4 layers of 8 experts of three such matrices are 103 GB.
+    config["hidden_size"] = json!(16384);
+    config["moe_intermediate_size"] = json!(32640);
+    let path = dir.path().join("large.json");
+    std::fs::write(&path, config.to_string()).unwrap();
+
+    let plan = |flags: &[&str]| {
+        Command::new(env!("CARGO_BIN_EXE_ascend-llm"))
+            .args(["plan", "--context", "64", "--model"])
+            .arg(&path)
+            .args(flags)
+            .output()
+            .unwrap()
+    };
+    let output = plan(&["--json"]);
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(report["fits"], false);
+    assert_eq!(report["smallest_layout_that_fits"], json!({"tensor_parallel": 2, "expert_parallel": false}));
+    assert!(
+        String::from_utf8(plan(&["--chip", "910B4"]).stdout)
+            .unwrap()
+            .contains("the smallest layout that does is --tp 4")
+    );
+
+    for (flags, cause) in [(["--tp", "3"], "rank counts: 1, 2, 4"), (["--chip", "910B"], "has no bf16")] {
+        let output = plan(&flags);
+        assert_eq!(output.status.code(), Some(1));
+        assert!(String::from_utf8(output.stderr).unwrap().contains(cause));
+    }
+}
+
+#[test]
+#[ignore = "needs ../shared/checkpoints"]
+fn the_released_models_break_no_contract_at_full_size() {
+    // Parameters and layers as Qwen's model cards give them, and the KV heads that a rank is left with.
+    let models = [
+        ("Qwen3-30B-A3B", 30.5e9, 48, &[(1, 4), (2, 2), (4, 1)][..]),
+        ("Qwen3-235B-A22B", 235e9, 94, &[(8, 1), (16, 1)]),
+        ("Qwen3-Coder-480B-A35B-Instruct", 480e9, 62, &[(16, 1)]),
+    ];
+    for (name, parameters, layers, layouts) in models {
+        for (&(ranks, kv_heads), expert_parallel) in layouts.iter().flat_map(|layout| [(layout, false), (layout, true)])
+        {
+            let plan = Plan::new(common::repository_path("../shared/checkpoints").join(name));
+            let report = plan.tensor_parallel(ranks).expert_parallel(expert_parallel).run().unwrap();
+            assert_within_two_percent(report.weight_bytes_per_device, (2.0 * parameters) as usize / ranks);
+            assert_eq!(report.kv_bytes_per_token_per_device, layers * kv_heads * 2 * 128 * 2);
+            assert!(report.operator_calls_per_step <= 17 * layers as u64 + 8, "{name}: {report}");
+            assert_eq!((report.prefill.tokens, report.decode.hidden_copies), (2048, 0));
+            assert!(ranks == 1 || report.decode.collective_calls >= 2 * layers as u64);
+        }
+    }
+}
