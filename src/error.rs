@@ -1,5 +1,6 @@
 //! The crate's error.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -89,6 +90,9 @@ pub enum Error {
     #[error("rank {rank} failed: {cause}")]
     #[non_exhaustive]
     RankFailed { rank: usize, cause: String },
+    /// This process cannot join its job.
+    #[error("{0}")]
+    Join(String),
     /// The engine's thread panicked. It is the cause of an [`EngineStopped`](Self::EngineStopped).
     #[error("its thread panicked, which is a bug: {message}")]
     #[non_exhaustive]
@@ -97,6 +101,14 @@ pub enum Error {
     #[error("cannot start the engine's thread: {cause}")]
     #[non_exhaustive]
     Thread { cause: std::io::Error },
+}
+
+/// Turns a panic in `work` into [`Error::Panic`].
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
+        Err(Error::Panic { message: text.unwrap_or("no message").into() })
+    })
 }
 
 /// Returns [`Error::InvalidInput`] with a formatted message unless the condition holds.

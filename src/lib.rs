@@ -12,7 +12,7 @@ pub mod validate;
 pub use acl::DeviceSpec;
 pub use checkpoint::{ChatOptions, Message};
 pub use engine::{
-    Completion, Engine, EngineBuilder, Event, FinishReason, Generation, GenerationStream, Request, Score, Stats,
-    TokenLogprobs, bench, plan,
+    Completion, Engine, EngineBuilder, Event, FinishReason, Generation, GenerationStream, Launch, Request, Score,
+    Stats, TokenLogprobs, bench, plan,
 };
 pub use error::{Error, Result};

@@ -42,6 +42,10 @@ impl Watch {
         Self { signal: signal.clone(), has_given_up: AtomicBool::new(false) }
     }
 
+    pub(super) fn is_aborted(&self) -> bool {
+        self.signal.is_aborted()
+    }
+
     /// Repeats `wait_for_millis` while it fails with `timed_out`. Work gets one slice to finish even after the signal,
     /// so that a healthy stream is not leaked.
     pub(super) fn wait(&self, timed_out: i32, wait_for_millis: impl Fn(i32) -> Result<()>) -> Result<()> {

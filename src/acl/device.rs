@@ -300,7 +300,7 @@ impl Device {
         cann.hccl_problem().map_or(Ok(()), |problem| Err(Error::Invalid(format!("collectives need HCCL: {problem}"))))
     }
 
-    pub(super) fn is(&self, other: &Self) -> bool {
+    pub(crate) fn is(&self, other: &Self) -> bool {
         self.0.context == other.0.context
     }
 }

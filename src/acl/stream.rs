@@ -106,6 +106,11 @@ impl Stream {
         Ok(())
     }
 
+    /// For long work that never has to wait, and so would not notice the abort signal.
+    pub(crate) fn check_abort(&self) -> Result<()> {
+        if self.0.watch.get().is_some_and(Watch::is_aborted) { Err(Error::Aborted) } else { Ok(()) }
+    }
+
     /// Blocks until this stream has passed `event`.
     pub(super) fn wait_until(&self, event: &Event) -> Result<()> {
         let Some(watch) = self.0.watch.get() else { return event.synchronize() };

@@ -5,25 +5,33 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::blocks::BlockPool;
-use super::limits::{CacheBudget, Limits};
+use super::limits::{Limits, MAX_COUNT, Sizing};
+use super::placement::Placement;
 use super::queue::Queue;
-use super::runner::{Runner, scored_rows};
+use super::ranks::{Rank, Settings, Shard};
+use super::runner::Runner;
 use super::scheduler::{Scheduler, StepLimits};
 use super::text::Text;
 use super::worker::WorkerHandle;
 use super::{Engine, Shared};
-use crate::acl::{Device, DeviceSpec, Hook, Stream};
+use crate::acl::{Device, Hook, Stream};
 use crate::checkpoint::{self, Checkpoint, Overrides};
-use crate::model::{BLOCK_SIZE, Model};
+use crate::error::catch_panic;
+use crate::model::{BLOCK_SIZE, Sharding};
 use crate::{Error, Result};
+
+pub(super) const DEFAULT_STEP_TOKENS: usize = 2048;
+pub(super) const DEFAULT_MEMORY_UTILIZATION: f64 = 0.9;
 
 /// Configures an [`Engine`]. Made by [`Engine::builder`].
 #[must_use]
 pub struct EngineBuilder {
     model: PathBuf,
-    pub(super) device: DeviceChoice,
+    pub(super) placement: Placement,
+    /// For rank 0's stream.
     pub(super) hook: Option<Arc<dyn Hook>>,
-    pub(super) threads: Option<usize>,
+    /// Whether rank 0 takes a handle to its device that nobody else has.
+    pub(super) reopens_device: bool,
     overrides: Overrides,
     requires_tokenizer: bool,
     kv_blocks: Option<usize>,
@@ -36,27 +44,13 @@ pub struct EngineBuilder {
     on_load_progress: Box<dyn FnMut(u64, u64) + Send>,
 }
 
-pub(super) enum DeviceChoice {
-    Open(DeviceSpec),
-    Opened(Device),
-}
-
-impl DeviceChoice {
-    pub fn open(&self, threads: Option<usize>) -> Result<Device> {
-        match self {
-            Self::Open(spec) => Ok(Device::open_with(*spec, threads)?),
-            Self::Opened(device) => Ok(device.clone()),
-        }
-    }
-}
-
 impl EngineBuilder {
     pub(super) fn new(model: PathBuf) -> Self {
         Self {
             model,
-            device: DeviceChoice::Open(DeviceSpec::Auto),
+            placement: Placement::default(),
             hook: None,
-            threads: None,
+            reopens_device: false,
             overrides: Overrides::default(),
             requires_tokenizer: false,
             kv_blocks: None,
@@ -68,24 +62,6 @@ impl EngineBuilder {
             step: StepLimits { sequences: 256, tokens: DEFAULT_STEP_TOKENS },
             on_load_progress: Box::new(|_, _| {}),
         }
-    }
-
-    /// The device to open. The default is an NPU if there is one, else the CPU.
-    pub fn device(mut self, device: DeviceSpec) -> Self {
-        self.device = DeviceChoice::Open(device);
-        self
-    }
-
-    /// Runs on a device that is already open, in place of [`device`](Self::device) and [`threads`](Self::threads).
-    pub fn on_device(mut self, device: Device) -> Self {
-        self.device = DeviceChoice::Opened(device);
-        self
-    }
-
-    /// How many threads the CPU device computes with. An NPU does not use it.
-    pub fn threads(mut self, threads: usize) -> Self {
-        self.threads = Some(threads);
-        self
     }
 
     /// The most tokens in a request, prompt and output together. The default, and the most, is the model's context.
@@ -174,7 +150,7 @@ impl EngineBuilder {
         self
     }
 
-    /// Calls `callback(done, total)`, in bytes, as the weights reach the device.
+    /// Calls `callback(done, total)`, in bytes, as the weights reach the device. With several ranks, they are rank 0's.
     pub fn on_load_progress(mut self, callback: impl FnMut(u64, u64) + Send + 'static) -> Self {
         self.on_load_progress = Box::new(callback);
         self
@@ -184,28 +160,85 @@ impl EngineBuilder {
     ///
     /// # Errors
     /// If a setting is out of range, the device cannot be opened, the checkpoint is missing, damaged or unsupported, or the
-    /// weights and cache do not fit the device's memory.
+    /// weights and cache do not fit the device's memory. With several ranks, if the model cannot be split so or any
+    /// rank fails.
     pub fn build(mut self) -> Result<Engine> {
-        self.check()?;
-        // The device comes first, so that its absence is not found out after a long download.
-        let device = self.device.open(self.threads)?;
-        let checkpoint = Checkpoint::open_with(checkpoint::locate(&self.model)?, &self.overrides)?;
-        let text = Text::load(&checkpoint, self.requires_tokenizer)?;
-        let stream = self.hook.map_or_else(|| Stream::new(&device), |hook| Stream::with_hook(&device, hook))?;
-        let model = Model::load(&stream, &checkpoint, &mut *self.on_load_progress)?;
+        let on_failure = self.placement.on_failure.take();
+        let (mut rank, (shard, text)) = match &self.placement.launch {
+            Some(launch) if launch.rank() > 0 => {
+                return Err(Error::Join(format!("this process is rank {}, so it must call follow", launch.rank())));
+            }
+            // Joining comes first, so that the others hear of whatever goes wrong from here on.
+            Some(launch) => {
+                let rank = Rank::join(launch, on_failure)?;
+                let prepared = catch_panic(|| self.with_text(self.shards()?.remove(0)));
+                let prepared = prepared.map_err(|error| rank.fail(error))?;
+                (rank, prepared)
+            }
+            None => {
+                let mut shards = self.shards()?;
+                let prepared = self.with_text(shards.remove(0))?;
+                (Rank::lead_threads(shards, on_failure)?, prepared)
+            }
+        };
+        let (device, ranks) = (shard.stream.device().clone(), rank.count());
+        let (config, defaults) = (shard.checkpoint.config().clone(), shard.checkpoint.generation().clone());
+        let loaded = catch_panic(|| rank.load(shard, &mut *self.on_load_progress));
+        let (model, replayer) = loaded.map_err(|error| rank.fail(error))?;
 
-        let limits = size_cache(&device, &model, self.kv_blocks, self.memory_utilization, self.step, self.speculate)?;
+        let limits =
+            Limits { vocab_size: config.vocab_size, max_context: config.max_context, kv_blocks: replayer.blocks() };
         let pool = BlockPool::new(limits.kv_blocks, BLOCK_SIZE).with_prefix_cache(self.prefix_cache);
-        let scheduler = Scheduler::new(self.step, pool);
         let (queue, speculate) = (Queue::new(self.step.sequences, self.max_queue), self.speculate);
-        let worker = WorkerHandle::spawn(scheduler, Runner::new(model, limits.kv_blocks, !self.eager)?)?;
-        let (config, defaults) = (checkpoint.config().clone(), checkpoint.generation().clone());
-        Ok(Engine { shared: Arc::new(Shared { worker, queue, speculate, device, config, defaults, text, limits }) })
+        let worker = WorkerHandle::spawn(Scheduler::new(self.step, pool), Runner::new(model, replayer, rank))?;
+        let shared = Shared { worker, queue, speculate, device, ranks, config, defaults, text, limits };
+        Ok(Engine { shared: Arc::new(shared) })
+    }
+
+    /// In place of [`build`](Self::build) on every [launched](Self::launch) rank but 0: loads this rank's part of the
+    /// model and runs rank 0's steps. It blocks until rank 0's engine is dropped.
+    ///
+    /// # Errors
+    /// If this is not such a rank, it cannot join the job, or any rank fails.
+    pub fn follow(mut self) -> Result<()> {
+        let on_failure = self.placement.on_failure.take();
+        let launch = self.placement.launch.as_ref().filter(|launch| launch.rank() > 0);
+        let launch = launch.ok_or_else(|| Error::Join("only a launched rank above 0 can follow; call build".into()))?;
+        Rank::join(launch, on_failure)?.follow(|| Ok(self.shards()?.remove(0)))
+    }
+
+    /// What each rank of this process is to load.
+    fn shards(&self) -> Result<Vec<Shard>> {
+        self.check()?;
+        let Placement { expert_parallel, deterministic, ref launch, .. } = self.placement;
+        // The devices come first, so that their absence is not found out after a long download.
+        let devices = self.placement.open()?;
+        let checkpoint = Arc::new(Checkpoint::open_with(checkpoint::locate(&self.model)?, &self.overrides)?);
+        let ranks = launch.as_ref().map_or(devices.len(), |launch| launch.ranks());
+        Sharding::check(checkpoint.config(), ranks, expert_parallel)?;
+
+        let Self { kv_blocks, memory_utilization: utilization, step, speculate, eager, .. } = *self;
+        let sizing = Sizing { kv_blocks, utilization, step, speculate };
+        let settings = Settings { expert_parallel, deterministic, eager, sizing };
+        let mut streams = vec![self.first_stream(&devices[0])?];
+        for device in &devices[1..] {
+            streams.push(Stream::new(device)?);
+        }
+        Ok(streams.into_iter().map(|stream| Shard { stream, checkpoint: checkpoint.clone(), settings }).collect())
+    }
+
+    fn first_stream(&self, device: &Device) -> Result<Stream> {
+        let device = if self.reopens_device { device.reopen()? } else { device.clone() };
+        Ok(self.hook.clone().map_or_else(|| Stream::new(&device), |hook| Stream::with_hook(&device, hook))?)
+    }
+
+    fn with_text(&self, shard: Shard) -> Result<(Shard, Text)> {
+        Text::load(&shard.checkpoint, self.requires_tokenizer).map(|text| (shard, text))
     }
 
     pub(super) fn check(&self) -> Result<()> {
         let counts = [
-            ("threads", self.threads),
+            ("threads", self.placement.threads),
             ("max_model_len", self.overrides.max_context),
             ("kv_blocks", self.kv_blocks),
             ("max_batch", Some(self.step.sequences)),
@@ -224,42 +257,8 @@ impl EngineBuilder {
             let value = self.speculate.to_string();
             return Err(Error::BadSetting { name: "speculate", value, expected: "from 0 (off) to 64" });
         }
-        Ok(())
+        self.placement.check()
     }
-}
-
-/// The most blocks whose slots an i32 can number, and far more than any other count needs.
-pub(super) const MAX_COUNT: usize = i32::MAX as usize / BLOCK_SIZE;
-
-pub(super) const DEFAULT_STEP_TOKENS: usize = 2048;
-pub(super) const DEFAULT_MEMORY_UTILIZATION: f64 = 0.9;
-
-/// The device memory that is kept out of the cache for the largest step.
-pub(super) fn activation_reserve(model: &Model, step: StepLimits, speculate: usize) -> usize {
-    let tokens = step.tokens.min(step.sequences * model.config().max_context);
-    // A step's sampled rows are done with before its scored ones begin.
-    let logit_rows = (step.sequences * (1 + speculate)).max(scored_rows(model.config().vocab_size)).min(tokens);
-    model.activation_bytes(tokens, logit_rows)
-}
-
-fn size_cache(
-    device: &Device,
-    model: &Model,
-    asked: Option<usize>,
-    utilization: f64,
-    step: StepLimits,
-    speculate: usize,
-) -> Result<Limits> {
-    let (vocab_size, max_context) = (model.config().vocab_size, model.config().max_context);
-    let sequences = step.sequences.min(step.tokens);
-    let budget = CacheBudget {
-        free: device.memory()?.free as u64,
-        activations: activation_reserve(model, step, speculate) as u64,
-        block: model.cache_block_bytes() as u64,
-        utilization,
-    };
-    let kv_blocks = budget.blocks(asked, (sequences * max_context.div_ceil(BLOCK_SIZE)).min(MAX_COUNT))?;
-    Ok(Limits { vocab_size, max_context, kv_blocks })
 }
 
 impl fmt::Debug for EngineBuilder {

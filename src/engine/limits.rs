@@ -1,7 +1,14 @@
 //! Whether a request fits the model and the cache, and how large the cache is.
 
-use crate::model::BLOCK_SIZE;
+use serde::{Deserialize, Serialize};
+
+use super::runner::scored_rows;
+use super::scheduler::StepLimits;
+use crate::model::{BLOCK_SIZE, Model};
 use crate::{Error, Result};
+
+/// The most blocks whose slots an i32 can number, and far more than any other count needs.
+pub(super) const MAX_COUNT: usize = i32::MAX as usize / BLOCK_SIZE;
 
 /// The sizes that no request may exceed.
 #[derive(Debug, Clone, Copy)]
@@ -48,6 +55,37 @@ impl Limits {
     fn longest_in_cache(&self) -> usize {
         self.kv_blocks * BLOCK_SIZE + 1
     }
+}
+
+/// The settings that the size of the cache follows from.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Sizing {
+    pub kv_blocks: Option<usize>,
+    pub utilization: f64,
+    pub step: StepLimits,
+    pub speculate: usize,
+}
+
+impl Sizing {
+    /// The size of the cache on the device that `model` was just loaded on.
+    pub fn blocks(&self, model: &Model) -> Result<usize> {
+        let (sequences, max_context) = (self.step.sequences.min(self.step.tokens), model.config().max_context);
+        let budget = CacheBudget {
+            free: model.stream().device().memory()?.free as u64,
+            activations: activation_reserve(model, self.step, self.speculate) as u64,
+            block: model.cache_block_bytes() as u64,
+            utilization: self.utilization,
+        };
+        budget.blocks(self.kv_blocks, (sequences * max_context.div_ceil(BLOCK_SIZE)).min(MAX_COUNT))
+    }
+}
+
+/// The device memory that is kept out of the cache for the largest step.
+pub(super) fn activation_reserve(model: &Model, step: StepLimits, speculate: usize) -> usize {
+    let tokens = step.tokens.min(step.sequences * model.config().max_context);
+    // A step's sampled rows are done with before its scored ones begin.
+    let logit_rows = (step.sequences * (1 + speculate)).max(scored_rows(model.config().vocab_size)).min(tokens);
+    model.activation_bytes(tokens, logit_rows)
 }
 
 /// Device memory after the weights are loaded, in bytes.

@@ -3,7 +3,7 @@
 //! The caller's thread tokenizes and checks a request, so a bad one never reaches the engine's thread. That thread,
 //! the `worker`, owns the device. Each step, the `scheduler` picks tokens and cache `blocks`, the `runner` sends them
 //! through the model and downloads as little as each request's `sampler` needs, and each `job` passes its new token
-//! down its own `channel`.
+//! down its own `channel`. On several devices all that is rank 0, and the other `ranks` repeat its model calls.
 
 pub mod bench;
 mod blocks;
@@ -13,8 +13,10 @@ mod drafter;
 mod job;
 mod limits;
 mod output;
+mod placement;
 pub mod plan;
 mod queue;
+mod ranks;
 mod request;
 mod runner;
 mod sampler;
@@ -30,6 +32,7 @@ use std::sync::Arc;
 
 pub use builder::EngineBuilder;
 pub use output::{Completion, Event, FinishReason, Generation, GenerationStream, Score, TokenLogprobs};
+pub use ranks::Launch;
 pub use request::Request;
 pub use stats::Stats;
 
@@ -73,6 +76,7 @@ struct Shared {
     /// The longest draft.
     speculate: usize,
     device: Device,
+    ranks: usize,
     config: Config,
     defaults: GenerationConfig,
     text: Text,
@@ -167,7 +171,12 @@ impl Engine {
         Ok(Score { prompt_ids, logprobs: logprobs? })
     }
 
-    /// The device that the model runs on.
+    /// How many devices the model is split over.
+    pub fn ranks(&self) -> usize {
+        self.shared.ranks
+    }
+
+    /// The device that the model runs on, or rank 0's.
     pub fn device(&self) -> &Device {
         &self.shared.device
     }

@@ -2,6 +2,7 @@
 //!
 //! [`Runner::launch`] only queues work, and [`Launched::wait`] is the step's one wait.
 
+use super::ranks::{Planned, Rank};
 use super::sampler::{Logits, Need};
 use crate::Result;
 use crate::acl::{DType, Download, Stream, Tensor, ops};
@@ -108,13 +109,24 @@ pub(super) struct Runner {
     model: Model,
     replayer: Replayer,
     batch: Batch,
+    /// Last, so that the job ends after this rank's work has.
+    rank: Rank,
 }
 
 impl Runner {
-    pub fn new(model: Model, blocks: usize, use_graphs: bool) -> Result<Self> {
+    pub fn new(model: Model, replayer: Replayer, rank: Rank) -> Self {
+        Self { model, replayer, batch: Batch::new(), rank }
+    }
+
+    /// A runner with a cache of `blocks` blocks, which tells no other rank of its steps.
+    pub fn alone(model: Model, blocks: usize, use_graphs: bool) -> Result<Self> {
         let replayer = Replayer::new(&model, blocks, use_graphs)?;
         model.stream().synchronize()?;
-        Ok(Self { model, replayer, batch: Batch::new() })
+        Ok(Self::new(model, replayer, Rank::lead_threads(Vec::new(), None)?))
+    }
+
+    pub fn rank(&self) -> &Rank {
+        &self.rank
     }
 
     /// Whether decode steps are replayed as graphs.
@@ -122,19 +134,41 @@ impl Runner {
         self.replayer.is_on()
     }
 
-    /// Queues a step and its downloads.
-    pub fn launch<'a>(&mut self, step: impl Iterator<Item = Work<'a>>) -> Result<Launched> {
+    /// Queues the forward pass, which rank 0 first sends to the others.
+    fn forward<'a>(&mut self, step: impl Iterator<Item = Work<'a>>) -> Result<(Layout, Tensor)> {
         let mut layout = Layout::default();
         self.batch.clear();
-        let mut tokens = Vec::new();
+        let (mut tokens, mut plan) = (Vec::new(), self.rank.has_followers().then(Vec::new));
         for work in step {
             tokens.clear();
             tokens.extend(work.tokens.iter().chain(work.draft));
             let rows = (0..=work.draft.len()).map(|_| layout.push(&work.want)).sum();
             self.batch.push(&tokens, work.past, work.blocks, rows);
+            plan.iter_mut().for_each(|plan| plan.push(Planned::new(&work)));
         }
-        let hidden = self.replayer.forward(&self.model, &self.batch)?;
+        plan.into_iter().for_each(|plan| self.rank.send_plan(plan));
+        // A replay is padded, so its collectives would not match those of a rank that failed to capture.
+        if self.replayer.take_capture_attempt() && !self.rank.all(self.replayer.is_on())? {
+            self.replayer.turn_off();
+        }
+        Ok((layout, self.replayer.forward(&self.model, &self.batch)?))
+    }
 
+    /// Runs a follower's part of a step: those calls of [`launch`](Self::launch) that hold collectives.
+    pub fn follow<'a>(&mut self, step: impl Iterator<Item = Work<'a>>) -> Result<()> {
+        let (layout, hidden) = self.forward(step)?;
+        let scored = layout.scored.chunks(scored_rows(self.model.config().vocab_size));
+        for rows in [&layout.sampled[..]].into_iter().chain(scored) {
+            if let Some(hidden) = self.select(&hidden, rows)? {
+                self.model.logits(&hidden)?;
+            }
+        }
+        Ok(self.model.stream().synchronize()?)
+    }
+
+    /// Queues a step and its downloads.
+    pub fn launch<'a>(&mut self, step: impl Iterator<Item = Work<'a>>) -> Result<Launched> {
+        let (layout, hidden) = self.forward(step)?;
         let mut downloads = Downloads::default();
         if let Some(hidden) = self.select(&hidden, &layout.sampled)? {
             let logits = self.model.logits(&hidden)?;

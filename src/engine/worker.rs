@@ -3,8 +3,6 @@
 //! The device is idle from a step's one synchronisation until the next launch. So in steady decoding only picking the
 //! tokens is left there: the next step is planned, and this one's tokens are turned to text and sent, while a step runs.
 
-use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 
@@ -15,6 +13,7 @@ use super::sampler::Candidate;
 use super::scheduler::{Chunk, Forecast, Scheduler, Sequence, Shortcuts};
 use super::stats::Stats;
 use super::watch::{Hold, OnStep, Watch};
+use crate::error::catch_panic;
 use crate::{Error, Result};
 
 /// A request while it is in the engine.
@@ -46,6 +45,8 @@ pub(super) struct WorkerHandle {
 impl WorkerHandle {
     pub fn spawn(scheduler: Scheduler<Task>, runner: Runner) -> Result<Self> {
         let (commands, inbox) = mpsc::channel();
+        let waker = commands.clone();
+        runner.rank().on_failure(move || drop(waker.send(Command::Stop)));
         let status = Arc::new(Status { stats: Mutex::new(scheduler.stats()), failure: OnceLock::new() });
         let worker = Worker {
             scheduler,
@@ -124,9 +125,8 @@ struct Worker {
 
 impl Worker {
     fn run(mut self) {
-        let served = catch_unwind(AssertUnwindSafe(|| self.serve()));
-        if let Err(cause) = served.unwrap_or_else(|panic| Err(Error::Panic { message: panic_message(&*panic) })) {
-            self.status.failure.get_or_init(|| Arc::new(cause));
+        if let Err(cause) = catch_panic(|| self.serve()) {
+            self.status.failure.get_or_init(|| Arc::new(self.runner.rank().fail(cause)));
             self.scheduler.remove_if(|_| true);
             self.publish_stats();
         }
@@ -136,7 +136,7 @@ impl Worker {
         while self.receive() {
             self.step()?;
         }
-        Ok(())
+        self.runner.rank().check()
     }
 
     /// Obeys the commands that have arrived, and sleeps until there is work. Returns false when told to stop.
@@ -238,9 +238,4 @@ impl Worker {
     fn publish_stats(&self) {
         *self.status.stats.lock().unwrap_or_else(PoisonError::into_inner) = self.scheduler.stats();
     }
-}
-
-fn panic_message(panic: &(dyn Any + Send)) -> String {
-    let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
-    text.unwrap_or("no message").into()
 }

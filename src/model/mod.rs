@@ -70,7 +70,11 @@ impl Model {
         let num_layers = loader.config().num_layers;
         let backdrop = Backdrop::new(&loader)?;
         let embed_tokens = Embedding::load(&loader)?;
-        let layers = (0..num_layers).map(|index| DecoderLayer::load(&loader, index)).collect::<Result<_>>()?;
+        let load_layer = |index| {
+            loader.stream().check_abort()?;
+            DecoderLayer::load(&loader, index)
+        };
+        let layers = (0..num_layers).map(load_layer).collect::<Result<_>>()?;
         let (norm, lm_head) = load_head(&loader, Some(&embed_tokens))?;
         loader.stream().release_cached_memory()?;
         Ok(Self { backdrop, embed_tokens, layers, norm, lm_head })

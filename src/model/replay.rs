@@ -38,6 +38,7 @@ pub(crate) struct Replayer {
     cache: KvCache,
     /// One more than the caller was given, for padding rows to write to.
     spare_block: u32,
+    has_tried_capture: bool,
 }
 
 impl Replayer {
@@ -45,11 +46,25 @@ impl Replayer {
     pub(crate) fn new(model: &Model, blocks: usize, wanted: bool) -> Result<Self> {
         let graphs = (wanted && model.backdrop.can_capture()).then(BTreeMap::new);
         let cache = model.new_cache(blocks + usize::from(graphs.is_some()))?;
-        Ok(Self { graphs, padded: Batch::new(), cache, spare_block: blocks as u32 })
+        Ok(Self { graphs, padded: Batch::new(), cache, spare_block: blocks as u32, has_tried_capture: false })
     }
 
     pub(crate) fn is_on(&self) -> bool {
         self.graphs.is_some()
+    }
+
+    pub(crate) fn turn_off(&mut self) {
+        self.graphs = None;
+    }
+
+    /// Whether a capture was tried since the last call.
+    pub(crate) fn take_capture_attempt(&mut self) -> bool {
+        std::mem::take(&mut self.has_tried_capture)
+    }
+
+    /// The blocks that the caller's batches may use.
+    pub(crate) fn blocks(&self) -> usize {
+        self.spare_block as usize
     }
 
     /// As [`Model::forward`]. The result must be used before the next call.
@@ -79,6 +94,7 @@ impl Replayer {
         let inputs = Tensor::from_slice(model.stream(), packed.indices(), &[packed.indices().len()])?;
         let mut run = || model.run(&model.backdrop.step_on(&inputs, packed.clone())?, &mut self.cache);
         let result = run()?.narrow(0, 0, sequences)?;
+        self.has_tried_capture = true;
         match Graph::capture(model.stream(), run) {
             Ok((graph, hidden)) => drop(graphs.insert(rows, Captured { graph, inputs, hidden })),
             Err(error) => {

@@ -40,7 +40,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result {
-    let builder = load::builder(&args.model)?.eager(args.eager);
+    let builder = load::builder(&args.model, args.eager)?;
     let builder = args.max_step_tokens.map(NonZeroUsize::get).into_iter().fold(builder, EngineBuilder::max_step_tokens);
     let bench = Bench::new().prompt_tokens(args.prompt_tokens.get()).new_tokens(args.new_tokens.get());
     let report = bench.batch(args.batch.get()).profile(args.profile.is_some()).run(builder)?;

@@ -1,17 +1,25 @@
 //! Getting from the model flags to an engine, with progress on a terminal.
 
 use std::num::NonZeroUsize;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+use std::{process, thread};
 
 use ascend_llm::acl::Device;
-use ascend_llm::{Engine, EngineBuilder, checkpoint};
+use ascend_llm::{Engine, EngineBuilder, Error, Launch, checkpoint};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::args::{EngineArgs, ModelArgs};
 use crate::output::note;
 
+/// How long after a rank's failure the main thread has to report it.
+const TIME_TO_REPORT: Duration = Duration::from_secs(8);
+
 /// A device for each rank, all in this process.
 pub fn devices(args: &ModelArgs) -> ascend_llm::Result<Vec<Device>> {
+    if Launch::from_env()?.is_some() {
+        let advice = "this command drives all its devices from one process; start it with --tp and without a launcher";
+        return Err(Error::Unsupported(advice.into()));
+    }
     let devices = Device::open_group(args.devices(), args.ranks(), args.threads.map(NonZeroUsize::get))?;
     if args.deterministic {
         devices.iter().try_for_each(Device::set_deterministic)?;
@@ -19,35 +27,67 @@ pub fn devices(args: &ModelArgs) -> ascend_llm::Result<Vec<Device>> {
     Ok(devices)
 }
 
-pub fn device(args: &ModelArgs) -> ascend_llm::Result<Device> {
-    if args.ranks() > 1 || args.expert_parallel {
-        return Err(ascend_llm::Error::Unsupported("this command runs on one device".into()));
-    }
-    Ok(devices(args)?.remove(0))
+/// Opens the devices and finds or downloads the model. Under a launcher that waits until the job has been joined, and
+/// only rank 0 returns.
+pub fn builder(args: &ModelArgs, eager: bool) -> ascend_llm::Result<EngineBuilder> {
+    follow_if_launched(args, eager)?;
+    let builder = match Launch::from_env()? {
+        Some(launch) => launched(args, launch),
+        None => {
+            let devices = devices(args)?;
+            Engine::builder(checkpoint::locate_with_progress(&args.model, progress_bar("downloading"))?)
+                .on_devices(devices)
+        }
+    };
+    Ok(with_model_flags(builder, args, eager).on_load_progress(progress_bar("loading")))
 }
 
-/// Opens the device and finds or downloads the model.
-pub fn builder(args: &ModelArgs) -> ascend_llm::Result<EngineBuilder> {
-    let device = device(args)?;
-    let dir = checkpoint::locate_with_progress(&args.model, progress_bar("downloading"))?;
-    let builder = Engine::builder(dir).on_device(device).on_load_progress(progress_bar("loading"));
-    let builder = args.max_model_len.map(NonZeroUsize::get).into_iter().fold(builder, EngineBuilder::max_model_len);
-    Ok(args.rope_scaling.iter().cloned().fold(builder, EngineBuilder::rope_scaling))
+/// On a launched rank other than 0, serves rank 0 until it ends, and then exits. A command calls it before it opens a
+/// file or port that only rank 0 needs.
+pub fn follow_if_launched(args: &ModelArgs, eager: bool) -> ascend_llm::Result<()> {
+    let Some(launch) = Launch::from_env()?.filter(|launch| launch.rank() > 0) else { return Ok(()) };
+    with_model_flags(launched(args, launch), args, eager).follow()?;
+    process::exit(0)
+}
+
+fn launched(args: &ModelArgs, launch: Launch) -> EngineBuilder {
+    let builder = Engine::builder(&args.model).launch(launch).devices(args.devices().iter().copied());
+    let builder = count(args.tp).fold(builder, EngineBuilder::tensor_parallel);
+    // The main thread may be waiting for input or a download, or be stuck in the driver.
+    count(args.threads).fold(builder, EngineBuilder::threads).on_rank_failure(|error| {
+        let message = format!("error: {error}");
+        thread::spawn(move || {
+            thread::sleep(TIME_TO_REPORT);
+            note(message);
+            process::exit(1)
+        });
+    })
+}
+
+/// The flags that must be the same on every rank.
+fn with_model_flags(builder: EngineBuilder, args: &ModelArgs, eager: bool) -> EngineBuilder {
+    let builder = builder.expert_parallel(args.expert_parallel).deterministic(args.deterministic).eager(eager);
+    let builder = count(args.max_model_len).fold(builder, EngineBuilder::max_model_len);
+    args.rope_scaling.iter().cloned().fold(builder, EngineBuilder::rope_scaling)
+}
+
+fn count(flag: Option<NonZeroUsize>) -> impl Iterator<Item = usize> {
+    flag.map(NonZeroUsize::get).into_iter()
 }
 
 /// An engine as the flags describe it, with the last word going to `adjust`. Unless either says otherwise it runs one
 /// request at a time, so that its cache holds at most one context.
 pub fn engine(args: &EngineArgs, adjust: impl FnOnce(EngineBuilder) -> EngineBuilder) -> ascend_llm::Result<Engine> {
-    let builder = builder(&args.model)?;
+    let builder = builder(&args.model, args.eager)?;
     let start = Instant::now();
-    let count = |flag: Option<NonZeroUsize>| flag.map(NonZeroUsize::get).into_iter();
     let builder = builder.max_batch(args.max_batch.map_or(1, NonZeroUsize::get));
     let builder = count(args.max_step_tokens).fold(builder, EngineBuilder::max_step_tokens);
     let builder = count(args.kv_blocks).fold(builder, EngineBuilder::kv_blocks);
     let builder = args.memory_utilization.into_iter().fold(builder, EngineBuilder::memory_utilization);
-    let builder = builder.prefix_cache(!args.no_prefix_cache).speculate(args.speculate).eager(args.eager);
+    let builder = builder.prefix_cache(!args.no_prefix_cache).speculate(args.speculate);
     let engine = adjust(builder).build()?;
-    note(format_args!("device: {}; loaded in {:.1} s", engine.device(), start.elapsed().as_secs_f64()));
+    let others = if engine.ranks() > 1 { format!(" and {} more", engine.ranks() - 1) } else { String::new() };
+    note(format_args!("device: {}{others}; loaded in {:.1} s", engine.device(), start.elapsed().as_secs_f64()));
     Ok(engine)
 }
 

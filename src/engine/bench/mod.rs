@@ -20,7 +20,7 @@ pub use self::profile::{OperatorTime, Phase, Profile};
 pub use self::report::{Report, StepCost};
 use self::round::Round;
 use super::EngineBuilder;
-use super::builder::{DeviceChoice, MAX_COUNT};
+use super::limits::MAX_COUNT;
 use crate::acl::{Hook, Timeline};
 use crate::model::BLOCK_SIZE;
 use crate::{Error, Result};
@@ -94,8 +94,7 @@ impl Bench {
 
         let start = Instant::now();
         // A handle of its own: nobody else's calls are counted, and nobody else's are emptied below.
-        let device = builder.device.open(builder.threads)?.reopen()?;
-        builder.device = DeviceChoice::Opened(device.clone());
+        builder.reopens_device = true;
         let timeline = self.profile.then(Arc::<Timeline>::default);
         if let Some(timeline) = &timeline {
             builder.hook = Some(timeline.clone() as Arc<dyn Hook>);
@@ -103,7 +102,7 @@ impl Bench {
         let blocks = batch.saturating_mul(timed.longest().div_ceil(BLOCK_SIZE)).min(MAX_COUNT);
         let builder = builder.max_batch(batch).max_step_tokens(step_tokens).kv_blocks(blocks);
         let engine = builder.prefix_cache(false).speculate(0).build()?;
-        let load = start.elapsed();
+        let (load, device) = (start.elapsed(), engine.device().clone());
 
         timed.check_fit(engine.config().max_context)?;
         warm_up.run(&engine, 0, None)?;
@@ -116,8 +115,10 @@ impl Bench {
             steps.map(Profile::new)
         });
         let profile = profile.transpose()?;
-        // The engine's last step has been waited for, so the device is idle.
-        let hollow = (new_tokens > 1).then(|| device.while_hollow(|| timed.run(&engine, 1, None))).transpose()?;
+        // The engine's last step has been waited for, so the device is idle. Other ranks would wait for emptied calls.
+        let hollow = (new_tokens > 1 && engine.ranks() == 1)
+            .then(|| device.while_hollow(|| timed.run(&engine, 1, None)))
+            .transpose()?;
         Ok(Report::new(self, &device, load, &measured, &hollow.unwrap_or_default(), profile))
     }
 }

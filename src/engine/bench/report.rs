@@ -49,8 +49,9 @@ pub struct StepCost {
     pub device_allocations: f64,
     /// The time of the engine's thread, less its waits for the device.
     pub host_microseconds: f64,
-    /// Our side of the ABI alone: the time of the same steps when CANN's functions return at once.
-    pub engine_microseconds: f64,
+    /// Our side of the ABI alone: the time of the same steps when CANN's functions return at once. It is not
+    /// measured with several ranks.
+    pub engine_microseconds: Option<f64>,
 }
 
 impl Report {
@@ -74,7 +75,7 @@ impl Report {
             synchronizations: mean(|counters| counters.synchronizations),
             device_allocations: mean(|counters| counters.device_allocations),
             host_microseconds: median_host_microseconds(decode),
-            engine_microseconds: median_host_microseconds(split(hollow_steps).1),
+            engine_microseconds: (!hollow_steps.is_empty()).then(|| median_host_microseconds(split(hollow_steps).1)),
         });
         Self {
             device: device.to_string(),
@@ -115,9 +116,11 @@ impl fmt::Display for Report {
             row("synchronisations", step.synchronizations, " per decode step")?;
             row("device allocations", step.device_allocations, " per decode step")?;
             row("host time", step.host_microseconds, " µs per decode step")?;
-            row("host time, our side of the ABI", step.engine_microseconds, " µs per decode step")?;
-            if step.graph_replays == 0.0 {
-                row("", step.engine_microseconds / step.operator_calls, " µs per operator call")?;
+            if let Some(ours) = step.engine_microseconds {
+                row("host time, our side of the ABI", ours, " µs per decode step")?;
+                if step.graph_replays == 0.0 {
+                    row("", ours / step.operator_calls, " µs per operator call")?;
+                }
             }
         }
         self.profile.iter().try_for_each(|profile| write!(f, "{profile}"))

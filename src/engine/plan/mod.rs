@@ -18,7 +18,7 @@ use std::path::PathBuf;
 
 use self::rehearsal::{Rehearsal, Workload};
 pub use self::report::{Layout, Report, StepCounts};
-use super::builder::MAX_COUNT;
+use super::limits::MAX_COUNT;
 use crate::acl::Device;
 use crate::checkpoint::{Config, Overrides};
 use crate::error::ensure;

@@ -9,8 +9,8 @@ use crate::Result;
 use crate::acl::ops::CausalMask;
 use crate::acl::{Communicator, Device, RootInfo, Stream};
 use crate::checkpoint::Config;
-use crate::engine::builder::{DEFAULT_MEMORY_UTILIZATION, DEFAULT_STEP_TOKENS, activation_reserve};
-use crate::engine::limits::CacheBudget;
+use crate::engine::builder::{DEFAULT_MEMORY_UTILIZATION, DEFAULT_STEP_TOKENS};
+use crate::engine::limits::{CacheBudget, activation_reserve};
 use crate::engine::runner::{Runner, Want, Work};
 use crate::engine::sampler::Need;
 use crate::engine::scheduler::StepLimits;
@@ -113,7 +113,7 @@ impl Rehearsal {
         let device = model.stream().device().clone();
         let blocks: Vec<u32> = (0..workload.blocks() as u32).collect();
         let chunk = vec![0; workload.step_limits().tokens.min(workload.context)];
-        let mut runner = Runner::new(model, blocks.len(), use_graphs)?;
+        let mut runner = Runner::alone(model, blocks.len(), use_graphs)?;
         let resident = instance.counters().bytes_in_use;
 
         let mut step = |sequences: usize, tokens: &[u32]| {

@@ -25,7 +25,7 @@ use super::blocks::{BlockPool, BlockTable};
 use super::stats::Stats;
 
 /// What one step may hold.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub(super) struct StepLimits {
     pub sequences: usize,
     pub tokens: usize,

@@ -63,6 +63,7 @@ pub fn run(args: &Args) -> Result {
 }
 
 fn run_lines(args: &Args, path: &Path) -> Result {
+    load::follow_if_launched(&args.engine.model, args.engine.eager)?;
     let input = Input::open(path)?;
     // No more can run than there are, and the default cache is sized by the batch.
     let enough = input.total.map_or(DEFAULT_MAX_BATCH, |lines| lines.clamp(1, DEFAULT_MAX_BATCH as u64) as usize);
