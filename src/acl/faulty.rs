@@ -87,9 +87,9 @@ pub(crate) fn lenient() -> Device {
 }
 
 /// Task groups are refused, as under a driver older than 25.0.RC1.
-pub(crate) fn no_task_groups() -> Device {
+pub(crate) fn no_task_groups(instance: &Instance) -> Device {
     unsafe extern "C" fn refuse(_: aclrtStream) -> acl_sys::aclError {
         acl_sys::ACL_ERROR_RT_FEATURE_NOT_SUPPORT
     }
-    spoiled(|api| api.aclmdlRICaptureTaskGrpBegin = Some(refuse))
+    Device::spoiled(instance, |api| api.aclmdlRICaptureTaskGrpBegin = Some(refuse))
 }

@@ -108,14 +108,23 @@ impl Replayer {
 
 #[cfg(test)]
 mod tests {
+    use acl_cpu::{Instance, Options};
+
     use super::*;
+    use crate::acl::{Device, faulty};
+    use crate::{Engine, Request};
 
     #[test]
-    fn a_device_that_fails_in_mid_capture_decodes_eagerly() {
-        let engine = crate::Engine::builder("test-data/tiny-qwen3-moe").on_device(crate::acl::faulty::no_task_groups());
-        let request = crate::Request::text("The capital of France is").temperature(0.0);
-        let completion = engine.kv_blocks(2).build().unwrap().submit(request).unwrap().wait().unwrap();
-        assert_eq!(completion.text, " Paris.");
+    fn all_ranks_decode_eagerly_if_one_fails_in_mid_capture() {
+        for ranks in [1, 2] {
+            let instance = Instance::new(Options::default().strict(true).memory(256 << 20).devices(ranks));
+            let sound = (1..ranks).map(|index| Device::on_cpu_index(&instance, index).unwrap());
+            let devices = sound.chain([faulty::no_task_groups(&instance)]);
+            let engine = Engine::builder("test-data/tiny-qwen3-moe").on_devices(devices).kv_blocks(2).build().unwrap();
+            let request = Request::text("The capital of France is").temperature(0.0);
+            assert_eq!(engine.submit(request).unwrap().wait().unwrap().text, " Paris.");
+            assert_eq!(instance.counters().graph_replays, 0);
+        }
     }
 
     #[test]
