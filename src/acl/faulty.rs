@@ -65,6 +65,14 @@ pub(crate) fn lacking(operators: &[Operator]) -> Device {
     spoiled(|api| operators.iter().for_each(|&operator| api.remove(operator)))
 }
 
+/// Task groups are recorded, but cannot be updated.
+pub(crate) fn no_task_updates() -> Device {
+    unsafe extern "C" fn refuse(_: aclrtStream, _: acl_sys::aclrtTaskGrp) -> acl_sys::aclError {
+        acl_sys::ACL_ERROR_RT_FEATURE_NOT_SUPPORT
+    }
+    spoiled(|api| api.aclmdlRICaptureTaskUpdateBegin = Some(refuse))
+}
+
 /// Phase one of AddRmsNorm accepts anything.
 pub(crate) fn lenient() -> Device {
     unsafe extern "C" fn plan(

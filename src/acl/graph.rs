@@ -44,7 +44,7 @@ pub(super) struct Recording {
 struct AttentionTask {
     operator: Operator,
     args: Vec<(Box<str>, OwnedArg)>,
-    sequences: usize,
+    captured_lengths: Vec<i64>,
     group: Handle,
     updated: Event,
     workspace: Handle,
@@ -65,15 +65,26 @@ impl Graph {
     /// Run the same shapes once beforehand, so that CANN has loaded their kernels.
     ///
     /// # Errors
-    /// If the closure copies to or from the host, waits, or fails; or if this CANN cannot capture the work. The stream
-    /// stays usable.
+    /// If the closure copies to or from the host, waits, or fails; or if this CANN cannot capture the work or
+    /// update it afterwards. The stream stays usable.
     pub fn capture<T, E: From<Error>>(
         stream: &Stream,
         queue_work: impl FnOnce() -> std::result::Result<T, E>,
     ) -> std::result::Result<(Self, T), E> {
         let capture = Capture::begin(stream)?;
         let result = queue_work()?;
-        Ok((capture.end()?, result))
+        let graph = capture.end()?;
+        graph.try_update()?;
+        Ok((graph, result))
+    }
+
+    /// Rewrites one attention call as it stands. A driver that records calls but cannot update them then fails the
+    /// capture, which a caller can recover from, and not a replay that is already running.
+    fn try_update(&self) -> Result<()> {
+        let Recording { attention, update_stream, .. } = &self.recording;
+        let Some(task) = attention.first() else { return Ok(()) };
+        let _orders_updates = self.stream.queue();
+        task.update(update_stream, &task.captured_lengths).and(update_stream.synchronize())
     }
 
     /// Queues the recorded work. Every recorded attention call gets `kv_lengths`, one per sequence; with no such call,
@@ -84,7 +95,7 @@ impl Graph {
     pub fn replay(&self, kv_lengths: &[usize]) -> Result<()> {
         let Recording { attention, update_stream, .. } = &self.recording;
         for task in attention {
-            let (recorded, given) = (task.sequences, kv_lengths.len());
+            let (recorded, given) = (task.captured_lengths.len(), kv_lengths.len());
             require!(recorded == given, "the graph attends over {recorded} sequences, but {given} lengths were given");
         }
         let lengths: SmallVec<[i64; 32]> =
@@ -237,7 +248,7 @@ pub(super) fn record(call: &Call, stream: &Stream, queue: &mut Queue) -> Result<
     let task = AttentionTask {
         operator: call.operator,
         args,
-        sequences: kv_lengths.len(),
+        captured_lengths: kv_lengths.to_vec(),
         group,
         updated,
         workspace,
@@ -269,7 +280,7 @@ impl AttentionTask {
             self.args.iter().map(|(name, arg)| (&**name, with_lengths(name, arg.borrow()))).collect();
         let call = Call { operator: self.operator, args: &args };
         let api = stream.device().bind()?;
-        // SAFETY: the group belongs to a live graph, and `Graph::replay` holds the lock that orders updates.
+        // SAFETY: the group belongs to a live graph, and the caller holds the lock that orders updates.
         unsafe { call!(api, aclmdlRICaptureTaskUpdateBegin(stream.raw(), self.group.0)) }?;
         let launched = launch_within(&call, stream, self.workspace, self.workspace_bytes);
         // SAFETY: ends the update begun above.

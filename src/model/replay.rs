@@ -159,6 +159,23 @@ mod tests {
     }
 
     #[test]
+    fn a_device_that_cannot_update_a_graph_decodes_eagerly() {
+        let checkpoint = crate::checkpoint::Checkpoint::open("test-data/tiny-qwen3-moe").unwrap();
+        let stream = crate::acl::Stream::new(&crate::acl::faulty::no_task_updates()).unwrap();
+        let model = Model::load(&stream, &checkpoint, &mut |_, _| {}).unwrap();
+        let decode = |graphs| {
+            let mut replayer = Replayer::new(&model, 1, graphs).unwrap();
+            assert_eq!(replayer.is_on(), graphs);
+            [0, 1, 2].map(|past| {
+                let mut batch = Batch::new();
+                batch.push(&[5 + past as u32], past, &[0], 1);
+                replayer.forward(&model, &batch).unwrap().to_f32().unwrap()
+            })
+        };
+        assert_eq!(decode(true), decode(false));
+    }
+
+    #[test]
     fn buckets_are_few_and_waste_little() {
         let buckets: std::collections::BTreeSet<_> = (1..=256).map(bucket).collect();
         assert!(buckets.len() <= 28, "{buckets:?}");
