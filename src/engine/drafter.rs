@@ -1,7 +1,5 @@
 //! Prompt lookup: guesses that a sequence goes on as it did the last time its latest tokens appeared.
 
-use std::collections::HashMap;
-
 /// A match is of this many tokens at least and at most. The longest wins.
 const SHORTEST_MATCH: usize = 2;
 const LONGEST_MATCH: usize = 4;
@@ -9,16 +7,13 @@ const LONGEST_MATCH: usize = 4;
 /// The most steps without a draft after one that was wrong from its first token.
 const LONGEST_PAUSE: usize = 32;
 
-/// Fills the front of a shorter n-gram. No vocabulary has this id.
-const NO_TOKEN: u32 = u32::MAX;
+/// How far back along a chain a match is sought. It bounds what a very common pair of tokens costs.
+const MOST_CANDIDATES: usize = 128;
 
 /// One sequence's guesses.
 #[derive(Debug)]
 pub(super) struct Drafter {
-    /// For each n-gram, the position after its latest occurrence.
-    ends: HashMap<[u32; LONGEST_MATCH], u32>,
-    /// How many tokens `ends` covers.
-    indexed: usize,
+    pairs: Pairs,
     max_draft: usize,
     /// The length at which the sequence ends.
     max_length: usize,
@@ -30,7 +25,7 @@ pub(super) struct Drafter {
 
 impl Drafter {
     pub fn new(max_draft: usize, max_length: usize) -> Self {
-        Self { ends: HashMap::new(), indexed: 0, max_draft, max_length, next_draft: max_draft, pause: 0, next_pause: 1 }
+        Self { pairs: Pairs::default(), max_draft, max_length, next_draft: max_draft, pause: 0, next_pause: 1 }
     }
 
     /// At most `limit` tokens that may follow `tokens`, which must extend those of the last call.
@@ -39,7 +34,8 @@ impl Drafter {
             self.pause -= 1;
             return Vec::new();
         }
-        let Some(start) = self.index(tokens) else { return Vec::new() };
+        self.pairs.extend(tokens);
+        let Some(start) = self.pairs.best_match(tokens) else { return Vec::new() };
         // The step yields one token beyond the draft.
         let length = self.next_draft.min(limit).min(self.max_length.saturating_sub(tokens.len() + 1));
         // A match near the end means a loop, which is guessed to go on.
@@ -56,20 +52,48 @@ impl Drafter {
             self.next_pause = 1;
         }
     }
+}
 
-    /// Indexes the new tokens, and returns the position after the best earlier match of the last ones.
-    fn index(&mut self, tokens: &[u32]) -> Option<usize> {
-        let mut best = None;
-        for end in self.indexed + 1..=tokens.len() {
-            best = None;
-            for length in SHORTEST_MATCH..=LONGEST_MATCH.min(end) {
-                let mut key = [NO_TOKEN; LONGEST_MATCH];
-                key[LONGEST_MATCH - length..].copy_from_slice(&tokens[end - length..end]);
-                best = self.ends.insert(key, end as u32).or(best);
+/// Where each pair of tokens has occurred, as hash chains like LZ77's. A place is the position after its pair, so 0 is
+/// free to mean none.
+///
+/// Hundreds of these are visited in every step, so cache misses are the cost: a new token touches one slot of a table.
+#[derive(Debug, Default)]
+struct Pairs {
+    /// By hash, the latest place. Its length is a power of two.
+    latest: Vec<u32>,
+    /// By place, the one before it with the same hash.
+    earlier: Vec<u32>,
+}
+
+impl Pairs {
+    fn extend(&mut self, tokens: &[u32]) {
+        if self.latest.len() < 2 * tokens.len() {
+            self.latest = vec![0; (2 * tokens.len()).next_power_of_two()];
+            self.earlier = vec![0; SHORTEST_MATCH];
+        }
+        for place in self.earlier.len()..=tokens.len() {
+            let pair = u64::from(tokens[place - 2]) << 32 | u64::from(tokens[place - 1]);
+            let hash = pair.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (u64::BITS - self.latest.len().ilog2());
+            self.earlier.push(std::mem::replace(&mut self.latest[hash as usize], place as u32));
+        }
+    }
+
+    /// The position after the longest earlier match of the last tokens, and the latest of those.
+    fn best_match(&self, tokens: &[u32]) -> Option<usize> {
+        let before = |&place: &usize| Some(self.earlier[place] as usize).filter(|&place| place > 0);
+        let (mut best, mut best_length) = (None, SHORTEST_MATCH - 1);
+        for place in std::iter::successors(before(&tokens.len()), before).take(MOST_CANDIDATES) {
+            let backwards = tokens[..place].iter().rev().zip(tokens.iter().rev());
+            let length = backwards.take(LONGEST_MATCH).take_while(|(a, b)| a == b).count();
+            if length == LONGEST_MATCH {
+                return Some(place);
+            }
+            if length > best_length {
+                (best, best_length) = (Some(place), length);
             }
         }
-        self.indexed = tokens.len();
-        best.map(|end| end as usize)
+        best
     }
 }
 
@@ -83,6 +107,24 @@ mod tests {
         assert_eq!(propose(&[1, 2, 3, 4, 5, 2, 3, 6, 7, 1, 2, 3]), [4, 5]);
         assert_eq!(propose(&[1, 2, 3, 4, 5, 2, 3, 6, 7, 8, 2, 3]), [6, 7]);
         assert_eq!(propose(&[1, 2, 3, 4, 2]), [0; 0]);
+    }
+
+    #[test]
+    fn the_chains_find_what_a_full_search_does_as_the_table_grows() {
+        use rand::{RngExt, SeedableRng};
+
+        let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(1);
+        for vocabulary in [4, 12, 60] {
+            let (mut pairs, mut tokens) = (Pairs::default(), Vec::new());
+            while tokens.len() < 600 {
+                (0..random.random_range(1..4)).for_each(|_| tokens.push(random.random_range(0..vocabulary)));
+                let end = tokens.len();
+                let latest =
+                    |length| (length..end).rfind(|&place| tokens[place - length..place] == tokens[end - length..]);
+                pairs.extend(&tokens);
+                assert_eq!(pairs.best_match(&tokens), (SHORTEST_MATCH..=LONGEST_MATCH).rev().find_map(latest));
+            }
+        }
     }
 
     #[test]
