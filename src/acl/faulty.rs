@@ -99,5 +99,5 @@ pub(crate) fn no_task_groups(instance: &Instance) -> Device {
     unsafe extern "C" fn refuse(_: aclrtStream) -> acl_sys::aclError {
         acl_sys::ACL_ERROR_RT_FEATURE_NOT_SUPPORT
     }
-    Device::spoiled(instance, |api| api.aclmdlRICaptureTaskGrpBegin = Some(refuse))
+    Device::spoiled(instance, 0, |api| api.aclmdlRICaptureTaskGrpBegin = Some(refuse))
 }
