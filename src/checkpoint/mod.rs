@@ -22,7 +22,6 @@ mod generation;
 mod json;
 mod layout;
 mod locate;
-#[allow(dead_code, unused_imports)]
 pub(crate) mod quant;
 mod rope;
 mod tokenizer;
@@ -110,7 +109,6 @@ impl Checkpoint {
     }
 
     /// The linear module at `path`, of shape `[outputs, inputs]`, unless it is to be loaded as stored floats.
-    #[allow(dead_code)]
     pub(crate) fn quantized(&self, path: &str, shape: [usize; 2]) -> Result<Option<quant::Module<'_>>> {
         let Some(scheme) = &self.config.quantization else { return Ok(None) };
         quant::Stored::find(scheme, &self.weights, path, shape)?.map(quant::Stored::into_module).transpose()

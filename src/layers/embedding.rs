@@ -7,7 +7,7 @@ use super::step::Step;
 use crate::Result;
 use crate::acl::{Communicator, Tensor, ops};
 
-const PATH: &str = "model.embed_tokens";
+pub(super) const PATH: &str = "model.embed_tokens";
 
 /// One row per token id.
 #[derive(Debug)]

@@ -2,10 +2,11 @@
 
 use std::cell::{Cell, RefCell};
 
-use super::embedding::Embedding;
+use super::embedding::PATH as EMBEDDING;
 use super::sharding::{Layout, Sharding, Share};
 use crate::Result;
 use crate::acl::{Communicator, DType, Stream, Tensor, Writer};
+use crate::checkpoint::quant::Module;
 use crate::checkpoint::{Checkpoint, Config, FloatType, Weights};
 
 /// Elements converted at a time, when a tensor is not stored in the model's dtype.
@@ -21,7 +22,7 @@ pub struct Loader<'a> {
     stream: &'a Stream,
     config: &'a Config,
     /// `None` if tensors are only allocated.
-    weights: Option<&'a Weights>,
+    checkpoint: Option<&'a Checkpoint>,
     dtype: DType,
     layout: Layout,
     communicator: Option<Communicator>,
@@ -34,7 +35,7 @@ impl<'a> Loader<'a> {
     pub fn new(stream: &'a Stream, checkpoint: &'a Checkpoint) -> Result<Self> {
         // The header is believed over config.json, which some releases get wrong.
         let stored = checkpoint.weights().get("model.embed_tokens.weight")?.float_type()?;
-        Ok(Self::over(stream, checkpoint.config(), Some(checkpoint.weights()), stored))
+        Ok(Self::over(stream, checkpoint.config(), Some(checkpoint), stored))
     }
 
     /// A loader that allocates every tensor and leaves it unwritten, for a device that computes nothing.
@@ -42,11 +43,11 @@ impl<'a> Loader<'a> {
         Self::over(stream, config, None, config.dtype)
     }
 
-    fn over(stream: &'a Stream, config: &'a Config, weights: Option<&'a Weights>, stored: FloatType) -> Self {
+    fn over(stream: &'a Stream, config: &'a Config, checkpoint: Option<&'a Checkpoint>, stored: FloatType) -> Self {
         Self {
             stream,
             config,
-            weights,
+            checkpoint,
             // Attention has no f32 kernel.
             dtype: if stored == FloatType::F16 { DType::F16 } else { DType::Bf16 },
             layout: Layout::whole(config),
@@ -93,7 +94,7 @@ impl<'a> Loader<'a> {
     }
 
     pub(super) fn is_weightless(&self) -> bool {
-        self.weights.is_none()
+        self.checkpoint.is_none()
     }
 
     /// Uploads the tensor called `name`, which must have `shape`.
@@ -102,36 +103,26 @@ impl<'a> Loader<'a> {
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
-        self.weights.is_some_and(|weights| weights.contains(name))
+        self.checkpoint.is_some_and(|checkpoint| checkpoint.weights().contains(name))
     }
 
     /// Whether the linear module at `path` has a bias.
     pub(super) fn has_bias(&self, path: &str) -> bool {
-        match self.weights {
-            Some(weights) => weights.contains(&format!("{path}.bias")),
+        match self.checkpoint {
+            Some(_) => self.has(&format!("{path}.bias")),
             None if path.contains(".self_attn.") => self.config.attention_bias,
             None => self.config.mlp_bias && path.ends_with("_proj"),
         }
     }
 
-    /// The device memory that this rank's share of the whole model's weights takes.
-    pub(crate) fn weight_bytes(&self) -> usize {
-        let Layout { heads, kv_heads, mlp_width, experts, expert_width, vocab } = self.layout;
-        let (config, hidden) = (self.config, self.config.hidden_size);
-        // `outputs` columns computed from the hidden state, and `inputs` of them projected back to it.
-        let there_and_back = |outputs: usize, inputs: Share, bias: bool| {
-            let biases = outputs + if inputs.start == 0 { hidden } else { 0 };
-            (outputs + inputs.len) * hidden + usize::from(bias) * biases
-        };
-        let qkv_width = (heads.len + 2 * kv_heads.len) * config.head_dim;
-        let attention = there_and_back(qkv_width, heads.times(config.head_dim), config.attention_bias);
-        let norms = 2 * hidden + usize::from(config.qk_norm) * 2 * config.head_dim;
-        let dense = there_and_back(2 * mlp_width.len, mlp_width, config.mlp_bias);
-        let sparse = (experts.whole + experts.len * 3 * expert_width.len) * hidden;
-        let layers = (0..config.num_layers).map(|layer| if config.is_sparse(layer) { sparse } else { dense });
-        let vocab_rows = Embedding::rows(vocab) + if config.tie_word_embeddings { 0 } else { vocab.len };
-        let elements = layers.fold((vocab_rows + 1) * hidden, |sum, mlp| sum.saturating_add(attention + norms + mlp));
-        elements.saturating_mul(self.dtype.size())
+    /// The linear module at `path`, of shape `[outputs, inputs]`, unless it is stored as floats.
+    pub(super) fn quantized(&self, path: &str, shape: [usize; 2]) -> Result<Option<Module<'a>>> {
+        Ok(match self.checkpoint {
+            // A head that is the embedding is never quantised.
+            _ if path == EMBEDDING => None,
+            Some(checkpoint) => checkpoint.quantized(path, shape)?,
+            None => self.config.quantization.as_ref().and_then(|scheme| scheme.expected(path, shape)).map(Module::Int),
+        })
     }
 
     /// One tensor of `shape` that holds the slices one after another.
@@ -146,41 +137,70 @@ impl<'a> Loader<'a> {
         slices: impl IntoIterator<Item = Slice>,
         padding: usize,
     ) -> Result<Tensor> {
+        self.filled(shape, |fill| {
+            slices.into_iter().try_for_each(|(name, shares)| fill.slice(&name, &shares))?;
+            fill.zeros(padding * shape.iter().skip(1).product::<usize>())
+        })
+    }
+
+    /// A float tensor of `shape`, whose elements `write` gives in order. Without weights, that is not called.
+    pub(super) fn filled(&self, shape: &[usize], write: impl FnOnce(&mut Fill) -> Result<()>) -> Result<Tensor> {
         let tensor = Tensor::resident(self.stream, shape, self.dtype)?;
-        let Some(weights) = self.weights else { return Ok(tensor) };
-        let mut writer = Writer::new(&tensor)?;
-        for (name, shares) in slices {
-            let stored = weights.get_shaped(&name, &shares.iter().map(|share| share.whole).collect::<Vec<_>>())?;
-            let stored_type = match stored.float_type()? {
-                FloatType::Bf16 => DType::Bf16,
-                FloatType::F16 => DType::F16,
-                FloatType::F32 => DType::F32,
-            };
-            for_each_run(stored.bytes(), &shares, &mut |run| self.convert(run, stored_type, &mut writer))?;
-            self.advance(shares.iter().map(|share| share.range().len()).product());
-        }
-        if padding > 0 {
-            let zeros = padding * shape[1..].iter().product::<usize>();
-            writer.put(&vec![0; zeros * self.dtype.size()])?;
-            self.advance(zeros);
-        }
-        writer.finish()?;
+        let Some(checkpoint) = self.checkpoint else { return Ok(tensor) };
+        let (weights, writer) = (checkpoint.weights(), Writer::new(&tensor)?);
+        let mut fill = Fill { weights, writer, dtype: self.dtype, advance: &|bytes| self.advance(bytes) };
+        write(&mut fill)?;
+        fill.writer.finish()?;
         Ok(tensor)
     }
 
-    fn convert(&self, bytes: &[u8], stored_type: DType, writer: &mut Writer) -> Result<()> {
-        if stored_type == self.dtype {
-            return Ok(writer.put(bytes)?);
-        }
-        for chunk in bytes.chunks(CONVERSION_CHUNK * stored_type.size()) {
-            writer.put(&self.dtype.encode(&stored_type.decode(chunk)))?;
-        }
+    /// Reports that `bytes` more are on the device.
+    pub(super) fn advance(&self, bytes: usize) {
+        self.bytes_loaded.set(self.bytes_loaded.get() + bytes as u64);
+        (self.progress.borrow_mut())(self.bytes_loaded.get());
+    }
+}
+
+/// Appends to a float tensor that is being loaded.
+pub(super) struct Fill<'a> {
+    weights: &'a Weights,
+    writer: Writer<'a>,
+    dtype: DType,
+    advance: &'a dyn Fn(usize),
+}
+
+impl Fill<'_> {
+    /// These shares of the axes of the stored tensor called `name`.
+    pub(super) fn slice(&mut self, name: &str, shares: &[Share]) -> Result<()> {
+        let stored = self.weights.get_shaped(name, &shares.iter().map(|share| share.whole).collect::<Vec<_>>())?;
+        let stored_type = match stored.float_type()? {
+            FloatType::Bf16 => DType::Bf16,
+            FloatType::F16 => DType::F16,
+            FloatType::F32 => DType::F32,
+        };
+        for_each_run(stored.bytes(), shares, &mut |run| self.convert(run, stored_type))?;
+        (self.advance)(shares.iter().map(|share| share.range().len()).product::<usize>() * self.dtype.size());
         Ok(())
     }
 
-    fn advance(&self, elements: usize) {
-        self.bytes_loaded.set(self.bytes_loaded.get() + (elements * self.dtype.size()) as u64);
-        (self.progress.borrow_mut())(self.bytes_loaded.get());
+    pub(super) fn floats(&mut self, values: &[f32]) -> Result<()> {
+        self.writer.put(&self.dtype.encode(values))?;
+        (self.advance)(values.len() * self.dtype.size());
+        Ok(())
+    }
+
+    pub(super) fn zeros(&mut self, count: usize) -> Result<()> {
+        if count == 0 { Ok(()) } else { self.floats(&vec![0.0; count]) }
+    }
+
+    fn convert(&mut self, bytes: &[u8], stored_type: DType) -> Result<()> {
+        if stored_type == self.dtype {
+            return Ok(self.writer.put(bytes)?);
+        }
+        for chunk in bytes.chunks(CONVERSION_CHUNK * stored_type.size()) {
+            self.writer.put(&self.dtype.encode(&stored_type.decode(chunk)))?;
+        }
+        Ok(())
     }
 }
 

@@ -64,9 +64,9 @@ impl Model {
     }
 
     fn load_with<'a>(loader: Loader<'a>, progress: &'a mut dyn FnMut(u64, u64)) -> Result<Self> {
-        let total = loader.weight_bytes() as u64;
-        let loader = loader.on_progress(move |done| progress(done, total));
-        check_fit(&loader)?;
+        let total = loader.weight_bytes()?;
+        let loader = loader.on_progress(move |done| progress(done, total as u64));
+        check_fit(&loader, total)?;
         let num_layers = loader.config().num_layers;
         let backdrop = Backdrop::new(&loader)?;
         let embed_tokens = Embedding::load(&loader)?;
@@ -162,9 +162,9 @@ pub(crate) fn load_head(loader: &Loader, embedding: Option<&Embedding>) -> Resul
     Ok((RmsNorm::load(loader, "model.norm", loader.config().hidden_size)?, Head::load(loader, embedding)?))
 }
 
-fn check_fit(loader: &Loader) -> Result<()> {
+fn check_fit(loader: &Loader, weights: usize) -> Result<()> {
     let device = loader.stream().device();
-    let (weights, tables, free) = (loader.weight_bytes(), Backdrop::table_bytes(loader), device.memory()?.free);
+    let (tables, free) = (Backdrop::table_bytes(loader), device.memory()?.free);
     if weights.saturating_add(tables) <= free {
         return Ok(());
     }

@@ -20,6 +20,7 @@ mod doctor;
 mod engine;
 mod graph;
 mod plan;
+mod quantised_rows;
 mod random_model;
 mod ranks;
 mod sampling;

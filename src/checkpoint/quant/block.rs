@@ -1,6 +1,6 @@
 //! Some rows of a quantised matrix, in memory.
 
-use super::{Activations, Form, IntType};
+use super::IntType;
 
 /// Rows of two's complement integers. int4 has the low nibble first, and each row starts on a byte.
 pub(crate) struct Codes {
@@ -63,18 +63,6 @@ pub(crate) struct Block {
 }
 
 impl Block {
-    pub(super) fn blank(form: Form, [rows, columns]: [usize; 2], groups: usize) -> Self {
-        let int = form.int.widened();
-        let is_static = matches!(form.activations, Activations::Static { .. });
-        Self {
-            codes: Codes { int, columns, bytes: vec![0; rows * int.bytes(columns)] },
-            groups,
-            scales: vec![1.0; rows * groups],
-            zero_points: None,
-            calibration: is_static.then(|| Calibration { scales: vec![1.0; rows], biases: vec![0; rows] }),
-        }
-    }
-
     pub fn scale(&self, row: usize, group: usize) -> f32 {
         self.scales[row * self.groups + group]
     }

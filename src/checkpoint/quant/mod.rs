@@ -106,12 +106,9 @@ impl IntModule<'_> {
         self.column_groups.as_ref().map_or(column / self.form.group, |groups| groups[column] as usize)
     }
 
-    /// As [`Source::read`]. Without a source, every weight is zero.
+    /// As [`Source::read`], for a module that has a source.
     pub fn read(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Block> {
-        match &self.source {
-            Some(source) => source.read(rows, columns),
-            None => Ok(Block::blank(self.form, [rows.len(), columns.len()], self.shape[1].div_ceil(self.form.group))),
-        }
+        self.source.as_ref().expect("a module without values is only allocated").read(rows, columns)
     }
 }
 

@@ -79,7 +79,12 @@ impl<'a> Parts<'a> {
                 let fix = "msModelSlim and the card's operators disagree on its sign, so use a symmetric checkpoint";
                 return Err(Error::unsupported(offsets.file(), format!("the non-zero {}", offsets.name()), fix));
             }
-            // GPTQ stores zero points for symmetric weights too.
+            // GPTQ stores zero points for symmetric weights too: half the range, in every field.
+            Zeros::Gptq { words, less_one } => {
+                let ones = u32::MAX / ((1 << self.form.int.bits()) - 1);
+                let symmetric = (ones << (self.form.int.bits() - 1)) - if less_one { ones } else { 0 };
+                words.as_chunks().0.iter().any(|&word| word != symmetric.to_le_bytes())
+            }
             _ => (0..self.groups()).any(|group| (0..self.shape[0]).any(|row| self.zero_point(row, group) != 0)),
         };
         let column_groups = self.column_groups.map(|groups| self.reordered(groups)).transpose()?.flatten();

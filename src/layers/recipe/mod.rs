@@ -11,8 +11,8 @@ use std::fmt;
 
 pub(super) use attention::PagedAttention;
 use attention::{AttentionSequence, RopeSequence};
-pub(super) use moe::Routing;
-use moe::{GatingSequence, GroupedMatmulSequence, RoutingSequence};
+use moe::{GatingSequence, RoutingSequence};
+pub(super) use moe::{GroupedMatmulSequence, Routing};
 
 use super::cache::BLOCK_SIZE;
 use super::rope::Angles;

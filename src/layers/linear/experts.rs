@@ -1,0 +1,106 @@
+//! The same projection of every expert.
+
+use super::piece::{Footprint, Form, Piece, Stack, Weight};
+use super::plan::{Role, Widening};
+use crate::acl::{self, Tensor};
+use crate::layers::loader::Loader;
+use crate::layers::recipe::GroupedMatmulSequence;
+use crate::layers::sharding::Share;
+use crate::layers::step::Step;
+use crate::{Error, Result};
+
+/// The same projection of every expert, run as one grouped product.
+#[derive(Clone, Debug)]
+pub struct ExpertLinear {
+    pub(super) weights: Weight,
+}
+
+impl ExpertLinear {
+    /// Loads `{path}.{fused}` if the checkpoint has the experts stacked, else stacks each `{path}.{expert}.{part}`.
+    /// `outputs` is the share of each part.
+    pub(in crate::layers) fn load(
+        loader: &Loader,
+        path: &str,
+        fused: &str,
+        parts: &[&str],
+        shares @ [experts, outputs, inputs]: [Share; 3],
+    ) -> Result<Self> {
+        if let Some(stack) = quantized(loader, path, parts, shares)? {
+            return Ok(Self { weights: stack.load(loader)? });
+        }
+        let fused = format!("{path}.{fused}");
+        let is_stacked = loader.has(&fused);
+        let slice = |expert: usize, part: usize| {
+            if !is_stacked {
+                return (format!("{path}.{expert}.{}.weight", parts[part]), vec![outputs, inputs]);
+            }
+            let (whole, start) = (parts.len() * outputs.whole, part * outputs.whole + outputs.start);
+            let expert = Share::part(experts.whole, expert, experts.whole);
+            (fused.clone(), vec![expert, Share { whole, start, ..outputs }, inputs])
+        };
+        let slices = experts.range().flat_map(|expert| (0..parts.len()).map(move |part| slice(expert, part)));
+        let stacked = loader.joined(&[experts.len, parts.len() * outputs.len, inputs.len], slices)?;
+        Ok(Self { weights: Weight::Float(stacked.transpose(1, 2)?) })
+    }
+
+    /// Adds what [`load`](Self::load) would allocate.
+    pub(in crate::layers) fn count(
+        loader: &Loader,
+        path: &str,
+        parts: &[&str],
+        shares @ [experts, outputs, inputs]: [Share; 3],
+        total: &mut Footprint,
+    ) -> Result<()> {
+        match quantized(loader, path, parts, shares)? {
+            Some(stack) => stack.count(loader, total),
+            None => total.add(experts.len * parts.len() * outputs.len * inputs.len * loader.dtype().size()),
+        }
+        Ok(())
+    }
+
+    /// `[rows, inputs]` to `[rows, outputs]`. The rows are sorted by expert, and `counts` (`[experts]`, i64) says how
+    /// many each has. Rows of the result past their total are unspecified.
+    pub fn forward(&self, rows: &Tensor, counts: &Tensor) -> Result<Tensor> {
+        match self.run(GroupedMatmulSequence::V4, rows, counts) {
+            Err(Error::Device(acl::Error::Missing { .. })) => self.run(GroupedMatmulSequence::V5, rows, counts),
+            result => result,
+        }
+    }
+
+    /// Like [`forward`](Self::forward), with the operator that was chosen for the model.
+    pub(in crate::layers) fn forward_in(&self, step: &Step, rows: &Tensor, counts: &Tensor) -> Result<Tensor> {
+        self.run(step.recipe().grouped_matmul, rows, counts)
+    }
+
+    fn run(&self, matmul: GroupedMatmulSequence, rows: &Tensor, counts: &Tensor) -> Result<Tensor> {
+        match &self.weights {
+            Weight::Float(transposed) => Ok(matmul.run(rows, transposed, counts)?),
+            Weight::Packed(packed) => packed.forward_grouped(matmul, rows, counts),
+        }
+    }
+}
+
+/// The rank's experts, unless all are to be loaded as stored floats.
+fn quantized<'a>(
+    loader: &Loader<'a>,
+    path: &str,
+    parts: &[&str],
+    [experts, outputs, inputs]: [Share; 3],
+) -> Result<Option<Stack<'a>>> {
+    if loader.config().quantization.is_none() {
+        return Ok(None);
+    }
+    let paths = experts.range().flat_map(|expert| parts.iter().map(move |part| format!("{path}.{expert}.{part}")));
+    let pieces: Vec<_> = paths.map(|path| Piece::open(loader, path, outputs, inputs)).collect::<Result<_>>()?;
+    Ok(pieces.iter().any(|piece| piece.module.is_some()).then(|| stack(pieces, inputs, experts.len)))
+}
+
+/// One product serves all of `pieces`, so they are floats unless they share a packed form.
+pub(super) fn stack(pieces: Vec<Piece>, inputs: Share, experts: usize) -> Stack {
+    let forms = pieces.iter().map(|piece| piece.plan(inputs, Role::Expert));
+    let common = forms.reduce(|mut common, form| match common.absorb(&form) {
+        true => common,
+        false => Form::Float(Some(Widening::MixedExperts)),
+    });
+    Stack { form: common.unwrap_or(Form::Float(None)), pieces, inputs, experts: Some(experts) }
+}
