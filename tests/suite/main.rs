@@ -20,6 +20,8 @@ mod doctor;
 mod engine;
 mod graph;
 mod plan;
+mod quantised_fixture;
+mod quantised_ranks;
 mod quantised_rows;
 mod random_model;
 mod ranks;

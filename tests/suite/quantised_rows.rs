@@ -167,5 +167,8 @@ fn rows_that_make_no_sense_are_refused() {
     assert_refused(ExpertLinear::from_packed(&stream, &[], DType::Bf16), &["at least one"]);
     assert_refused(ExpertLinear::from_packed(&stream, &[rows(2, &[1.0]), rows(4, &[1.0])], DType::Bf16), &["expert 1"]);
     let layer = Linear::from_packed(&stream, rows(2, &[1.0]), DType::Bf16).unwrap();
-    assert_refused(layer.forward(&Tensor::from_f32(&stream, &[1.0], &[1, 1], DType::Bf16).unwrap()), &["takes 2 inputs"]);
+    assert_refused(
+        layer.forward(&Tensor::from_f32(&stream, &[1.0], &[1, 1], DType::Bf16).unwrap()),
+        &["takes 2 inputs"],
+    );
 }

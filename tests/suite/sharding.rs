@@ -22,7 +22,7 @@ impl Drop for AbortOnPanic<'_> {
 }
 
 /// Runs `work` on a thread for each device.
-fn on_ranks<T: Send>(devices: &[Device], work: impl Fn(&Stream, Sharding) -> T + Sync) -> Vec<T> {
+pub fn on_ranks<T: Send>(devices: &[Device], work: impl Fn(&Stream, Sharding) -> T + Sync) -> Vec<T> {
     let (root, abort) = (RootInfo::new(&devices[0]).unwrap(), AbortSignal::new());
     let run = &|rank: usize| {
         let stream = Stream::new(&devices[rank]).unwrap();
@@ -36,7 +36,7 @@ fn on_ranks<T: Send>(devices: &[Device], work: impl Fn(&Stream, Sharding) -> T +
     })
 }
 
-fn load(stream: &Stream, checkpoint: &Checkpoint, sharding: Sharding) -> Model {
+pub fn load(stream: &Stream, checkpoint: &Checkpoint, sharding: Sharding) -> Model {
     let mut last = (0, 1);
     let model = Model::load_sharded(stream, checkpoint, sharding, &mut |done, total| last = (done, total)).unwrap();
     assert_eq!(last.0, last.1, "the fit check counts other bytes than are loaded");
@@ -61,7 +61,7 @@ fn check_tiny(ranks: usize, expert_parallel: bool, options: Options) {
 }
 
 /// Every token's logits, from one step.
-fn logits(model: &Model, tokens: &[u32]) -> Vec<f32> {
+pub fn logits(model: &Model, tokens: &[u32]) -> Vec<f32> {
     let mut batch = Batch::new();
     batch.push(tokens, 0, &[0], tokens.len());
     let logits = model.logits(&model.forward(&batch, &mut model.new_cache(1).unwrap()).unwrap()).unwrap();

@@ -7,7 +7,7 @@ use super::scheme::{Gptq, Method, WHOLE_ROW, awq_form};
 use super::source::{Parts, Scales, Zeros};
 use super::unpack::{Floats, Packed, Packing};
 use super::{Activations, Form, Fp8Module, IntType, Module, Scheme};
-use crate::checkpoint::{Error, FloatType, Result, StoredTensor, Weights};
+use crate::checkpoint::{FloatType, Result, StoredTensor, Weights};
 
 const FLOATS: &[Dtype] = &[Dtype::BF16, Dtype::F16, Dtype::F32];
 const FLOATS_OR_I8: &[Dtype] = &[Dtype::BF16, Dtype::F16, Dtype::F32, Dtype::I8];

@@ -59,7 +59,12 @@ impl Linear {
     }
 
     /// Adds what [`load_shares`](Self::load_shares) would allocate.
-    pub(super) fn count(loader: &Loader, modules: &[(&str, Share)], inputs: Share, total: &mut Footprint) -> Result<()> {
+    pub(super) fn count(
+        loader: &Loader,
+        modules: &[(&str, Share)],
+        inputs: Share,
+        total: &mut Footprint,
+    ) -> Result<()> {
         Self::plan(loader, modules, inputs)?.iter().for_each(|stack| stack.count(loader, total));
         total.add(bias_width(loader, modules, inputs).unwrap_or(0) * loader.dtype().size());
         Ok(())
@@ -107,7 +112,8 @@ fn stacks(pieces: Vec<Piece>, inputs: Share) -> Vec<Stack> {
         let (form, Share { whole, start, len }) = (piece.plan(inputs, Role::Single), piece.outputs);
         let limit = if matches!(form, Form::Packed(_)) { MAX_AXIS } else { usize::MAX };
         // Cuts fall on round numbers, which suit the card's tiles.
-        let height = if len <= limit { len.max(1) } else { len.div_ceil(len.div_ceil(limit / 256 * 256)).next_multiple_of(256) };
+        let height =
+            if len <= limit { len.max(1) } else { len.div_ceil(len.div_ceil(limit / 256 * 256)).next_multiple_of(256) };
         for first in (0..len.max(1)).step_by(height) {
             let outputs = Share { whole, start: start + first, len: height.min(len - first) };
             let cut = Piece { outputs, ..piece.clone() };
@@ -167,7 +173,12 @@ impl QkvLinear {
     }
 
     /// Adds what [`load`](Self::load) would allocate.
-    pub(super) fn count(loader: &Loader, modules: [(&str, Share); 3], inputs: Share, total: &mut Footprint) -> Result<()> {
+    pub(super) fn count(
+        loader: &Loader,
+        modules: [(&str, Share); 3],
+        inputs: Share,
+        total: &mut Footprint,
+    ) -> Result<()> {
         let together = if Linear::plan(loader, &modules, inputs)?.len() > 1 { 1 } else { 3 };
         modules.chunks(together).try_for_each(|modules| Linear::count(loader, modules, inputs, total))
     }

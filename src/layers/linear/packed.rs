@@ -2,13 +2,13 @@
 
 use super::plan::{Plan, Role};
 use super::{Piece, chunks};
+use crate::Result;
 use crate::acl::ops::{self, QuantisedWeight};
 use crate::acl::{self, DType, Stream, Tensor, Writer};
 use crate::checkpoint::IntType;
 use crate::checkpoint::quant::{Activations, Block};
 use crate::error::ensure;
 use crate::layers::recipe::GroupedMatmulSequence;
-use crate::Result;
 
 /// One matrix, or the same one of every expert.
 #[derive(Clone, Debug)]
@@ -95,7 +95,8 @@ impl Upload<'_> {
         let has_values = pieces.iter().all(|piece| piece.integers().source.is_some());
         let tables = has_values.then(|| self.fill(&values, pieces)).transpose()?;
 
-        let table = |entries: fn(&Tables) -> &Vec<f32>, dtype| self.table(&outputs, tables.as_ref().map(entries), dtype);
+        let table =
+            |entries: fn(&Tables) -> &Vec<f32>, dtype| self.table(&outputs, tables.as_ref().map(entries), dtype);
         let role = if self.experts.is_some() { Role::Expert } else { Role::Single };
         let scales = table(|tables| &tables.scales, plan.scale_type(role, self.dtype))?;
         let product = match plan.activations {
@@ -113,7 +114,8 @@ impl Upload<'_> {
                 };
                 let biases = tables.as_ref().map(|tables| bytemuck::cast_slice(&tables.biases));
                 let bias = plan.adds_bias().then(|| self.resident(&outputs, DType::I32, biases)).transpose()?;
-                let fixed = FixedInput { factor: for_each_input(scale.recip())?, offset: for_each_input(offset)?, bias };
+                let fixed =
+                    FixedInput { factor: for_each_input(scale.recip())?, offset: for_each_input(offset)?, bias };
                 Product::Int8 { values, scales, fixed: Some(fixed) }
             }
         };
@@ -150,7 +152,8 @@ impl Upload<'_> {
 
     fn put(&self, block: Block, writer: &mut Writer, tables: &mut Tables) -> acl::Result<()> {
         let (columns, block) = (&self.plan.columns, &block);
-        let places = || (0..block.codes.rows().len()).flat_map(|row| columns.groups.iter().map(move |&group| (row, group)));
+        let places =
+            || (0..block.codes.rows().len()).flat_map(|row| columns.groups.iter().map(move |&group| (row, group)));
         match (&block.calibration, self.plan.activations) {
             (Some(calibration), Activations::Static { .. }) => {
                 tables.scales.extend(&calibration.scales);
@@ -164,7 +167,9 @@ impl Upload<'_> {
         }
         let Some(order) = &columns.order else { return writer.put(&block.codes.bytes) };
         let zero = |row, column: usize| block.zero_point(row, columns.groups[column / columns.group_size]);
-        writer.put(&block.codes.rearranged(order.len(), |row, column| order[column].ok_or_else(|| zero(row, column))).bytes)
+        writer.put(
+            &block.codes.rearranged(order.len(), |row, column| order[column].ok_or_else(|| zero(row, column))).bytes,
+        )
     }
 
     /// Uploads `[rows, groups]` entries as a tensor of shape `outputs`, with an axis for groups if there are several.

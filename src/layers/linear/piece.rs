@@ -63,8 +63,10 @@ impl<'a> Piece<'a> {
         let Activations::Static { offset, .. } = module.form.activations else { return Ok(()) };
         for rows in chunks(self.outputs.range(), module.shape[1]) {
             let block = module.read(rows, 0..module.shape[1])?;
-            let biases = block.calibration.iter().flat_map(|calibration| &calibration.biases).map(|&bias| f64::from(bias));
-            let is_folded = |(bias, sum): (f64, i64)| (bias + f64::from(offset) * sum as f64).abs() > 1.0 + bias.abs() * 1e-6;
+            let biases =
+                block.calibration.iter().flat_map(|calibration| &calibration.biases).map(|&bias| f64::from(bias));
+            let is_folded =
+                |(bias, sum): (f64, i64)| (bias + f64::from(offset) * sum as f64).abs() > 1.0 + bias.abs() * 1e-6;
             if biases.zip(block.codes.sums()).any(is_folded) {
                 return Err(Error::Unsupported(format!(
                     "{}.quant_bias holds a bias, which the card cannot add to this module; use a checkpoint in \
@@ -150,9 +152,11 @@ impl Stack<'_> {
     fn bytes(&self, loader: &Loader) -> usize {
         match &self.form {
             Form::Float(_) => self.rows() * self.inputs.len * loader.dtype().size(),
-            Form::Packed(plan) => {
-                plan.bytes(self.rows(), if self.experts.is_some() { Role::Expert } else { Role::Single }, loader.dtype())
-            }
+            Form::Packed(plan) => plan.bytes(
+                self.rows(),
+                if self.experts.is_some() { Role::Expert } else { Role::Single },
+                loader.dtype(),
+            ),
         }
     }
 

@@ -142,7 +142,11 @@ impl Columns {
         let (group, len, is_int8) = (module.form.group, inputs.len(), module.form.int == IntType::Int8);
         if module.column_groups.is_some() {
             // Each expert would need its rows gathered in an order of its own.
-            return if role == Role::Single { Ok(Self::sorted(module, inputs)) } else { Err(Widening::ReorderedExperts) };
+            return if role == Role::Single {
+                Ok(Self::sorted(module, inputs))
+            } else {
+                Err(Widening::ReorderedExperts)
+            };
         }
         let fills_bytes = is_int8 || len.is_multiple_of(2);
         if inputs.start / group == (inputs.end - 1) / group {

@@ -52,10 +52,16 @@ impl<'a> PackedRows<'a> {
     pub fn new(int: IntType, shape: [usize; 2], bytes: &'a [u8], scales: &'a [f32]) -> Result<Self> {
         let [outputs, inputs] = shape;
         let most = if int == IntType::Int8 { MAX_AXIS } else { MAX_AXIS - 1 };
-        ensure!(outputs > 0 && (1..=most).contains(&inputs), "packed rows cannot be {shape:?}: give at least one row, of 1 to {most} weights");
+        ensure!(
+            outputs > 0 && (1..=most).contains(&inputs),
+            "packed rows cannot be {shape:?}: give at least one row, of 1 to {most} weights"
+        );
         ensure!(scales.len() == outputs, "{outputs} packed rows need as many scales, but got {}", scales.len());
         let (row, given) = (int.bytes(inputs), bytes.len());
-        ensure!(given == outputs * row, "{outputs} rows of {inputs} {int:?} weights need {row} bytes each, but got {given} in all");
+        ensure!(
+            given == outputs * row,
+            "{outputs} rows of {inputs} {int:?} weights need {row} bytes each, but got {given} in all"
+        );
         Ok(Self { int, shape, bytes, scales })
     }
 
@@ -78,7 +84,10 @@ impl Linear {
     /// If `dtype` is not f16 or bf16, or a scale is not finite in it.
     pub fn from_packed(stream: &Stream, rows: PackedRows, dtype: DType) -> Result<Self> {
         let stacks = stacks(vec![rows.piece()], Share::all(rows.shape[1]));
-        Ok(Self { weights: stacks.iter().map(|stack| upload(stream, stack, dtype)).collect::<Result<_>>()?, bias: None })
+        Ok(Self {
+            weights: stacks.iter().map(|stack| upload(stream, stack, dtype)).collect::<Result<_>>()?,
+            bias: None,
+        })
     }
 }
 
@@ -100,7 +109,10 @@ impl ExpertLinear {
 }
 
 fn upload(stream: &Stream, stack: &Stack, dtype: DType) -> Result<Weight> {
-    ensure!(matches!(dtype, DType::F16 | DType::Bf16), "a quantised layer's activations must be f16 or bf16, not {dtype}");
+    ensure!(
+        matches!(dtype, DType::F16 | DType::Bf16),
+        "a quantised layer's activations must be f16 or bf16, not {dtype}"
+    );
     let Form::Packed(plan) = &stack.form else { unreachable!("rows with one scale each have a packed form") };
     Ok(Weight::Packed(Box::new(Upload { stream, dtype, plan, experts: stack.experts }.run(&stack.pieces)?)))
 }

@@ -162,7 +162,12 @@ impl GroupedMatmulSequence {
         }
     }
 
-    pub(in crate::layers) fn run_weight_only(self, rows: &Tensor, weights: &QuantisedWeight, counts: &Tensor) -> Result<Tensor> {
+    pub(in crate::layers) fn run_weight_only(
+        self,
+        rows: &Tensor,
+        weights: &QuantisedWeight,
+        counts: &Tensor,
+    ) -> Result<Tensor> {
         match self {
             Self::V4 => ops::grouped_weight_quant_matmul(rows, weights, counts),
             Self::V5 => ops::grouped_weight_quant_matmul_v5(rows, weights, counts),
@@ -170,7 +175,13 @@ impl GroupedMatmulSequence {
     }
 
     /// Quantises each row to int8 first.
-    pub(in crate::layers) fn run_int8(self, rows: &Tensor, weights: &Tensor, scales: &Tensor, counts: &Tensor) -> Result<Tensor> {
+    pub(in crate::layers) fn run_int8(
+        self,
+        rows: &Tensor,
+        weights: &Tensor,
+        scales: &Tensor,
+        counts: &Tensor,
+    ) -> Result<Tensor> {
         let (quantised, dtype) = (ops::dynamic_quant(rows)?, rows.dtype());
         match self {
             Self::V4 => ops::grouped_quant_matmul(&quantised, weights, scales, counts, dtype),
