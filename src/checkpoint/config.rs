@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::json::{Object, as_count};
-use super::quant::Scheme;
+use super::quant::{IntType, Quantizer, Scheme};
 use super::{Error, Result, RopeConfig};
 
 // Far above any released model, and low enough that no product of dimensions overflows.
@@ -29,6 +29,8 @@ pub struct Overrides {
     pub rope_scaling: Option<Value>,
     /// Lowers [`Config::max_context`]. It cannot raise it.
     pub max_context: Option<usize>,
+    /// Quantises a float checkpoint's linear modules as they are loaded, to int8 or int4.
+    pub quantize: Option<IntType>,
 }
 
 /// A family of models.
@@ -210,6 +212,10 @@ impl Config {
         let architecture = Architecture::parse(&json)?;
         let mut config = Self::parse(&json, architecture, overrides.rope_scaling.as_ref())?;
         config.quantization = Scheme::find(&json)?;
+        if let Some(int) = overrides.quantize {
+            Quantizer::check(path, &config, int)?;
+            config.quantization = Some(Scheme::quantizing_to(int));
+        }
         if let Some(asked) = overrides.max_context {
             if !(1..=config.max_context).contains(&asked) {
                 let problem = format!("allows a context of {} tokens, not {asked}", config.max_context);

@@ -26,6 +26,11 @@ pub enum Error {
     #[non_exhaustive]
     Io { path: PathBuf, cause: io::Error },
 
+    /// The operating system refused to write a file.
+    #[error("cannot write {path}: {cause}")]
+    #[non_exhaustive]
+    Write { path: PathBuf, cause: io::Error },
+
     /// A file that is needed is absent.
     #[error("{path} is missing; {fix}")]
     #[non_exhaustive]
@@ -85,6 +90,10 @@ pub enum Error {
 impl Error {
     pub(super) fn io(path: &Path, cause: io::Error) -> Self {
         Self::Io { path: path.into(), cause }
+    }
+
+    pub(super) fn write(path: &Path, cause: io::Error) -> Self {
+        Self::Write { path: path.into(), cause }
     }
 
     pub(super) fn missing_file(path: &Path, fix: impl Into<String>) -> Self {

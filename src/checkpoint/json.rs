@@ -48,6 +48,10 @@ impl Object {
         Ok(Self { path: path.into(), prefix: String::new(), map: Map::new() })
     }
 
+    pub fn into_map(self) -> Map<String, Value> {
+        self.map
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }

@@ -34,7 +34,7 @@ pub use config::{Architecture, Config, FloatType, MoeConfig, Overrides};
 pub use error::{Error, Result};
 pub use generation::GenerationConfig;
 pub use locate::{locate, locate_with_progress};
-pub use quant::IntType;
+pub use quant::{IntType, Quantization};
 pub use rope::RopeConfig;
 pub use tokenizer::{StreamDecoder, Tokenizer};
 pub(crate) use weights::read_header;
@@ -111,6 +111,9 @@ impl Checkpoint {
     /// The linear module at `path`, of shape `[outputs, inputs]`, unless it is to be loaded as stored floats.
     pub(crate) fn quantized(&self, path: &str, shape: [usize; 2]) -> Result<Option<quant::Module<'_>>> {
         let Some(scheme) = &self.config.quantization else { return Ok(None) };
+        if let Some(int) = scheme.while_loading() {
+            return Ok(quant::Quantizer::new(&self.weights, int)?.module(path, shape)?.map(quant::Module::Int));
+        }
         quant::Stored::find(scheme, &self.weights, path, shape)?.map(quant::Stored::into_module).transpose()
     }
 

@@ -15,7 +15,7 @@ use super::text::Text;
 use super::worker::WorkerHandle;
 use super::{Engine, Shared};
 use crate::acl::{Device, Hook, Stream};
-use crate::checkpoint::{self, Checkpoint, Overrides};
+use crate::checkpoint::{self, Checkpoint, IntType, Overrides};
 use crate::error::catch_panic;
 use crate::model::{BLOCK_SIZE, Sharding};
 use crate::{Error, Result};
@@ -81,6 +81,14 @@ impl EngineBuilder {
     /// ```
     pub fn rope_scaling(mut self, scaling: serde_json::Value) -> Self {
         self.overrides.rope_scaling = Some(scaling);
+        self
+    }
+
+    /// Quantises a float checkpoint while loading it: to int8 with a scale per row, or to int4 with one per 32 weights.
+    /// The embedding, norms and routers stay in float, and an output head of its own becomes int8.
+    /// [`Quantization`](checkpoint::Quantization) saves the same integers, so that later loads are quicker.
+    pub fn quantize(mut self, int: IntType) -> Self {
+        self.overrides.quantize = Some(int);
         self
     }
 

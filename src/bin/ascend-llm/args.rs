@@ -3,9 +3,10 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use ascend_llm::checkpoint::Overrides;
+use ascend_llm::checkpoint::{IntType, Overrides};
 use ascend_llm::{DeviceSpec, Message, Request};
 use clap::ArgGroup;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::Value;
 
 #[derive(clap::Args)]
@@ -34,6 +35,9 @@ pub struct ModelArgs {
     /// Use this in place of config.json's rope_scaling, for example to extend the context with YaRN
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     pub rope_scaling: Option<Value>,
+    /// Quantise a float checkpoint while loading it; a quantised one is recognised without this
+    #[arg(long, value_name = "TYPE", value_parser = int_type())]
+    pub quantize: Option<IntType>,
 }
 
 #[derive(Clone)]
@@ -53,6 +57,7 @@ impl ModelArgs {
         let mut overrides = Overrides::default();
         overrides.max_context = self.max_model_len.map(NonZeroUsize::get);
         overrides.rope_scaling = self.rope_scaling.clone();
+        overrides.quantize = self.quantize;
         overrides
     }
 }
@@ -114,6 +119,10 @@ impl PromptArgs {
 
 pub fn token_id(text: &str) -> Result<u32, &'static str> {
     text.trim().parse().map_err(|_| "must be token ids separated by commas, such as 1,2,3")
+}
+
+pub fn int_type() -> impl TypedValueParser<Value = IntType> {
+    PossibleValuesParser::new(["int8", "int4"]).map(|name| if name == "int8" { IntType::Int8 } else { IntType::Int4 })
 }
 
 pub fn json_object(text: &str) -> Result<Value, &'static str> {

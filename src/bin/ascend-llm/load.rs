@@ -68,6 +68,7 @@ fn launched(args: &ModelArgs, launch: Launch) -> EngineBuilder {
 fn with_model_flags(builder: EngineBuilder, args: &ModelArgs, eager: bool) -> EngineBuilder {
     let builder = builder.expert_parallel(args.expert_parallel).deterministic(args.deterministic).eager(eager);
     let builder = count(args.max_model_len).fold(builder, EngineBuilder::max_model_len);
+    let builder = args.quantize.into_iter().fold(builder, EngineBuilder::quantize);
     args.rope_scaling.iter().cloned().fold(builder, EngineBuilder::rope_scaling)
 }
 

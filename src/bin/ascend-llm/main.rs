@@ -11,6 +11,7 @@ mod generate;
 mod load;
 mod output;
 mod plan;
+mod quantize;
 mod sampling;
 mod score;
 mod validate;
@@ -40,6 +41,8 @@ enum Command {
     Bench(bench::Args),
     /// Tell whether a model fits a set of cards, from its config.json alone
     Plan(plan::Args),
+    /// Write a float checkpoint as an int8 or int4 one, in the compressed-tensors format
+    Quantize(quantize::Args),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -75,6 +78,7 @@ fn main() -> ExitCode {
         Command::Validate(args) => validate::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Plan(args) => plan::run(&args),
+        Command::Quantize(args) => quantize::run(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

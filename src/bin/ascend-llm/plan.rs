@@ -3,12 +3,12 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use ascend_llm::checkpoint::Overrides;
+use ascend_llm::checkpoint::{IntType, Overrides};
 use ascend_llm::plan::Plan;
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::args::json_object;
+use crate::args::{int_type, json_object};
 use crate::output::print;
 
 #[derive(clap::Args)]
@@ -34,6 +34,9 @@ pub struct Args {
     /// Use this in place of config.json's rope_scaling, for example to extend the context with YaRN
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     rope_scaling: Option<Value>,
+    /// Plan for a float checkpoint that is quantised while loading
+    #[arg(long, value_name = "TYPE", value_parser = int_type())]
+    quantize: Option<IntType>,
     /// Print the figures as one object
     #[arg(long)]
     json: bool,
@@ -43,6 +46,7 @@ pub fn run(args: &Args) -> Result {
     let mut overrides = Overrides::default();
     overrides.max_context = args.context.map(NonZeroUsize::get);
     overrides.rope_scaling = args.rope_scaling.clone();
+    overrides.quantize = args.quantize;
     let plan = Plan::new(&args.model).overrides(overrides).chip(&args.chip).batch(args.batch.get());
     let report = plan.tensor_parallel(args.tp.get()).expert_parallel(args.expert_parallel).run()?;
     if args.json { print(format_args!("{}\n", json!(report))) } else { print(&report) }

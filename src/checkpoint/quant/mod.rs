@@ -6,6 +6,7 @@
 mod block;
 mod compressed;
 mod fp8;
+mod make;
 mod modelslim;
 mod names;
 mod scheme;
@@ -19,6 +20,8 @@ use std::ops::Range;
 
 pub(crate) use block::{Block, Calibration, Codes};
 pub(crate) use fp8::Fp8Module;
+pub use make::Quantization;
+pub(super) use make::Quantizer;
 pub(crate) use scheme::Scheme;
 pub(crate) use source::raw_rows;
 pub(super) use stored::Stored;

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::compressed::Compressed;
 use super::modelslim::Description;
 use super::names::Names;
-use super::{Activations, Form, IntModule, IntType};
+use super::{Activations, Form, IntModule, IntType, Quantizer};
 use crate::checkpoint::json::{Object, as_count};
 use crate::checkpoint::{Result, files};
 
@@ -25,10 +25,16 @@ pub(crate) struct Scheme {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Method {
     Gptq(Gptq),
-    Awq { group: usize },
-    Fp8 { block: [usize; 2] },
+    Awq {
+        group: usize,
+    },
+    Fp8 {
+        block: [usize; 2],
+    },
     Compressed(Compressed),
     ModelSlim(Arc<Description>),
+    /// The files hold floats, which are quantised as they are read.
+    WhileLoading(IntType),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -65,6 +71,15 @@ impl Scheme {
         Self::parse(&Object::read(&config.path().with_file_name(files::GPTQ_CONFIG))?).map(Some)
     }
 
+    pub(in crate::checkpoint) fn quantizing_to(int: IntType) -> Self {
+        Self { method: Method::WhileLoading(int), skipped: Names::default() }
+    }
+
+    /// The type that float weights are to be quantised to, if the files are not quantised themselves.
+    pub fn while_loading(&self) -> Option<IntType> {
+        if let Method::WhileLoading(int) = self.method { Some(int) } else { None }
+    }
+
     pub(super) fn modelslim(description: Description) -> Self {
         Self { method: Method::ModelSlim(Arc::new(description)), skipped: Names::default() }
     }
@@ -97,6 +112,7 @@ impl Scheme {
             Method::Fp8 { .. } => None,
             Method::Compressed(compressed) => compressed.target(path).map(|target| target.form),
             Method::ModelSlim(description) => description.expected(path),
+            &Method::WhileLoading(int) => Quantizer::form(int, path, shape[1]),
         };
         Some(IntModule { shape, form: form?, column_groups: None, source: None })
     }

@@ -1,0 +1,198 @@
+//! Writing a float checkpoint out again as compressed-tensors.
+
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+use serde_json::{Map, Value, json};
+
+use super::destination::Destination;
+use super::rounding::GROUP;
+use super::shard::{self, Entry, Item};
+use super::{IntType, Quantizer};
+use crate::checkpoint::json::Object;
+use crate::checkpoint::{Checkpoint, Error, Result, files};
+
+/// What a model needs beside its config and weights, here or in transformers, and its licence.
+const COMPANIONS: [&str; 13] = [
+    files::GENERATION_CONFIG,
+    files::TOKENIZER,
+    files::TOKENIZER_CONFIG,
+    files::SPECIAL_TOKENS,
+    files::CHAT_TEMPLATE,
+    files::TOOL_CHAT_TEMPLATE,
+    "added_tokens.json",
+    "chat_template.json",
+    "merges.txt",
+    "tokenizer.model",
+    "vocab.json",
+    "LICENSE",
+    "NOTICE",
+];
+
+/// Writes a float checkpoint as a quantised one in compressed-tensors' `pack-quantized` format, with the integers that
+/// [`Overrides::quantize`](crate::checkpoint::Overrides::quantize) gives while loading.
+///
+/// ```
+/// use ascend_llm::checkpoint::{Checkpoint, IntType, Quantization};
+///
+/// # let scratch = tempfile::tempdir().unwrap();
+/// # let out = scratch.path().join("tiny-int4");
+/// Quantization::new("test-data/tiny-qwen3-moe", IntType::Int4).write(&out)?;
+/// assert!(Checkpoint::open(&out)?.weights().contains("lm_head.weight_packed"));
+/// # Ok::<(), ascend_llm::checkpoint::Error>(())
+/// ```
+#[must_use]
+pub struct Quantization<'a> {
+    model: PathBuf,
+    int: IntType,
+    max_shard_bytes: u64,
+    on_progress: Box<dyn FnMut(u64, u64) + 'a>,
+}
+
+impl<'a> Quantization<'a> {
+    /// Prepares to quantise the model in the folder `model` to int8 or int4.
+    pub fn new(model: impl Into<PathBuf>, int: IntType) -> Self {
+        Self { model: model.into(), int, max_shard_bytes: 4_000_000_000, on_progress: Box::new(|_, _| {}) }
+    }
+
+    /// The most bytes of tensors in a file, 4 GB by default. A larger module gets a file to itself.
+    pub fn max_shard_bytes(self, max_shard_bytes: u64) -> Self {
+        Self { max_shard_bytes, ..self }
+    }
+
+    /// Calls `callback(done, total)`, in bytes, as the tensors are written.
+    pub fn on_progress(self, callback: impl FnMut(u64, u64) + 'a) -> Self {
+        Self { on_progress: Box::new(callback), ..self }
+    }
+
+    /// Writes the weights, config, tokenizer and chat template to the folder `out`, and gives the bytes of the weights.
+    ///
+    /// One module is in memory at a time. The files are made in a sibling of `out`, which takes its name at the end.
+    ///
+    /// # Errors
+    /// If the model cannot be opened, is already quantised or has a weight that is not finite; if the type is int2; if
+    /// `out` is anything but absent or an empty folder; or if writing fails. `out` is then as it was.
+    pub fn write(mut self, out: impl AsRef<Path>) -> Result<u64> {
+        let checkpoint = Checkpoint::open(&self.model)?;
+        Quantizer::check(&self.model.join(files::CONFIG), checkpoint.config(), self.int)?;
+        let quantizer = Quantizer::new(checkpoint.weights(), self.int)?;
+        let items = items(&checkpoint, self.int)?;
+        let destination = Destination::begin(out.as_ref(), &self.model)?;
+        COMPANIONS.into_iter().try_for_each(|name| self.copy(name, &destination))?;
+
+        let size = |item: &Item| item.entries(quantizer.float).iter().map(Entry::bytes).sum::<u64>();
+        let (total, mut done) = (items.iter().map(size).sum(), 0);
+        let shards = split(&items, self.max_shard_bytes, size);
+        let mut weight_map = Map::new();
+        for (index, items) in shards.iter().enumerate() {
+            let name = match shards.len() {
+                1 => files::WEIGHTS.into(),
+                count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
+            };
+            let mut advance = |bytes| {
+                done += bytes;
+                (self.on_progress)(done, total);
+            };
+            destination.create(&name, |file, path| shard::write(file, path, items, &quantizer, &mut advance))?;
+            let entries = items.iter().flat_map(|item| item.entries(quantizer.float));
+            weight_map.extend(entries.map(|entry| (entry.name, name.as_str().into())));
+        }
+        if shards.len() > 1 {
+            let index = json!({"metadata": {"total_size": total}, "weight_map": weight_map});
+            destination.write_json(files::WEIGHTS_INDEX, &index)?;
+        }
+        // The config comes last, so that what a killed process leaves behind is not a model.
+        destination.write_json(files::CONFIG, &config(&checkpoint, &items, self.int)?)?;
+        destination.finish()?;
+        Ok(total)
+    }
+
+    fn copy(&self, name: &str, destination: &Destination) -> Result<()> {
+        let path = self.model.join(name);
+        if !files::is_present(&path) {
+            return Ok(());
+        }
+        let (mut source, _) = files::open(&path)?;
+        destination
+            .create(name, |file, path| io::copy(&mut source, file).map(drop).map_err(|cause| Error::write(path, cause)))
+    }
+}
+
+impl fmt::Debug for Quantization<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Quantization").field("model", &self.model).field("int", &self.int).finish_non_exhaustive()
+    }
+}
+
+/// Everything to be written. Stacked experts are taken apart, as the format has no stacked form.
+fn items(checkpoint: &Checkpoint, int: IntType) -> Result<Vec<Item<'_>>> {
+    let quantized = |path: String, shape: [usize; 2]| {
+        Quantizer::form(int, &path, shape[1]).map(|form| Item::Quantized { path, shape, form })
+    };
+    let mut items = Vec::new();
+    for name in checkpoint.weights().names() {
+        let tensor = checkpoint.weights().get(name)?;
+        match (tensor.shape(), name.rsplit_once('.')) {
+            (&[outputs, inputs], Some((path, "weight"))) => {
+                items.push(quantized(path.into(), [outputs, inputs]).unwrap_or(Item::Copied(tensor)));
+            }
+            (&[experts, outputs, inputs], Some((path, stacked))) => {
+                let parts: &[&str] = if stacked == "gate_up_proj" { &["gate_proj", "up_proj"] } else { &[stacked] };
+                let paths =
+                    (0..experts).flat_map(|expert| parts.iter().map(move |part| format!("{path}.{expert}.{part}")));
+                items.extend(paths.filter_map(|path| quantized(path, [outputs / parts.len(), inputs])));
+            }
+            _ => items.push(Item::Copied(tensor)),
+        }
+    }
+    Ok(items)
+}
+
+/// Runs of `items` whose sizes sum to at most `limit`, or that are one item long.
+fn split<T>(items: &[T], limit: u64, size: impl Fn(&T) -> u64) -> Vec<&[T]> {
+    let (mut runs, mut start, mut filled) = (Vec::new(), 0, 0);
+    for (index, size) in items.iter().map(size).enumerate() {
+        if index > start && filled + size > limit {
+            runs.push(&items[start..index]);
+            (start, filled) = (index, 0);
+        }
+        filled += size;
+    }
+    runs.push(&items[start..]);
+    runs
+}
+
+/// The model's own `config.json`, with a `quantization_config` that describes `items`.
+fn config(checkpoint: &Checkpoint, items: &[Item], int: IntType) -> Result<Value> {
+    let group = |int: IntType, targets: Vec<&str>| {
+        let (strategy, size) = if int == IntType::Int4 { ("group", Some(GROUP)) } else { ("channel", None) };
+        let weights = json!({
+            "num_bits": int.bits(), "type": "int", "symmetric": true, "strategy": strategy, "group_size": size, "dynamic": false,
+        });
+        json!({"targets": targets, "weights": weights, "format": "pack-quantized"})
+    };
+    // The head is named even where `Linear` would do, because not every engine counts it as one.
+    let named = items.iter().filter_map(|item| match item {
+        Item::Quantized { path, form, .. } if form.int != int || path == "lm_head" => Some(path.as_str()),
+        _ => None,
+    });
+    let named: Vec<_> = named.collect();
+    let mut groups = json!({"group_0": group(int, vec!["Linear"])});
+    if !named.is_empty() {
+        groups["group_1"] = group(IntType::Int8, named);
+    }
+    let is_tied = checkpoint.config().tie_word_embeddings;
+    let ignored = [checkpoint.config().moe.is_some().then_some(r"re:.*\.mlp\.gate$"), is_tied.then_some("lm_head")];
+
+    let mut config = Object::read(&checkpoint.dir().join(files::CONFIG))?.into_map();
+    config.insert("tie_word_embeddings".into(), is_tied.into());
+    let quantization = json!({
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": ignored.into_iter().flatten().collect::<Vec<_>>(),
+    });
+    config.insert("quantization_config".into(), quantization);
+    Ok(config.into())
+}
