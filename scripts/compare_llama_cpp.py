@@ -5,7 +5,8 @@
     compare_llama_cpp.py LLAMA_CPP_DIR --model MODEL_DIR
 
 The two run in turn, a run that other programs disturbed is repeated, and each side's best counts. llama.cpp gets
-flash attention where that is faster. Build its llama-bench and llama-batched-bench for this CPU (GGML_NATIVE=ON).
+flash attention where that is faster. Build its llama-bench, llama-batched-bench and llama-quantize for this CPU
+(GGML_NATIVE=ON).
 """
 
 import argparse

@@ -83,7 +83,10 @@ def rounded(values: torch.Tensor) -> list[float]:
 
 def write_reference(model: str, prompts: Sequence[Ids], out: Path) -> None:
     precisions = ["f32", "bf16"] + (["fp16"] if AutoConfig.from_pretrained(model).dtype == torch.float16 else [])
-    models = {name: load(model, DTYPES[name]) for name in precisions}
+    write_results({name: load(model, DTYPES[name]) for name in precisions}, prompts, out)
+
+
+def write_results(models: dict[str, PreTrainedModel], prompts: Sequence[Ids], out: Path) -> None:
     cases = []
     for prompt in prompts:
         ids, gaps = continue_greedily(models["f32"], prompt)

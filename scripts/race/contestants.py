@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from race.rows import Row
+from race.rows import GGUF_TYPES, Row
 
 # Other programs may take this much of the cores that a run needs. Beyond it llama.cpp, whose threads spin at barriers,
 # slows down far more than we do, which would flatter us.
@@ -69,17 +69,30 @@ class Contestants:
     def ours(self, row: Row, model: Model) -> float:
         sizes = ["--prompt-tokens", row.prompt_tokens, "--new-tokens", row.decode_steps + 1, "--batch", row.batch]
         device = ["--device", "cpu", "--threads", self.threads]
+        weights = ["--model", model.folder, *(["--quantize", row.quantize] if row.quantize else [])]
         report = json.loads(
-            run_undisturbed(self.threads, self.ascend_llm, "bench", "--model", model.folder, *device, *sizes, "--json")
+            run_undisturbed(self.threads, self.ascend_llm, "bench", *weights, *device, *sizes, "--json")
         )
         return float(report["decode_tokens_per_second" if row.decode_steps else "prefill_tokens_per_second"])
 
     def theirs(self, row: Row, model: Model) -> float:
         measure = self._batched if row.batch > 1 else self._single
-        common = ["-m", model.gguf, "-t", self.threads, "-ngl", 0]
+        common = ["-m", self._gguf(row, model), "-t", self.threads, "-ngl", 0]
         settings = [self.flash_attention[row]] if row in self.flash_attention else ["on", "off"]
         speed, self.flash_attention[row] = max((measure(row, [*common, "-fa", fa]), fa) for fa in settings)
         return speed
+
+    def _gguf(self, row: Row, model: Model) -> Path:
+        """A quantised file is made beside the model's own, the first time that it is needed."""
+        if not row.quantize:
+            return model.gguf
+        kind = GGUF_TYPES[row.quantize]
+        path = model.gguf.with_stem(f"{model.gguf.stem}-{kind}")
+        if not path.is_file():
+            partial = path.with_suffix(".partial")
+            run(self.llama_cpp / "llama-quantize", model.gguf, partial, kind, self.threads)
+            partial.replace(path)
+        return path
 
     def _single(self, row: Row, flags: list[object]) -> float:
         prompt, depth = (0, row.prompt_tokens) if row.decode_steps else (row.prompt_tokens, 0)

@@ -82,7 +82,7 @@ fn logprobs(model: &Model, tokens: &[u32], prefill: usize) -> Vec<f32> {
     result
 }
 
-fn check_against_transformers(device: &Device, dir: impl AsRef<Path>, reference: impl AsRef<Path>, label: &str) {
+pub fn check_against_transformers(device: &Device, dir: impl AsRef<Path>, reference: impl AsRef<Path>, label: &str) {
     check_model(&load(device, dir), reference, usize::MAX, label);
 }
 

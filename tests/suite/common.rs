@@ -11,7 +11,12 @@ pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// The folders that `scripts/make_random_models.py` wrote.
 pub fn random_models() -> Vec<PathBuf> {
-    let root = std::env::var_os("ASCEND_LLM_RANDOM_MODELS").expect("ASCEND_LLM_RANDOM_MODELS is not set");
+    folders_in("ASCEND_LLM_RANDOM_MODELS")
+}
+
+/// The folders in the one that an environment variable names.
+pub fn folders_in(variable: &str) -> Vec<PathBuf> {
+    let root = std::env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set"));
     let mut models: Vec<_> = std::fs::read_dir(root).unwrap().map(|entry| entry.unwrap().path()).collect();
     models.retain(|dir| dir.is_dir());
     models.sort();

@@ -23,6 +23,8 @@ mod plan;
 mod quantised_fixture;
 mod quantised_ranks;
 mod quantised_rows;
+mod quantised_models;
+mod quantize;
 mod random_model;
 mod ranks;
 mod sampling;

@@ -43,7 +43,7 @@ pub fn load(stream: &Stream, checkpoint: &Checkpoint, sharding: Sharding) -> Mod
     model
 }
 
-fn check(dir: &Path, reference: &Path, longest: usize, ranks: usize, expert_parallel: bool, options: Options) {
+pub fn check(dir: &Path, reference: &Path, longest: usize, ranks: usize, expert_parallel: bool, options: Options) {
     let checkpoint = Checkpoint::open(dir).unwrap();
     let label = format!("{}, {ranks} ranks, expert parallel {expert_parallel}", dir.file_name().unwrap().display());
     common::with_cpu_devices(options, ranks, |devices, _| {
