@@ -80,6 +80,7 @@ pub(super) struct Upload<'a> {
 struct Tables {
     /// `[rows, groups]`
     scales: Vec<f32>,
+    /// Empty until a module has zero points.
     offsets: Vec<f32>,
     biases: Vec<i32>,
 }
@@ -95,13 +96,12 @@ impl Upload<'_> {
         let has_values = pieces.iter().all(|piece| piece.integers().source.is_some());
         let tables = has_values.then(|| self.fill(&values, pieces)).transpose()?;
 
-        let table =
-            |entries: fn(&Tables) -> &Vec<f32>, dtype| self.table(&outputs, tables.as_ref().map(entries), dtype);
         let role = if self.experts.is_some() { Role::Expert } else { Role::Single };
-        let scales = table(|tables| &tables.scales, plan.scale_type(role, self.dtype))?;
+        let scales =
+            self.table(&outputs, tables.as_ref().map(|tables| &tables.scales), plan.scale_type(role, self.dtype))?;
         let product = match plan.activations {
             Activations::Float => {
-                let offsets = plan.has_offsets.then(|| table(|tables| &tables.offsets, self.dtype)).transpose()?;
+                let offsets = plan.has_offsets.then(|| self.offsets(&outputs, tables.as_ref())).transpose()?;
                 Product::WeightOnly(match plan.columns.groups.len() {
                     1 => QuantisedWeight::per_channel(&values, &scales, offsets.as_ref())?,
                     _ => QuantisedWeight::per_group(&values, &scales, offsets.as_ref(), plan.columns.group_size)?,
@@ -143,7 +143,7 @@ impl Upload<'_> {
             writer.put(&vec![0; piece.padding() * plan.int.bytes(plan.width())])?;
             rows += piece.outputs.len;
             tables.scales.resize(rows * plan.columns.groups.len(), 0.0);
-            tables.offsets.resize(usize::from(plan.has_offsets) * tables.scales.len(), 0.0);
+            tables.offsets.resize(usize::from(!tables.offsets.is_empty()) * tables.scales.len(), 0.0);
             tables.biases.resize(usize::from(plan.adds_bias()) * rows, 0);
         }
         writer.finish()?;
@@ -161,7 +161,8 @@ impl Upload<'_> {
             }
             _ => tables.scales.extend(places().map(|(row, group)| block.scale(row, group))),
         }
-        if self.plan.has_offsets {
+        if self.plan.has_offsets && block.zero_points.is_some() {
+            tables.offsets.resize(tables.scales.len() - block.codes.rows().len() * columns.groups.len(), 0.0);
             // The operators add their offset.
             tables.offsets.extend(places().map(|(row, group)| f32::from(-i16::from(block.zero_point(row, group)))));
         }
@@ -170,6 +171,17 @@ impl Upload<'_> {
         writer.put(
             &block.codes.rearranged(order.len(), |row, column| order[column].ok_or_else(|| zero(row, column))).bytes,
         )
+    }
+
+    /// The grouped operator wants offsets even for symmetric weights. Those are cleared and not uploaded, which on the
+    /// CPU device leaves their pages untouched.
+    fn offsets(&self, outputs: &[usize], tables: Option<&Tables>) -> acl::Result<Tensor> {
+        let entries = tables.map(|tables| &tables.offsets);
+        let offsets = self.table(outputs, entries.filter(|entries| !entries.is_empty()), self.dtype)?;
+        if entries.is_some_and(Vec::is_empty) {
+            offsets.as_strided(&[offsets.len()], &[1], 0)?.zero()?;
+        }
+        Ok(offsets)
     }
 
     /// Uploads `[rows, groups]` entries as a tensor of shape `outputs`, with an axis for groups if there are several.
