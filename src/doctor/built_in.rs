@@ -62,7 +62,7 @@ pub(super) static BUILT_IN: &[&[BuiltIn]] = cases! {
 
     "aclnnMoeGatingTopKSoftmaxV2.renorm": By("aclnnMoeGatingTopKSoftmaxV2");
     "aclnnMoeGatingTopKSoftmax.not-renormalised": GATING_V1;
-    "aclnnReduceSum.keep-dims": GATING_V1;
+    "aclnnReduceSum.keep-dims": Always;
     "aclnnDiv.broadcast": GATING_V1;
     "aclnnMoeInitRoutingV3.row-idx-0": By("aclnnMoeInitRoutingV3");
     "aclnnMoeInitRoutingV2.counts": ROUTING_V2;

@@ -174,6 +174,8 @@ impl Runner {
             let logits = self.model.logits(&hidden)?;
             if let Some(rows) = self.select(&logits, &layout.best)? {
                 downloads.best = Some(ops::arg_max(&rows)?.download()?);
+                // An argmax hides NaNs, and a sum keeps them.
+                downloads.best_row_sums = Some(ops::reduce_sum(&rows)?.download()?);
             }
             if let Some(rows) = self.select(&logits, &layout.top)? {
                 let (values, ids) = ops::top_k(&rows, layout.top_k)?;
@@ -221,6 +223,7 @@ impl Runner {
 #[derive(Default)]
 struct Downloads {
     best: Option<Download>,
+    best_row_sums: Option<Download>,
     top_values: Option<Download>,
     top_ids: Option<Download>,
     best_logprobs: Option<Download>,
@@ -249,6 +252,7 @@ impl Launched {
         }
         Ok(Answers {
             best: downloads.best.map_or(Ok(Vec::new()), Download::wait)?,
+            best_row_sums: downloads.best_row_sums.map_or(Ok(Vec::new()), Download::wait_f32)?,
             top_values: downloads.top_values.map_or(Ok(Vec::new()), Download::wait_f32)?,
             top_ids: downloads.top_ids.map_or(Ok(Vec::new()), Download::wait)?,
             best_logprobs: downloads.best_logprobs.map_or(Ok(Vec::new()), Download::wait)?,
@@ -265,6 +269,7 @@ pub(super) struct Answers {
     layout: Layout,
     vocab_size: usize,
     best: Vec<i32>,
+    best_row_sums: Vec<f32>,
     top_values: Vec<f32>,
     top_ids: Vec<i64>,
     best_logprobs: Vec<f32>,
@@ -283,6 +288,7 @@ impl Answers {
         let top_k = self.layout.top_k;
         self.layout.places.iter().map(move |place| match *place {
             Place::Nothing => Answer::Nothing,
+            Place::Next(Need::Best, row) if self.best_row_sums[row].is_nan() => Answer::Next(Logits::NotANumber),
             Place::Next(Need::Best, row) => Answer::Next(Logits::Best(self.best[row] as u32)),
             Place::Next(Need::Top(_) | Need::NormalisedTop(_), row) => Answer::Next(Logits::Top {
                 values: &self.top_values[row * top_k..][..top_k],

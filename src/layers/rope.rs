@@ -4,12 +4,10 @@ use super::loader::Loader;
 use crate::Result;
 use crate::acl::{Tensor, Writer, ops};
 
-/// One row per position, `[context, head_dim]`, with each frequency in both halves.
+/// The cosines and then the sines, `[2, context, head_dim]`, with each frequency in both halves of a row. They are one
+/// tensor so that one call gathers both.
 #[derive(Debug)]
-pub(super) struct RopeTables {
-    cos: Tensor,
-    sin: Tensor,
-}
+pub(super) struct RopeTables(Tensor);
 
 /// The rows for one step's tokens, `[tokens, head_dim]`.
 #[derive(Debug)]
@@ -26,27 +24,24 @@ impl RopeTables {
     pub(super) fn new(loader: &Loader) -> Result<Self> {
         let (stream, config, dtype) = (loader.stream(), loader.config(), loader.dtype());
         let (frequencies, factor) = (config.rope.inverse_frequencies(), config.rope.attention_factor());
-        let table = |function: fn(f32) -> f32| -> Result<Tensor> {
-            let table = Tensor::resident(stream, &[config.max_context, config.head_dim], dtype)?;
-            if loader.is_weightless() {
-                return Ok(table);
-            }
-            let mut writer = Writer::new(&table)?;
-            for position in 0..config.max_context {
-                // The angle is an f32 product, as it was when the model was trained.
-                let half: Vec<f32> = frequencies.iter().map(|f| function(position as f32 * f) * factor).collect();
-                writer.put(&dtype.encode(&half).repeat(2))?;
+        let tables = Tensor::resident(stream, &[2, config.max_context, config.head_dim], dtype)?;
+        if !loader.is_weightless() {
+            let mut writer = Writer::new(&tables)?;
+            for function in [f32::cos, f32::sin] {
+                for position in 0..config.max_context {
+                    // The angle is an f32 product, as it was when the model was trained.
+                    let half: Vec<f32> = frequencies.iter().map(|f| function(position as f32 * f) * factor).collect();
+                    writer.put(&dtype.encode(&half).repeat(2))?;
+                }
             }
             writer.finish()?;
-            Ok(table)
-        };
-        Ok(Self { cos: table(f32::cos)?, sin: table(f32::sin)? })
+        }
+        Ok(Self(tables))
     }
 
     pub(super) fn at(&self, positions: &Tensor) -> Result<Angles> {
-        Ok(Angles {
-            cos: ops::index_select(&self.cos, 0, positions)?,
-            sin: ops::index_select(&self.sin, 0, positions)?,
-        })
+        let both = ops::index_select(&self.0, 1, positions)?;
+        let table = |index| both.narrow(0, index, 1)?.reshape(&both.shape()[1..]);
+        Ok(Angles { cos: table(0)?, sin: table(1)? })
     }
 }

@@ -62,7 +62,8 @@ fn a_steady_step_waits_once_allocates_nothing_and_replays_one_graph() {
         let step = small().batch(batch).run(builder(&device).eager(eager)).unwrap().per_decode_step.unwrap();
         let counts = (step.synchronizations, step.device_allocations, step.graph_replays);
         assert_eq!(counts, (1.0, 0.0, if eager { 0.0 } else { 1.0 }), "batch {batch}");
-        assert!(eager || step.operator_calls <= (LAYERS + 2) as f64, "{step:?}");
+        // An attention update per layer, then the head, the argmax and the check for NaNs.
+        assert!(eager || step.operator_calls <= (LAYERS + 3) as f64, "{step:?}");
         assert!(step.host_microseconds > 0.0 && step.engine_microseconds.unwrap() > 0.0);
     }
 }

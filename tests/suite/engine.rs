@@ -438,5 +438,7 @@ fn nan_logits_fail_the_request_but_not_the_engine() {
     let engine = &builder(model.path(), &device).build().unwrap();
     let sampled = engine.submit(Request::ids([1, 2, 3]).top_k(0)).unwrap().wait();
     assert!(matches!(sampled, Err(Error::NonFiniteLogits { position: 2, .. })), "{sampled:?}");
+    let greedy = engine.submit(greedy(FRANCE, 4)).unwrap().wait();
+    assert!(matches!(greedy, Err(Error::NonFiniteLogits { .. })), "{greedy:?}");
     assert!(matches!(engine.score(FRANCE), Err(Error::NonFiniteLogits { position: 0, .. })));
 }

@@ -78,6 +78,8 @@ pub(super) enum Need {
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Logits<'a> {
     Best(u32),
+    /// In place of `Best`, for a row that holds a NaN.
+    NotANumber,
     /// The largest logits and their tokens: at least as many as were asked for.
     Top {
         values: &'a [f32],
@@ -93,6 +95,7 @@ impl Logits<'_> {
     fn list(self, candidates: &mut Vec<Candidate>) {
         candidates.clear();
         match self {
+            Self::NotANumber => {}
             Self::Best(id) => candidates.push(Candidate { id, score: 0.0 }),
             Self::Top { values, ids, .. } => {
                 candidates.extend(ids.iter().zip(values).map(|(&id, &score)| Candidate { id: id as u32, score }));
