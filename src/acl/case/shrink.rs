@@ -61,12 +61,16 @@ impl Case {
                 part.take(self, "mat2", 1, columns.clone())?;
                 part.expected.get_mut("out")?.shape[1] = columns.len();
             }
-            // One row of the table.
-            Operator::IndexSelect if self.args.get("dim")? == 0 => {
+            // One entry of the table.
+            Operator::IndexSelect => {
+                let axis = self.args.get("dim")?.as_u64()? as usize;
                 let (row, dtype) = (*self.indices("index")?.get(index)?, self.inputs.get("index")?.dtype);
-                part.take(self, "self", 0, row..row + 1)?;
+                part.take(self, "self", axis, row..row + 1)?;
+                // Along an inner axis the entry's pieces lie far apart.
+                let packed = part.inputs.get("self")?.gather(&part.views.remove("self")?);
+                part.inputs.insert("self".into(), packed);
                 part.inputs.insert("index".into(), Stored { dtype, shape: vec![1], bytes: dtype.encode(&[0.0]) });
-                part.expected.get_mut("out")?.shape[0] = 1;
+                part.expected.get_mut("out")?.shape[axis] = 1;
             }
             _ => return None,
         }

@@ -35,7 +35,7 @@ fn only_the_wrong_operator_disagrees() {
 
 #[test]
 fn a_saved_case_leaves_out_the_mask_and_the_weights_that_it_does_not_need() {
-    // Whole, the mask is 4 MiB, the experts' weights 256 KiB, and the rotary table 1 MiB.
+    // Whole, the mask is 4 MiB, the experts' weights 256 KiB, and the rotary tables 2 MiB.
     for (operator, module, limit) in [
         (Operator::FusedInferAttentionScoreV4, "model.layers.0.self_attn", 300 << 10),
         (Operator::GroupedMatmulV4, "model.layers.0.mlp", 64 << 10),
