@@ -10,7 +10,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use acl_cpu::kernels::{self, Attention, BlockTable, Heads, HeadsMut, Mask, Sequence, Strides, ThreadPool};
-use acl_cpu::kernels::{WeightLayout, Weights};
+use acl_cpu::kernels::{Bits, IntegerWeights, QuantisedWeights, WeightLayout, Weights};
 use half::bf16;
 
 const MEMORY_LEN: usize = 256 << 20;
@@ -47,6 +47,14 @@ fn main() -> Result<(), String> {
     for groups in [vec![1; 8], ragged(2), ragged(8), ragged(32)] {
         bench.matmul("qwen experts gate_up", &groups, 1536, 2048);
         bench.matmul("qwen experts down", &groups, 2048, 768);
+    }
+    for rows in [1, 2, 4, 8, 512] {
+        bench.quantised("q_proj", &[rows], 4096, 2048);
+    }
+    bench.quantised("o_proj", &[1], 2048, 4096);
+    for groups in [vec![1; 8], ragged(32)] {
+        bench.quantised("experts gate_up", &groups, 1536, 2048);
+        bench.quantised("experts down", &groups, 2048, 768);
     }
     for (queries, keys) in [(1, 128), (1, 4096), (512, 512), (512, 4096)] {
         bench.attention("qwen attention", [32, 4, 128], queries, keys);
@@ -100,6 +108,29 @@ impl Bench {
         self.report(&format!("{name} {rows}x{n}x{k}"), 2 * len, 2 * rows * n * k, || {
             let weights = Weights { data: self.cold(len), layout: WeightLayout::Nk, n, k, bias: None };
             kernels::grouped_matmul(&self.pool, x, weights, group_rows, &mut out);
+        });
+    }
+
+    /// Scales and offsets are laid out as the dense or the grouped operator takes them, and count as bytes read.
+    fn quantised(&self, name: &str, group_rows: &[usize], n: usize, k: usize) {
+        let (rows, len, layout) = (group_rows.iter().sum::<usize>(), group_rows.len() * n * k, WeightLayout::Nk);
+        let (x, mut out, is_grouped) = (self.cold(rows * k), vec![bf16::ZERO; rows * n], group_rows.len() > 1);
+        let scale_layout = if is_grouped { WeightLayout::Kn } else { layout };
+        let name = |scheme| format!("quant {scheme} {name} {rows}x{n}x{k}");
+        for (scheme, bits, span) in [("w8", Bits::Eight, k), ("w4/32", Bits::Four, 32), ("w4/128", Bits::Four, 128)] {
+            let (bytes, scales) = (len * bits as usize / 8, len / span);
+            self.report(&name(scheme), bytes + scales * if is_grouped { 4 } else { 2 }, 2 * rows * n * k, || {
+                let data = bytemuck::cast_slice(self.cold(bytes / 2));
+                let (scales, offsets) = (self.cold(scales), is_grouped.then(|| self.cold(scales)));
+                let w = QuantisedWeights { data, bits, layout, n, k, span, scales, offsets, scale_layout, bias: None };
+                kernels::quantised_matmul(&self.pool, x, w, group_rows, &mut out);
+            });
+        }
+        self.report(&name("w8a8"), len, 2 * rows * n * k, || {
+            let w = IntegerWeights { data: bytemuck::cast_slice(self.cold(len / 2)), layout, n, k };
+            kernels::integer_matmul(&self.pool, bytemuck::cast_slice(x), w, group_rows, &mut out, &|outputs| {
+                outputs.out.iter_mut().zip(outputs.sums).for_each(|(out, &sum)| *out = bf16::from_f32(sum as f32));
+            });
         });
     }
 

@@ -115,7 +115,7 @@ impl Communicator {
     /// Replaces a contiguous tensor with the sum of every rank's.
     pub fn all_reduce_sum(&self, tensor: &Tensor) -> Result<()> {
         require!(tensor.is_contiguous(), "{tensor} must be contiguous to be summed over ranks");
-        require!(!matches!(tensor.dtype(), DType::U8 | DType::Bool), "HCCL cannot sum {tensor}");
+        require!(!matches!(tensor.dtype(), DType::U8 | DType::Bool | DType::I4), "HCCL cannot sum {tensor}");
         let (buffer, count, dtype) = describe(tensor);
         self.queue(tensor, tensor, |api, raw, stream| {
             // SAFETY: the buffer holds `count` elements, and `queue` keeps all else alive. torch_npu reduces in place.

@@ -121,7 +121,7 @@ impl Upcoming {
     }
 
     #[inline(always)]
-    fn fetch_round<S: Simd>(&mut self, s: S) {
+    pub fn fetch_round<S: Simd>(&mut self, s: S) {
         if self.rounds > 0 {
             s.prefetch(self.at);
             s.prefetch(self.at.wrapping_add(self.gap));

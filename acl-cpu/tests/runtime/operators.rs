@@ -75,6 +75,25 @@ fn a_descriptor_must_outlive_phase_two() {
 }
 
 #[test]
+fn grouped_matmul_turns_its_callers_int32_weight_into_int4() {
+    let card = Card::strict();
+    let weight = card.view(card.malloc(BYTES), ACL_INT32, 2, 1, 0);
+    let list = call!(card, aclCreateTensorList(&weight.cast_const(), 1));
+    let (size, executor) = (&mut 0, &mut null_mut());
+    let mut args = vec![RawArg::Unset; Operator::GroupedMatmulV4.params().len()];
+    args[1] = RawArg::TensorList(list);
+    // SAFETY: the only pointer is a live descriptor.
+    unsafe { card.api.plan(Operator::GroupedMatmulV4, &args, size, executor) }.unwrap();
+    fails!(
+        card,
+        ACLNN_ERR_INNER_FIND_KERNEL_ERROR,
+        "aclDataType 29",
+        aclnnNegGetWorkspaceSize(weight, weight, size, executor)
+    );
+    ok!(card, aclDestroyTensorList(list));
+}
+
+#[test]
 fn a_list_owns_its_members() {
     let card = Card::strict();
     let member = card.tensor(null_mut()).cast_const();

@@ -1,5 +1,6 @@
 //! AVX2 with FMA and F16C: eight lanes.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{HIGH_HALF, Simd, register_ops};
@@ -42,6 +43,20 @@ impl Avx2 {
     }
 }
 
+/// In assembly, because the compiler turns a blend of two broadcasts, which are mere loads, into slower shuffles.
+#[inline]
+#[target_feature(enable = "avx")]
+fn blend_halves(mut low: __m256, high: __m256) -> __m256 {
+    // SAFETY: it touches only its registers.
+    unsafe {
+        asm!(
+            "vblendps {0}, {0}, {1}, 0xf0",
+            inout(ymm_reg) low, in(ymm_reg) high, options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    low
+}
+
 impl Simd for Avx2 {
     type Vector = __m256;
     const LANES: usize = 8;
@@ -81,6 +96,21 @@ impl Simd for Avx2 {
             [_mm256_castsi256_ps(_mm256_slli_epi32::<16>(bits)), _mm256_castsi256_ps(odd)]
         }
 
+        fn flip_bits(a: __m256, mask: u32) -> __m256 { _mm256_xor_ps(a, _mm256_set1_ps(f32::from_bits(mask))) }
+
+        fn masked_integer(a: __m256, mask: u32) -> __m256 {
+            _mm256_cvtepi32_ps(_mm256_and_si256(_mm256_castps_si256(a), _mm256_set1_epi32(mask as i32)))
+        }
+
+        fn splat_quads(values: [f32; 4]) -> __m256 {
+            blend_halves(_mm256_set1_ps(values[0]), _mm256_set1_ps(values[1]))
+        }
+
+        fn mul_add_integer_pairs(a: __m256, b: __m256, c: __m256) -> __m256 {
+            let products = _mm256_madd_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b));
+            _mm256_castsi256_ps(_mm256_add_epi32(products, _mm256_castps_si256(c)))
+        }
+
         fn round<T>(a: __m256) -> __m256 {
             match T::ENCODING {
                 Encoding::Bf16 => {
@@ -105,6 +135,12 @@ impl Simd for Avx2 {
         }
 
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_integer_pairs(self, src: *const i8) -> __m256 {
+        // SAFETY: the instructions were detected, and the caller promises sixteen bytes.
+        unsafe { _mm256_castsi256_ps(_mm256_cvtepi8_epi16(_mm_loadu_si128(src.cast()))) }
     }
 
     #[inline(always)]

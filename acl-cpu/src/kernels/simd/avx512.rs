@@ -24,6 +24,10 @@ impl Avx512 {
     }
 
     register_ops! {
+        fn joined(low: __m256, high: __m256) -> __m512 {
+            _mm512_castpd_ps(_mm512_insertf64x4::<1>(_mm512_castpd256_pd512(_mm256_castps_pd(low)), _mm256_castps_pd(high)))
+        }
+
         fn halves(a: __m512) -> [__m256; 2] {
             [_mm512_castps512_ps256(a), _mm256_castpd_ps(_mm512_extractf64x4_pd::<1>(_mm512_castps_pd(a)))]
         }
@@ -97,6 +101,20 @@ impl Simd for Avx512 {
             [_mm512_castsi512_ps(_mm512_slli_epi32::<16>(bits)), _mm512_castsi512_ps(odd)]
         }
 
+        fn flip_bits(a: __m512, mask: u32) -> __m512 {
+            _mm512_castsi512_ps(_mm512_xor_si512(_mm512_castps_si512(a), _mm512_set1_epi32(mask as i32)))
+        }
+
+        fn masked_integer(a: __m512, mask: u32) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_and_si512(_mm512_castps_si512(a), _mm512_set1_epi32(mask as i32)))
+        }
+
+        fn splat_quads(values: [f32; 4]) -> __m512 {
+            let low = _mm512_mask_blend_ps(0x00f0, _mm512_set1_ps(values[0]), _mm512_set1_ps(values[1]));
+            let high = _mm512_mask_blend_ps(0xf000, _mm512_set1_ps(values[2]), _mm512_set1_ps(values[3]));
+            _mm512_mask_blend_ps(0xff00, low, high)
+        }
+
         fn round<T>(a: __m512) -> __m512 {
             match T::ENCODING {
                 Encoding::Bf16 => {
@@ -134,6 +152,22 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
         self.narrow.prefetch(address);
+    }
+
+    // AVX-512F has no 16-bit arithmetic.
+    #[inline(always)]
+    fn mul_add_integer_pairs(self, a: __m512, b: __m512, c: __m512) -> __m512 {
+        let (a, b, c) = (self.halves(a), self.halves(b), self.halves(c));
+        self.joined(
+            self.narrow.mul_add_integer_pairs(a[0], b[0], c[0]),
+            self.narrow.mul_add_integer_pairs(a[1], b[1], c[1]),
+        )
+    }
+
+    #[inline(always)]
+    unsafe fn load_integer_pairs(self, src: *const i8) -> __m512 {
+        // SAFETY: the caller promises thirty-two bytes.
+        unsafe { self.joined(self.narrow.load_integer_pairs(src), self.narrow.load_integer_pairs(src.add(16))) }
     }
 
     #[inline(always)]

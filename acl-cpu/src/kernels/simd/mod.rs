@@ -20,7 +20,7 @@ use std::sync::LazyLock;
 use super::element::Element;
 
 /// The most lanes that any instruction set has.
-const MAX_LANES: usize = 16;
+pub(super) const MAX_LANES: usize = 16;
 /// The bits of an `f32` that a `bf16` keeps.
 const HIGH_HALF: u32 = 0xffff_0000;
 
@@ -178,6 +178,44 @@ pub(super) trait Simd: Copy + Send + Sync {
         self.mul_add(a[0], b[0], self.mul_add(a[1], b[1], c))
     }
 
+    /// Flips the bits of `mask` in each lane.
+    fn flip_bits(self, a: Self::Vector, mask: u32) -> Self::Vector;
+    /// The value of each lane's bits under `mask`, taken as an `i32`.
+    fn masked_integer(self, a: Self::Vector, mask: u32) -> Self::Vector;
+    /// Gives each run of four lanes the next of `values`.
+    fn splat_quads(self, values: [f32; MAX_LANES / 4]) -> Self::Vector;
+    /// `c` plus the dot product of the two `i16` in each lane of `a` and `b`, with the lanes of `c` as wrapping `i32`.
+    fn mul_add_integer_pairs(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+
+    /// Widens bytes to `i16`, two to a lane.
+    ///
+    /// # Safety
+    /// `2 * LANES` bytes must be readable at `src`.
+    unsafe fn load_integer_pairs(self, src: *const i8) -> Self::Vector;
+
+    /// Fills the lanes with raw bits.
+    ///
+    /// # Safety
+    /// `4 * LANES` bytes must be readable at `src`, which need not be aligned.
+    #[inline(always)]
+    unsafe fn load_bits(self, src: *const u8) -> Self::Vector {
+        // SAFETY: a vector is that many bytes, any of which are valid.
+        unsafe { src.cast::<Self::Vector>().read_unaligned() }
+    }
+
+    /// [`Self::load_bits`] from the start of `src`, padded with zeros.
+    #[inline(always)]
+    fn read_bits(self, src: &[u8]) -> Self::Vector {
+        // SAFETY: both sources have at least `4 * LANES` bytes.
+        unsafe {
+            if src.len() >= 4 * Self::LANES {
+                self.load_bits(src.as_ptr())
+            } else {
+                self.load_bits(pad_bytes(src).as_ptr())
+            }
+        }
+    }
+
     fn sum_lanes(self, a: Self::Vector) -> f32;
     /// Of lanes that are not NaN.
     fn max_lane(self, a: Self::Vector) -> f32;
@@ -298,6 +336,14 @@ fn pad<T: Element>(src: &[T], fill: f32) -> [f32; MAX_LANES] {
     let mut lanes = [fill; MAX_LANES];
     lanes.iter_mut().zip(src).for_each(|(lane, x)| *lane = x.to_f32());
     lanes
+}
+
+#[cold]
+#[inline(never)]
+fn pad_bytes(src: &[u8]) -> [u8; 4 * MAX_LANES] {
+    let mut bytes = [0; 4 * MAX_LANES];
+    bytes[..src.len()].copy_from_slice(src);
+    bytes
 }
 
 #[cold]

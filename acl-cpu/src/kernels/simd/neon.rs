@@ -110,6 +110,22 @@ impl Simd for Neon {
             ]
         }
 
+        fn splat_quads(values: [f32; 4]) -> Vector { [vdupq_n_f32(values[0]), vdupq_n_f32(values[1])] }
+
+        fn flip_bits(a: Vector, mask: u32) -> Vector {
+            both!(|a| vreinterpretq_f32_u32(veorq_u32(vreinterpretq_u32_f32(a), vdupq_n_u32(mask))))
+        }
+
+        fn masked_integer(a: Vector, mask: u32) -> Vector {
+            both!(|a| vcvtq_f32_s32(vandq_s32(vreinterpretq_s32_f32(a), vdupq_n_s32(mask as i32))))
+        }
+
+        fn mul_add_integer_pairs(a: Vector, b: Vector, c: Vector) -> Vector {
+            let (a, b) = (both!(|a| vreinterpretq_s16_f32(a)), both!(|b| vreinterpretq_s16_f32(b)));
+            let products = both!(|a, b| vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
+            both!(|products, c| vreinterpretq_f32_s32(vaddq_s32(products, vreinterpretq_s32_f32(c))))
+        }
+
         fn round<T>(a: Vector) -> Vector {
             let s = Neon(());
             match T::ENCODING {
@@ -123,6 +139,15 @@ impl Simd for Neon {
 
         fn prefetch(address: *const u8) -> () {
             asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_integer_pairs(self, src: *const i8) -> Vector {
+        // SAFETY: the instructions are present, and the caller promises sixteen bytes.
+        unsafe {
+            let bytes = vld1q_s8(src);
+            [vreinterpretq_f32_s16(vmovl_s8(vget_low_s8(bytes))), vreinterpretq_f32_s16(vmovl_high_s8(bytes))]
         }
     }
 

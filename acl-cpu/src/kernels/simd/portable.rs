@@ -78,6 +78,35 @@ impl<const LANES: usize> Simd for Portable<LANES> {
     }
 
     #[inline(always)]
+    fn flip_bits(self, a: [f32; LANES], mask: u32) -> [f32; LANES] {
+        a.map(|a| f32::from_bits(a.to_bits() ^ mask))
+    }
+
+    #[inline(always)]
+    fn masked_integer(self, a: [f32; LANES], mask: u32) -> [f32; LANES] {
+        a.map(|a| (a.to_bits() & mask) as i32 as f32)
+    }
+
+    #[inline(always)]
+    fn splat_quads(self, values: [f32; MAX_LANES / 4]) -> [f32; LANES] {
+        from_fn(|lane| values[lane / 4])
+    }
+
+    #[inline(always)]
+    fn mul_add_integer_pairs(self, a: [f32; LANES], b: [f32; LANES], c: [f32; LANES]) -> [f32; LANES] {
+        from_fn(|lane| {
+            let [a, b] = [a[lane], b[lane]].map(|pair| bytemuck::cast::<f32, [i16; 2]>(pair).map(i32::from));
+            bytemuck::cast((a[0] * b[0]).wrapping_add(a[1] * b[1]).wrapping_add(bytemuck::cast(c[lane])))
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn load_integer_pairs(self, src: *const i8) -> [f32; LANES] {
+        // SAFETY: the caller promises `2 * LANES` bytes.
+        unsafe { src.cast::<[[i8; 2]; LANES]>().read() }.map(|pair| bytemuck::cast(pair.map(i16::from)))
+    }
+
+    #[inline(always)]
     fn sum_lanes(self, a: [f32; LANES]) -> f32 {
         a.as_chunks().0.iter().map(|[a, b, c, d]| (a + c) + (b + d)).sum()
     }

@@ -39,6 +39,7 @@ pub fn first_fault<S: Simd>(s: S) -> Option<&'static str> {
         ("arithmetic", arithmetic(s, a, b, c)),
         ("comparison", comparison(s, a, b)),
         ("bf16 pairs", pairs(s, a, b, c)),
+        ("integers", integers(s, a)),
         ("bf16 conversion", conversion::<S, bf16>(s)),
         ("f16 conversion", conversion::<S, f16>(s)),
         ("f32 conversion", conversion::<S, f32>(s)),
@@ -104,6 +105,22 @@ fn pairs<S: Simd>(s: S, a: Lanes, b: Lanes, c: Lanes) -> bool {
             holds(s, sums, |i| a[i] * b[i] + b[i] * c[i] + c[i])
         };
         holds(s, even, |i| a[i]) && holds(s, odd, |i| b[i]) && product
+    })
+}
+
+fn integers<S: Simd>(s: S, a: Lanes) -> bool {
+    const FLIPPED: u32 = 0x0880_0808;
+    let bytes: [i8; 4 * MAX_LANES] = black_box(from_fn(|at| (128 + at * 77) as i8));
+    let words: [u32; MAX_LANES] = bytemuck::cast(bytes);
+    let product = |at: usize| i32::from(bytes[at]) * i32::from(bytes[at + 1]);
+    let sum = |lane: usize| a[lane].to_bits().wrapping_add_signed(product(2 * lane) + product(2 * lane + 1));
+    vectorized!(s, {
+        let flipped = s.flip_bits(s.read_bits(bytemuck::cast_slice(&bytes)), FLIPPED);
+        // SAFETY: there are twice as many bytes as either load reads.
+        let (x, y) = unsafe { (s.load_integer_pairs(bytes.as_ptr()), s.load_integer_pairs(bytes[1..].as_ptr())) };
+        holds(s, s.masked_integer(flipped, 0xf080_0f00), |i| ((words[i] ^ FLIPPED) & 0xf080_0f00) as i32 as f32)
+            && holds(s, s.splat_quads([a[0], a[1], a[2], a[3]]), |i| a[i / 4])
+            && holds(s, s.mul_add_integer_pairs(x, y, s.read(&a)), |i| f32::from_bits(sum(i)))
     })
 }
 

@@ -3,6 +3,7 @@
 mod attention;
 mod matmul;
 mod pool;
+mod quantised;
 mod rows;
 
 use std::sync::LazyLock;

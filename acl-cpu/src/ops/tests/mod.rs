@@ -6,6 +6,8 @@ mod attention;
 mod basic;
 mod layers;
 mod moe;
+mod quant;
+mod quant_accuracy;
 mod variations;
 mod views;
 

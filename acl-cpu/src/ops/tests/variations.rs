@@ -20,7 +20,9 @@ fn spoilt_tensors(tensor: &Tensor) -> Vec<Tensor> {
     add(&|tensor| tensor.dims.clear());
     add(&|tensor| tensor.dims.resize(8, 1));
     add(&|tensor| tensor.strides = tensor.dims.iter().map(|_| 0).collect());
-    for dtype in [sys::ACL_BOOL, sys::ACL_INT8, sys::ACL_INT32, sys::ACL_FLOAT16, sys::ACL_BF16, sys::ACL_DOUBLE] {
+    for dtype in
+        [sys::ACL_BOOL, sys::ACL_INT4, sys::ACL_INT8, sys::ACL_INT32, sys::ACL_FLOAT16, sys::ACL_BF16, sys::ACL_DOUBLE]
+    {
         add(&|tensor| tensor.dtype = dtype);
     }
     all

@@ -3,6 +3,10 @@
 //! A weight is `(q + offset) * scale` in `f32`. A card rounds each one to the dtype of the rows first; here that is
 //! left out, so that a scale can be applied once to the sum over its span.
 
+mod fields;
+mod panels;
+mod streaming;
+
 use std::ops::Range;
 
 use super::weights::{WeightLayout, WeightSource};
@@ -54,8 +58,10 @@ pub fn quantised_matmul<T: Element>(
     out: &mut [T],
 ) {
     with_backend!(pool.instruction_set(), |s| {
-        share_parts(s, pool, x, (&w, [w.n, w.k]), group_rows, out, |part, fresh_rows, scratch| {
-            blocked::multiply(s, part, fresh_rows, scratch);
+        share_parts(s, pool, x, (&w, [w.n, w.k]), group_rows, out, |part, fresh_rows, scratch| match w.bits {
+            _ if !streaming::serves(&w, part.rows.len()) => blocked::multiply(s, part, fresh_rows, scratch),
+            Bits::Four => streaming::multiply::<_, T, 4>(s, part, fresh_rows, scratch),
+            Bits::Eight => streaming::multiply::<_, T, 8>(s, part, fresh_rows, scratch),
         });
     });
 }
@@ -63,6 +69,18 @@ pub fn quantised_matmul<T: Element>(
 impl<T: Element> QuantisedWeights<'_, T> {
     fn spans(&self) -> usize {
         self.k.div_ceil(self.span)
+    }
+
+    /// Whether a column is in one piece, and each run of so many 32-bit words in it has a single scale.
+    fn has_one_scale_per(&self, words: usize) -> bool {
+        let weights = words * 32 / self.bits as usize;
+        self.layout == WeightLayout::Nk && (self.span >= self.k || self.span.is_multiple_of(weights))
+    }
+
+    /// The data from the start of a column of the `[N, K]` layout to the end of the last matrix.
+    #[inline(always)]
+    fn data_from(&self, group: usize, column: usize) -> &[u8] {
+        &self.data[(group * self.n + column) * (self.k * self.bits as usize / 8)..]
     }
 
     fn weight(&self, group: usize, column: usize, at: usize) -> f32 {
@@ -93,13 +111,17 @@ impl<T: Element> WeightSource for QuantisedWeights<'_, T> {
 
     fn pack<S: Simd>(
         &self,
-        _: S,
+        s: S,
         group: usize,
         columns: Range<usize>,
         depth: Range<usize>,
         panel: &mut [f32],
-        _: &mut Upcoming,
+        upcoming: &mut Upcoming,
     ) {
+        if self.has_one_scale_per(1) {
+            let pack = if self.bits == Bits::Four { panels::pack::<S, T, 4> } else { panels::pack::<S, T, 8> };
+            return pack(s, self, group, columns, depth, panel, upcoming);
+        }
         for (row, at) in panel.chunks_exact_mut(panel_width::<S>()).zip(depth) {
             row.fill(0.0);
             row.iter_mut().zip(columns.clone()).for_each(|(weight, column)| *weight = self.weight(group, column, at));
