@@ -76,6 +76,16 @@ pub(super) static BUILT_IN: &[&[BuiltIn]] = cases! {
     "aclnnTopk.largest": Always;
     "aclnnLogSoftmax.large-logits": Always;
 
+    "aclnnWeightQuantBatchMatmulV2.quant-w8-per-channel-transposed": Never;
+    "aclnnWeightQuantBatchMatmulV2.quant-w4-per-group-transposed": Never;
+    "aclnnGroupedMatmulV4.quant-w8-per-channel": Never, GroupedMatmulV5: Never;
+    "aclnnGroupedMatmulV4.quant-w4-per-group": Never, GroupedMatmulV5: Never;
+    "aclnnDynamicQuant.quant-per-token": Never;
+    "aclnnAscendQuantV3.quant-static": Never;
+    "aclnnQuantMatmulV4.quant-dynamic": Never;
+    "aclnnQuantMatmulV4.quant-static-bias": Never;
+    "aclnnGroupedMatmulV4.quant-w8a8-per-token": Never, GroupedMatmulV5: Never;
+
     "aclnnAddRmsNorm.refuses-rstd-without-last-axis": Never;
     "aclnnGroupedMatmulV4.refuses-int32-group-list": Never;
     "aclnnMoeInitRoutingV3.refuses-counts-sized-for-all-experts": Never;

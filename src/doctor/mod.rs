@@ -16,6 +16,7 @@ mod replay;
 mod report;
 #[cfg(test)]
 mod tests;
+mod zero_points;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
@@ -35,7 +36,8 @@ struct Subject<'a> {
 }
 
 /// The self-test, in order.
-const SELF_TEST: &[fn(&Subject) -> Vec<Check>] = &[copies, cases::built_in, replay::checks, collectives::checks];
+const SELF_TEST: &[fn(&Subject) -> Vec<Check>] =
+    &[copies, cases::built_in, zero_points::checks, replay::checks, collectives::checks];
 
 /// An examination of one device. It never fails: whatever is broken is in the [`Report`].
 #[derive(Clone, Debug, Default)]

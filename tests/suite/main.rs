@@ -25,6 +25,7 @@ mod quantised_models;
 mod quantised_ranks;
 mod quantised_rows;
 mod quantize;
+mod quant_ops;
 mod random_model;
 mod ranks;
 mod sampling;

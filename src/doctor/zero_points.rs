@@ -1,0 +1,66 @@
+//! Int4 experts with a zero point for each group, as AWQ and GPTQ have them. Huawei documents zero points per channel
+//! only, and no source shows these on a card. The expected values come from the formula.
+
+use super::{Check, Outcome, Subject, guarded};
+use crate::acl::ops::{self, QuantisedWeight};
+use crate::acl::{DType, Device, Error, Operator, Result, Stream, Tensor};
+
+const NAME: &str = "zero points per group for int4 experts";
+const COUNTS: [usize; 3] = [1, 0, 7];
+const N: usize = 64;
+const K: usize = 384;
+const GROUP_SIZE: usize = 128;
+/// In relative L2: that of the weight-only vectors.
+const LIMIT: f64 = 8e-3;
+
+pub(super) fn checks(subject: &Subject) -> Vec<Check> {
+    vec![guarded(NAME, |name| match error_on(subject.device) {
+        Err(error @ (Error::Missing { .. } | Error::Operator { .. })) => {
+            Check { outcome: Outcome::NotOffered, ..Check::failed(name, error) }
+        }
+        result => Check::of(name, result.map(Some)),
+    })]
+}
+
+/// `len` scattered multiples of `step`, from `first` to 15 steps above it.
+fn scattered(len: usize, first: f32, step: f32) -> Vec<f32> {
+    let sixteenth = |at: u32| (at.wrapping_mul(at).wrapping_add(first.to_bits())).wrapping_mul(0x9e37_79b9) >> 28;
+    (0..len as u32).map(|at| first + step * sixteenth(at) as f32).collect()
+}
+
+fn error_on(device: &Device) -> Result<f64> {
+    let (stream, experts, rows) = (Stream::new(device)?, COUNTS.len(), COUNTS.iter().sum::<usize>());
+    // These have so few bits that every dequantised weight is exact in bf16.
+    let (x, values) = (scattered(rows * K, -1.0, 0.125), scattered(experts * N * K, -8.0, 1.0));
+    let groups = values.len() / GROUP_SIZE;
+    let (offsets, scales) = (scattered(groups, -7.0, 1.0), scattered(groups, 1.0 / 256.0, 1.0 / 256.0));
+
+    let per_group = |values| Tensor::from_f32(&stream, values, &[experts, N, K / GROUP_SIZE], DType::Bf16);
+    let packed = Tensor::from_f32(&stream, &values, &[experts, N, K], DType::I4)?;
+    let weights = QuantisedWeight::per_group(&packed, &per_group(&scales)?, Some(&per_group(&offsets)?), GROUP_SIZE)?;
+    let counts = Tensor::from_slice(&stream, &COUNTS.map(|count| count as i64), &[experts])?;
+    let multiply = match device.offers(Operator::GroupedMatmulV4) {
+        true => ops::grouped_weight_quant_matmul,
+        false => ops::grouped_weight_quant_matmul_v5,
+    };
+    let got = multiply(&Tensor::from_f32(&stream, &x, &[rows, K], DType::Bf16)?, &weights, &counts)?.to_f32()?;
+
+    let weight = |at: usize| (values[at] + offsets[at / GROUP_SIZE]) * scales[at / GROUP_SIZE];
+    let expert_of_rows = COUNTS.iter().enumerate().flat_map(|(expert, &count)| std::iter::repeat_n(expert, count));
+    let (mut difference, mut norm) = (0.0, 0.0);
+    for ((x, got), expert) in x.chunks(K).zip(got.chunks(N)).zip(expert_of_rows) {
+        for (&got, channel) in got.iter().zip(expert * N..) {
+            let expected: f64 = x.iter().zip(channel * K..).map(|(x, at)| f64::from(x * weight(at))).sum();
+            difference += (f64::from(got) - expected).powi(2);
+            norm += expected.powi(2);
+        }
+    }
+    let error = (difference / norm).sqrt();
+    if error <= LIMIT {
+        return Ok(error);
+    }
+    Err(Error::Mismatch(format!(
+        "the result is off by {error:.2e} in relative L2, over the limit of {LIMIT:.0e}; on this device use a checkpoint \
+         whose experts are symmetric"
+    )))
+}
