@@ -11,7 +11,9 @@ impl Loader<'_> {
     /// that the card cannot hold as compactly as the checkpoint does.
     pub(crate) fn weight_bytes(&self) -> Result<usize> {
         let total = self.footprint()?;
-        if !total.widened.is_empty() && self.communicator().is_none_or(|all| all.rank() == 0) {
+        // A rehearsal loads several cut-down models, whose figures would mislead.
+        let speaks = !self.is_weightless() && self.communicator().is_none_or(|all| all.rank() == 0);
+        if speaks && !total.widened.is_empty() {
             let costs = total.widened.iter().map(|(reason, bytes)| {
                 let [stored, held] = bytes.map(|bytes| bytes as f64 / 1e9);
                 format!("{} and take {held:.3} GB in place of {stored:.3} GB", reason.describe(self.dtype()))
