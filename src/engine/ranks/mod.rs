@@ -156,7 +156,11 @@ impl Rank {
 
 impl Drop for Rank {
     fn drop(&mut self) {
-        self.send(Message::Stop);
+        // Another thread may have raised the alarm but not yet announced it, and a Stop must not get in first.
+        self.send(match self.check() {
+            Err(Error::RankFailed { rank, cause }) => Message::Failed { rank, cause },
+            _ => Message::Stop,
+        });
         self.communicator = None;
         let patience = if self.alarm.is_raised() { PATIENCE_AFTER_FAILURE } else { PATIENCE_AFTER_STOP };
         wait_until(patience, || self.threads.iter().all(JoinHandle::is_finished));
