@@ -15,7 +15,8 @@ fn group_of_each_row(group_rows: &[usize]) -> Vec<usize> {
 }
 
 fn integers(noise: &mut Noise, len: usize, bits: Bits) -> Vec<i8> {
-    (0..len).map(|_| noise.0.random::<i8>() >> (8 - bits as usize)).collect()
+    let bytes = std::iter::repeat_with(|| noise.0.random::<u64>().to_le_bytes()).flatten();
+    bytes.take(len).map(|byte| byte as i8 >> (8 - bits as usize)).collect()
 }
 
 /// `layouts` are those of the weights and of the scales. With `extras` there are offsets and a bias.

@@ -1,8 +1,6 @@
 //! Products at a large model's sizes against `f64`, on weights that are dequantised and rounded as a card does it.
 
 use half::bf16;
-use rand::{RngExt, SeedableRng};
-use rand_chacha::ChaCha8Rng;
 
 use super::quant::{grouped, int4};
 use super::*;
@@ -13,15 +11,19 @@ const ROWS: [usize; 4] = [1, 4, 7, 64];
 /// The most that rounding to `bf16` changes a value, relative to it.
 const BF16_ROUNDING: f64 = 1.0 / 256.0;
 
+/// A congruential generator, whose high bits are good enough. `rand`'s are too slow in a build that does not optimise it.
+fn random_bits(seed: u64) -> impl Iterator<Item = u64> {
+    std::iter::successors(Some(seed), |state| Some(state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1))).skip(2)
+}
+
 fn noise(seed: u64, dtype: Dtype, shape: &[usize], range: Range<f64>) -> Buffer {
-    let mut rng = ChaCha8Rng::seed_from_u64(seed);
-    let values: Vec<_> = (0..shape.iter().product()).map(|_| rng.random_range(range.clone())).collect();
-    tensor(dtype, shape, &values)
+    let value =
+        |bits: u64| range.start + (range.end - range.start) * f64::from((bits >> 32) as u32) / f64::from(u32::MAX);
+    tensor(dtype, shape, &random_bits(seed).take(shape.iter().product()).map(value).collect::<Vec<_>>())
 }
 
 fn integers(len: usize, bits: usize) -> Vec<i8> {
-    let mut rng = ChaCha8Rng::seed_from_u64(len as u64);
-    (0..len).map(|_| rng.random::<i8>() >> (8 - bits)).collect()
+    random_bits(len as u64).take(len).map(|random| (random as i64 >> (64 - bits)) as i8).collect()
 }
 
 fn int8(values: &[i8], shape: &[usize]) -> Buffer {
