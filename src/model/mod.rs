@@ -57,7 +57,6 @@ impl Model {
     }
 
     /// Allocates every tensor and reads none, to rehearse the model on a device that computes nothing.
-    #[allow(dead_code)]
     pub(crate) fn load_weightless(stream: &Stream, config: &Config, sharding: Option<Sharding>) -> Result<Self> {
         let mut no_progress = |_, _| {};
         Self::load_with(Loader::weightless(stream, config).sharded(sharding)?, &mut no_progress)
