@@ -2,8 +2,8 @@
 //! only, and no source shows these on a card. The expected values come from the formula.
 
 use super::{Check, Outcome, Subject, guarded};
-use crate::acl::ops::{self, QuantisedWeight};
-use crate::acl::{DType, Device, Error, Operator, Result, Stream, Tensor};
+use crate::acl::ops::{self, GroupedMatmulVersion, QuantisedWeight};
+use crate::acl::{DType, Device, Error, Result, Stream, Tensor};
 
 const NAME: &str = "zero points per group for int4 experts";
 const COUNTS: [usize; 3] = [1, 0, 7];
@@ -39,11 +39,9 @@ fn error_on(device: &Device) -> Result<f64> {
     let packed = Tensor::from_f32(&stream, &values, &[experts, N, K], DType::I4)?;
     let weights = QuantisedWeight::per_group(&packed, &per_group(&scales)?, Some(&per_group(&offsets)?), GROUP_SIZE)?;
     let counts = Tensor::from_slice(&stream, &COUNTS.map(|count| count as i64), &[experts])?;
-    let multiply = match device.offers(Operator::GroupedMatmulV4) {
-        true => ops::grouped_weight_quant_matmul,
-        false => ops::grouped_weight_quant_matmul_v5,
-    };
-    let got = multiply(&Tensor::from_f32(&stream, &x, &[rows, K], DType::Bf16)?, &weights, &counts)?.to_f32()?;
+    let (input, version) =
+        (Tensor::from_f32(&stream, &x, &[rows, K], DType::Bf16)?, GroupedMatmulVersion::offered_by(device));
+    let got = ops::grouped_weight_quant_matmul(&input, &weights, &counts, version)?.to_f32()?;
 
     let weight = |at: usize| (values[at] + offsets[at / GROUP_SIZE]) * scales[at / GROUP_SIZE];
     let expert_of_rows = COUNTS.iter().enumerate().flat_map(|(expert, &count)| std::iter::repeat_n(expert, count));

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use acl_cpu::{Instance, Options};
 use ascend_llm::acl::{Device, DeviceSpec};
+use ascend_llm::validate::Difference;
 
 pub const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/test-data/tiny-qwen3-moe");
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -41,8 +42,7 @@ pub fn edit_config(model: &Path, key: &str, value: impl Into<serde_json::Value>)
 
 pub fn relative_l2(got: &[f32], expected: &[f32]) -> f64 {
     assert_eq!(got.len(), expected.len());
-    let difference: f64 = got.iter().zip(expected).map(|(&a, &b)| (f64::from(a) - f64::from(b)).powi(2)).sum();
-    (difference / expected.iter().map(|&b| f64::from(b).powi(2)).sum::<f64>()).sqrt()
+    Difference::between(got, expected).relative_l2()
 }
 
 pub fn repository_path(relative: &str) -> PathBuf {

@@ -1,7 +1,7 @@
 //! Int4 tensors and the wrappers of the quantised operators, on values small enough to work out by hand.
 
 use acl_cpu::Profile;
-use ascend_llm::acl::ops::{self, QuantisedWeight};
+use ascend_llm::acl::ops::{self, GroupedMatmulVersion, QuantisedWeight};
 use ascend_llm::acl::{Case, DType, Operator, Stream, Tensor};
 use ascend_llm::doctor::{Doctor, Outcome};
 
@@ -42,11 +42,8 @@ fn dense_layers_and_experts_take_their_scales_in_one_layout() {
 
     let experts = QuantisedWeight::per_group(&values, &scales, None, 32).unwrap();
     let counts = Tensor::from_slice(&stream, &[1i64], &[1]).unwrap();
-    let multiply = match device.offers(Operator::GroupedMatmulV4) {
-        true => ops::grouped_weight_quant_matmul,
-        false => ops::grouped_weight_quant_matmul_v5,
-    };
-    assert_eq!(multiply(&x, &experts, &counts).unwrap().to_f32().unwrap(), expected);
+    let product = ops::grouped_weight_quant_matmul(&x, &experts, &counts, GroupedMatmulVersion::offered_by(&device));
+    assert_eq!(product.unwrap().to_f32().unwrap(), expected);
 
     for (group_size, words) in [(48, "whole groups"), (16, "must be [1, 2, 4]"), (0, "is 0")] {
         let error = QuantisedWeight::per_group(&values, &scales, None, group_size).unwrap_err();
@@ -66,11 +63,10 @@ fn int8_rows_meet_int8_weights() {
     assert_eq!(ops::quant_matmul(&rows, &weight, &scales, None, DType::Bf16).unwrap().to_f32().unwrap(), [128.0, 2.0]);
     let (experts, their_scales) = (weight.reshape(&[1, 2, 2]).unwrap(), scales.reshape(&[1, 2]).unwrap());
     let counts = Tensor::from_slice(&stream, &[1i64], &[1]).unwrap();
-    let multiply = match device.offers(Operator::GroupedMatmulV5) {
-        true => ops::grouped_quant_matmul_v5,
-        false => ops::grouped_quant_matmul,
-    };
-    assert_eq!(multiply(&rows, &experts, &their_scales, &counts, DType::Bf16).unwrap().to_f32().unwrap(), [128.0, 2.0]);
+    let version =
+        if device.offers(Operator::GroupedMatmulV5) { GroupedMatmulVersion::V5 } else { GroupedMatmulVersion::V4 };
+    let product = ops::grouped_quant_matmul(&rows, &experts, &their_scales, &counts, DType::Bf16, version);
+    assert_eq!(product.unwrap().to_f32().unwrap(), [128.0, 2.0]);
 
     let rows = ops::static_quant(&x, &bf16(&[0.5], &[1]), Some(&bf16(&[-1.0], &[1]))).unwrap();
     let bias = Tensor::from_slice(&stream, &[2i32, 6], &[2]).unwrap();

@@ -1,11 +1,13 @@
 //! Matrix products. A weight stored `[out, in]` is passed as its transposed view, which costs no copy.
 
+use std::fmt;
+
 use smallvec::SmallVec;
 
 use super::broadcast;
 use crate::acl::error::require;
 use crate::acl::launch::{Arg, Role, launch};
-use crate::acl::{DType, Operator, Result, Tensor};
+use crate::acl::{DType, Device, Operator, Result, Tensor};
 
 /// The default, 1, would run f32 products at reduced precision.
 const KEEP_DTYPE: i64 = 0;
@@ -29,20 +31,45 @@ pub fn matmul(x: &Tensor, y: &Tensor) -> Result<Tensor> {
     Ok(out)
 }
 
-/// Multiplies the next `counts[g]` rows of `x` (`[m, k]`) by `weights[g]` (`[groups, k, n]`), through GroupedMatmulV4.
-/// `counts` is i64 and stays on the device. Rows of the result past its total are unspecified.
-pub fn grouped_matmul(x: &Tensor, weights: &Tensor, counts: &Tensor) -> Result<Tensor> {
-    grouped(Operator::GroupedMatmulV4, x, weights, &[], counts, x.dtype())
+/// Which of CANN's entry points runs a grouped product. They compute the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GroupedMatmulVersion {
+    /// In every release so far, but marked for removal.
+    V4,
+    /// Its successor.
+    V5,
 }
 
-/// [`grouped_matmul`] through GroupedMatmulV5, for releases that have dropped V4.
-pub fn grouped_matmul_v5(x: &Tensor, weights: &Tensor, counts: &Tensor) -> Result<Tensor> {
-    grouped(Operator::GroupedMatmulV5, x, weights, &[], counts, x.dtype())
+impl GroupedMatmulVersion {
+    /// V4 while `device` has it, else V5.
+    pub fn offered_by(device: &Device) -> Self {
+        if device.offers(Operator::GroupedMatmulV4) { Self::V4 } else { Self::V5 }
+    }
+
+    fn operator(self) -> Operator {
+        match self {
+            Self::V4 => Operator::GroupedMatmulV4,
+            Self::V5 => Operator::GroupedMatmulV5,
+        }
+    }
+}
+
+impl fmt::Display for GroupedMatmulVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "aclnnGroupedMatmul{self:?}")
+    }
+}
+
+/// Multiplies the next `counts[g]` rows of `x` (`[m, k]`) by `weights[g]` (`[groups, k, n]`). `counts` is i64 and stays
+/// on the device. Rows of the result past its total are unspecified.
+pub fn grouped_matmul(x: &Tensor, weights: &Tensor, counts: &Tensor, version: GroupedMatmulVersion) -> Result<Tensor> {
+    grouped(version, x, weights, &[], counts, x.dtype())
 }
 
 /// `scaling` names the tensors of a quantised mode, in the order of the parameters.
 pub(super) fn grouped(
-    operator: Operator,
+    version: GroupedMatmulVersion,
     x: &Tensor,
     weights: &Tensor,
     scaling: &[(&str, Option<&Tensor>)],
@@ -63,7 +90,7 @@ pub(super) fn grouped(
         ("groupListType", Arg::Int(LIST_HOLDS_COUNTS)),
         ("out", Arg::List(std::slice::from_ref(&out), Role::Output)),
     ]);
-    launch(operator, &args)?;
+    launch(version.operator(), &args)?;
     drop(args);
     Ok(out)
 }

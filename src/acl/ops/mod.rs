@@ -15,7 +15,7 @@ mod reduce;
 pub use attention::{Attend, Attended, AttentionLayout, CausalMask, apply_rotary_pos_emb};
 pub use elementwise::{add, add_scalar_in_place, addcmul, cast, contiguous, copy_into, div, mul, neg, silu, swiglu};
 pub use index::{index_select, scatter_rows};
-pub use matmul::{grouped_matmul, grouped_matmul_v5, matmul};
+pub use matmul::{GroupedMatmulVersion, grouped_matmul, matmul};
 pub use moe::{
     Choice, Routed, TopKWeights, moe_finalize_routing, moe_gating, moe_gating_v2, moe_init_routing_v2,
     moe_init_routing_v3,
@@ -25,8 +25,8 @@ pub(crate) use moe::{
 };
 pub use norm::{add_rms_norm, rms_norm};
 pub use quant::{
-    QuantisedRows, QuantisedWeight, dynamic_quant, grouped_quant_matmul, grouped_quant_matmul_v5,
-    grouped_weight_quant_matmul, grouped_weight_quant_matmul_v5, quant_matmul, static_quant, weight_quant_matmul,
+    QuantisedRows, QuantisedWeight, dynamic_quant, grouped_quant_matmul, grouped_weight_quant_matmul, quant_matmul,
+    static_quant, weight_quant_matmul,
 };
 pub use reduce::{Order, arg_max, argsort, log_softmax, reduce_sum, softmax, top_k};
 

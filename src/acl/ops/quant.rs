@@ -3,7 +3,7 @@
 //! Weights are given as checkpoints store them, `[n, k]` or `[E, n, k]` with `n` outputs, and int4 is packed along `k`.
 //! Float activations are f16 or bf16.
 
-use super::matmul::grouped;
+use super::matmul::{GroupedMatmulVersion, grouped};
 use super::{copy_into, with_last};
 use crate::acl::error::require;
 use crate::acl::launch::{Arg, launch};
@@ -122,18 +122,14 @@ pub fn weight_quant_matmul(x: &Tensor, weight: &QuantisedWeight) -> Result<Tenso
 }
 
 /// [`grouped_matmul`](super::grouped_matmul) with quantised experts.
-pub fn grouped_weight_quant_matmul(x: &Tensor, weights: &QuantisedWeight, counts: &Tensor) -> Result<Tensor> {
-    grouped_weight_only(Operator::GroupedMatmulV4, x, weights, counts)
-}
-
-/// [`grouped_weight_quant_matmul`] through GroupedMatmulV5, for releases that have dropped V4.
-pub fn grouped_weight_quant_matmul_v5(x: &Tensor, weights: &QuantisedWeight, counts: &Tensor) -> Result<Tensor> {
-    grouped_weight_only(Operator::GroupedMatmulV5, x, weights, counts)
-}
-
-fn grouped_weight_only(operator: Operator, x: &Tensor, weights: &QuantisedWeight, counts: &Tensor) -> Result<Tensor> {
+pub fn grouped_weight_quant_matmul(
+    x: &Tensor,
+    weights: &QuantisedWeight,
+    counts: &Tensor,
+    version: GroupedMatmulVersion,
+) -> Result<Tensor> {
     let scaling = [("antiquantScale", Some(&weights.scales)), ("antiquantOffset", weights.offsets.as_ref())];
-    grouped(operator, x, &weights.values, &scaling, counts, x.dtype())
+    grouped(version, x, &weights.values, &scaling, counts, x.dtype())
 }
 
 /// Activations in int8.
@@ -212,29 +208,8 @@ pub fn grouped_quant_matmul(
     scales: &Tensor,
     counts: &Tensor,
     dtype: DType,
-) -> Result<Tensor> {
-    grouped_integer(Operator::GroupedMatmulV4, x, weights, scales, counts, dtype)
-}
-
-/// [`grouped_quant_matmul`] through GroupedMatmulV5, for releases that have dropped V4.
-pub fn grouped_quant_matmul_v5(
-    x: &QuantisedRows,
-    weights: &Tensor,
-    scales: &Tensor,
-    counts: &Tensor,
-    dtype: DType,
-) -> Result<Tensor> {
-    grouped_integer(Operator::GroupedMatmulV5, x, weights, scales, counts, dtype)
-}
-
-fn grouped_integer(
-    operator: Operator,
-    x: &QuantisedRows,
-    weights: &Tensor,
-    scales: &Tensor,
-    counts: &Tensor,
-    dtype: DType,
+    version: GroupedMatmulVersion,
 ) -> Result<Tensor> {
     let scaling = [("scale", Some(scales)), ("perTokenScale", x.scales.as_ref())];
-    grouped(operator, &x.values, &weights.transpose(1, 2)?, &scaling, counts, dtype)
+    grouped(version, &x.values, &weights.transpose(1, 2)?, &scaling, counts, dtype)
 }

@@ -2,12 +2,12 @@
 
 use super::piece::{Footprint, Form, Piece, Stack, Weight};
 use super::plan::{Role, Widening};
-use crate::acl::{self, Tensor};
+use crate::Result;
+use crate::acl::Tensor;
+use crate::acl::ops::{self, GroupedMatmulVersion};
 use crate::layers::loader::Loader;
-use crate::layers::recipe::GroupedMatmulSequence;
 use crate::layers::sharding::Share;
 use crate::layers::step::Step;
-use crate::{Error, Result};
 
 /// The same projection of every expert, run as one grouped product.
 #[derive(Clone, Debug)]
@@ -61,10 +61,7 @@ impl ExpertLinear {
     /// `[rows, inputs]` to `[rows, outputs]`. The rows are sorted by expert, and `counts` (`[experts]`, i64) says how
     /// many each has. Rows of the result past their total are unspecified.
     pub fn forward(&self, rows: &Tensor, counts: &Tensor) -> Result<Tensor> {
-        match self.run(GroupedMatmulSequence::V4, rows, counts) {
-            Err(Error::Device(acl::Error::Missing { .. })) => self.run(GroupedMatmulSequence::V5, rows, counts),
-            result => result,
-        }
+        self.run(GroupedMatmulVersion::offered_by(rows.stream().device()), rows, counts)
     }
 
     /// Like [`forward`](Self::forward), with the operator that was chosen for the model.
@@ -72,10 +69,10 @@ impl ExpertLinear {
         self.run(step.recipe().grouped_matmul, rows, counts)
     }
 
-    fn run(&self, matmul: GroupedMatmulSequence, rows: &Tensor, counts: &Tensor) -> Result<Tensor> {
+    fn run(&self, version: GroupedMatmulVersion, rows: &Tensor, counts: &Tensor) -> Result<Tensor> {
         match &self.weights {
-            Weight::Float(transposed) => Ok(matmul.run(rows, transposed, counts)?),
-            Weight::Packed(packed) => packed.forward_grouped(matmul, rows, counts),
+            Weight::Float(transposed) => Ok(ops::grouped_matmul(rows, transposed, counts, version)?),
+            Weight::Packed(packed) => packed.forward_grouped(version, rows, counts),
         }
     }
 }

@@ -3,12 +3,11 @@
 use super::plan::{Plan, Role};
 use super::{Piece, chunks};
 use crate::Result;
-use crate::acl::ops::{self, QuantisedWeight};
+use crate::acl::ops::{self, GroupedMatmulVersion, QuantisedWeight};
 use crate::acl::{self, DType, Stream, Tensor, Writer};
 use crate::checkpoint::IntType;
 use crate::checkpoint::quant::{Activations, Block};
 use crate::error::ensure;
-use crate::layers::recipe::GroupedMatmulSequence;
 
 /// One matrix, or the same one of every expert.
 #[derive(Clone, Debug)]
@@ -50,11 +49,13 @@ impl Packed {
     }
 
     /// `rows` are sorted by expert, `counts[e]` of them for expert `e`.
-    pub fn forward_grouped(&self, matmul: GroupedMatmulSequence, rows: &Tensor, counts: &Tensor) -> Result<Tensor> {
+    pub fn forward_grouped(&self, version: GroupedMatmulVersion, rows: &Tensor, counts: &Tensor) -> Result<Tensor> {
         let rows = &self.ordered(rows)?;
         Ok(match &self.product {
-            Product::WeightOnly(weights) => matmul.run_weight_only(rows, weights, counts)?,
-            Product::Int8 { values, scales, .. } => matmul.run_int8(rows, values, scales, counts)?,
+            Product::WeightOnly(weights) => ops::grouped_weight_quant_matmul(rows, weights, counts, version)?,
+            Product::Int8 { values, scales, .. } => {
+                ops::grouped_quant_matmul(&ops::dynamic_quant(rows)?, values, scales, counts, rows.dtype(), version)?
+            }
         })
     }
 

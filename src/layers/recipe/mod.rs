@@ -11,13 +11,13 @@ use std::fmt;
 
 pub(super) use attention::PagedAttention;
 use attention::{AttentionSequence, RopeSequence};
+pub(super) use moe::Routing;
 use moe::{GatingSequence, RoutingSequence};
-pub(super) use moe::{GroupedMatmulSequence, Routing};
 
 use super::cache::BLOCK_SIZE;
 use super::rope::Angles;
 use super::sharding::Layout;
-use crate::acl::ops::CausalMask;
+use crate::acl::ops::{self, CausalMask, GroupedMatmulVersion};
 use crate::acl::{self, DType, Device, Stream, Tensor};
 use crate::checkpoint::{Config, MoeConfig};
 use crate::{Error, Result};
@@ -37,7 +37,7 @@ pub(crate) struct Recipe {
     pub(super) attention: AttentionSequence,
     pub(super) gating: GatingSequence,
     pub(super) routing: RoutingSequence,
-    pub(super) grouped_matmul: GroupedMatmulSequence,
+    pub(super) grouped_matmul: GroupedMatmulVersion,
 }
 
 /// How one job's sequence was chosen.
@@ -68,7 +68,7 @@ impl Recipe {
             attention: probe.attention(config)?,
             gating: GatingSequence::CANDIDATES[0],
             routing: RoutingSequence::CANDIDATES[0],
-            grouped_matmul: GroupedMatmulSequence::CANDIDATES[0],
+            grouped_matmul: GroupedMatmulVersion::CANDIDATES[0],
         };
         if let Some(moe) = &config.moe {
             (recipe.gating, recipe.routing, recipe.grouped_matmul) = probe.moe(moe, config.hidden_size)?;
@@ -144,7 +144,7 @@ impl Probe<'_> {
         self.first_accepted(|attention: AttentionSequence| attention.run(&call))
     }
 
-    fn moe(&self, moe: &MoeConfig, hidden: usize) -> Result<(GatingSequence, RoutingSequence, GroupedMatmulSequence)> {
+    fn moe(&self, moe: &MoeConfig, hidden: usize) -> Result<(GatingSequence, RoutingSequence, GroupedMatmulVersion)> {
         let logits = self.floats(&[Self::TOKENS, moe.num_experts])?;
         let x = self.floats(&[Self::TOKENS, hidden])?;
         let ids = Tensor::empty(&self.stream, &[Self::TOKENS, moe.top_k], DType::I32)?;
@@ -158,7 +158,7 @@ impl Probe<'_> {
                 let (routed, weights) = routing.dispatch(&x, &ids, self.floats(ids.shape())?)?;
                 routing.combine(&routed.rows, &routed, &weights)
             })?,
-            self.first_accepted(|matmul: GroupedMatmulSequence| matmul.run(&x, &weights, &counts))?,
+            self.first_accepted(|version| ops::grouped_matmul(&x, &weights, &counts, version))?,
         ))
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::Sequence;
-use crate::acl::ops::{self, Choice, QuantisedWeight, Routed, TopKWeights};
+use crate::acl::ops::{self, Choice, GroupedMatmulVersion, Routed, TopKWeights};
 use crate::acl::{DType, Result, Stream, Tensor};
 use crate::checkpoint::MoeConfig;
 use crate::layers::sharding::Share;
@@ -136,58 +136,9 @@ impl Routing {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::layers) enum GroupedMatmulSequence {
-    /// Preferred while it exists, as it does in every release so far.
-    V4,
-    V5,
-}
-
-impl Sequence for GroupedMatmulSequence {
+impl Sequence for GroupedMatmulVersion {
     const JOB: &str = "expert matmul";
     const CANDIDATES: &[Self] = &[Self::V4, Self::V5];
-}
-
-impl fmt::Display for GroupedMatmulSequence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "aclnnGroupedMatmul{self:?}")
-    }
-}
-
-impl GroupedMatmulSequence {
-    pub(in crate::layers) fn run(self, rows: &Tensor, weights: &Tensor, counts: &Tensor) -> Result<Tensor> {
-        match self {
-            Self::V4 => ops::grouped_matmul(rows, weights, counts),
-            Self::V5 => ops::grouped_matmul_v5(rows, weights, counts),
-        }
-    }
-
-    pub(in crate::layers) fn run_weight_only(
-        self,
-        rows: &Tensor,
-        weights: &QuantisedWeight,
-        counts: &Tensor,
-    ) -> Result<Tensor> {
-        match self {
-            Self::V4 => ops::grouped_weight_quant_matmul(rows, weights, counts),
-            Self::V5 => ops::grouped_weight_quant_matmul_v5(rows, weights, counts),
-        }
-    }
-
-    /// Quantises each row to int8 first.
-    pub(in crate::layers) fn run_int8(
-        self,
-        rows: &Tensor,
-        weights: &Tensor,
-        scales: &Tensor,
-        counts: &Tensor,
-    ) -> Result<Tensor> {
-        let (quantised, dtype) = (ops::dynamic_quant(rows)?, rows.dtype());
-        match self {
-            Self::V4 => ops::grouped_quant_matmul(&quantised, weights, scales, counts, dtype),
-            Self::V5 => ops::grouped_quant_matmul_v5(&quantised, weights, scales, counts, dtype),
-        }
-    }
 }
 
 #[cfg(test)]
