@@ -20,21 +20,22 @@ pub(super) type Ticket = u64;
 pub(super) struct Pinned {
     pub(super) address: Handle,
     pub(super) capacity: usize,
-    /// Recorded after the latest copy, for those copies that are waited on singly.
-    pub(super) copied: Event,
+    device: Device,
+    /// Recorded after the latest upload of a whole chunk. Smaller buffers are never waited on singly, and have none.
+    pub(super) copied: Option<Event>,
 }
 
 impl Pinned {
     fn allocate(device: &Device, bytes: usize) -> Result<Self> {
-        let copied = Event::new(device)?;
-        let api = device.bind()?;
         let capacity = capacity_for(bytes);
+        let copied = (capacity == CHUNK_BYTES).then(|| Event::new(device)).transpose()?;
+        let api = device.bind()?;
         let mut address = Handle::NULL;
         // SAFETY: the pointer is to a local.
         unsafe { call!(api, aclrtMallocHost(&mut address.0, capacity)) }?;
         // SAFETY: the allocation has `capacity` bytes. Rust may not borrow them uninitialised.
         unsafe { address.0.cast::<u8>().write_bytes(0, capacity) };
-        Ok(Self { address, capacity, copied })
+        Ok(Self { address, capacity, device: device.clone(), copied })
     }
 
     /// # Safety
@@ -48,7 +49,7 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: a buffer with a queued copy stays in `Staging::in_flight` until the stream has passed it.
-        log_failure(self.copied.device.bind().and_then(|api| unsafe { call!(api, aclrtFreeHost(self.address.0)) }));
+        log_failure(self.device.bind().and_then(|api| unsafe { call!(api, aclrtFreeHost(self.address.0)) }));
     }
 }
 
@@ -84,9 +85,11 @@ impl Staging {
         while self.in_flight.len() >= MOST_BUFFERS_IN_FLIGHT
             || self.in_flight.iter().map(|copy| copy.buffer.capacity).sum::<usize>() >= MOST_BYTES_IN_FLIGHT
         {
-            let Some(oldest) = self.in_flight.iter().find(|copy| copy.has_event) else { return Ok(false) };
-            stream.wait_until(&oldest.buffer.copied)?;
-            self.passed(oldest.ticket);
+            let mut recorded = self.in_flight.iter().filter(|copy| copy.has_event);
+            let oldest = recorded.find_map(|copy| Some((copy.buffer.copied.as_ref()?, copy.ticket)));
+            let Some((copied, ticket)) = oldest else { return Ok(false) };
+            stream.wait_until(copied)?;
+            self.passed(ticket);
         }
         Ok(true)
     }

@@ -117,7 +117,7 @@ impl Stream {
         let api = self.device().bind()?;
         // SAFETY: the event is live.
         let wait = |millis| unsafe { call!(api, aclrtSynchronizeEventWithTimeout(event.raw.0, millis)) };
-        watch.wait(acl_sys::ACL_ERROR_RT_EVENT_SYNC_TIMEOUT, wait)
+        self.device().tally().waiting(|| watch.wait(acl_sys::ACL_ERROR_RT_EVENT_SYNC_TIMEOUT, wait))
     }
 
     /// Synchronises, then returns to the driver the device and pinned memory that is only kept for reuse.

@@ -206,7 +206,8 @@ impl<'a> Writer<'a> {
         self.sent += len;
         queue.queued += 1;
         // A step's small inputs skip the event: the wait for its tokens frees their buffer.
-        let recorded = (len == CHUNK_BYTES).then(|| stream.record_locked(&mut queue, &buffer.copied));
+        let event = buffer.copied.as_ref().filter(|_| len == CHUNK_BYTES);
+        let recorded = event.map(|event| stream.record_locked(&mut queue, event));
         let ticket = queue.queued;
         queue.staging.lend(buffer, ticket, matches!(recorded, Some(Ok(()))));
         recorded.unwrap_or(Ok(()))

@@ -78,11 +78,13 @@ impl Replayer {
             return model.forward(batch, &mut self.cache);
         };
 
-        self.padded.clone_from(batch);
-        // Each padding row gets a slot of its own, since one call may not write a slot twice.
-        (0..padding).for_each(|row| self.padded.push(&[0], row, &[self.spare_block], 1));
+        if padding > 0 {
+            self.padded.clone_from(batch);
+            // Each padding row gets a slot of its own, since one call may not write a slot twice.
+            (0..padding).for_each(|row| self.padded.push(&[0], row, &[self.spare_block], 1));
+        }
         let table_width = model.config().max_context.div_ceil(BLOCK_SIZE).min(self.spare_block as usize);
-        let packed = model.backdrop.pack(&self.padded, table_width)?;
+        let packed = model.backdrop.pack(if padding > 0 { &self.padded } else { batch }, table_width)?;
         packed.check_blocks(self.spare_block as usize + 1)?;
 
         if let Some(Captured { graph, inputs, hidden }) = graphs.get(&rows) {
