@@ -62,6 +62,8 @@ pub(super) static BUILT_IN: &[&[BuiltIn]] = cases! {
 
     "aclnnMoeGatingTopKSoftmaxV2.renorm": By("aclnnMoeGatingTopKSoftmaxV2");
     "aclnnMoeGatingTopKSoftmax.not-renormalised": GATING_V1;
+    "aclnnMoeGatingTopK.sigmoid-8-groups": Never;
+    "aclnnMoeGatingTopK.sigmoid-1-group": Never;
     "aclnnReduceSum.keep-dims": Always;
     "aclnnDiv.broadcast": GATING_V1;
     "aclnnMoeInitRoutingV3.row-idx-0": By("aclnnMoeInitRoutingV3");

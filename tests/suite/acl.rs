@@ -101,6 +101,33 @@ fn gating_passes_an_empty_softmax_result_as_torch_npu_does() {
 }
 
 #[test]
+fn grouped_gating_gives_the_choices_of_huaweis_reference() {
+    let device = common::device();
+    let stream = Stream::new(&device).unwrap();
+    for (name, gating) in [
+        ("8-groups", ops::GroupedGating::new(8).groups(8, 4).scale(2.5)),
+        ("1-group", ops::GroupedGating::new(8).scale(2.827)),
+    ] {
+        let path = common::repository_path(&format!("test-data/vectors/aclnnMoeGatingTopK.sigmoid-{name}.safetensors"));
+        let bytes = std::fs::read(path).unwrap();
+        let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+        let words = |name| file.tensor(name).unwrap().data().as_chunks::<4>().0.iter().copied();
+        let upload = |name| {
+            let values: Vec<_> = words(name).map(f32::from_le_bytes).collect();
+            Tensor::from_slice(&stream, &values, file.tensor(name).unwrap().shape()).unwrap()
+        };
+        let bias = upload("biasOptional");
+        let choice = gating.bias(&bias).launch(&upload("x")).unwrap();
+        let ids: Vec<_> = words("expect.expertIdxOut").map(i32::from_le_bytes).collect();
+        assert_eq!(choice.ids.to_vec::<i32>().unwrap(), ids);
+        for (got, expected) in choice.weights.to_f32().unwrap().iter().zip(words("expect.yOut").map(f32::from_le_bytes))
+        {
+            assert!((got - expected).abs() <= 1e-5 * expected, "{name}: {got} is not {expected}");
+        }
+    }
+}
+
+#[test]
 fn tensors_of_two_streams_and_overlapping_in_place_arguments_are_refused() {
     let device = common::device();
     let (first, second) = (Stream::new(&device).unwrap(), Stream::new(&device).unwrap());

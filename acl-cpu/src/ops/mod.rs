@@ -106,6 +106,7 @@ fn contract(operator: Operator) -> (Build, Contract) {
         ApplyRotaryPosEmb => (Fused, rope::apply_rotary_pos_emb),
         MoeGatingTopKSoftmax => (Fused, moe::gating_top_k_softmax),
         MoeGatingTopKSoftmaxV2 => (Fused, moe::gating_top_k_softmax_v2),
+        MoeGatingTopK => (Fused, moe::gating_top_k),
         MoeInitRoutingV2 => (Fused, moe::init_routing_v2),
         MoeInitRoutingV3 => (Fused, moe::init_routing_v3),
         MoeFinalizeRoutingV2 => (Fused, moe::finalize_routing_v2),

@@ -28,7 +28,12 @@ impl Profile {
         match self {
             Self::Cann8_1 => !matches!(
                 operator,
-                FusedInferAttentionScoreV4 | GroupedMatmulV5 | MoeInitRoutingV3 | ScatterPaKvCache | ApplyTopKTopP
+                FusedInferAttentionScoreV4
+                    | GroupedMatmulV5
+                    | MoeGatingTopK
+                    | MoeInitRoutingV3
+                    | ScatterPaKvCache
+                    | ApplyTopKTopP
             ),
             Self::Current => true,
             Self::Next => !matches!(operator, FusedInferAttentionScore | GroupedMatmulV4),

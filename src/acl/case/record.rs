@@ -124,6 +124,7 @@ impl Call<'_> {
 /// Outputs that must be passed although the modes that we use leave them unwritten.
 fn unspecified_outputs(operator: Operator) -> &'static [&'static str] {
     match operator {
+        Operator::MoeGatingTopK => &["outOut"],
         Operator::MoeInitRoutingV2 => &["expertTokensBeforeCapacityOutOptional"],
         Operator::MoeInitRoutingV3 => &["expandedScaleOut"],
         _ => &[],

@@ -5,6 +5,7 @@
 
 mod attention;
 mod elementwise;
+mod gating;
 mod index;
 mod matmul;
 mod moe;
@@ -14,6 +15,7 @@ mod reduce;
 
 pub use attention::{Attend, Attended, AttentionLayout, CausalMask, apply_rotary_pos_emb};
 pub use elementwise::{add, add_scalar_in_place, addcmul, cast, contiguous, copy_into, div, mul, neg, silu, swiglu};
+pub use gating::GroupedGating;
 pub use index::{index_select, scatter_rows};
 pub use matmul::{GroupedMatmulVersion, grouped_matmul, matmul};
 pub use moe::{

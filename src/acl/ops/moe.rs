@@ -41,7 +41,7 @@ pub struct Routed {
     pub counts: Tensor,
 }
 
-fn choice_for(logits: &Tensor, k: usize) -> Result<Choice> {
+pub(super) fn choice_for(logits: &Tensor, k: usize) -> Result<Choice> {
     let shape = with_last(logits, k)?;
     Ok(Choice { ids: logits.output(&shape, DType::I32)?, weights: logits.output(&shape, logits.dtype())? })
 }

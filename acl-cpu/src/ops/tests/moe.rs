@@ -29,6 +29,80 @@ fn gating_prefers_the_lower_id_and_marks_finished_rows() {
     case!(gating; x: zeros(F32, &[0, 4])).assert_refused(TILING, "empty");
 }
 
+/// One token with four groups of two experts, whose sigmoid scores are these.
+const SCORES: [f64; 8] = [0.9, 0.1, 0.6, 0.7, 0.2, 0.3, 0.8, 0.4];
+
+fn grouped_gating() -> Case {
+    case!(MoeGatingTopK,
+        x: from_fn(F32, &[1, 8], |e| (SCORES[e] / (1.0 - SCORES[e])).ln()), k: 2, kGroup: 2, groupCount: 4,
+        groupSelectMode: 1, normType: 1, routedScalingFactor: 3.0, eps: 1e-20, yOut: zeros(F32, &[1, 2]),
+        expertIdxOut: zeros(I32, &[1, 2]), outOut: zeros(F32, &[1, 8]))
+}
+
+#[test]
+fn grouped_gating_chooses_within_the_best_groups_and_keeps_the_bias_out_of_the_weights() {
+    let (weights, ids, scores) = (zeros(F32, &[1, 2]), zeros(I32, &[1, 2]), zeros(F32, &[1, 8]));
+    let gating = case!(grouped_gating(); yOut: &weights, expertIdxOut: &ids, outOut: &scores);
+    gating.run();
+    ids.assert_holds(&[6, 3]);
+    weights.assert_holds(&[1.6, 1.4]);
+    scores.assert_holds(&[NAN; 8]);
+
+    case!(gating; groupSelectMode: 0, eps: 1.3).run();
+    ids.assert_holds(&[0, 6]);
+    weights.assert_holds(&[0.9, 0.8]);
+
+    case!(gating; bias: tensor(F32, &[8], &[0, 0, 0, 0, 1, 0, 0, 0]), outFlag: true).run();
+    ids.assert_holds(&[4, 3]);
+    weights.assert_holds(&[0.6 / 0.9, 2.1 / 0.9]);
+    scores.assert_holds(&SCORES);
+
+    // An excluded group stays out even when the kept ones' biased scores are negative.
+    case!(gating; bias: tensor(F32, &[8], &[-2; 8])).run();
+    ids.assert_holds(&[6, 3]);
+
+    // Softmax scores are not renormalised, and the lower id of equals wins.
+    case!(gating; x: zeros(F32, &[1, 8]), normType: 0).run();
+    ids.assert_holds(&[0, 1]);
+    weights.assert_holds(&[0.375; 2]);
+}
+
+#[test]
+fn grouped_gating_refuses_what_its_tiling_refuses() {
+    let gating = grouped_gating();
+    gating.on_8_1().assert_refused(NOT_IMPLEMENTED, "profile 8.1");
+    case!(gating; x: zeros(F32, &[1, 1, 8])).assert_refused(TILING, "[tokens, experts]");
+    case!(gating; x: zeros(F32, &[0, 8])).assert_refused(TILING, "empty");
+    case!(gating; x: zeros(F32, &[1, 2052])).assert_refused(TILING, "at most 2048");
+    case!(gating; bias: zeros(BF16, &[8])).assert_refused(INVALID, "bias");
+    case!(gating; bias: zeros(F32, &[1, 8])).assert_refused(TILING, "bias");
+    case!(gating; k: 0).assert_refused(TILING, "k is 0");
+    case!(gating; k: 5).assert_refused(TILING, "1..=4");
+    case!(gating; kGroup: 0).assert_refused(TILING, "kGroup is 0");
+    case!(gating; kGroup: 5).assert_refused(TILING, "kGroup is 5");
+    case!(gating; groupCount: 0).assert_refused(TILING, "groupCount is 0");
+    case!(gating; groupCount: 3).assert_refused(TILING, "groupCount is 3");
+    case!(gating; groupCount: 8).assert_refused(TILING, "each group has one");
+    case!(gating; groupSelectMode: 2).assert_refused(TILING, "groupSelectMode");
+    case!(gating; renorm: 1).assert_refused(TILING, "renorm");
+    case!(gating; normType: 2).assert_refused(TILING, "normType");
+    case!(gating; yOut: zeros(BF16, &[1, 2])).assert_refused(INVALID, "yOut");
+    case!(gating; expertIdxOut: zeros(I64, &[1, 2])).assert_refused(INVALID, "expertIdxOut");
+
+    // Without the flag only the size of `outOut` is free.
+    case!(gating; outOut: Arg::Null).assert_refused(NULL, "outOut");
+    case!(gating; outOut: zeros(F32, &[8])).assert_refused(TILING, "outOut");
+    case!(gating; outOut: zeros(BF16, &[1, 8])).assert_refused(INVALID, "outOut");
+    case!(gating; outOut: zeros(F32, &[1, 1])).run();
+    case!(gating; outOut: zeros(F32, &[1, 1]), outFlag: true).assert_refused(TILING, "outOut");
+
+    let many_groups = case!(gating; x: zeros(F32, &[1, 130]), groupCount: 65);
+    many_groups.assert_refused(TILING, "hold 2080 experts");
+    case!(many_groups; kGroup: 65).run();
+    case!(many_groups; groupCount: 130, groupSelectMode: 0).run();
+    case!(many_groups; x: zeros(F32, &[1, 128]), groupCount: 64).run();
+}
+
 #[test]
 fn routing_v3_specifies_only_the_slots_in_its_range() {
     let ((x, ids), rows, index, scales) = (tokens(), zeros(F32, &[6, 1]), zeros(I32, &[6]), zeros(F32, &[6]));
