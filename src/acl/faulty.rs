@@ -65,6 +65,67 @@ pub(crate) fn lacking(operators: &[Operator]) -> Device {
     spoiled(|api| operators.iter().for_each(|&operator| api.remove(operator)))
 }
 
+/// GroupedMatmulV4 takes floats and W8A8 only.
+pub(crate) fn no_weight_only_experts() -> Device {
+    type List = *const acl_sys::aclTensorList;
+    type Outputs = *mut acl_sys::aclTensorList;
+    unsafe extern "C" fn plan(
+        x: List,
+        weight: List,
+        bias: List,
+        scale: List,
+        offset: List,
+        antiquant_scale: List,
+        antiquant_offset: List,
+        token_scale: List,
+        groups: *const aclTensor,
+        act_input: List,
+        act_scale: List,
+        act_offset: List,
+        split: i64,
+        group_type: i64,
+        list_type: i64,
+        act: i64,
+        out: Outputs,
+        features: Outputs,
+        scales_out: Outputs,
+        workspace: *mut u64,
+        executor: *mut *mut aclOpExecutor,
+    ) -> aclnnStatus {
+        if !antiquant_scale.is_null() {
+            return acl_sys::ACLNN_ERR_PARAM_INVALID;
+        }
+        let sound = SOUND.aclnnGroupedMatmulV4GetWorkspaceSize.unwrap();
+        // SAFETY: the caller's arguments are passed on.
+        unsafe {
+            sound(
+                x,
+                weight,
+                bias,
+                scale,
+                offset,
+                antiquant_scale,
+                antiquant_offset,
+                token_scale,
+                groups,
+                act_input,
+                act_scale,
+                act_offset,
+                split,
+                group_type,
+                list_type,
+                act,
+                out,
+                features,
+                scales_out,
+                workspace,
+                executor,
+            )
+        }
+    }
+    spoiled(|api| api.aclnnGroupedMatmulV4GetWorkspaceSize = Some(plan))
+}
+
 /// Task groups are recorded, but cannot be updated.
 pub(crate) fn no_task_updates() -> Device {
     unsafe extern "C" fn refuse(_: aclrtStream, _: acl_sys::aclrtTaskGrp) -> acl_sys::aclError {

@@ -179,6 +179,7 @@ impl<'a> Call<'a> {
         }
         let planned = self.plan(api)?;
         if stream.plans_only() {
+            queue.largest_planned_workspace = queue.largest_planned_workspace.max(planned.workspace_bytes as usize);
             return Ok(());
         }
         let workspace = stream.workspace(&mut queue, planned.workspace_bytes as usize)?;

@@ -44,6 +44,8 @@ pub(super) struct Queue {
     pub(super) update_stream: Option<Stream>,
     /// Tasks on one stream never overlap, so they all share one workspace.
     workspace: Option<Block>,
+    /// Kept by a stream for probing only.
+    pub(super) largest_planned_workspace: usize,
 }
 
 impl Queue {
@@ -68,6 +70,11 @@ impl Stream {
     /// release accept a call. Its tensors hold nothing.
     pub(crate) fn for_probing(device: &Device) -> Result<Self> {
         Self::create(device, true, None)
+    }
+
+    /// The largest workspace that a call on this [probing](Self::for_probing) stream has asked for.
+    pub(crate) fn largest_planned_workspace(&self) -> usize {
+        self.queue().largest_planned_workspace
     }
 
     fn create(device: &Device, plans_only: bool, hook: Option<Arc<dyn Hook>>) -> Result<Self> {

@@ -1,16 +1,24 @@
 //! The device memory that a rank's share of a model will take, known before anything is loaded.
 
+use super::backdrop::Backdrop;
 use super::embedding::Embedding;
 use super::linear::{ExpertLinear, Footprint, Linear, QkvLinear};
 use super::loader::Loader;
 use super::sharding::{Layout, Share};
 use crate::Result;
 
+impl Footprint {
+    /// Asks the device whether it takes each quantised form, and gives the largest workspace that it wants for one.
+    pub(crate) fn probe(&self, backdrop: &Backdrop) -> Result<usize> {
+        self.specimens.probe(backdrop.stream().device(), backdrop.dtype(), backdrop.recipe.grouped_matmul)
+    }
+}
+
 impl Loader<'_> {
     /// The device memory that this rank's share of the whole model's weights takes. The first rank also warns of any
     /// that the card cannot hold as compactly as the checkpoint does.
-    pub(crate) fn weight_bytes(&self) -> Result<usize> {
-        let total = self.footprint()?;
+    pub(crate) fn footprint(&self) -> Result<Footprint> {
+        let total = self.count_model()?;
         // A rehearsal loads several cut-down models, whose figures would mislead.
         let speaks = !self.is_weightless() && self.communicator().is_none_or(|all| all.rank() == 0);
         if speaks && !total.widened.is_empty() {
@@ -22,10 +30,10 @@ impl Loader<'_> {
             let costs = costs.collect::<Vec<_>>().join("; ");
             tracing::warn!("the card has no operator for some weights as they are stored, so{share} {costs}");
         }
-        Ok(total.bytes)
+        Ok(total)
     }
 
-    fn footprint(&self) -> Result<Footprint> {
+    fn count_model(&self) -> Result<Footprint> {
         let (config, vocab, mut total) = (self.config(), self.layout().vocab, Footprint::default());
         total.add(Embedding::rows(vocab) * config.hidden_size * self.dtype().size());
         (0..config.num_layers).try_for_each(|layer| self.count_layer(layer, &mut total))?;

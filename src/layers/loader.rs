@@ -64,7 +64,7 @@ impl<'a> Loader<'a> {
         Ok(Self { layout, communicator, ..self })
     }
 
-    /// Calls `progress` as tensors are filled, with how many of the [`weight_bytes`](Self::weight_bytes) are done.
+    /// Calls `progress` as tensors are filled, with how many bytes of the [`footprint`](Self::footprint) are done.
     pub(crate) fn on_progress(self, progress: impl FnMut(u64) + 'a) -> Self {
         Self { progress: RefCell::new(Box::new(progress)), ..self }
     }

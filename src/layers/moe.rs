@@ -44,8 +44,8 @@ impl SparseMoe {
 
         // Rows sorted by expert, so that one grouped matmul serves them all.
         let routing = &step.backdrop.routing;
-        let (routed, weights) = routing.dispatch(x, &ids, weights)?;
-        let hidden = ops::swiglu(&self.gate_up_proj.forward_in(step, &routed.rows, &routed.counts)?)?;
+        let (routed, weights) = routing.dispatch(x, &ids, weights, self.gate_up_proj.row_form(step))?;
+        let hidden = ops::swiglu(&self.gate_up_proj.forward_routed(step, &routed)?)?;
         let rows = self.down_proj.forward_in(step, &hidden, &routed.counts)?;
         let partial = routing.combine(&rows, &routed, &weights)?;
         tap("", step.sum_over_ranks(partial)?)

@@ -23,6 +23,8 @@ pub struct Model {
     layers: Vec<DecoderLayer>,
     norm: RmsNorm,
     lm_head: Head,
+    /// What the device wants for its quantised products. A card expands a whole layer of experts there.
+    workspace_bytes: usize,
 }
 
 /// Every layer's keys and values, made by [`Model::new_cache`]. A block has the same number in each layer.
@@ -63,11 +65,13 @@ impl Model {
     }
 
     fn load_with<'a>(loader: Loader<'a>, progress: &'a mut dyn FnMut(u64, u64)) -> Result<Self> {
-        let total = loader.weight_bytes()?;
+        let footprint = loader.footprint()?;
+        let total = footprint.bytes;
         let loader = loader.on_progress(move |done| progress(done, total as u64));
         check_fit(&loader, total)?;
         let num_layers = loader.config().num_layers;
         let backdrop = Backdrop::new(&loader)?;
+        let workspace_bytes = footprint.probe(&backdrop)?;
         let embed_tokens = Embedding::load(&loader)?;
         let load_layer = |index| {
             loader.stream().check_abort()?;
@@ -76,7 +80,7 @@ impl Model {
         let layers = (0..num_layers).map(load_layer).collect::<Result<_>>()?;
         let (norm, lm_head) = load_head(&loader, Some(&embed_tokens))?;
         loader.stream().release_cached_memory()?;
-        Ok(Self { backdrop, embed_tokens, layers, norm, lm_head })
+        Ok(Self { backdrop, embed_tokens, layers, norm, lm_head, workspace_bytes })
     }
 
     /// Its dimensions and options.
@@ -115,7 +119,10 @@ impl Model {
         // Before that, a rank's own logits and everybody's as gathered.
         let per_logit_row = whole_logits + if vocab.is_all() { 0 } else { (vocab.len + vocab.whole) * 2 };
         // The pool rounds up to powers of two, and smaller steps may have left buffers of their own in it.
-        tokens.saturating_mul(per_token).saturating_add(logit_rows.saturating_mul(per_logit_row)).saturating_mul(3)
+        let tensors = tokens.saturating_mul(per_token).saturating_add(logit_rows.saturating_mul(per_logit_row));
+        // Eager steps and graphs have a workspace each.
+        let workspaces = if self.workspace_bytes == 0 { 0 } else { 2 * self.workspace_bytes.next_power_of_two() };
+        tensors.saturating_mul(3).saturating_add(workspaces)
     }
 
     /// Queues one forward pass, and returns the final hidden state, `[rows, hidden]`, of the rows that `batch` wants.

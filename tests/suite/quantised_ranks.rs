@@ -2,7 +2,7 @@
 
 use acl_cpu::Profile;
 use ascend_llm::acl::Stream;
-use ascend_llm::checkpoint::{Checkpoint, Config};
+use ascend_llm::checkpoint::{Checkpoint, Config, Overrides};
 use ascend_llm::model::Model;
 use ascend_llm::plan::Plan;
 use ascend_llm::{Engine, Request};
@@ -23,7 +23,7 @@ const INT8_INPUTS: f64 = 8.0 / 127.0;
 fn gptq(expert_width: usize, bits: usize, act_order: bool, is_float: fn(&str) -> bool) -> Twins {
     let scheme = json!({
         "quant_method": "gptq", "bits": bits, "group_size": GROUP, "sym": false, "checkpoint_format": "gptq_v2",
-        "lm_head": true,
+        "lm_head": true, "desc_act": act_order,
     });
     let is_float = |path: &str| path.ends_with("mlp.gate") || is_float(path);
     Twins::new(expert_width, scheme, |path| if is_float(path) { Style::Float } else { Style::Gptq { bits, act_order } })
@@ -111,12 +111,47 @@ fn graph_replay_gives_the_eager_tokens() {
 
 #[test]
 fn a_plan_from_the_config_alone_has_the_bytes_of_a_real_load() {
-    for twins in [modelslim(Style::SlimDynamic), gptq(256, 4, false, |_| false), gptq(64, 8, false, |_| false)] {
+    for twins in [
+        modelslim(Style::SlimDynamic),
+        gptq(256, 4, false, |_| false),
+        gptq(64, 8, false, |_| false),
+        gptq(256, 4, true, |_| false),
+    ] {
         let (folder, device, mut loaded) = (twins.quantised_folder(), common::device(), 0);
         let checkpoint = Checkpoint::open(folder.path()).unwrap();
         Model::load(&Stream::new(&device).unwrap(), &checkpoint, &mut |done, _| loaded = done as usize).unwrap();
         let planned = Plan::new(folder.path().join("config.json")).run().unwrap().weight_bytes_per_device;
         assert!(planned.abs_diff(loaded) * 50 <= loaded, "planned {planned} bytes, but loaded {loaded}");
+    }
+}
+
+/// Huawei's tiling asks for `experts * k * n` halves, here 4 * 16384 * 256 of them for gate and up.
+#[test]
+fn room_is_kept_for_a_card_to_expand_a_layer_of_experts() {
+    let twins = gptq(64, 4, false, |_| false);
+    let folder = twins.quantised_folder();
+    common::edit_config(folder.path(), "moe_intermediate_size", 8192);
+    let mut overrides = Overrides::default();
+    overrides.max_context = Some(8);
+    let plan = Plan::new(folder.path()).overrides(overrides).run().unwrap();
+    assert!(plan.activation_bytes_per_device >= 2 * 4 * 16384 * 256 * 2, "{plan}");
+    assert!(plan.activation_bytes_per_device <= plan.activation_reserve_bytes_per_device, "{plan}");
+}
+
+#[test]
+fn w8a8_experts_take_one_call_more_than_float_ones_where_routing_quantises() {
+    let twins =
+        Twins::new(64, Value::Null, |path| if path.contains("experts") { Style::SlimDynamic } else { Style::Float });
+    for (profile, more) in [(Profile::Current, 1), (Profile::Next, 1), (Profile::Cann8_1, 2)] {
+        let [quantised, float] = [twins.quantised_folder(), twins.float_folder()].map(|folder| {
+            let device = common::cpu_device(common::strict_options().profile(profile));
+            let checkpoint = Checkpoint::open(folder.path()).unwrap();
+            let model = Model::load(&Stream::new(&device).unwrap(), &checkpoint, &mut |_, _| {}).unwrap();
+            let before = device.counters();
+            logits(&model, &TOKENS[..1]);
+            (device.counters() - before).operator_calls
+        });
+        assert_eq!(quantised, float + more, "{profile}");
     }
 }
 
@@ -136,6 +171,9 @@ fn damaged_modules_are_refused_by_name() {
     refused(twins, "self_attn.k_proj.bias", Dtype::BF16, &[128], 0x3F, &["has no place"]);
     twins.quantised.0.remove("lm_head.qzeros");
     assert_refused(Checkpoint::open(twins.quantised_folder().path()), &["lm_head.qzeros is not in"]);
+    let twins = &mut gptq(64, 4, true, |_| false);
+    twins.quantised.0.remove("lm_head.g_idx");
+    assert_refused(Checkpoint::open(twins.quantised_folder().path()), &["lm_head.g_idx is not in"]);
 
     let twins = &mut modelslim(Style::SlimDynamic);
     refused(twins, "self_attn.o_proj.input_scale", Dtype::BF16, &[1], 0, &["has 0 as"]);

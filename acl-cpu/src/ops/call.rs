@@ -19,6 +19,8 @@ pub(super) struct Call<'a> {
     pub profile: Profile,
     /// The kernels that a card would launch beside the operator's own.
     pub hidden_copies: usize,
+    /// Workspace that a card would want and our kernel does not.
+    pub card_workspace: usize,
     params: &'static [Param],
     args: &'a Args,
     /// One bit for each parameter that the contract has asked for.
@@ -33,7 +35,17 @@ impl<'a> Call<'a> {
     pub fn new(operator: Operator, args: &'a Args, profile: Profile) -> Self {
         let (params, bindings) = (operator.params(), Vec::new());
         assert_eq!(args.len(), params.len(), "{operator} takes one argument per parameter");
-        Self { profile, hidden_copies: 0, params, args, asked: 0, cursor: 0, bindings, workspace_size: 0 }
+        Self {
+            profile,
+            hidden_copies: 0,
+            card_workspace: 0,
+            params,
+            args,
+            asked: 0,
+            cursor: 0,
+            bindings,
+            workspace_size: 0,
+        }
     }
 
     /// Whether the limits are those of CANN 8.1.

@@ -158,11 +158,11 @@ pub(crate) fn plan(operator: Operator, args: &Args, profile: Profile) -> Result<
         call.reserve(SYSTEM_WORKSPACE);
     }
     let kernel = contract(&mut call).map_err(object)?;
-    let hidden_copies = call.hidden_copies;
+    let (hidden_copies, card_workspace) = (call.hidden_copies, call.card_workspace);
     let (bindings, workspace_size) = call.finish().map_err(object)?;
     let fault_status = match build {
         Build::Basic | Build::Fused => sys::ACL_ERROR_RT_VECTOR_CORE_EXCEPTION,
         Build::Cube | Build::FusedCube => sys::ACL_ERROR_RT_AICORE_EXCEPTION,
     };
-    Ok(Plan { operator, bindings, kernel, workspace_size, hidden_copies, fault_status })
+    Ok(Plan { operator, bindings, kernel, workspace_size, card_workspace, hidden_copies, fault_status })
 }

@@ -117,6 +117,7 @@ pub(crate) struct Plan {
     pub(super) bindings: Vec<Binding>,
     pub(super) kernel: Kernel,
     pub(super) workspace_size: usize,
+    pub(super) card_workspace: usize,
     pub(super) hidden_copies: usize,
     pub(super) fault_status: i32,
 }
@@ -128,6 +129,11 @@ impl Plan {
 
     pub fn workspace_size(&self) -> usize {
         self.workspace_size
+    }
+
+    /// What a card would want on top of that, where it is known to be large.
+    pub fn card_workspace(&self) -> usize {
+        self.card_workspace
     }
 
     /// How many copy, cast and transpose kernels a card would launch beside the operator's own.

@@ -106,7 +106,9 @@ pub(crate) unsafe fn plan(operator: Operator, purpose: Purpose, raw_args: &[RawA
         let reason = refusal.message.strip_prefix(operator.name()).and_then(|rest| rest.strip_prefix(": "));
         Error::new(refusal.status, reason.unwrap_or(&refusal.message))
     })?;
-    let workspace_size = plan.workspace_size() as u64;
+    // A dry run stands for a card's memory, whereas a real run should not take the host's for nothing.
+    let unused = if shared.options.dry_run { plan.card_workspace() } else { 0 };
+    let workspace_size = plan.workspace_size().saturating_add(unused) as u64;
     let executor = Box::new(Executor { plan, purpose, descriptors, bases });
     let executor = shared.descriptors().executors.insert(executor)?;
     Ok((workspace_size, executor))

@@ -2,7 +2,7 @@
 
 use super::{Case, Results, Stored, Ties};
 use crate::acl::error::require;
-use crate::acl::{Error, Result};
+use crate::acl::{DType, Error, Result};
 
 impl Case {
     /// The largest relative L2 error, or an [`Error::Mismatch`].
@@ -30,6 +30,9 @@ impl Case {
         let (got_values, want_values) = (dtype.decode(got), dtype.decode(want));
         if dtype.is_float() {
             return within_limit(name, &got_values, &want_values, self.limit());
+        }
+        if dtype == DType::I8 && self.tolerance.int8_ties && differs_only_by_ties(&got_values, &want_values) {
+            return Ok(0.0);
         }
         let at = match got.iter().zip(want).position(|(got, want)| got != want) {
             None => None,
@@ -65,6 +68,12 @@ impl Case {
     }
 }
 
+/// A wrong rounding mode would move about half of the values.
+fn differs_only_by_ties(got: &[f32], want: &[f32]) -> bool {
+    let steps = || got.iter().zip(want).map(|(got, want)| (got - want).abs());
+    steps().all(|steps| steps <= 1.0) && steps().filter(|&steps| steps > 0.0).count() <= got.len().div_ceil(20)
+}
+
 fn within_limit(name: &str, got: &[f32], want: &[f32], limit: f64) -> Result<f64> {
     let (mut difference, mut norm) = (0.0, 0.0);
     for (at, (&got, &want)) in got.iter().zip(want).enumerate() {
@@ -90,7 +99,25 @@ mod tests {
 
     use super::*;
     use crate::acl::launch::{Arg, Call};
-    use crate::acl::{DType, Device, DeviceSpec, Operator, Stream, Tensor};
+    use crate::acl::{Device, DeviceSpec, Operator, Stream, Tensor};
+
+    #[test]
+    fn quantised_rows_may_be_a_step_off_here_and_there() {
+        let stream = Stream::new(&Device::open(DeviceSpec::Cpu).unwrap()).unwrap();
+        let x = Tensor::from_f32(&stream, &[127.0, 2.5, 3.0, 4.0], &[1, 4], DType::Bf16).unwrap();
+        let y = Tensor::empty(&stream, &[1, 4], DType::I8).unwrap();
+        let scale = Tensor::empty(&stream, &[1], DType::F32).unwrap();
+        let args = [("x", Arg::input(&x)), ("yOut", Arg::output(&y)), ("scaleOut", Arg::output(&scale))];
+        let mut case = Case::of_call(&Call { operator: Operator::DynamicQuant, args: &args }).unwrap();
+        case.expect_results_of(&stream).unwrap();
+        let agrees = |values: [u8; 4]| {
+            let mut results = case.expected.clone();
+            results.get_mut("yOut").unwrap().bytes = values.into();
+            case.compare(&Results(results)).is_ok()
+        };
+        assert!(agrees([127, 2, 3, 4]) && agrees([127, 3, 3, 4]));
+        assert!(!agrees([127, 4, 3, 4]) && !agrees([126, 1, 2, 3]));
+    }
 
     #[test]
     fn only_a_near_tie_excuses_another_expert() {

@@ -24,6 +24,10 @@ use stored::{Stored, View};
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 struct Tolerance {
     rel_l2: f64,
+    /// Whether a few int8 results may be one step off. Real activations fall on or beside a half, where the order of a
+    /// kernel's divisions decides.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    int8_ties: bool,
 }
 
 /// An index output may name other entries of the input `scores`, if their values differ by no more than `within`.

@@ -21,7 +21,7 @@ impl Case {
             args: BTreeMap::new(),
             views: BTreeMap::new(),
             causal_mask: None,
-            ignored: unspecified_outputs(call.operator).iter().map(|&name| name.into()).collect(),
+            ignored: unspecified_outputs(call).iter().map(|&name| name.into()).collect(),
             valid_rows: BTreeMap::new(),
             ties: BTreeMap::new(),
             tolerance: Tolerance::default(),
@@ -88,7 +88,9 @@ impl Case {
         let has = |dtype| self.expected.values().any(|stored| stored.dtype == dtype);
         let is_attention = matches!(self.operator, FusedInferAttentionScore | FusedInferAttentionScoreV4);
         let is_weight_only = self.inputs.keys().any(|name| name.starts_with("antiquantScale"));
+        let quantises = has(DType::I8) && matches!(self.operator, DynamicQuant | AscendQuantV3 | MoeInitRoutingV3);
         let limit = match self.operator {
+            _ if quantises => 1e-5,
             IndexSelect | ScatterNdUpdate | InplaceCopy | Cast | Neg | Topk | MoeInitRoutingV2 | MoeInitRoutingV3 => {
                 0.0
             }
@@ -101,7 +103,7 @@ impl Case {
             _ if has(DType::F32) => 1e-5,
             _ => 0.0,
         };
-        self.tolerance.rel_l2 = limit;
+        self.tolerance = Tolerance { rel_l2: limit, int8_ties: quantises };
         let (output, scores, within) = match self.operator {
             // Logits this close give probabilities that may round to the same value.
             MoeGatingTopKSoftmax | MoeGatingTopKSoftmaxV2 => ("expertIdxOut", "x", 2.0 * limit),
@@ -122,11 +124,12 @@ impl Call<'_> {
 }
 
 /// Outputs that must be passed although the modes that we use leave them unwritten.
-fn unspecified_outputs(operator: Operator) -> &'static [&'static str] {
-    match operator {
+fn unspecified_outputs(call: &Call) -> &'static [&'static str] {
+    let quantises = call.tensors().any(|(_, tensor, _)| tensor.dtype() == DType::I8);
+    match call.operator {
         Operator::MoeGatingTopK => &["outOut"],
         Operator::MoeInitRoutingV2 => &["expertTokensBeforeCapacityOutOptional"],
-        Operator::MoeInitRoutingV3 => &["expandedScaleOut"],
+        Operator::MoeInitRoutingV3 if !quantises => &["expandedScaleOut"],
         _ => &[],
     }
 }

@@ -23,7 +23,7 @@ pub use moe::{
     moe_init_routing_v3,
 };
 pub(crate) use moe::{
-    moe_finalize_partial_routing, moe_init_routing_v2_for_first, moe_init_routing_v3_for, moe_token_unpermute,
+    RowForm, moe_finalize_partial_routing, moe_init_routing_v2_for_first, moe_init_routing_v3_for, moe_token_unpermute,
 };
 pub use norm::{add_rms_norm, rms_norm};
 pub use quant::{

@@ -39,6 +39,16 @@ pub struct Routed {
     pub positions: Tensor,
     /// `[E]`, i64: the number of rows for each expert.
     pub counts: Tensor,
+    /// `[T * K]`, f32: each row's scale, if the rows are [`RowForm::Int8`].
+    pub(crate) scales: Option<Tensor>,
+}
+
+/// What routing makes of the rows that it copies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RowForm {
+    Float,
+    /// As [`dynamic_quant`](super::dynamic_quant) would, without a call of its own.
+    Int8,
 }
 
 pub(super) fn choice_for(logits: &Tensor, k: usize) -> Result<Choice> {
@@ -82,28 +92,37 @@ pub fn moe_gating_v2(logits: &Tensor, k: usize, weights: TopKWeights) -> Result<
     Ok(choice)
 }
 
-fn routed_for(x: &Tensor, ids: &Tensor, experts: usize, count_type: DType) -> Result<Routed> {
+fn routed_for(x: &Tensor, ids: &Tensor, experts: usize, [row_type, count_type]: [DType; 2]) -> Result<Routed> {
     let [_, hidden] = x.dims()?;
     Ok(Routed {
-        rows: x.output(&[ids.len(), hidden], x.dtype())?,
+        rows: x.output(&[ids.len(), hidden], row_type)?,
         positions: x.output(&[ids.len()], DType::I32)?,
         counts: x.output(&[experts], count_type)?,
+        scales: None,
     })
 }
 
 /// Sorts the rows of `x` (`[T, H]`) by the experts in `ids` (`[T, K]`), of which there are `experts`.
 pub fn moe_init_routing_v3(x: &Tensor, ids: &Tensor, experts: usize) -> Result<Routed> {
-    moe_init_routing_v3_for(x, ids, experts, 0..experts)
+    moe_init_routing_v3_for(x, ids, experts, 0..experts, RowForm::Float)
 }
 
 /// [`moe_init_routing_v3`] with rows and counts for only the experts in `held`. Other slots get the position -1, which
 /// only [`moe_finalize_partial_routing`] takes.
-pub(crate) fn moe_init_routing_v3_for(x: &Tensor, ids: &Tensor, experts: usize, held: Range<usize>) -> Result<Routed> {
+pub(crate) fn moe_init_routing_v3_for(
+    x: &Tensor,
+    ids: &Tensor,
+    experts: usize,
+    held: Range<usize>,
+    form: RowForm,
+) -> Result<Routed> {
     const COUNTS: i64 = 1;
     const NOT_QUANTISED: i64 = -1;
+    const DYNAMIC: i64 = 1;
     const INDEX_HOLDS_POSITIONS: i64 = 0;
-    let routed = routed_for(x, ids, held.len(), DType::I64)?;
-    let unused_scales = x.output(&[ids.len()], DType::F32)?;
+    let (mode, row_type) = if form == RowForm::Int8 { (DYNAMIC, DType::I8) } else { (NOT_QUANTISED, x.dtype()) };
+    let routed = routed_for(x, ids, held.len(), [row_type, DType::I64])?;
+    let scales = x.output(&[ids.len()], DType::F32)?;
     launch(
         Operator::MoeInitRoutingV3,
         &[
@@ -113,16 +132,16 @@ pub(crate) fn moe_init_routing_v3_for(x: &Tensor, ids: &Tensor, experts: usize, 
             ("expertNum", Arg::size(experts)),
             ("expertTokensNumType", Arg::Int(COUNTS)),
             ("expertTokensNumFlag", Arg::Bool(true)),
-            ("quantMode", Arg::Int(NOT_QUANTISED)),
+            ("quantMode", Arg::Int(mode)),
             ("activeExpertRange", Arg::Ints(&[held.start as i64, held.end as i64])),
             ("rowIdxType", Arg::Int(INDEX_HOLDS_POSITIONS)),
             ("expandedXOut", Arg::output(&routed.rows)),
             ("expandedRowIdxOut", Arg::output(&routed.positions)),
             ("expertTokensCountOrCumsumOut", Arg::output(&routed.counts)),
-            ("expandedScaleOut", Arg::output(&unused_scales)),
+            ("expandedScaleOut", Arg::output(&scales)),
         ],
     )?;
-    Ok(routed)
+    Ok(Routed { scales: (form == RowForm::Int8).then_some(scales), ..routed })
 }
 
 /// [`moe_init_routing_v3`] for CANN 8.1, in two calls: MoeInitRoutingV2 and a cast of its i32 counts.
@@ -134,7 +153,7 @@ pub fn moe_init_routing_v2(x: &Tensor, ids: &Tensor, experts: usize) -> Result<R
 pub(crate) fn moe_init_routing_v2_for_first(x: &Tensor, ids: &Tensor, experts: usize, held: usize) -> Result<Routed> {
     // Not V3's numbering: here 1 means running sums.
     const COUNTS: i64 = 2;
-    let routed = routed_for(x, ids, experts, DType::I32)?;
+    let routed = routed_for(x, ids, experts, [x.dtype(), DType::I32])?;
     let unused_counts = routed.counts.output_like()?;
     launch(
         Operator::MoeInitRoutingV2,

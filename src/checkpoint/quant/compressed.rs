@@ -15,6 +15,8 @@ pub(super) struct Target {
     modules: Names,
     /// A static input's scale and offset are placeholders: each module has its own.
     pub form: Form,
+    /// Whether groups are made of scattered columns.
+    pub act_order: bool,
 }
 
 impl Compressed {
@@ -51,7 +53,10 @@ impl Target {
             zero_points: weights.flag("symmetric")? == Some(false),
             activations: activations(&json.object("input_activations")?)?,
         };
-        Ok(Self { modules: Names::parse(json, "targets")?, form })
+        // The other orders, `weight` and `static`, are undone before the weights are saved.
+        let act_order =
+            weights.get("actorder").is_some_and(|order| order == true || order == "group" || order == "dynamic");
+        Ok(Self { modules: Names::parse(json, "targets")?, form, act_order })
     }
 }
 

@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
 use serde_json::Value;
 
 use super::compressed::Compressed;
@@ -44,6 +47,8 @@ pub(super) struct Gptq {
     pub zeros_less_one: bool,
     /// Whether some modules have a width or a group size of their own.
     pub varies: bool,
+    /// Whether groups are made of scattered columns.
+    pub act_order: bool,
     head: bool,
 }
 
@@ -114,8 +119,25 @@ impl Scheme {
             Method::ModelSlim(description) => description.expected(path),
             &Method::WhileLoading(int) => Quantizer::form(int, path, shape[1]),
         };
-        Some(IntModule { shape, form: form?, column_groups: None, source: None })
+        let act_order = match &self.method {
+            Method::Gptq(gptq) => gptq.act_order,
+            Method::Compressed(compressed) => compressed.target(path).is_some_and(|target| target.act_order),
+            _ => false,
+        };
+        let (form, inputs) = (form?, shape[1]);
+        let column_groups = (act_order && form.group < inputs).then(|| typical_order(path, inputs, form.group));
+        Some(IntModule { shape, form, column_groups, source: None })
     }
+}
+
+/// Each column's group in an order like a calibration's, so that a rank's groups get about as much padding.
+fn typical_order(path: &str, inputs: usize, group: usize) -> Vec<u32> {
+    let mut groups: Vec<_> = (0..inputs).map(|column| (column / group) as u32).collect();
+    // Experts are many, and widened whatever their order.
+    if !path.contains(".experts.") {
+        groups.shuffle(&mut ChaCha8Rng::seed_from_u64(0));
+    }
+    groups
 }
 
 pub(super) fn awq_form(group: usize) -> Form {
@@ -171,6 +193,7 @@ fn gptq(json: &Object) -> Result<(Method, Names)> {
         },
         zeros_less_one: !json.text(format)?.is_some_and(|name| name.eq_ignore_ascii_case("gptq_v2")),
         varies: rules.entries().next().is_some(),
+        act_order: json.flag("desc_act")? == Some(true) && json.flag("static_groups")? != Some(true),
         head: json.flag("lm_head")? == Some(true),
     };
     Ok((Method::Gptq(gptq), skipped.ok_or_else(|| json.bad_value("dynamic", "an object whose keys are patterns"))?))

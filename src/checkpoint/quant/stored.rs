@@ -34,7 +34,7 @@ impl<'a> Stored<'a> {
             Method::Gptq(gptq) if !has("weight") => finder.gptq(gptq)?,
             &Method::Awq { group } if !has("weight") => finder.awq(group)?,
             Method::Compressed(compressed) if has("weight_packed") || is(Dtype::I8) => match compressed.target(path) {
-                Some(target) => finder.compressed(target.form)?,
+                Some(target) => finder.compressed(target.form, target.act_order)?,
                 None => return Ok(None),
             },
             Method::ModelSlim(description) if is(Dtype::I8) => match description.kind(path) {
@@ -84,7 +84,7 @@ impl<'a> Finder<'a, '_> {
         let words = self.take("qzeros", &[groups, outputs.div_ceil(fields)], &[Dtype::I32])?.bytes();
         Ok(Parts {
             zeros: Zeros::Gptq { words, less_one: gptq.zeros_less_one },
-            column_groups: self.optional("g_idx", &[inputs], &[Dtype::I32])?,
+            column_groups: self.column_groups("g_idx", gptq.act_order && groups > 1)?,
             ..self.parts(form, values, Packing::Gptq, scales)
         })
     }
@@ -105,7 +105,7 @@ impl<'a> Finder<'a, '_> {
         Ok(Fp8Module { codes, inputs, block, scales })
     }
 
-    fn compressed(&mut self, mut form: Form) -> Result<Parts<'a>> {
+    fn compressed(&mut self, mut form: Form, act_order: bool) -> Result<Parts<'a>> {
         let [outputs, inputs] = self.shape;
         let (fields, groups) = (32 / form.int.bits(), inputs.div_ceil(form.group));
         let (values, packing) = if self.peek("weight_packed").is_some() {
@@ -125,7 +125,7 @@ impl<'a> Finder<'a, '_> {
             _ => Zeros::Signed(self.take(name, &[outputs, groups], &[Dtype::I8])?.bytes()),
         };
         let input = self.input(form, "input_zero_point")?;
-        let column_groups = self.optional("weight_g_idx", &[inputs], &[Dtype::I32])?;
+        let column_groups = self.column_groups("weight_g_idx", act_order && groups > 1)?;
         Ok(Parts { zeros, column_groups, input, ..self.parts(form, values, packing, scales) })
     }
 
@@ -167,6 +167,11 @@ impl<'a> Finder<'a, '_> {
             return Ok(None);
         }
         Ok(Some((self.take("input_scale", &[1], FLOATS)?, self.optional(offset, &[1], FLOATS_OR_I8)?)))
+    }
+
+    /// With act-order it is required, since without it most columns would get another group's scale.
+    fn column_groups(&mut self, name: &str, is_required: bool) -> Result<Option<StoredTensor<'a>>> {
+        (is_required || self.peek(name).is_some()).then(|| self.take(name, &[self.shape[1]], &[Dtype::I32])).transpose()
     }
 
     /// The size that gives a row `groups` groups: the `declared` one, unless only another does.

@@ -65,7 +65,7 @@ pub struct Report {
     pub table_bytes_per_device: usize,
     /// HCCL's buffers.
     pub communicator_bytes_per_device: usize,
-    /// What the rehearsed steps took for activations and workspaces. A card's workspaces differ from the CPU device's.
+    /// What the rehearsed steps took for activations and workspaces. Most of a card's workspaces differ from the CPU device's.
     pub activation_bytes_per_device: usize,
     /// What the engine keeps free for them.
     pub activation_reserve_bytes_per_device: usize,

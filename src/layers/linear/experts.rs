@@ -4,7 +4,7 @@ use super::piece::{Footprint, Form, Piece, Stack, Weight};
 use super::plan::{Role, Widening};
 use crate::Result;
 use crate::acl::Tensor;
-use crate::acl::ops::{self, GroupedMatmulVersion};
+use crate::acl::ops::{self, GroupedMatmulVersion, Routed, RowForm};
 use crate::layers::loader::Loader;
 use crate::layers::sharding::Share;
 use crate::layers::step::Step;
@@ -67,6 +67,24 @@ impl ExpertLinear {
     /// Like [`forward`](Self::forward), with the operator that was chosen for the model.
     pub(in crate::layers) fn forward_in(&self, step: &Step, rows: &Tensor, counts: &Tensor) -> Result<Tensor> {
         self.run(step.recipe().grouped_matmul, rows, counts)
+    }
+
+    /// The form to ask routing for, of those that the device can give.
+    pub(in crate::layers) fn row_form(&self, step: &Step) -> RowForm {
+        match &self.weights {
+            Weight::Packed(packed) if step.recipe().routes_to_int8 => packed.row_form(),
+            _ => RowForm::Float,
+        }
+    }
+
+    /// Like [`forward_in`](Self::forward_in), for rows that were routed in [`row_form`](Self::row_form).
+    pub(in crate::layers) fn forward_routed(&self, step: &Step, routed: &Routed) -> Result<Tensor> {
+        match &self.weights {
+            Weight::Float(_) => self.forward_in(step, &routed.rows, &routed.counts),
+            Weight::Packed(packed) => {
+                packed.forward_routed(step.recipe().grouped_matmul, routed, step.backdrop.dtype())
+            }
+        }
     }
 
     fn run(&self, version: GroupedMatmulVersion, rows: &Tensor, counts: &Tensor) -> Result<Tensor> {

@@ -7,6 +7,7 @@ mod experts;
 mod packed;
 mod piece;
 mod plan;
+mod probe;
 mod raw;
 #[cfg(test)]
 mod tests;

@@ -3,7 +3,7 @@
 use super::plan::{Plan, Role};
 use super::{Piece, chunks};
 use crate::Result;
-use crate::acl::ops::{self, GroupedMatmulVersion, QuantisedWeight};
+use crate::acl::ops::{self, GroupedMatmulVersion, QuantisedRows, QuantisedWeight, Routed, RowForm};
 use crate::acl::{self, DType, Stream, Tensor, Writer};
 use crate::checkpoint::IntType;
 use crate::checkpoint::quant::{Activations, Block};
@@ -59,6 +59,23 @@ impl Packed {
         })
     }
 
+    /// The form in which [`forward_routed`](Self::forward_routed) is quickest.
+    pub fn row_form(&self) -> RowForm {
+        match (&self.product, &self.order) {
+            (Product::Int8 { .. }, None) => RowForm::Int8,
+            _ => RowForm::Float,
+        }
+    }
+
+    /// [`forward_grouped`](Self::forward_grouped) of rows that are floats or in [`row_form`](Self::row_form).
+    pub fn forward_routed(&self, version: GroupedMatmulVersion, routed: &Routed, dtype: DType) -> Result<Tensor> {
+        let (Product::Int8 { values, scales, .. }, Some(row_scales)) = (&self.product, &routed.scales) else {
+            return self.forward_grouped(version, &routed.rows, &routed.counts);
+        };
+        let rows = QuantisedRows { values: routed.rows.clone(), scales: Some(row_scales.clone()) };
+        Ok(ops::grouped_quant_matmul(&rows, values, scales, &routed.counts, dtype, version)?)
+    }
+
     fn ordered(&self, x: &Tensor) -> Result<Tensor> {
         // A card does not check the indices of a gather.
         ensure!(x.dims::<2>()?[1] == self.inputs, "the layer takes {} inputs, but was given {x}", self.inputs);
@@ -89,13 +106,21 @@ struct Tables {
 impl Upload<'_> {
     /// Stacks the rows of `pieces`. Modules without values are only allocated.
     pub fn run(&self, pieces: &[Piece]) -> Result<Packed> {
+        let has_values = pieces.iter().all(|piece| piece.integers().source.is_some());
+        self.build(pieces.iter().map(|piece| piece.outputs.len).sum(), has_values.then_some(pieces))
+    }
+
+    /// A weight of `rows` rows that holds nothing.
+    pub fn allocate(&self, rows: usize) -> Result<Packed> {
+        self.build(rows, None)
+    }
+
+    fn build(&self, rows: usize, pieces: Option<&[Piece]>) -> Result<Packed> {
         let plan = self.plan;
-        let rows: usize = pieces.iter().map(|piece| piece.outputs.len).sum();
         let outputs = self.experts.map_or(vec![rows], |experts| vec![experts, rows / experts]);
         let int = if plan.int == IntType::Int8 { DType::I8 } else { DType::I4 };
         let values = Tensor::resident(self.stream, &[&outputs[..], &[plan.width()]].concat(), int)?;
-        let has_values = pieces.iter().all(|piece| piece.integers().source.is_some());
-        let tables = has_values.then(|| self.fill(&values, pieces)).transpose()?;
+        let tables = pieces.map(|pieces| self.fill(&values, pieces)).transpose()?;
 
         let role = if self.experts.is_some() { Role::Expert } else { Role::Single };
         let scales =
@@ -131,8 +156,14 @@ impl Upload<'_> {
         let (plan, mut writer, mut tables) = (self.plan, Writer::new(values)?, Tables::default());
         let (largest_scale, mut rows) = (if self.dtype == DType::F16 { half::f16::MAX.into() } else { f32::MAX }, 0);
         for piece in pieces {
-            if !matches!(plan.activations, Activations::Static { .. }) {
-                piece.require_no_folded_bias()?;
+            match plan.activations {
+                Activations::Static { scale, .. } => ensure!(
+                    (..=largest_scale).contains(&scale.recip()),
+                    "{}.input_scale is {scale}, whose reciprocal {} cannot hold; calibrate it again",
+                    piece.path,
+                    self.dtype
+                ),
+                _ => piece.require_no_folded_bias()?,
             }
             let earlier = tables.scales.len();
             for chunk in chunks(piece.outputs.range(), plan.inputs.len()) {

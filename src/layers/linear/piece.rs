@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use super::packed::{Packed, Upload};
 use super::plan::{Plan, Role, Widening};
+use super::probe::Specimens;
 use crate::acl::Tensor;
 use crate::checkpoint::quant::{Activations, IntModule, Module};
 use crate::layers::loader::Loader;
@@ -162,6 +163,7 @@ impl Stack<'_> {
 
     pub fn count(&self, loader: &Loader, footprint: &mut Footprint) {
         footprint.add(self.bytes(loader));
+        footprint.specimens.add(self);
         for (piece, module) in self.pieces.iter().filter_map(|piece| Some((piece, piece.module.as_deref()?))) {
             let (reason, row_bytes) = match &self.form {
                 Form::Float(reason) => (*reason, self.inputs.len * loader.dtype().size()),
@@ -182,10 +184,11 @@ impl Stack<'_> {
 
 /// The device memory that weights take.
 #[derive(Debug, Default)]
-pub(in crate::layers) struct Footprint {
+pub(crate) struct Footprint {
     pub bytes: usize,
     /// For each reason, the bytes of the weights concerned as stored and on the device.
-    pub widened: BTreeMap<Widening, [usize; 2]>,
+    pub(in crate::layers) widened: BTreeMap<Widening, [usize; 2]>,
+    pub(in crate::layers) specimens: Specimens,
 }
 
 impl Footprint {

@@ -17,7 +17,7 @@ use moe::{GatingSequence, RoutingSequence};
 use super::cache::BLOCK_SIZE;
 use super::rope::Angles;
 use super::sharding::Layout;
-use crate::acl::ops::{self, CausalMask, GroupedMatmulVersion};
+use crate::acl::ops::{self, CausalMask, GroupedMatmulVersion, RowForm};
 use crate::acl::{self, DType, Device, Stream, Tensor};
 use crate::checkpoint::{Config, MoeConfig};
 use crate::{Error, Result};
@@ -37,6 +37,8 @@ pub(crate) struct Recipe {
     pub(super) attention: AttentionSequence,
     pub(super) gating: GatingSequence,
     pub(super) routing: RoutingSequence,
+    /// Whether routing can quantise the rows that it sorts.
+    pub(super) routes_to_int8: bool,
     pub(super) grouped_matmul: GroupedMatmulVersion,
 }
 
@@ -68,10 +70,13 @@ impl Recipe {
             attention: probe.attention(config)?,
             gating: GatingSequence::CANDIDATES[0],
             routing: RoutingSequence::CANDIDATES[0],
+            routes_to_int8: false,
             grouped_matmul: GroupedMatmulVersion::CANDIDATES[0],
         };
         if let Some(moe) = &config.moe {
             (recipe.gating, recipe.routing, recipe.grouped_matmul) = probe.moe(moe, config.hidden_size)?;
+            recipe.routes_to_int8 =
+                config.quantization.is_some() && probe.routes_to_int8(recipe.routing, moe, config.hidden_size)?;
         }
         Ok(recipe)
     }
@@ -144,6 +149,19 @@ impl Probe<'_> {
         self.first_accepted(|attention: AttentionSequence| attention.run(&call))
     }
 
+    fn routes_to_int8(&self, sequence: RoutingSequence, moe: &MoeConfig, hidden: usize) -> Result<bool> {
+        let routing = Routing::new(&self.stream, sequence, self.layout.experts, self.dtype)?;
+        let ids = Tensor::empty(&self.stream, &[Self::TOKENS, moe.top_k], DType::I32)?;
+        match routing.dispatch(&self.floats(&[Self::TOKENS, hidden])?, &ids, self.floats(ids.shape())?, RowForm::Int8) {
+            Ok((routed, _)) => Ok(routed.scales.is_some()),
+            Err(refusal @ acl::Error::Operator { .. }) => {
+                tracing::debug!("expert routing: not quantising rows: {refusal}");
+                Ok(false)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
     fn moe(&self, moe: &MoeConfig, hidden: usize) -> Result<(GatingSequence, RoutingSequence, GroupedMatmulVersion)> {
         let logits = self.floats(&[Self::TOKENS, moe.num_experts])?;
         let x = self.floats(&[Self::TOKENS, hidden])?;
@@ -155,7 +173,7 @@ impl Probe<'_> {
             self.first_accepted(|gating: GatingSequence| gating.run(&logits, moe))?,
             self.first_accepted(|sequence: RoutingSequence| {
                 let routing = Routing::new(&self.stream, sequence, self.layout.experts, self.dtype)?;
-                let (routed, weights) = routing.dispatch(&x, &ids, self.floats(ids.shape())?)?;
+                let (routed, weights) = routing.dispatch(&x, &ids, self.floats(ids.shape())?, RowForm::Float)?;
                 routing.combine(&routed.rows, &routed, &weights)
             })?,
             self.first_accepted(|version| ops::grouped_matmul(&x, &weights, &counts, version))?,

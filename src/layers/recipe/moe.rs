@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::Sequence;
-use crate::acl::ops::{self, Choice, GroupedMatmulVersion, Routed, TopKWeights};
+use crate::acl::ops::{self, Choice, GroupedMatmulVersion, Routed, RowForm, TopKWeights};
 use crate::acl::{DType, Result, Stream, Tensor};
 use crate::checkpoint::MoeConfig;
 use crate::layers::sharding::Share;
@@ -111,12 +111,20 @@ impl Routing {
     }
 
     /// Sorts the rows of `x` by the experts in `ids`, and returns the `weights` to [`combine`](Self::combine) with.
-    /// Rows past the counts' total belong to other ranks, and may hold anything from here on.
-    pub(in crate::layers) fn dispatch(&self, x: &Tensor, ids: &Tensor, weights: Tensor) -> Result<(Routed, Tensor)> {
+    /// Rows past the counts' total belong to other ranks, and may hold anything from here on. They come in `form`,
+    /// except from V2, which gives only floats.
+    pub(in crate::layers) fn dispatch(
+        &self,
+        x: &Tensor,
+        ids: &Tensor,
+        weights: Tensor,
+        form: RowForm,
+    ) -> Result<(Routed, Tensor)> {
+        let v3 = |experts, held| ops::moe_init_routing_v3_for(x, ids, experts, held, form);
         Ok(match self {
-            Self::All(RoutingSequence::V3, experts) => (ops::moe_init_routing_v3(x, ids, *experts)?, weights),
+            Self::All(RoutingSequence::V3, experts) => (v3(*experts, 0..*experts)?, weights),
             Self::All(RoutingSequence::V2, experts) => (ops::moe_init_routing_v2(x, ids, *experts)?, weights),
-            Self::Range(experts) => (ops::moe_init_routing_v3_for(x, ids, experts.whole, experts.range())?, weights),
+            Self::Range(experts) => (v3(experts.whole, experts.range())?, weights),
             Self::Renumbered { experts, ids: new_ids, mask } => {
                 let slots = ids.reshape(&[ids.len()])?;
                 let look_up = |table| ops::index_select(table, 0, &slots)?.reshape(ids.shape());
