@@ -225,6 +225,20 @@ fn strangers_are_turned_away_and_the_job_goes_on() {
 }
 
 #[test]
+fn a_second_claim_to_a_rank_is_refused() {
+    let job = Job::new(4);
+    let (leader, mut followers) = (job.lead(), vec![follow(job.rank(1)), follow(job.rank(1))]);
+    while !followers.iter().any(JoinHandle::is_finished) {
+        sleep(Duration::from_millis(5));
+    }
+    let refused = followers.remove(usize::from(!followers[0].is_finished())).join().unwrap().unwrap_err();
+    assert!(refused.to_string().contains("already joined as rank 1"), "{refused}");
+    followers.extend([2, 3].map(|rank| follow(job.rank(rank))));
+    assert_eq!(capital(&leader.join().unwrap().unwrap()).unwrap(), " Paris.");
+    followers.into_iter().for_each(|follower| follower.join().unwrap().unwrap());
+}
+
+#[test]
 fn a_follower_does_not_trust_a_rank_0_without_the_secret() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let job = Job { port: listener.local_addr().unwrap().port(), ..Job::new(2) };

@@ -40,6 +40,7 @@ fn a_transposed_weight_takes_transposed_scales_and_a_short_last_group() {
     case!(call; weight: zeros(I8, &[40, 2])).assert_refused(INVALID, "must be contiguous");
     case!(call; antiquantScale: zeros(F32, &[2, 2])).assert_refused(INVALID, "must be F16");
     case!(call; antiquantGroupSize: 20).assert_refused(INVALID, "multiple of 32");
+    case!(call; antiquantGroupSize: 36).assert_refused(INVALID, "multiple of 32");
     case!(call; antiquantGroupSize: 0).assert_refused(INVALID, "antiquantGroupSize is 0");
     case!(call; bias: zeros(F32, &[2])).assert_refused(INVALID, "must be F16");
     case!(call; x: zeros(F32, &[1, 40])).assert_refused(INVALID, "x is F32");
