@@ -4,6 +4,8 @@ use super::prelude::*;
 
 /// The size of a vector core's buffer, which must hold all the heads of one token.
 const UNIFIED_BUFFER: usize = 192 * 1024;
+/// A vector instruction repeats once for each head, and counts its repeats in a byte.
+const MAX_HEADS: usize = 255;
 
 pub(super) fn apply_rotary_pos_emb(call: &mut Call) -> Result<Kernel> {
     let query = call.tensor("queryRef")?.typed(FLOATS)?.not_empty()?;
@@ -30,6 +32,10 @@ pub(super) fn apply_rotary_pos_emb(call: &mut Call) -> Result<Kernel> {
         "the head dim is {dim}, but must be 128 or, after CANN 8.1, 64"
     );
     let heads = query.shape[head_axis] + key.shape[head_axis];
+    require!(
+        heads <= MAX_HEADS,
+        "queryRef and keyRef have {heads} heads together, and at most {MAX_HEADS} are allowed"
+    );
     let (computed_size, widened_tables) = if dtype == Dtype::BF16 { (4, 8) } else { (dtype.size(), 0) };
     let needed = dim * (5 * heads * computed_size + 4 * dtype.size() + widened_tables);
     require!(

@@ -24,13 +24,13 @@ impl Batch {
             None => k.tokens,
         };
         let batch = match q.layout {
-            Layout::Tnd => Self::packed(query_lens, kv_lens, q, k, capacity, call.is_8_1())?,
+            Layout::Tnd => Self::packed(query_lens, kv_lens, q, k, capacity)?,
             _ => Self::padded(query_lens, kv_lens, q, capacity)?,
         };
 
         if let Some((table, block_size)) = table.zip(k.block_size) {
             table.shaped(&[batch.sequences.len(), table.shape[1]])?;
-            // Only the newer TND kernel is known to do without this check.
+            // The docs ask this of every layout. Tiling checks it for prefill, but not for MLA or the newer TND kernel.
             if q.layout != Layout::Tnd || call.is_8_1() {
                 let needed: usize = batch.sequences.iter().map(|sequence| sequence.kv_len.div_ceil(block_size)).sum();
                 require!(
@@ -62,14 +62,7 @@ impl Batch {
     }
 
     /// TND: lengths are cumulative, except those of paged keys.
-    fn packed(
-        query_ends: &[i64],
-        kv_lens: &[i64],
-        q: &Queries,
-        k: &Keys,
-        capacity: usize,
-        exact: bool,
-    ) -> Result<Self> {
+    fn packed(query_ends: &[i64], kv_lens: &[i64], q: &Queries, k: &Keys, capacity: usize) -> Result<Self> {
         let requests = query_ends.len();
         require!(
             requests > 0 && kv_lens.len() == requests,
@@ -93,11 +86,23 @@ impl Batch {
             query_start += query_len;
             kv_start += if k.block_size.is_some() { 0 } else { kv_len };
         }
-        require!(
-            !exact || (query_start == q.tokens && (k.block_size.is_some() || kv_start == k.tokens)),
-            "in CANN 8.1 the cumulative lengths must end at the number of tokens in query and in key"
-        );
         Ok(Self { sequences })
+    }
+
+    /// Refuses packed queries, and packed keys, that belong to no request.
+    pub fn covers_every_token(&self, q: &Queries, k: &Keys) -> Result<()> {
+        let (queries, keys) = (self.query_count(), self.sequences.iter().map(|s| s.kv_len).sum::<usize>());
+        require!(
+            queries == q.tokens,
+            "actualSeqLengths ends at {queries}, but must end at query's {} tokens",
+            q.tokens
+        );
+        require!(
+            k.block_size.is_some() || keys == k.tokens,
+            "actualSeqLengthsKv ends at {keys}, but must end at key's {} tokens",
+            k.tokens
+        );
+        Ok(())
     }
 
     pub fn query_count(&self) -> usize {

@@ -57,7 +57,17 @@ pub(super) fn fused_infer_attention_score(call: &mut Call) -> Result<Kernel> {
         (_, 1) => Path::Decode,
         _ => Path::Prefill,
     };
+    if table.is_none() && !call.is_8_1() {
+        // Some releases pack these first, but others hand the view to a tiling that refuses it.
+        for tensor in [key, value].into_iter().chain(rope.map(|(_, key_rope)| key_rope)) {
+            require!(tensor.is_contiguous(), "{} is strided, but must be contiguous without a blockTable", tensor.name);
+        }
+    }
     let batch = Batch::new(call, &q, &k, table)?;
+    let takes_spare_tokens = table.is_some() && rope.is_none() && v.dim == q.dim && !call.is_8_1();
+    if layout == Layout::Tnd && !takes_spare_tokens {
+        batch.covers_every_token(&q, &k)?;
+    }
     let wants_lse = call.flag("softmaxLseFlag");
     match path {
         Path::Latent => latent_limits(call, &q, &k, &v, &batch, wants_lse)?,
@@ -172,7 +182,7 @@ fn limits(call: &Call, path: Path, dtype: Dtype, q: &Queries, k: &Keys, v: &Keys
     Ok(())
 }
 
-/// The limits of MLA in latent space. Newer releases relax some, but which is not confirmed.
+/// The limits of MLA in latent space. The newest sources relax some, but from which release on is not confirmed.
 fn latent_limits(call: &mut Call, q: &Queries, k: &Keys, v: &Keys, batch: &Batch, wants_lse: bool) -> Result<()> {
     let least_heads = if q.layout == Layout::Tnd { 32 } else { 1 };
     require!(matches!(k.block_size, Some(16 | 128)), "MLA needs a paged cache with a blockSize of 16 or 128");
@@ -183,6 +193,8 @@ fn latent_limits(call: &mut Call, q: &Queries, k: &Keys, v: &Keys, batch: &Batch
         q.heads
     );
     require!(batch.longest_query() <= 16, "MLA takes at most 16 queries per request in latent space");
+    let precision = call.int("innerPrecise");
+    require!(precision <= 1, "innerPrecise is {precision}, but MLA takes 0 or 1");
     require!(!wants_lse, "MLA gives no softmaxLse");
     require!(q.layout == Layout::Tnd || !call.is_given("actualSeqLengths"), "MLA takes actualSeqLengths only in TND");
     Ok(())

@@ -147,10 +147,14 @@ fn what_is_not_implemented_says_so() {
 }
 
 #[test]
-fn a_strided_cache_is_copied_and_a_strided_output_refused() {
-    let both = zeros(BF16, &[5, 2, DIM]);
-    let half = |tokens, offset| both.view(&[1, tokens, 128], &[1280, 256, 1], offset);
-    assert_eq!(case!(bsh(2); key: half(5, 0), value: half(5, 128)).run().hidden_copies(), 2);
+fn a_strided_cache_is_copied_and_strided_unpaged_keys_or_output_refused() {
+    let both = zeros(BF16, &[16, 2, DIM]);
+    let half = |tokens, offset| both.view(&[1, tokens, 128], &[4096, 256, 1], offset);
+    let strided = case!(bsh(2); key: half(16, 0), value: half(16, 128), actualSeqLengthsKv: [5]);
+    assert_eq!(case!(strided; blockTable: zeros(I32, &[1, 1]), blockSize: 16).run().hidden_copies(), 2);
+    assert_eq!(strided.on_8_1().run().hidden_copies(), 2);
+    strided.assert_refused(TILING, "key is strided");
+    case!(bsh(2); value: half(5, 128)).assert_refused(TILING, "value is strided");
     case!(bsh(2); attentionOut: half(2, 0)).assert_refused(INVALID, "must be contiguous");
 }
 
@@ -166,6 +170,7 @@ fn latent_attention_has_its_own_limits() {
     case!(call; blockTable: Arg::Null, inputLayout: "BSND").assert_refused(TILING, "key has shape");
     case!(call; softmaxLseFlag: true).assert_refused(TILING, "no softmaxLse");
     case!(call; actualSeqLengths: [2]).assert_refused(TILING, "only in TND");
+    case!(call; innerPrecise: 2).assert_refused(TILING, "MLA takes 0 or 1");
     case!(call; sparseMode: 0, attenMask: Arg::Null).assert_refused(TILING, "takes 3");
     assert!(case!(call; value: numbered(&[1, 16, 512])).try_run(true).is_err());
 }
@@ -177,4 +182,33 @@ fn mla_prefill_adds_the_rotary_scores() {
         actualSeqLengths: [1], actualSeqLengthsKv: [3], queryRope: from_fn(BF16, &[1, 1, 64], |_| 1.0),
         keyRope: from_fn(BF16, &[3, 1, 64], |i| f64::from(i >= 128)));
     assert_means(&call, &[1, 1, DIM], &[2.0]);
+}
+
+/// Two queries over three unpaged keys, with two heads.
+fn unpaged_prefill(dim: usize, value_dim: usize) -> Case {
+    case!(attention(Operator::FusedInferAttentionScoreV4, "TND", &[2, 2, dim], &[3, 2, dim]);
+        value: zeros(BF16, &[3, 2, value_dim]), attentionOut: zeros(BF16, &[2, 2, value_dim]), numHeads: 2,
+        actualSeqLengths: [2], actualSeqLengthsKv: [3], sparseMode: 3, attenMask: causal())
+}
+
+#[test]
+fn unpaged_tnd_takes_few_head_dims_and_no_spare_tokens() {
+    for (dim, value_dim) in [(128, 128), (192, 128), (192, 192), (256, 256)] {
+        let call = unpaged_prefill(dim, value_dim);
+        call.run();
+        case!(call; actualSeqLengths: [1]).assert_refused(TILING, "must end at query's 2");
+        case!(call; actualSeqLengthsKv: [2]).assert_refused(TILING, "must end at key's 3");
+    }
+    unpaged_prefill(256, 128).assert_refused(TILING, "value has heads of 128");
+    unpaged_prefill(192, 256).assert_refused(TILING, "value has heads of 256");
+}
+
+#[test]
+fn mla_prefill_wants_a_copy_of_the_rotary_key_for_each_head() {
+    let shared = zeros(BF16, &[3, 1, 64]);
+    let call = case!(unpaged_prefill(DIM, DIM); queryRope: zeros(BF16, &[2, 2, 64]), keyRope: zeros(BF16, &[3, 2, 64]));
+    call.run();
+    case!(call; keyRope: &shared).assert_refused(TILING, "with 2 heads");
+    case!(call; keyRope: shared.view(&[3, 2, 64], &[64, 0, 1], 0)).assert_refused(TILING, "is strided");
+    case!(call; actualSeqLengthsKv: [2]).assert_refused(TILING, "must end at key's 3");
 }

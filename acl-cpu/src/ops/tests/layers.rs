@@ -37,6 +37,11 @@ fn rope_has_the_cards_limits() {
     rope(4, 64).on_8_1().assert_refused(TILING, "head dim is 64");
     rope(4, 32).assert_refused(TILING, "head dim is 32");
     rope(64, 128).on_8_1().run();
+    rope(128, 64).run();
+    let half = |heads| zeros(F16, &[1, 2, heads, 64]);
+    let many = case!(rope(4, 64); queryRef: half(254), keyRef: half(1), cos: half(1), sin: half(1));
+    many.run();
+    case!(many; keyRef: half(2)).assert_refused(TILING, "256 heads together");
     rope(80, 128).assert_refused(TILING, "on chip");
     case!(rope(4, 128); cos: zeros(BF16, &[1, 2, 1, 64])).assert_refused(TILING, "cos has shape");
     case!(rope(4, 128); cos: zeros(F32, &[1, 2, 1, 128])).assert_refused(INVALID, "must be BF16");
