@@ -14,13 +14,40 @@ use acl_cpu::kernels::{Bits, IntegerWeights, QuantisedWeights, WeightLayout, Wei
 use half::bf16;
 
 const MEMORY_LEN: usize = 256 << 20;
+const SCALES_LEN: usize = 16 << 20;
 const PAGE_TOKENS: usize = 128;
+
+struct Memory {
+    values: Vec<bf16>,
+    cursor: Cell<usize>,
+}
+
+impl Memory {
+    /// `value` is given noise between -1 and 1.
+    fn new(len: usize, value: fn(f32) -> f32) -> Self {
+        let noise: Vec<_> = (0..65521).map(|i| bf16::from_f32(value((i as f32).sin()))).collect();
+        let mut values = noise.repeat(len.div_ceil(noise.len()) + 1);
+        values.truncate(len);
+        Self { values, cursor: Cell::new(0) }
+    }
+
+    /// Values that have not been read for a long time, starting on a cache line.
+    fn cold(&self, len: usize) -> &[bf16] {
+        let values = &self.values[self.values.as_ptr().align_offset(64)..];
+        let start = if self.cursor.get() + len > values.len() { 0 } else { self.cursor.get() };
+        self.cursor.set((start + len).next_multiple_of(32));
+        &values[start..][..len]
+    }
+}
 
 struct Bench {
     pool: ThreadPool,
     filter: String,
-    memory: Vec<bf16>,
-    cursor: Cell<usize>,
+    memory: Memory,
+    scales: Memory,
+    short_scales: Memory,
+    offsets: Memory,
+    zeros: Memory,
     bytes_per_second: f64,
     /// Unknown on processors that `peak_flops` has no loop for.
     flops_per_second: Option<f64>,
@@ -68,10 +95,8 @@ fn main() -> Result<(), String> {
 
 impl Bench {
     fn new(pool: ThreadPool, filter: String) -> Self {
-        let noise: Vec<_> = (0..65521).map(|i| bf16::from_f32((i as f32).sin())).collect();
-        let mut memory = noise.repeat(MEMORY_LEN.div_ceil(noise.len()) + 1);
-        memory.truncate(MEMORY_LEN);
-        let bytes_per_second = peak_bandwidth(&pool, bytemuck::cast_slice(&memory));
+        let memory = Memory::new(MEMORY_LEN, |noise| noise);
+        let bytes_per_second = peak_bandwidth(&pool, bytemuck::cast_slice(&memory.values));
         let flops_per_second = peak_flops(&pool);
         print!(
             "{} threads, {}: memory {:.1} GB/s",
@@ -80,15 +105,11 @@ impl Bench {
             bytes_per_second / 1e9
         );
         println!("{}", flops_per_second.map_or(String::new(), |peak| format!(", FMA peak {:.0} GFLOP/s", peak / 1e9)));
-        Self { pool, filter, memory, cursor: Cell::new(0), bytes_per_second, flops_per_second }
-    }
-
-    /// Values that have not been read for a long time, starting on a cache line.
-    fn cold(&self, len: usize) -> &[bf16] {
-        let memory = &self.memory[self.memory.as_ptr().align_offset(64)..];
-        let start = if self.cursor.get() + len > memory.len() { 0 } else { self.cursor.get() };
-        self.cursor.set((start + len).next_multiple_of(32));
-        &memory[start..][..len]
+        let scales = Memory::new(SCALES_LEN, |noise| noise / 64.0);
+        let short_scales = Memory::new(SCALES_LEN, |noise| (noise * 31.0).round() / 2048.0);
+        let offsets = Memory::new(SCALES_LEN, |noise| (noise * 7.0).round());
+        let zeros = Memory::new(SCALES_LEN, |_| 0.0);
+        Self { pool, filter, memory, scales, short_scales, offsets, zeros, bytes_per_second, flops_per_second }
     }
 
     fn report(&self, name: &str, bytes: usize, flops: usize, run: impl FnMut()) {
@@ -104,9 +125,9 @@ impl Bench {
 
     fn matmul(&self, name: &str, group_rows: &[usize], n: usize, k: usize) {
         let (rows, len) = (group_rows.iter().sum::<usize>(), group_rows.len() * n * k);
-        let (x, mut out) = (self.cold(rows * k), vec![bf16::ZERO; rows * n]);
+        let (x, mut out) = (self.memory.cold(rows * k), vec![bf16::ZERO; rows * n]);
         self.report(&format!("{name} {rows}x{n}x{k}"), 2 * len, 2 * rows * n * k, || {
-            let weights = Weights { data: self.cold(len), layout: WeightLayout::Nk, n, k, bias: None };
+            let weights = Weights { data: self.memory.cold(len), layout: WeightLayout::Nk, n, k, bias: None };
             kernels::grouped_matmul(&self.pool, x, weights, group_rows, &mut out);
         });
     }
@@ -114,20 +135,28 @@ impl Bench {
     /// Scales and offsets are laid out as the dense or the grouped operator takes them, and count as bytes read.
     fn quantised(&self, name: &str, group_rows: &[usize], n: usize, k: usize) {
         let (rows, len, layout) = (group_rows.iter().sum::<usize>(), group_rows.len() * n * k, WeightLayout::Nk);
-        let (x, mut out, is_grouped) = (self.cold(rows * k), vec![bf16::ZERO; rows * n], group_rows.len() > 1);
+        let (x, mut out, is_grouped) = (self.memory.cold(rows * k), vec![bf16::ZERO; rows * n], group_rows.len() > 1);
         let scale_layout = if is_grouped { WeightLayout::Kn } else { layout };
         let name = |scheme| format!("quant {scheme} {name} {rows}x{n}x{k}");
-        for (scheme, bits, span) in [("w8", Bits::Eight, k), ("w4/32", Bits::Four, 32), ("w4/128", Bits::Four, 128)] {
-            let (bytes, scales) = (len * bits as usize / 8, len / span);
-            self.report(&name(scheme), bytes + scales * if is_grouped { 4 } else { 2 }, 2 * rows * n * k, || {
-                let data = bytemuck::cast_slice(self.cold(bytes / 2));
-                let (scales, offsets) = (self.cold(scales), is_grouped.then(|| self.cold(scales)));
+        // `--quantize int4` makes short scales, and AWQ has offsets.
+        let schemes = [
+            ("w8", Bits::Eight, k, &self.scales),
+            ("w4/32 short", Bits::Four, 32, &self.short_scales),
+            ("w4/128 offsets", Bits::Four, 128, &self.scales),
+        ];
+        for (scheme, bits, span, all_scales) in schemes {
+            let (bytes, count, has_offsets) = (len * bits as usize / 8, len / span, scheme.ends_with("offsets"));
+            let all_offsets = if has_offsets { Some(&self.offsets) } else { is_grouped.then_some(&self.zeros) };
+            let scale_bytes = count * if all_offsets.is_some() { 4 } else { 2 };
+            self.report(&name(scheme), bytes + scale_bytes, 2 * rows * n * k, || {
+                let data = bytemuck::cast_slice(self.memory.cold(bytes / 2));
+                let (scales, offsets) = (all_scales.cold(count), all_offsets.map(|offsets| offsets.cold(count)));
                 let w = QuantisedWeights { data, bits, layout, n, k, span, scales, offsets, scale_layout, bias: None };
                 kernels::quantised_matmul(&self.pool, x, w, group_rows, &mut out);
             });
         }
         self.report(&name("w8a8"), len, 2 * rows * n * k, || {
-            let w = IntegerWeights { data: bytemuck::cast_slice(self.cold(len / 2)), layout, n, k };
+            let w = IntegerWeights { data: bytemuck::cast_slice(self.memory.cold(len / 2)), layout, n, k };
             kernels::integer_matmul(&self.pool, bytemuck::cast_slice(x), w, group_rows, &mut out, &|outputs| {
                 outputs.out.iter_mut().zip(outputs.sums).for_each(|(out, &sum)| *out = bf16::from_f32(sum as f32));
             });
@@ -137,12 +166,12 @@ impl Bench {
     fn attention(&self, name: &str, [heads, kv_heads, dim]: [usize; 3], query_len: usize, kv_len: usize) {
         let query_strides = Strides { outer: 0, token: heads * dim, head: dim };
         let cache_strides = Strides { outer: PAGE_TOKENS * kv_heads * dim, token: kv_heads * dim, head: dim };
-        let query = Heads { data: self.cold(query_len * heads * dim), dim, strides: query_strides };
+        let query = Heads { data: self.memory.cold(query_len * heads * dim), dim, strides: query_strides };
         let mut out = query.data.to_vec();
         let blocks: Vec<i32> = (0..).take(kv_len / PAGE_TOKENS).collect();
         let (cache_len, pairs) = (kv_len * kv_heads * dim, query_len * kv_len - query_len * (query_len - 1) / 2);
         self.report(&format!("{name} {query_len} of {kv_len}"), 4 * cache_len, 4 * pairs * heads * dim, || {
-            let cache = || Heads { data: self.cold(cache_len), dim, strides: cache_strides };
+            let cache = || Heads { data: self.memory.cold(cache_len), dim, strides: cache_strides };
             let inputs = Attention {
                 sequences: &[Sequence { query_start: 0, query_len, kv_start: 0, kv_len }],
                 heads,
@@ -161,7 +190,7 @@ impl Bench {
 
     fn row_kernels(&self, rows: usize, width: usize) {
         let (pool, len) = (&self.pool, rows * width);
-        let (pair, gamma, table) = (self.cold(2 * len), self.cold(width), self.cold(rows * 128));
+        let (pair, gamma, table) = (self.memory.cold(2 * len), self.memory.cold(width), self.memory.cold(rows * 128));
         let (a, b) = pair.split_at(len);
         let (mut y, mut sum, mut rstd, mut ids) = (a.to_vec(), a.to_vec(), vec![0.0; rows], vec![0; rows]);
         let name = |kernel| format!("row {kernel} {rows}x{width}");

@@ -33,7 +33,7 @@ impl Matrix {
         PackedRows::new(self.int, self.shape, &self.bytes, &self.scales).unwrap()
     }
 
-    /// One row's values times its scale, which is rounded to `dtype`.
+    /// One row's weights, rounded as the card does: first the scale, then the product.
     fn weights(&self, row: usize, dtype: DType) -> Vec<f32> {
         let (bits, scale) = (self.int.bits(), round(self.scales[row], dtype));
         let bytes = &self.bytes[row * (self.bytes.len() / self.shape[0])..];
@@ -42,45 +42,29 @@ impl Matrix {
             (Int4, field) => f32::from(field & 15) - 8.0,
             (_, byte) => f32::from(byte as i8),
         };
-        (0..self.shape[1]).map(|column| value(column) * scale).collect()
+        (0..self.shape[1]).map(|column| round(value(column) * scale, dtype)).collect()
     }
 
     /// Asserts that these `outputs` of `y` are `x @ weightᵀ` to within the rounding of `dtype`.
-    ///
-    /// A card rounds each weight to `dtype`, and the CPU device does not. Every result must be the rounding of one of
-    /// those two sums, and together they must be that close to the card's.
     fn check(&self, x: &[f32], y: &[f32], outputs: impl Iterator<Item = usize>, dtype: DType) {
-        let ([width, inputs], rows) = (self.shape, self.rows());
+        let [width, inputs] = self.shape;
         assert_eq!(y.len(), x.len() / inputs * width);
         let half_step = if dtype == DType::F16 { 2f64.powi(-11) } else { 2f64.powi(-8) };
-        let (mut found, mut on_a_card) = (Vec::new(), Vec::new());
         for output in outputs {
             let weights = self.weights(output, dtype);
-            let rounded: Vec<_> = weights.iter().map(|&weight| round(weight, dtype)).collect();
             for (x, y) in x.chunks(inputs).zip(y.chunks(width)) {
-                let (sums, y) = ([dot(x, &rounded), dot(x, &weights)], y[output]);
+                let (mut exact, mut magnitude) = (0.0, 0.0);
+                for (&x, &weight) in x.iter().zip(&weights) {
+                    let term = f64::from(x) * f64::from(weight);
+                    (exact, magnitude) = (exact + term, magnitude + term.abs());
+                }
                 // The sum is kept in f32, and f16 has steps of 2^-24 near zero.
-                let agrees = |&(sum, magnitude): &(f64, f64)| {
-                    let bound = half_step * sum.abs() + f64::from(f32::EPSILON) * magnitude + 2f64.powi(-25);
-                    (f64::from(y) - sum).abs() <= bound
-                };
-                assert!(sums.iter().any(agrees), "{rows:?}, {dtype}, output {output}: {y} for {sums:?}");
-                found.push(y);
-                on_a_card.push(sums[0].0 as f32);
+                let bound = half_step * exact.abs() + f64::from(f32::EPSILON) * magnitude + 2f64.powi(-25);
+                let (found, rows) = (f64::from(y[output]), self.rows());
+                assert!((found - exact).abs() <= bound, "{rows:?}, {dtype}, output {output}: {found} for {exact}");
             }
         }
-        // Among a handful of results, one sum that nearly cancels would decide the norm.
-        if found.len() >= 32 {
-            let error = common::relative_l2(&found, &on_a_card);
-            assert!(error <= half_step, "{rows:?}, {dtype}: {error}");
-        }
     }
-}
-
-/// The sum of the products, and of their magnitudes.
-fn dot(x: &[f32], weights: &[f32]) -> (f64, f64) {
-    let terms = x.iter().zip(weights).map(|(&x, &weight)| f64::from(x) * f64::from(weight));
-    terms.fold((0.0, 0.0), |(sum, magnitude), term| (sum + term, magnitude + term.abs()))
 }
 
 fn activations(rng: &mut ChaCha8Rng, len: usize, dtype: DType) -> Vec<f32> {

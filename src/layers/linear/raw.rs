@@ -21,7 +21,8 @@ use crate::{Error, Result};
 /// | [`Int4`](IntType::Int4) | two, the first in the low nibble | the nibble minus 8 |
 /// | [`Int2`](IntType::Int2) | four, the first in the lowest bits | the two bits minus 2 |
 ///
-/// Each row starts on a byte. On the device int2 becomes int4, and scales are rounded to the activations' dtype.
+/// Each row starts on a byte. On the device int2 becomes int4, and scales and weights are rounded to the activations'
+/// dtype.
 ///
 /// ```
 /// use ascend_llm::acl::{DType, Device, DeviceSpec, Stream, Tensor};

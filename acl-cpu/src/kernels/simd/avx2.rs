@@ -1,9 +1,8 @@
 //! AVX2 with FMA and F16C: eight lanes.
 
-use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{HIGH_HALF, Simd, register_ops};
+use super::{HIGH_HALF, LIMB_BITS, Limbs, Simd, register_ops};
 use crate::kernels::element::{Element, Encoding};
 
 #[derive(Clone, Copy, Debug)]
@@ -43,23 +42,10 @@ impl Avx2 {
     }
 }
 
-/// In assembly, because the compiler turns a blend of two broadcasts, which are mere loads, into slower shuffles.
-#[inline]
-#[target_feature(enable = "avx")]
-fn blend_halves(mut low: __m256, high: __m256) -> __m256 {
-    // SAFETY: it touches only its registers.
-    unsafe {
-        asm!(
-            "vblendps {0}, {0}, {1}, 0xf0",
-            inout(ymm_reg) low, in(ymm_reg) high, options(pure, nomem, nostack, preserves_flags),
-        );
-    }
-    low
-}
-
 impl Simd for Avx2 {
     type Vector = __m256;
     const LANES: usize = 8;
+    const HAS_LIMB_PRODUCT: bool = true;
 
     fn name(self) -> &'static str {
         "AVX2"
@@ -102,8 +88,26 @@ impl Simd for Avx2 {
             _mm256_cvtepi32_ps(_mm256_and_si256(_mm256_castps_si256(a), _mm256_set1_epi32(mask as i32)))
         }
 
-        fn splat_quads(values: [f32; 4]) -> __m256 {
-            blend_halves(_mm256_set1_ps(values[0]), _mm256_set1_ps(values[1]))
+        fn or_bits(a: __m256, b: __m256) -> __m256 { _mm256_or_ps(a, b) }
+
+        fn limb_product(words: [__m256; 4], limbs: &Limbs, start: i32) -> __m256 {
+            // Each half of a lane sums sixteen products of at most 15 * 128, which an `i16` holds.
+            let mut sums = [_mm256_setzero_si256(); 3];
+            for (word, words) in words.into_iter().enumerate() {
+                let words = _mm256_castps_si256(words);
+                for (parity, bytes) in [words, _mm256_srli_epi16::<4>(words)].into_iter().enumerate() {
+                    let nibbles = _mm256_and_si256(bytes, _mm256_set1_epi8(0xf));
+                    for (sum, limb) in sums.iter_mut().zip(limbs) {
+                        let digits = _mm256_set1_epi32(bytemuck::cast(limb[parity].as_chunks::<4>().0[word]));
+                        *sum = _mm256_add_epi16(*sum, _mm256_maddubs_epi16(nibbles, digits));
+                    }
+                }
+            }
+            let mut total = _mm256_set1_epi32(start);
+            for (limb, sum) in sums.into_iter().enumerate() {
+                total = _mm256_add_epi32(total, _mm256_madd_epi16(sum, _mm256_set1_epi16(1 << (limb * LIMB_BITS))));
+            }
+            _mm256_cvtepi32_ps(total)
         }
 
         fn mul_add_integer_pairs(a: __m256, b: __m256, c: __m256) -> __m256 {
@@ -135,6 +139,25 @@ impl Simd for Avx2 {
         }
 
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_words_across(self, src: *const u8, stride: usize) -> [__m256; 4] {
+        let mut rows = [self.splat(0.0); 4];
+        for (lane, row) in rows.iter_mut().enumerate() {
+            // SAFETY: the instructions were detected, and the caller promises each lane's bytes.
+            *row = unsafe {
+                let (low, high) = (src.add(lane * stride), src.add((lane + 4) * stride));
+                _mm256_castsi256_ps(_mm256_loadu2_m128i(high.cast(), low.cast()))
+            };
+        }
+        self.transpose_halves(rows)
+    }
+
+    #[inline(always)]
+    unsafe fn load_integers(self, src: *const i8) -> __m256 {
+        // SAFETY: the instructions were detected, and the caller promises eight bytes.
+        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(src.cast()))) }
     }
 
     #[inline(always)]

@@ -109,10 +109,8 @@ impl Simd for Avx512 {
             _mm512_cvtepi32_ps(_mm512_and_si512(_mm512_castps_si512(a), _mm512_set1_epi32(mask as i32)))
         }
 
-        fn splat_quads(values: [f32; 4]) -> __m512 {
-            let low = _mm512_mask_blend_ps(0x00f0, _mm512_set1_ps(values[0]), _mm512_set1_ps(values[1]));
-            let high = _mm512_mask_blend_ps(0xf000, _mm512_set1_ps(values[2]), _mm512_set1_ps(values[3]));
-            _mm512_mask_blend_ps(0xff00, low, high)
+        fn or_bits(a: __m512, b: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_or_si512(_mm512_castps_si512(a), _mm512_castps_si512(b)))
         }
 
         fn round<T>(a: __m512) -> __m512 {
@@ -162,6 +160,26 @@ impl Simd for Avx512 {
             self.narrow.mul_add_integer_pairs(a[0], b[0], c[0]),
             self.narrow.mul_add_integer_pairs(a[1], b[1], c[1]),
         )
+    }
+
+    #[inline(always)]
+    unsafe fn load_words_across(self, src: *const u8, stride: usize) -> [__m512; 4] {
+        // SAFETY: the caller promises sixteen lanes' bytes.
+        let (low, high) = unsafe {
+            (self.narrow.load_words_across(src, stride), self.narrow.load_words_across(src.add(8 * stride), stride))
+        };
+        [
+            self.joined(low[0], high[0]),
+            self.joined(low[1], high[1]),
+            self.joined(low[2], high[2]),
+            self.joined(low[3], high[3]),
+        ]
+    }
+
+    #[inline(always)]
+    unsafe fn load_integers(self, src: *const i8) -> __m512 {
+        // SAFETY: the instructions were detected, and the caller promises sixteen bytes.
+        unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(src.cast()))) }
     }
 
     #[inline(always)]

@@ -24,6 +24,12 @@ pub(super) const MAX_LANES: usize = 16;
 /// The bits of an `f32` that a `bf16` keeps.
 const HIGH_HALF: u32 = 0xffff_0000;
 
+/// Each limb of an integer counts for this many bits more than the one before.
+pub(super) const LIMB_BITS: usize = 7;
+
+/// 32 integers as `[limb, index % 2, index / 2]`, with the lowest limb first.
+pub(super) type Limbs = [[[i8; 16]; 2]; 3];
+
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
 pub struct InstructionSet(pub(super) Backend);
@@ -182,10 +188,44 @@ pub(super) trait Simd: Copy + Send + Sync {
     fn flip_bits(self, a: Self::Vector, mask: u32) -> Self::Vector;
     /// The value of each lane's bits under `mask`, taken as an `i32`.
     fn masked_integer(self, a: Self::Vector, mask: u32) -> Self::Vector;
-    /// Gives each run of four lanes the next of `values`.
-    fn splat_quads(self, values: [f32; MAX_LANES / 4]) -> Self::Vector;
+    /// The bits that are set in either.
+    fn or_bits(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `c` plus the dot product of the two `i16` in each lane of `a` and `b`, with the lanes of `c` as wrapping `i32`.
     fn mul_add_integer_pairs(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+
+    /// Whether [`Self::limb_product`] is faster than converting the nibbles to floats.
+    const HAS_LIMB_PRODUCT: bool = false;
+
+    /// For each lane, `start` plus the dot product of its 32 unsigned nibbles with the integers in `limbs`. The sum is
+    /// exact until it becomes a float.
+    #[inline(always)]
+    fn limb_product(self, words: [Self::Vector; 4], limbs: &Limbs, start: i32) -> Self::Vector {
+        let mut sums = [start; MAX_LANES];
+        for (word, words) in words.into_iter().enumerate() {
+            let mut lanes = [0.0f32; MAX_LANES];
+            self.write(&mut lanes, words);
+            for (sum, lane) in sums.iter_mut().zip(lanes) {
+                for nibble in 0..8 {
+                    let digits = limbs.iter().rev().map(|limb| i32::from(limb[nibble % 2][4 * word + nibble / 2]));
+                    let value = digits.fold(0, |value, digit| (value << LIMB_BITS) + digit);
+                    *sum += value * (lane.to_bits() >> (4 * nibble) & 0xf) as i32;
+                }
+            }
+        }
+        self.read(&sums.map(|sum| sum as f32))
+    }
+
+    /// Gives each lane four neighbouring words, one in each vector. A lane's are `stride` bytes after the last lane's.
+    ///
+    /// # Safety
+    /// Those 16 bytes must be readable for every lane. They need not be aligned.
+    unsafe fn load_words_across(self, src: *const u8, stride: usize) -> [Self::Vector; 4];
+
+    /// Converts bytes to floats.
+    ///
+    /// # Safety
+    /// `LANES` bytes must be readable at `src`.
+    unsafe fn load_integers(self, src: *const i8) -> Self::Vector;
 
     /// Widens bytes to `i16`, two to a lane.
     ///

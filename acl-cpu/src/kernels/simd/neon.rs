@@ -110,7 +110,9 @@ impl Simd for Neon {
             ]
         }
 
-        fn splat_quads(values: [f32; 4]) -> Vector { [vdupq_n_f32(values[0]), vdupq_n_f32(values[1])] }
+        fn or_bits(a: Vector, b: Vector) -> Vector {
+            both!(|a, b| vreinterpretq_f32_u32(vorrq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b))))
+        }
 
         fn flip_bits(a: Vector, mask: u32) -> Vector {
             both!(|a| vreinterpretq_f32_u32(veorq_u32(vreinterpretq_u32_f32(a), vdupq_n_u32(mask))))
@@ -139,6 +141,24 @@ impl Simd for Neon {
 
         fn prefetch(address: *const u8) -> () {
             asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_words_across(self, src: *const u8, stride: usize) -> [Vector; 4] {
+        // SAFETY: the instructions are present, and the caller promises each lane's bytes.
+        let row = |lane: usize| unsafe { vreinterpretq_f32_u8(vld1q_u8(src.add(lane * stride))) };
+        let (low, high) =
+            (self.transpose_quarter([0, 1, 2, 3].map(row)), self.transpose_quarter([4, 5, 6, 7].map(row)));
+        std::array::from_fn(|word| [low[word], high[word]])
+    }
+
+    #[inline(always)]
+    unsafe fn load_integers(self, src: *const i8) -> Vector {
+        // SAFETY: the instructions are present, and the caller promises eight bytes.
+        unsafe {
+            let halves = vmovl_s8(vld1_s8(src));
+            [vcvtq_f32_s32(vmovl_s16(vget_low_s16(halves))), vcvtq_f32_s32(vmovl_high_s16(halves))]
         }
     }
 

@@ -49,6 +49,7 @@ impl<const LANES: usize> Simd for Portable<LANES> {
         div: |a, b| a / b;
         max: |a, b| if a > b { a } else { b };
         min: |a, b| if a < b { a } else { b };
+        or_bits: |a, b| f32::from_bits(a.to_bits() | b.to_bits());
     }
 
     #[inline(always)]
@@ -88,16 +89,23 @@ impl<const LANES: usize> Simd for Portable<LANES> {
     }
 
     #[inline(always)]
-    fn splat_quads(self, values: [f32; MAX_LANES / 4]) -> [f32; LANES] {
-        from_fn(|lane| values[lane / 4])
-    }
-
-    #[inline(always)]
     fn mul_add_integer_pairs(self, a: [f32; LANES], b: [f32; LANES], c: [f32; LANES]) -> [f32; LANES] {
         from_fn(|lane| {
             let [a, b] = [a[lane], b[lane]].map(|pair| bytemuck::cast::<f32, [i16; 2]>(pair).map(i32::from));
             bytemuck::cast((a[0] * b[0]).wrapping_add(a[1] * b[1]).wrapping_add(bytemuck::cast(c[lane])))
         })
+    }
+
+    #[inline(always)]
+    unsafe fn load_words_across(self, src: *const u8, stride: usize) -> [[f32; LANES]; 4] {
+        // SAFETY: the caller promises each lane's bytes.
+        from_fn(|word| from_fn(|lane| unsafe { src.add(lane * stride + 4 * word).cast::<f32>().read_unaligned() }))
+    }
+
+    #[inline(always)]
+    unsafe fn load_integers(self, src: *const i8) -> [f32; LANES] {
+        // SAFETY: the caller promises `LANES` bytes.
+        unsafe { src.cast::<[i8; LANES]>().read() }.map(f32::from)
     }
 
     #[inline(always)]

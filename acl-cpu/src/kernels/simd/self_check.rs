@@ -5,7 +5,7 @@ use std::hint::black_box;
 
 use half::{bf16, f16};
 
-use super::{HIGH_HALF, MAX_LANES, Simd, vectorized};
+use super::{HIGH_HALF, LIMB_BITS, Limbs, MAX_LANES, Simd, vectorized};
 use crate::kernels::Element;
 
 type Lanes = [f32; MAX_LANES];
@@ -40,6 +40,7 @@ pub fn first_fault<S: Simd>(s: S) -> Option<&'static str> {
         ("comparison", comparison(s, a, b)),
         ("bf16 pairs", pairs(s, a, b, c)),
         ("integers", integers(s, a)),
+        ("nibbles", nibbles(s)),
         ("bf16 conversion", conversion::<S, bf16>(s)),
         ("f16 conversion", conversion::<S, f16>(s)),
         ("f32 conversion", conversion::<S, f32>(s)),
@@ -119,8 +120,25 @@ fn integers<S: Simd>(s: S, a: Lanes) -> bool {
         // SAFETY: there are twice as many bytes as either load reads.
         let (x, y) = unsafe { (s.load_integer_pairs(bytes.as_ptr()), s.load_integer_pairs(bytes[1..].as_ptr())) };
         holds(s, s.masked_integer(flipped, 0xf080_0f00), |i| ((words[i] ^ FLIPPED) & 0xf080_0f00) as i32 as f32)
-            && holds(s, s.splat_quads([a[0], a[1], a[2], a[3]]), |i| a[i / 4])
+            && holds(s, s.or_bits(flipped, s.read(&a)), |i| f32::from_bits(words[i] ^ FLIPPED | a[i].to_bits()))
+            // SAFETY: there are more bytes than lanes.
+            && holds(s, unsafe { s.load_integers(bytes.as_ptr()) }, |i| bytes[i].into())
             && holds(s, s.mul_add_integer_pairs(x, y, s.read(&a)), |i| f32::from_bits(sum(i)))
+    })
+}
+
+fn nibbles<S: Simd>(s: S) -> bool {
+    const STRIDE: usize = 17;
+    let bytes: [[u8; STRIDE]; MAX_LANES] = black_box(from_fn(|lane| from_fn(|at| (lane * 59 + at * 77) as u8)));
+    let limbs: Limbs = black_box(bytemuck::cast(from_fn::<_, 96, _>(|at| (128 + at * 45) as i8)));
+    let term = |lane: usize, at: usize| {
+        let value: i32 = (0..3).map(|limb| i32::from(limbs[limb][at % 2][at / 2]) << (limb * LIMB_BITS)).sum();
+        value * i32::from(bytes[lane][at / 2] >> (at % 2 * 4) & 0xf)
+    };
+    vectorized!(s, {
+        // SAFETY: each lane has a row of more than 16 bytes.
+        let words = unsafe { s.load_words_across(bytes.as_flattened().as_ptr(), STRIDE) };
+        holds(s, s.limb_product(words, &limbs, -5), |i| ((0..32).map(|at| term(i, at)).sum::<i32>() - 5) as f32)
     })
 }
 

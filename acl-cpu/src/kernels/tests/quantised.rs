@@ -4,6 +4,7 @@ use rand::RngExt;
 
 use super::{Expected, F32_SLACK, Noise, POOLS, check, config, exact, nans};
 use crate::kernels::WeightLayout::{self, Kn, Nk};
+use crate::kernels::element::Encoding;
 use crate::kernels::{Bits, Element, IntegerWeights, QuantisedWeights, integer_matmul, quantise, quantised_matmul};
 
 fn index(layout: WeightLayout, [n, k]: [usize; 2], group: usize, column: usize, at: usize) -> usize {
@@ -19,34 +20,69 @@ fn integers(noise: &mut Noise, len: usize, bits: Bits) -> Vec<i8> {
     bytes.take(len).map(|byte| byte as i8 >> (8 - bits as usize)).collect()
 }
 
-/// `layouts` are those of the weights and of the scales. With `extras` there are offsets and a bias.
+fn packed(q: &[i8], bits: Bits) -> Vec<u8> {
+    match bits {
+        Bits::Four => q.chunks(2).map(|pair| pair[0] as u8 & 0xf | (pair[1] as u8) << 4).collect(),
+        Bits::Eight => bytemuck::cast_slice(q).into(),
+    }
+}
+
+/// A card works in `f16` for `f16`, and in `f32` for `bf16`.
+fn card_weight<T: Element>(q: i8, offset: T, scale: T) -> f64 {
+    let sum = f32::from(q) + offset.to_f32();
+    let sum = if T::ENCODING == Encoding::F16 { f16::from_f32(sum).to_f32() } else { sum };
+    exact(T::from_f32(sum * scale.to_f32()))
+}
+
+/// What a matrix has besides its integers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Extras {
+    Scales,
+    /// Scales of five bits, but for a rare one, and offsets of zero.
+    ShortScales,
+    /// With a bias.
+    WholeOffsets,
+    /// With a bias.
+    AnyOffsets,
+}
+use Extras::{AnyOffsets, Scales, ShortScales, WholeOffsets};
+
+/// `layouts` are those of the weights and of the scales.
 fn check_weight_only<T: Element>(
     group_rows: &[usize],
     [n, k, span]: [usize; 3],
     bits: Bits,
     [layout, scale_layout]: [WeightLayout; 2],
-    extras: bool,
+    extras: Extras,
 ) {
     let (mut noise, groups, spans) = (Noise::new((n * k) as u64), group_of_each_row(group_rows), k.div_ceil(span));
     let x = noise.values::<T>(groups.len() * k, 1.0);
     let q = integers(&mut noise, group_rows.len() * n * k, bits);
-    let data: Vec<u8> = match bits {
-        Bits::Four => q.chunks(2).map(|pair| pair[0] as u8 & 0xf | (pair[1] as u8) << 4).collect(),
-        Bits::Eight => bytemuck::cast_slice(&q).into(),
-    };
-    let [scales, offsets] = [0.05, 4.0].map(|size| noise.values::<T>(group_rows.len() * n * spans, size));
+    let data = packed(&q, bits);
+    let [mut scales, mut offsets] = [0.05, 4.0].map(|size| noise.values::<T>(group_rows.len() * n * spans, size));
+    for (scale, offset) in scales.iter_mut().zip(&mut offsets) {
+        let mut is_usual = || noise.0.random_range(0..64 * spans) != 0;
+        if extras == ShortScales && is_usual() {
+            *scale = T::from_f32(f32::from_bits(scale.to_f32().to_bits() & 0xfff8_0000));
+        }
+        match extras {
+            ShortScales if is_usual() => *offset = T::zeroed(),
+            WholeOffsets => *offset = T::from_f32(offset.to_f32().round()),
+            _ => {}
+        }
+    }
     let bias = noise.values::<f32>(group_rows.len() * n, 1.0);
-    let (offsets, bias) = (extras.then_some(&*offsets), extras.then_some(&*bias));
+    let offsets = (extras != Scales).then_some(&*offsets);
+    let bias = matches!(extras, WholeOffsets | AnyOffsets).then_some(&*bias);
 
     let mut expected = vec![Expected::UNTOUCHED; (groups.len() + 1) * n];
     for (row, &group) in groups.iter().enumerate() {
         for column in 0..n {
             let products = (0..k).map(|at| {
                 let scale = index(scale_layout, [n, spans], group, column, at / span);
-                let q = f64::from(q[index(layout, [n, k], group, column, at)]);
-                exact(x[row * k + at])
-                    * (q + offsets.map_or(0.0, |offsets| exact(offsets[scale])))
-                    * exact(scales[scale])
+                let q = q[index(layout, [n, k], group, column, at)];
+                let offset = offsets.map_or(T::zeroed(), |offsets| offsets[scale]);
+                exact(x[row * k + at]) * card_weight(q, offset, scales[scale])
             });
             let terms = products.chain(bias.map(|bias| exact(bias[group * n + column])));
             let (value, size) = terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
@@ -86,7 +122,7 @@ fn ragged() -> impl Strategy<Value = Vec<usize>> {
 }
 
 proptest! {
-    #![proptest_config(config(48))]
+    #![proptest_config(config(64))]
 
     #[test]
     fn packed_weights_in_every_layout(
@@ -94,7 +130,7 @@ proptest! {
         half_n in 1..45usize,
         half_k in 1..330usize,
         span in prop::sample::select(vec![6, 16, 32, 32, 96, 128, 1000]),
-        extras: bool,
+        extras in prop::sample::select(vec![Scales, ShortScales, WholeOffsets, AnyOffsets]),
     ) {
         let sizes = [2 * half_n, 2 * half_k, span];
         for bits in [Bits::Four, Bits::Eight] {
@@ -119,12 +155,92 @@ proptest! {
 fn long_and_wide_matrices() {
     for bits in [Bits::Four, Bits::Eight] {
         for scale_layout in [Nk, Kn] {
-            check_weight_only::<f32>(&[1, 4, 7], [19, 6146, 6146], bits, [Nk, scale_layout], true);
-            check_weight_only::<f32>(&[1, 2, 9], [19, 6146, 32], bits, [Nk, scale_layout], true);
-            check_weight_only::<f32>(&[1, 3, 5], [515, 256, 64], bits, [Nk, scale_layout], false);
+            check_weight_only::<f32>(&[1, 4, 7], [19, 6146, 6146], bits, [Nk, scale_layout], AnyOffsets);
+            check_weight_only::<f32>(&[1, 2, 9], [19, 6146, 32], bits, [Nk, scale_layout], AnyOffsets);
+            check_weight_only::<f32>(&[1, 3, 5], [515, 256, 64], bits, [Nk, scale_layout], Scales);
+            check_weight_only::<f32>(&[1, 2, 5], [67, 6146, 32], bits, [Nk, scale_layout], ShortScales);
         }
     }
-    check_weight_only::<bf16>(&[200, 1], [5, 77, 77], Bits::Eight, [Nk, Kn], true);
+    check_weight_only::<bf16>(&[200, 1], [5, 77, 77], Bits::Eight, [Nk, Kn], AnyOffsets);
+}
+
+/// Multiplies `x` by columns that each hold `q` and have one scale, `rows` rows at a time, on every instruction set.
+/// The sums must be exact in `f32`.
+fn check_exact_sums<T: Element>(x: &[T], rows: usize, q: &[i8], bits: Bits, scales: &[T], offset: f32) {
+    let (n, k, offset) = (scales.len(), q.len(), T::from_f32(offset));
+    let (data, offsets, layout) = (packed(q, bits).repeat(n), vec![offset; n], Nk);
+    let (offsets, scale_layout) = (Some(&*offsets), Nk);
+    let w = QuantisedWeights { data: &data, bits, layout, n, k, span: k, scales, offsets, scale_layout, bias: None };
+    for x in x.chunks(rows * k) {
+        let mut expected = Vec::new();
+        for x in x.chunks(k) {
+            let terms = || x.iter().zip(q).filter(|&(&x, _)| exact(x) != 0.0);
+            let sum = |&scale| terms().map(|(&x, &q)| exact(x) * card_weight(q, offset, scale)).sum::<f64>();
+            expected.extend(scales.iter().map(|scale| exact(T::from_f32(sum(scale) as f32))));
+        }
+        for [pool, _] in POOLS.iter() {
+            let mut out = nans::<T>(expected.len());
+            quantised_matmul(pool, x, w, &[x.len() / k], &mut out);
+            for (at, (&got, &expected)) in out.iter().zip(&expected).enumerate() {
+                let (name, got, scale) = (pool.instruction_set().name(), exact(got), exact(scales[at % n]));
+                assert!(
+                    got == expected || (got.is_nan() && expected.is_nan()),
+                    "{name}, {scale:e}: {got} for {expected}"
+                );
+            }
+        }
+    }
+}
+
+/// The output's own rounding would hide a weight's, so each is seen after a weight of a power of two is taken off it.
+fn check_every_weight<T: Element>(scales: impl Iterator<Item = T>) {
+    let scales: Vec<_> = scales.collect();
+    for (bits, offset) in [(Bits::Four, 0.0), (Bits::Eight, 0.0), (Bits::Eight, -128.0), (Bits::Four, 0.3)] {
+        let limit = 1i16 << (bits as usize - 1);
+        for q in (-limit..limit).map(|q| q as i8) {
+            let nearest = if q == 0 { 0 } else { q.signum().wrapping_shl(q.unsigned_abs().ilog2()) };
+            // One row streams the weights, and six take the panels.
+            let x = [1.0, -1.0].map(T::from_f32).repeat(7);
+            check_exact_sums(&x, 6, &[q, nearest], bits, &scales, offset);
+        }
+    }
+}
+
+#[test]
+fn every_weight_is_rounded_to_nearest_even() {
+    // Every significand: subnormal, just above, and ordinary. Then those that are short enough for int4 by themselves.
+    check_every_weight((0..0x100).chain(0xbc00..0xbc80).chain((0x3c00..0x3c80).step_by(8)).map(bf16::from_bits));
+    check_every_weight((0..0x40).chain(0xa000..0xa400).chain((0x2000..0x2400).step_by(8)).map(f16::from_bits));
+}
+
+#[test]
+fn weights_overflow_when_their_dtype_does() {
+    for (bits, rows) in [(Bits::Four, 1), (Bits::Eight, 1), (Bits::Four, 6)] {
+        let scales = [8192.0, 16384.0].map(f16::from_f32);
+        check_exact_sums(&vec![f16::from_f32(0.125); 2 * rows], rows, &[7, 0], bits, &scales, 0.0);
+        let scales = [120.0f32, 126.0].map(|exponent| bf16::from_f32(exponent.exp2()));
+        check_exact_sums(&vec![bf16::from_f32(0.125); 2 * rows], rows, &[7, 0], bits, &scales, 0.0);
+    }
+}
+
+/// The large values cancel, so the result is the small one with all its bits.
+#[test]
+fn a_small_activation_beside_large_ones_loses_nothing() {
+    for exponent in 0..60 {
+        let x = [1.0, -1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -255.0 / 256.0 / (1u64 << exponent) as f32, 0.0];
+        let q = [4, 4, 0, 0, 0, 0, 0, 0, -8, 0];
+        check_exact_sums(&x.map(bf16::from_f32), 1, &q, Bits::Four, &[bf16::ONE; 16], 0.0);
+    }
+    for odd_one in [f32::NAN, f32::NEG_INFINITY] {
+        let (x, mut out) = ([1.0, odd_one].map(bf16::from_f32), [bf16::ZERO]);
+        let (data, scales, bits, layout) = (&[0x11][..], &[bf16::ONE][..], Bits::Four, Nk);
+        let (offsets, bias) = (None, None);
+        let w = QuantisedWeights { data, bits, layout, n: 1, k: 2, span: 2, scales, offsets, scale_layout: Nk, bias };
+        for [pool, _] in POOLS.iter() {
+            quantised_matmul(pool, &x, w, &[1], &mut out);
+            assert!(!out[0].is_finite());
+        }
+    }
 }
 
 #[test]

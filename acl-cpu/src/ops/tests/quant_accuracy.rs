@@ -36,27 +36,29 @@ fn dequantised(q: i8, offset: f64, scale: f64) -> f64 {
     bf16::from_f32(((f64::from(q) + offset) * scale) as f32).to_f64()
 }
 
-/// `x` (`[rows, k]`) times `weight(column, at)`.
-fn reference(x: &[f64], [n, k]: [usize; 2], weight: impl Fn(usize, usize) -> f64) -> Vec<f64> {
+/// `x` (`[rows, k]`) times `weight(column, at)`: each sum, and the sum of its terms' magnitudes.
+fn reference(x: &[f64], [n, k]: [usize; 2], weight: impl Fn(usize, usize) -> f64) -> Vec<[f64; 2]> {
     let rows = x.len() / k;
     let by_depth: Vec<_> = (0..x.len()).map(|at| x[at % rows * k + at / rows]).collect();
-    let mut by_column = vec![0.0; n * rows];
+    let mut by_column = vec![[0.0; 2]; n * rows];
     for (column, sums) in by_column.chunks_exact_mut(rows).enumerate() {
         for (at, x) in by_depth.chunks_exact(rows).enumerate() {
             let weight = weight(column, at);
-            sums.iter_mut().zip(x).for_each(|(sum, x)| *sum += x * weight);
+            for ([sum, magnitude], x) in sums.iter_mut().zip(x) {
+                (*sum, *magnitude) = (*sum + x * weight, *magnitude + (x * weight).abs());
+            }
         }
     }
     (0..rows * n).map(|at| by_column[at % n * rows + at / n]).collect()
 }
 
-/// In relative L2, for each row by itself.
+/// Each output is within the rounding of `bf16`, and of a sum that is kept in `f32`.
 #[track_caller]
-fn assert_rows_agree(got: &[f64], expected: &[f64], width: usize, limit: f64) {
-    for (row, (got, expected)) in got.chunks(width).zip(expected.chunks(width)).enumerate() {
-        let difference: f64 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
-        let error = (difference / expected.iter().map(|x| x * x).sum::<f64>()).sqrt();
-        assert!(error <= limit, "row {row} is off by {error}");
+fn assert_each_agrees(got: &[f64], expected: &[[f64; 2]]) {
+    for (at, got) in got.iter().enumerate() {
+        let [sum, magnitude] = expected[at];
+        let bound = BF16_ROUNDING * sum.abs() + f64::from(f32::EPSILON) * magnitude;
+        assert!((got - sum).abs() <= bound, "element {at}: {got} is not within {bound} of {sum}");
     }
 }
 
@@ -82,7 +84,7 @@ fn check_weight_only(bits: usize, group_size: usize) {
         for rows in ROWS {
             let y = zeros(BF16, &[rows, n]);
             case!(call; x: first_rows(&x, rows), y: &y).try_run(true).unwrap();
-            assert_rows_agree(&y.values(), &expected, n, BF16_ROUNDING);
+            assert_each_agrees(&y.values(), &expected);
         }
     }
 }
@@ -110,7 +112,7 @@ fn int8_by_int8() {
             let (x, token_scales) = (first_rows(&x, rows), first_rows(&token_scales, rows));
             case!(call; x1: x, pertokenScale: token_scales, out: &out).try_run(true).unwrap();
             let expected: Vec<_> =
-                (0..rows * n).map(|at| sums[at] * scale_of[at % n] * token_scale_of[at / n]).collect();
+                (0..rows * n).map(|at| sums[at][0] * scale_of[at % n] * token_scale_of[at / n]).collect();
             out.assert_holds(&expected);
         }
     }
@@ -137,7 +139,7 @@ fn int4_experts() {
                     dequantised(q[(expert * n + column) * k + at], offsets[scale], scales[scale])
                 }));
             }
-            assert_rows_agree(&out.values(), &expected, n, BF16_ROUNDING);
+            assert_each_agrees(&out.values(), &expected);
             out
         };
         let gate_up = project(&noise(0, BF16, &[rows, hidden], -1.0..1.0), [2 * width, hidden]);
@@ -156,6 +158,6 @@ fn plain_f32() {
     for rows in [1, 7] {
         let (out, weight) = (zeros(F32, &[rows, n]), weight.view(&[k as i64, n as i64], &[1, k as i64], 0));
         case!(Matmul, self: first_rows(&x, rows), mat2: weight, out: &out).try_run(true).unwrap();
-        assert!(out.values().iter().zip(&expected).all(|(got, expected)| (got - expected).abs() <= 1e-4));
+        assert!(out.values().iter().zip(&expected).all(|(got, [expected, _])| (got - expected).abs() <= 1e-4));
     }
 }

@@ -9,8 +9,16 @@ use crate::checkpoint::FloatType;
 /// Weights that share an int4 scale: the smallest group that CANN's operators take.
 pub(super) const GROUP: usize = 32;
 
-/// The integers that a group's largest weight is tried at. It always goes to the negative side, which has a step more.
-const PEAK_TARGETS: [f32; 8] = [-6.8, -7.2, -7.5, -7.8, -8.0, -8.3, -8.6, -9.0];
+/// The last place of an int4 scale, in the bits of an f32. It leaves five significant bits, so that the scale's product
+/// with any int4 is exact in bf16 and in f16: no device has to round a weight.
+const SCALE_STEP: u32 = 1 << 19;
+
+/// The scales that are tried for a group. They are neighbours, and half of them take its largest weight beyond
+/// [`PEAK_TARGET`].
+const TRIALS: usize = 8;
+
+/// The largest weight always goes to the negative side, which has a step more.
+const PEAK_TARGET: f32 = -7.8;
 
 /// Adding this to a small f32 leaves the nearest integer in the sum's low bits, in two's complement.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
@@ -42,35 +50,30 @@ pub(super) fn int4_group(
     scale
 }
 
-/// Rounds the group once for each of [`PEAK_TARGETS`], fits a scale to each result by least squares, and keeps the
-/// best. The trials are the lanes of a vector.
+/// Rounds the group with each of [`TRIALS`] scales, and keeps the one with the least error. The trials are the lanes of
+/// a vector.
 fn search_scale(weights: &[f32; GROUP], importance: &[f32; GROUP]) -> f32 {
-    const TRIALS: usize = PEAK_TARGETS.len();
     let magnitude = largest_magnitude(weights);
-    if !magnitude.is_normal() {
+    if !(magnitude / 16.0).is_normal() {
         return 0.0;
     }
     let is_positive = weights.iter().fold(false, |found, &weight| found | (weight == magnitude));
     let peak = if is_positive { magnitude } else { -magnitude };
-    let inverse = 1.0 / peak;
-    let (mut products, mut squares) = ([0.0f32; TRIALS], [0.0f32; TRIALS]);
+    let first = (peak / PEAK_TARGET).to_bits() / SCALE_STEP + 1 - TRIALS as u32 / 2;
+    let scales: [f32; TRIALS] = std::array::from_fn(|trial| f32::from_bits((first + trial as u32) * SCALE_STEP));
+    // As shares of the peak, so that no square underflows.
+    let (inverse, steps, targets) = (1.0 / peak, scales.map(|scale| scale / peak), scales.map(|scale| peak / scale));
+    let mut errors = [0.0f32; TRIALS];
     for (&weight, &importance) in weights.iter().zip(importance) {
         let share = weight * inverse;
         for trial in 0..TRIALS {
-            let value = (bounded(share * PEAK_TARGETS[trial], -8.0, 7.0) + ROUNDER) - ROUNDER;
-            let weighted = importance * value;
-            products[trial] += weighted * share;
-            squares[trial] += weighted * value;
+            let value = (bounded(share * targets[trial], -8.0, 7.0) + ROUNDER) - ROUNDER;
+            let error = value * steps[trial] - share;
+            errors[trial] += importance * error * error;
         }
     }
-    let (mut best_gain, mut best_scale) = (0.0, -0.125);
-    for (product, square) in products.into_iter().zip(squares) {
-        let scale = product / square;
-        if scale * product > best_gain {
-            (best_gain, best_scale) = (scale * product, scale);
-        }
-    }
-    best_scale * peak
+    let best = (0..TRIALS).fold(TRIALS / 2, |best, trial| if errors[trial] < errors[best] { trial } else { best });
+    scales[best]
 }
 
 /// NaN if a weight is.

@@ -18,7 +18,9 @@ fn through_int4(weights: &[f32; GROUP], importance: &[f32; GROUP], float: FloatT
     let mut stored = [0.0];
     decode(&encode_scale(scale, float), float, &mut stored);
     assert_eq!(stored, [scale], "the scale is exact in {float:?}");
-    std::array::from_fn(|at| f32::from((codes[at / 2] << (4 - at % 2 * 4)) as i8 >> 4) * scale)
+    let found = std::array::from_fn(|at| f32::from((codes[at / 2] << (4 - at % 2 * 4)) as i8 >> 4) * scale);
+    assert_eq!(found.map(|weight| bf16::from_f32(weight).to_f32()), found, "no weight needs rounding");
+    found
 }
 
 /// llama.cpp's Q4_0: the largest weight goes to -8.

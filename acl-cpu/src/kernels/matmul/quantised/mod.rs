@@ -1,14 +1,19 @@
 //! Float rows times int8 or int4 weights, which stay packed. The rows are never quantised.
 //!
-//! A weight is `(q + offset) * scale` in `f32`. A card rounds each one to the dtype of the rows first; here that is
-//! left out, so that a scale can be applied once to the sum over its span.
+//! As on a card, a weight is `(q + offset) * scale` rounded to the dtype of the rows (`scaling`). A few rows stream the
+//! weights (`int4`, `int8`), and many rows meet them a panel at a time (`panels`).
 
 mod fields;
+mod int4;
+mod int8;
 mod panels;
-mod streaming;
+mod runs;
+mod scaling;
+mod staging;
 
 use std::ops::Range;
 
+use super::streaming::MAX_ROWS;
 use super::weights::{WeightLayout, WeightSource};
 use super::{blocked, share_parts};
 use crate::kernels::simd::{Simd, with_backend};
@@ -57,11 +62,12 @@ pub fn quantised_matmul<T: Element>(
     group_rows: &[usize],
     out: &mut [T],
 ) {
+    let streams = |rows: usize| rows <= MAX_ROWS && w.has_one_scale_per(runs::WORDS);
     with_backend!(pool.instruction_set(), |s| {
         share_parts(s, pool, x, (&w, [w.n, w.k]), group_rows, out, |part, fresh_rows, scratch| match w.bits {
-            _ if !streaming::serves(&w, part.rows.len()) => blocked::multiply(s, part, fresh_rows, scratch),
-            Bits::Four => streaming::multiply::<_, T, 4>(s, part, fresh_rows, scratch),
-            Bits::Eight => streaming::multiply::<_, T, 8>(s, part, fresh_rows, scratch),
+            Bits::Four if streams(part.rows.len()) => int4::multiply(s, part, fresh_rows, scratch),
+            Bits::Eight if streams(part.rows.len()) => int8::multiply(s, part, fresh_rows, scratch),
+            _ => blocked::multiply(s, part, fresh_rows, scratch),
         });
     });
 }
@@ -90,7 +96,7 @@ impl<T: Element> QuantisedWeights<'_, T> {
             Bits::Eight => self.data[index] as i8,
         };
         let index = self.scale_layout.index([self.n, self.spans()], group, column, at / self.span);
-        (f32::from(q) + self.offsets.map_or(0.0, |offsets| offsets[index].to_f32())) * self.scales[index].to_f32()
+        scaling::weight(q, self.offsets.map_or(T::zeroed(), |offsets| offsets[index]), self.scales[index])
     }
 }
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::QuantisedWeights;
 use super::fields::Fields;
+use super::scaling::Scaling;
 use crate::kernels::memory::CACHE_LINE;
 use crate::kernels::simd::{MAX_LANES, Simd, vectorized};
 use crate::kernels::tile::{Upcoming, panel_width};
@@ -25,7 +26,8 @@ pub(super) fn pack<S: Simd, T: Element, const BITS: usize>(
         let [mut by_column, mut by_word] = [[0.0f32; MAX_LANES * MAX_LANES]; 2];
         for first in columns.clone().step_by(S::LANES) {
             let lanes = first..columns.end.min(first + S::LANES);
-            let (mut scales, mut offsets, mut span_end) = (s.splat(0.0), s.splat(0.0), 0);
+            let (mut scaling, mut splits, mut span_end) =
+                (Scaling::<S, T>::new(s, s.splat(0.0), s.splat(0.0)), true, 0);
             for block in depth.clone().step_by(S::LANES * fields) {
                 for (words, column) in by_column.chunks_exact_mut(S::LANES).zip(lanes.clone()) {
                     s.write(
@@ -40,20 +42,26 @@ pub(super) fn pack<S: Simd, T: Element, const BITS: usize>(
                     if at >= span_end {
                         let span = at / w.span;
                         span_end = (span + 1) * w.span;
-                        scales = across_columns(s, w, w.scales, group, lanes.clone(), span);
-                        if let Some(values) = w.offsets {
-                            offsets = across_columns(s, w, values, group, lanes.clone(), span);
-                        }
+                        let scales = across_columns(s, w, w.scales, group, lanes.clone(), span);
+                        let offsets = match w.offsets {
+                            Some(offsets) => across_columns(s, w, offsets, group, lanes.clone(), span),
+                            None => s.splat(0.0),
+                        };
+                        scaling = Scaling::new(s, scales, offsets);
+                        splits = scaling.splits();
                     }
                     ahead.fetch_round(s);
                     let words = s.read(&by_word[word * S::LANES..][..S::LANES]);
                     let rows = &mut panel[(at - depth.start) * width + first - columns.start..]
                         [..(fields - 1) * width + S::LANES];
-                    for field in 0..fields {
-                        let (unit, excess) = (Fields::<BITS>::unit(field), Fields::<BITS>::excess(field));
-                        let shift = s.sub(offsets, s.splat(excess));
-                        let shifted = s.mul_add(Fields::<BITS>::value(s, words, field), s.splat(unit), shift);
-                        s.write(&mut rows[field * width..], s.mul(shifted, scales));
+                    if splits {
+                        for field in 0..fields {
+                            s.write(&mut rows[field * width..], scaling.field::<BITS, true>(words, field));
+                        }
+                    } else {
+                        for field in 0..fields {
+                            s.write(&mut rows[field * width..], scaling.field::<BITS, false>(words, field));
+                        }
                     }
                 }
             }

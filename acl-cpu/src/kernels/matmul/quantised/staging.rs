@@ -1,0 +1,55 @@
+//! The scales and offsets of a vector of columns, widened and put in the order `[span, lane]`.
+
+use std::ops::Range;
+
+use super::QuantisedWeights;
+use crate::kernels::simd::Simd;
+use crate::kernels::{Element, WeightLayout};
+
+/// Fills `staged` from `values`, which are `w`'s scales or offsets, and gives the bits that are set anywhere in each
+/// lane. Lanes past `columns` get zeros.
+#[inline(always)]
+pub(super) fn stage<S: Simd, T: Element>(
+    s: S,
+    w: &QuantisedWeights<T>,
+    values: &[T],
+    group: usize,
+    columns: Range<usize>,
+    staged: &mut [f32],
+) -> S::Vector {
+    let (spans, mut bits) = (staged.len() / S::LANES, s.splat(0.0));
+    let values = &values[w.scale_layout.index([w.n, spans], group, columns.start, 0)..];
+    let is_whole = columns.len() == S::LANES;
+    if is_whole && (w.scale_layout == WeightLayout::Kn || spans == 1) {
+        assert!((spans - 1) * w.n + S::LANES <= values.len());
+        for (span, staged) in staged.chunks_exact_mut(S::LANES).enumerate() {
+            // SAFETY: the last span's vector was just seen to be in bounds.
+            let lanes = unsafe { s.load(values.as_ptr().add(span * w.n)) };
+            s.write(staged, lanes);
+            bits = s.or_bits(bits, lanes);
+        }
+        return bits;
+    }
+    if is_whole && spans >= S::LANES {
+        let values = &values[..S::LANES * spans];
+        for first in (0..spans).step_by(S::LANES) {
+            // The last square overlaps the one before.
+            let first = first.min(spans - S::LANES);
+            // SAFETY: the square ends within the spans of each column, and within `staged`.
+            unsafe {
+                s.transpose(values.as_ptr().add(first), spans, staged.as_mut_ptr().add(first * S::LANES), S::LANES);
+            }
+        }
+    } else {
+        staged.fill(0.0);
+        for (span, staged) in staged.chunks_exact_mut(S::LANES).enumerate() {
+            for (lane, staged) in staged[..columns.len()].iter_mut().enumerate() {
+                *staged = values[w.scale_layout.index([w.n, spans], 0, lane, span)].to_f32();
+            }
+        }
+    }
+    for lanes in staged.chunks_exact(S::LANES) {
+        bits = s.or_bits(bits, s.read(lanes));
+    }
+    bits
+}
