@@ -24,7 +24,8 @@ impl<'a> Descriptors<'a> {
 
     /// `named` follows the order of the parameters. Those that it leaves out are NULL or zero.
     pub(super) fn describe(&mut self, operator: Operator, named: &'a [(&str, Arg<'a>)]) -> Result<()> {
-        let mut named = named.iter().peekable();
+        // An absent argument may be one that only another version of the operator has.
+        let mut named = named.iter().filter(|(_, arg)| !matches!(arg, Arg::None)).peekable();
         for param in operator.params() {
             // Versions of one operator differ in which names carry the suffix.
             let is_named = |name: &str| matches!(param.name.strip_prefix(name), Some("" | "Optional"));

@@ -184,6 +184,11 @@ impl Device {
         Self::start(Provider::Cpu(instance.clone()), index as u32)
     }
 
+    /// A device that grants any allocation without backing it, and computes nothing.
+    pub(crate) fn without_memory() -> Result<Self> {
+        Self::on_cpu(&acl_cpu::Instance::new(acl_cpu::Options::default().dry_run(true).memory(1 << 46)))
+    }
+
     /// Another handle to the same device, with counters of its own.
     pub(crate) fn reopen(&self) -> Result<Self> {
         Self::start(self.0.provider.clone(), self.0.index as u32)

@@ -3,17 +3,21 @@
 use std::collections::HashSet;
 
 use super::quant::{Scheme, Stored};
-use super::{Config, Error, MoeConfig, Result, Weights};
+use super::{Config, Error, LatentConfig, MoeConfig, Result, Router, Weights};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
 
 /// Checks that the weights are those of the config's model, no fewer and no more, and drops the redundant ones.
 pub(super) fn reconcile(config: &mut Config, weights: &mut Weights) -> Result<()> {
-    // Old versions of transformers saved the RoPE frequencies, which follow from the config.
-    let buffers: Vec<_> =
-        weights.names().filter(|name| name.ends_with(".rotary_emb.inv_freq")).map(String::from).collect();
-    buffers.iter().for_each(|name| weights.remove(name));
+    let prediction_layers = config.num_layers..config.num_layers + config.prediction_layers;
+    let is_needless = |name: &&str| {
+        let layer = name.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')?.0.parse().ok());
+        // Old versions of transformers saved the RoPE frequencies, which follow from the config.
+        name.ends_with(".rotary_emb.inv_freq") || layer.is_some_and(|layer| prediction_layers.contains(&layer))
+    };
+    let needless: Vec<_> = weights.names().filter(is_needless).map(String::from).collect();
+    needless.iter().for_each(|name| weights.remove(name));
     if config.tie_word_embeddings {
         settle_tie(config, weights);
     }
@@ -45,6 +49,11 @@ fn settle_tie(config: &mut Config, weights: &mut Weights) {
     }
 }
 
+/// Experts and the up-projection of latents are run without biases.
+fn can_add(bias: &str) -> bool {
+    !bias.contains(".experts.") && !bias.contains(".kv_b_proj.")
+}
+
 struct Check<'a> {
     config: &'a Config,
     weights: &'a Weights,
@@ -61,7 +70,10 @@ impl Check<'_> {
         for index in 0..config.num_layers {
             let layer = format!("model.layers.{index}");
             self.norm(&format!("{layer}.input_layernorm"), hidden)?;
-            self.attention(&format!("{layer}.self_attn"))?;
+            match config.latent {
+                Some(latent) => self.latent_attention(&format!("{layer}.self_attn"), latent)?,
+                None => self.attention(&format!("{layer}.self_attn"))?,
+            }
             self.norm(&format!("{layer}.post_attention_layernorm"), hidden)?;
             match &config.moe {
                 Some(moe) if config.is_sparse(index) => self.experts(&format!("{layer}.mlp"), moe)?,
@@ -76,16 +88,37 @@ impl Check<'_> {
     }
 
     fn attention(&mut self, path: &str) -> Result<()> {
-        let &Config { hidden_size, num_heads, num_kv_heads, head_dim, attention_bias, qk_norm, .. } = self.config;
-        self.linear(&format!("{path}.q_proj"), [num_heads * head_dim, hidden_size], attention_bias)?;
-        self.linear(&format!("{path}.k_proj"), [num_kv_heads * head_dim, hidden_size], attention_bias)?;
-        self.linear(&format!("{path}.v_proj"), [num_kv_heads * head_dim, hidden_size], attention_bias)?;
-        self.linear(&format!("{path}.o_proj"), [hidden_size, num_heads * head_dim], attention_bias)?;
+        let &Config { hidden_size, num_heads, num_kv_heads, head_dim, qk_norm, .. } = self.config;
+        self.projection(path, "q_proj", [num_heads * head_dim, hidden_size])?;
+        self.projection(path, "k_proj", [num_kv_heads * head_dim, hidden_size])?;
+        self.projection(path, "v_proj", [num_kv_heads * head_dim, hidden_size])?;
+        self.projection(path, "o_proj", [hidden_size, num_heads * head_dim])?;
         if qk_norm {
             self.norm(&format!("{path}.q_norm"), head_dim)?;
             self.norm(&format!("{path}.k_norm"), head_dim)?;
         }
         Ok(())
+    }
+
+    fn latent_attention(&mut self, path: &str, latent: LatentConfig) -> Result<()> {
+        let LatentConfig { query_rank, kv_rank, plain_dim, rotary_dim, value_dim, .. } = latent;
+        let (hidden, heads) = (self.config.hidden_size, self.config.num_heads);
+        let query_width = heads * (plain_dim + rotary_dim);
+        if let Some(rank) = query_rank {
+            self.projection(path, "q_a_proj", [rank, hidden])?;
+            self.norm(&format!("{path}.q_a_layernorm"), rank)?;
+            self.projection(path, "q_b_proj", [query_width, rank])?;
+        } else {
+            self.projection(path, "q_proj", [query_width, hidden])?;
+        }
+        self.projection(path, "kv_a_proj_with_mqa", [kv_rank + rotary_dim, hidden])?;
+        self.norm(&format!("{path}.kv_a_layernorm"), kv_rank)?;
+        self.projection(path, "kv_b_proj", [heads * (plain_dim + value_dim), kv_rank])?;
+        self.projection(path, "o_proj", [hidden, heads * value_dim])
+    }
+
+    fn projection(&mut self, attention: &str, name: &str, shape: [usize; 2]) -> Result<()> {
+        self.linear(&format!("{attention}.{name}"), shape, self.config.has_attention_bias(name))
     }
 
     fn mlp(&mut self, path: &str, width: usize, bias: bool) -> Result<()> {
@@ -97,7 +130,16 @@ impl Check<'_> {
 
     fn experts(&mut self, path: &str, moe: &MoeConfig) -> Result<()> {
         let (hidden, experts, width) = (self.config.hidden_size, moe.num_experts, moe.expert_width);
-        self.linear(&format!("{path}.gate"), [experts, hidden], false)?;
+        match moe.router {
+            Router::Softmax => self.linear(&format!("{path}.gate"), [experts, hidden], false)?,
+            Router::GroupedSigmoid { .. } => {
+                self.tensor(&format!("{path}.gate.weight"), &[experts, hidden])?;
+                self.tensor(&format!("{path}.gate.e_score_correction_bias"), &[experts])?;
+            }
+        }
+        if moe.shared_width > 0 {
+            self.mlp(&format!("{path}.shared_experts"), moe.shared_width, false)?;
+        }
         let (gate_up, down) = (format!("{path}.experts.gate_up_proj"), format!("{path}.experts.down_proj"));
         if self.weights.contains(&gate_up) || self.weights.contains(&down) {
             self.tensor(&gate_up, &[experts, 2 * width, hidden])?;
@@ -133,10 +175,7 @@ impl Check<'_> {
         let scheme = self.config.quantization.as_ref();
         match self.weights.find(&name) {
             Some(bias) if scheme.is_some() && bias.is_all_zero() => self.discard(name, width),
-            // Experts are run without biases.
-            Some(_) if scheme.is_some_and(Scheme::adds_biases) && !name.contains(".experts.") => {
-                self.tensor(&name, &[width])
-            }
+            Some(_) if scheme.is_some_and(Scheme::adds_biases) && can_add(&name) => self.tensor(&name, &[width]),
             _ => Ok(()),
         }
     }

@@ -30,7 +30,7 @@ mod weights;
 use std::path::{Path, PathBuf};
 
 pub use chat::{ChatOptions, ChatTemplate, Message};
-pub use config::{Architecture, Config, FloatType, MoeConfig, Overrides};
+pub use config::{Architecture, Config, FloatType, LatentConfig, MoeConfig, Overrides, Router};
 pub use error::{Error, Result};
 pub use generation::GenerationConfig;
 pub use locate::{locate, locate_with_progress};

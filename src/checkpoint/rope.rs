@@ -35,6 +35,7 @@ struct Yarn {
     factor: f64,
     original_context: usize,
     attention_factor: f64,
+    score_factor: f64,
     beta_fast: f64,
     beta_slow: f64,
     truncate: bool,
@@ -74,6 +75,14 @@ impl RopeConfig {
     pub fn attention_factor(&self) -> f32 {
         match &self.scaling {
             Scaling::Yarn(yarn) => yarn.attention_factor as f32,
+            _ => 1.0,
+        }
+    }
+
+    /// What latent attention multiplies its scores by, rotated or not. It is 1 except with YaRN's `mscale_all_dim`.
+    pub(crate) fn latent_score_factor(&self) -> f64 {
+        match &self.scaling {
+            Scaling::Yarn(yarn) => yarn.score_factor,
             _ => 1.0,
         }
     }
@@ -157,6 +166,7 @@ impl Yarn {
             factor,
             original_context,
             attention_factor: block.number("attention_factor", 1e-3..=1e3)?.unwrap_or(implied),
+            score_factor: nonzero("mscale_all_dim")?.map_or(1.0, |all| magnitude(all).powi(2)),
             beta_fast: nonzero("beta_fast")?.unwrap_or(32.0),
             beta_slow: nonzero("beta_slow")?.unwrap_or(1.0),
             truncate: block.flag("truncate")?.unwrap_or(true),

@@ -1,7 +1,7 @@
 //! Grouped-query attention over the paged cache.
 
 use super::cache::LayerCache;
-use super::linear::{Linear, QkvLinear};
+use super::linear::{Linear, Part, SplitLinear};
 use super::loader::Loader;
 use super::norm::RmsNorm;
 use super::recipe::PagedAttention;
@@ -9,12 +9,13 @@ use super::sharding::Share;
 use super::step::Step;
 use crate::Result;
 use crate::acl::Tensor;
+use crate::error::ensure;
 
 /// Causal self-attention with rotary positions and, as in Qwen3, an optional norm on each query and key head.
 #[derive(Debug)]
 pub struct Attention {
     path: String,
-    qkv_proj: QkvLinear,
+    qkv_proj: SplitLinear<3>,
     qk_norm: Option<(RmsNorm, RmsNorm)>,
     o_proj: Linear,
     head_dim: usize,
@@ -22,17 +23,25 @@ pub struct Attention {
 
 impl Attention {
     /// Loads the module at `path`, such as `model.layers.0.self_attn`.
+    ///
+    /// # Errors
+    /// Also if the model's attention is latent, which is [`LatentAttention`](super::LatentAttention).
     pub fn load(loader: &Loader, path: &str) -> Result<Self> {
         let (config, layout) = (loader.config(), loader.layout());
+        ensure!(config.latent.is_none(), "{path} is latent attention; load it as LatentAttention");
         let (hidden, head_dim) = (Share::all(config.hidden_size), config.head_dim);
         let (q_width, kv_width) = (layout.heads.times(head_dim), layout.kv_heads.times(head_dim));
-        let [q, k, v, o] = ["q", "k", "v", "o"].map(|name| format!("{path}.{name}_proj"));
+        let part = |name, outputs| Part::new(format!("{path}.{name}_proj"), outputs);
         let norm = |name| RmsNorm::load(loader, &format!("{path}.{name}"), head_dim);
         Ok(Self {
             path: path.into(),
-            qkv_proj: QkvLinear::load(loader, [(&q, q_width), (&k, kv_width), (&v, kv_width)], hidden)?,
+            qkv_proj: SplitLinear::load(
+                loader,
+                [part("q", q_width), part("k", kv_width), part("v", kv_width)],
+                hidden,
+            )?,
             qk_norm: if config.qk_norm { Some((norm("q_norm")?, norm("k_norm")?)) } else { None },
-            o_proj: Linear::load_shares(loader, &[(&o, hidden)], q_width)?,
+            o_proj: Linear::load_parts(loader, &[part("o", hidden)], q_width)?,
             head_dim,
         })
     }
@@ -53,14 +62,13 @@ impl Attention {
         let (q, k) = step.recipe().rope.run(q, k, &step.angles)?;
         let (q, k) = (tap("q_rope", q)?, tap("k_rope", k)?);
 
-        cache.write(step, &k, &v)?;
+        cache.write(step, [&k, &v])?;
+        let [keys, values] = cache.pages();
         let heads = step.recipe().attention.run(&PagedAttention {
             query: &q,
-            keys: cache.keys(),
-            values: cache.values(),
-            block_table: &step.block_table,
-            query_lengths: &step.packed.query_lengths,
-            kv_lengths: &step.packed.kv_lengths,
+            keys,
+            values,
+            sequences: step.sequences(),
             mask: &step.backdrop.mask,
             scale: (self.head_dim as f64).powf(-0.5),
         })?;

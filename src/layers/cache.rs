@@ -9,11 +9,11 @@ use crate::error::ensure;
 /// Tokens per cache block: the only size that every CANN release takes for both prefill and decode.
 pub const BLOCK_SIZE: usize = 128;
 
-/// One attention layer's keys and values, in blocks of [`BLOCK_SIZE`] tokens that a [`Batch`](super::Batch) assigns.
+/// What one attention layer keeps of each token, in blocks of [`BLOCK_SIZE`] tokens that a [`Batch`](super::Batch)
+/// assigns.
 #[derive(Debug)]
 pub struct LayerCache {
-    keys: Pages,
-    values: Pages,
+    parts: [Pages; 2],
 }
 
 /// Two views of one buffer, since each operator wants its own shape.
@@ -29,38 +29,52 @@ impl LayerCache {
     /// Allocates `blocks` blocks.
     pub fn new(backdrop: &Backdrop, blocks: usize) -> Result<Self> {
         ensure!(blocks > 0, "a KV cache needs at least one block");
-        let (heads, head_dim) = (backdrop.layout().kv_heads.len, backdrop.config().head_dim);
-        let pages = || -> Result<Pages> {
+        let pages = |[heads, head_dim]: [usize; 2]| -> Result<Pages> {
             let tensor =
                 Tensor::resident(backdrop.stream(), &[blocks, BLOCK_SIZE, heads * head_dim], backdrop.dtype())?;
             // A card's kernels load whole tiles, and nothing promises that a stray NaN past the end stays masked.
             tensor.zero()?;
             Ok(Pages { slots: tensor.reshape(&[blocks * BLOCK_SIZE, heads, head_dim])?, blocks: tensor })
         };
-        Ok(Self { keys: pages()?, values: pages()? })
+        let [first, second] = token_shapes(backdrop);
+        Ok(Self { parts: [pages(first)?, pages(second)?] })
     }
 
     /// The device memory that one block takes.
     pub(crate) fn block_bytes(backdrop: &Backdrop) -> usize {
-        2 * BLOCK_SIZE * backdrop.layout().kv_heads.len * backdrop.config().head_dim * backdrop.dtype().size()
+        let values: usize = token_shapes(backdrop).iter().map(|[heads, dim]| heads * dim).sum();
+        BLOCK_SIZE * values * backdrop.dtype().size()
     }
 
     /// The number of blocks.
     pub fn blocks(&self) -> usize {
-        self.keys.blocks.shape()[0]
+        self.parts[0].blocks.shape()[0]
     }
 
-    pub(super) fn write(&mut self, step: &Step, keys: &Tensor, values: &Tensor) -> Result<()> {
+    /// The keys and the values or, for latent attention, the latents and the rotary keys. Each is
+    /// `[blocks * BLOCK_SIZE, heads, width]`. Keys are rotated, with the halves of a head as the pairs.
+    pub fn parts(&self) -> [&Tensor; 2] {
+        self.parts.each_ref().map(|pages| &pages.slots)
+    }
+
+    pub(super) fn pages(&self) -> [&Tensor; 2] {
+        self.parts.each_ref().map(|pages| &pages.blocks)
+    }
+
+    pub(super) fn write(&mut self, step: &Step, rows: [&Tensor; 2]) -> Result<()> {
         step.packed.check_blocks(self.blocks())?;
-        ops::scatter_rows(&self.keys.slots, &step.slots, keys)?;
-        Ok(ops::scatter_rows(&self.values.slots, &step.slots, values)?)
+        Ok(self
+            .parts()
+            .into_iter()
+            .zip(rows)
+            .try_for_each(|(part, rows)| ops::scatter_rows(part, &step.slots, rows))?)
     }
+}
 
-    pub(super) fn keys(&self) -> &Tensor {
-        &self.keys.blocks
-    }
-
-    pub(super) fn values(&self) -> &Tensor {
-        &self.values.blocks
+/// The heads and their width in each part.
+fn token_shapes(backdrop: &Backdrop) -> [[usize; 2]; 2] {
+    match backdrop.config().latent {
+        Some(latent) => [[1, latent.kv_rank], [1, latent.rotary_dim]],
+        None => [[backdrop.layout().kv_heads.len, backdrop.config().head_dim]; 2],
     }
 }

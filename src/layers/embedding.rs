@@ -1,6 +1,6 @@
 //! The token embedding and the output head, of which a rank holds the rows for its share of the vocabulary.
 
-use super::linear::Linear;
+use super::linear::{Linear, Part};
 use super::loader::Loader;
 use super::sharding::Share;
 use super::step::Step;
@@ -24,7 +24,7 @@ impl Embedding {
     }
 
     /// A share of the table ends in a row of zeros, which stands for every other rank's tokens.
-    pub(super) fn rows(vocab: Share) -> usize {
+    fn rows(vocab: Share) -> usize {
         vocab.len + usize::from(!vocab.is_all())
     }
 
@@ -55,7 +55,7 @@ impl Head {
         let path = if config.tie_word_embeddings { PATH } else { "lm_head" };
         let linear = match embedding.filter(|_| config.tie_word_embeddings) {
             Some(embedding) => Linear::from_weight(&embedding.table.narrow(0, 0, vocab.len)?)?,
-            None => Linear::load_shares(loader, &[(path, vocab)], Share::all(config.hidden_size))?,
+            None => Linear::load_parts(loader, &[Part::new(path, vocab)], Share::all(config.hidden_size))?,
         };
         Ok(Self { linear, vocab_size: vocab.whole, communicator: loader.communicator().cloned() })
     }

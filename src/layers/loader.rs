@@ -1,12 +1,13 @@
 //! Moves one rank's share of a checkpoint's tensors to the device, joining and converting them on the way.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 
 use super::embedding::PATH as EMBEDDING;
+use super::linear::Footprint;
 use super::sharding::{Layout, Sharding, Share};
 use crate::Result;
 use crate::acl::{Communicator, DType, Stream, Tensor, Writer};
-use crate::checkpoint::quant::Module;
+use crate::checkpoint::quant::{IntModule, Module};
 use crate::checkpoint::{Checkpoint, Config, FloatType, Weights};
 
 /// Elements converted at a time, when a tensor is not stored in the model's dtype.
@@ -21,12 +22,15 @@ pub(super) type Slice = (String, Vec<Share>);
 pub struct Loader<'a> {
     stream: &'a Stream,
     config: &'a Config,
-    /// `None` if tensors are only allocated.
+    /// `None` if only the config is at hand.
     checkpoint: Option<&'a Checkpoint>,
+    /// Whether tensors are only allocated.
+    is_weightless: bool,
     dtype: DType,
     layout: Layout,
     communicator: Option<Communicator>,
-    bytes_loaded: Cell<u64>,
+    /// What has been loaded so far.
+    pub(super) loaded: RefCell<Footprint>,
     progress: RefCell<Progress<'a>>,
 }
 
@@ -48,13 +52,23 @@ impl<'a> Loader<'a> {
             stream,
             config,
             checkpoint,
+            is_weightless: checkpoint.is_none(),
             // Attention has no f32 kernel.
             dtype: if stored == FloatType::F16 { DType::F16 } else { DType::Bf16 },
             layout: Layout::whole(config),
             communicator: None,
-            bytes_loaded: Cell::new(0),
+            loaded: RefCell::default(),
             progress: RefCell::new(Box::new(drop)),
         }
+    }
+
+    /// A loader that allocates on `stream` just what this one would, and reads no weight.
+    pub(super) fn rehearsing_on<'b>(&self, stream: &'b Stream) -> Loader<'b>
+    where
+        'a: 'b,
+    {
+        let fresh = Loader::over(stream, self.config, self.checkpoint, self.config.dtype);
+        Loader { is_weightless: true, dtype: self.dtype, layout: self.layout, ..fresh }
     }
 
     /// Makes the layers take only this rank's share, and sum their results over all ranks.
@@ -94,12 +108,16 @@ impl<'a> Loader<'a> {
     }
 
     pub(super) fn is_weightless(&self) -> bool {
-        self.checkpoint.is_none()
+        self.is_weightless
     }
 
     /// Uploads the tensor called `name`, which must have `shape`.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        self.joined(shape, [(name.into(), shape.iter().copied().map(Share::all).collect())])
+        self.tensor_as(name, shape, self.dtype)
+    }
+
+    pub(super) fn tensor_as(&self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        self.filled(shape, dtype, |fill| fill.slice(name, &shape.iter().copied().map(Share::all).collect::<Vec<_>>()))
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
@@ -108,10 +126,10 @@ impl<'a> Loader<'a> {
 
     /// Whether the linear module at `path` has a bias.
     pub(super) fn has_bias(&self, path: &str) -> bool {
-        match self.checkpoint {
-            Some(_) => self.has(&format!("{path}.bias")),
-            None if path.contains(".self_attn.") => self.config.attention_bias,
-            None => self.config.mlp_bias && path.ends_with("_proj"),
+        match (self.checkpoint, path.split_once(".self_attn.")) {
+            (Some(_), _) => self.has(&format!("{path}.bias")),
+            (None, Some((_, name))) => self.config.has_attention_bias(name),
+            (None, None) => self.config.mlp_bias && path.ends_with("_proj"),
         }
     }
 
@@ -120,7 +138,12 @@ impl<'a> Loader<'a> {
         Ok(match self.checkpoint {
             // A head that is the embedding is never quantised.
             _ if path == EMBEDDING => None,
-            Some(checkpoint) => checkpoint.quantized(path, shape)?,
+            Some(checkpoint) => match checkpoint.quantized(path, shape)? {
+                Some(Module::Int(module)) if self.is_weightless => {
+                    Some(Module::Int(IntModule { source: None, ..module }))
+                }
+                module => module,
+            },
             None => self.config.quantization.as_ref().and_then(|scheme| scheme.expected(path, shape)).map(Module::Int),
         })
     }
@@ -137,18 +160,26 @@ impl<'a> Loader<'a> {
         slices: impl IntoIterator<Item = Slice>,
         padding: usize,
     ) -> Result<Tensor> {
-        self.filled(shape, |fill| {
+        self.filled(shape, self.dtype, |fill| {
             slices.into_iter().try_for_each(|(name, shares)| fill.slice(&name, &shares))?;
             fill.zeros(padding * shape.iter().skip(1).product::<usize>())
         })
     }
 
     /// A float tensor of `shape`, whose elements `write` gives in order. Without weights, that is not called.
-    pub(super) fn filled(&self, shape: &[usize], write: impl FnOnce(&mut Fill) -> Result<()>) -> Result<Tensor> {
-        let tensor = Tensor::resident(self.stream, shape, self.dtype)?;
-        let Some(checkpoint) = self.checkpoint else { return Ok(tensor) };
+    pub(super) fn filled(
+        &self,
+        shape: &[usize],
+        dtype: DType,
+        write: impl FnOnce(&mut Fill) -> Result<()>,
+    ) -> Result<Tensor> {
+        let tensor = Tensor::resident(self.stream, shape, dtype)?;
+        let Some(checkpoint) = self.checkpoint.filter(|_| !self.is_weightless) else {
+            self.advance(tensor.len() * dtype.size());
+            return Ok(tensor);
+        };
         let (weights, writer) = (checkpoint.weights(), Writer::new(&tensor)?);
-        let mut fill = Fill { weights, writer, dtype: self.dtype, advance: &|bytes| self.advance(bytes) };
+        let mut fill = Fill { weights, writer, dtype, advance: &|bytes| self.advance(bytes) };
         write(&mut fill)?;
         fill.writer.finish()?;
         Ok(tensor)
@@ -156,8 +187,9 @@ impl<'a> Loader<'a> {
 
     /// Reports that `bytes` more are on the device.
     pub(super) fn advance(&self, bytes: usize) {
-        self.bytes_loaded.set(self.bytes_loaded.get() + bytes as u64);
-        (self.progress.borrow_mut())(self.bytes_loaded.get());
+        let total = self.loaded.borrow().bytes.saturating_add(bytes);
+        self.loaded.borrow_mut().bytes = total;
+        (self.progress.borrow_mut())(total as u64);
     }
 }
 
@@ -181,6 +213,16 @@ impl Fill<'_> {
         for_each_run(stored.bytes(), shares, &mut |run| self.convert(run, stored_type))?;
         (self.advance)(shares.iter().map(|share| share.range().len()).product::<usize>() * self.dtype.size());
         Ok(())
+    }
+
+    /// Like [`slice`](Self::slice), of the tensor whose entry `r` on the first axis is the stored `order[r]`.
+    pub(super) fn reordered_slice(&mut self, name: &str, shares: &[Share], order: Option<&[usize]>) -> Result<()> {
+        let (Some(order), Some((outer, inner))) = (order, shares.split_first()) else {
+            return self.slice(name, shares);
+        };
+        order[outer.range()].chunk_by(|a, b| a + 1 == *b).try_for_each(|run| {
+            self.slice(name, &[&[Share { start: run[0], len: run.len(), ..*outer }], inner].concat())
+        })
     }
 
     pub(super) fn floats(&mut self, values: &[f32]) -> Result<()> {

@@ -23,6 +23,10 @@ impl RmsNorm {
         Ok(Self { path: path.into(), weight, bias, epsilon: loader.config().rms_norm_eps })
     }
 
+    pub(super) fn with_epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
     /// Normalises `x`, whose last axis has the module's width.
     pub fn forward(&self, step: &Step, x: &Tensor) -> Result<Tensor> {
         self.finish(step, ops::rms_norm(x, &self.weight, self.epsilon)?)

@@ -10,7 +10,7 @@ use crate::error::ensure;
 /// One rank's place among the devices that run a model together.
 ///
 /// Attention heads, the widths of MLPs and experts, and the vocabulary are divided evenly. With more ranks than
-/// key-value heads, neighbouring ranks hold copies of one. Norms and routers are whole on every rank.
+/// key-value heads, neighbouring ranks hold copies of one, and each holds all of latent attention's cache. Norms and routers are whole on every rank.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Sharding {
@@ -61,6 +61,7 @@ fn obstacle(config: &Config, ranks: usize, expert_parallel: bool) -> Option<Stri
         return Some(format!("MLP width of {intermediate_size}"));
     }
     match &config.moe {
+        Some(moe) if !divides(moe.shared_width) => Some(format!("shared experts' width of {}", moe.shared_width)),
         Some(moe) if expert_parallel && !divides(moe.num_experts) => Some(format!("{} experts", moe.num_experts)),
         Some(moe) if !expert_parallel && !divides(moe.expert_width) => {
             Some(format!("expert width of {}", moe.expert_width))
@@ -111,6 +112,7 @@ pub(crate) struct Layout {
     pub(crate) mlp_width: Share,
     pub(crate) experts: Share,
     pub(crate) expert_width: Share,
+    pub(crate) shared_width: Share,
     pub(crate) vocab: Share,
 }
 
@@ -129,6 +131,7 @@ impl Layout {
             mlp_width: part(config.intermediate_size),
             experts: if expert_parallel { part(experts) } else { Share::all(experts) },
             expert_width: if expert_parallel { Share::all(width) } else { part(width) },
+            shared_width: part(config.moe.as_ref().map_or(0, |moe| moe.shared_width)),
             vocab: part(config.vocab_size),
         }
     }

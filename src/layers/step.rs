@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use super::backdrop::Backdrop;
 use super::batch::Packed;
-use super::recipe::Recipe;
+use super::recipe::{Recipe, Sequences};
 use super::rope::Angles;
 use crate::Result;
 use crate::acl::Tensor;
@@ -51,6 +51,10 @@ impl<'a> Step<'a> {
 
     pub(super) fn recipe(&self) -> &Recipe {
         &self.backdrop.recipe
+    }
+
+    pub(super) fn sequences(&self) -> Sequences<'_> {
+        Sequences::new(&self.packed.query_lengths, &self.packed.kv_lengths, &self.block_table)
     }
 
     /// The sum of every rank's `partial`, in its memory.

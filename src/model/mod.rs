@@ -1,4 +1,4 @@
-//! A whole decoder-only model. Qwen3-MoE, Qwen3 and Llama differ only in their [`Config`].
+//! A whole decoder-only model. The architectures differ only in their [`Config`].
 //!
 //! Most programs want the [`Engine`](crate::Engine), which adds scheduling, sampling and text on top of this.
 
@@ -65,20 +65,13 @@ impl Model {
     }
 
     fn load_with<'a>(loader: Loader<'a>, progress: &'a mut dyn FnMut(u64, u64)) -> Result<Self> {
-        let footprint = loader.footprint()?;
+        let footprint = loader.footprint(load_weights)?;
         let total = footprint.bytes;
         let loader = loader.on_progress(move |done| progress(done, total as u64));
         check_fit(&loader, total)?;
-        let num_layers = loader.config().num_layers;
         let backdrop = Backdrop::new(&loader)?;
         let workspace_bytes = footprint.probe(&backdrop)?;
-        let embed_tokens = Embedding::load(&loader)?;
-        let load_layer = |index| {
-            loader.stream().check_abort()?;
-            DecoderLayer::load(&loader, index)
-        };
-        let layers = (0..num_layers).map(load_layer).collect::<Result<_>>()?;
-        let (norm, lm_head) = load_head(&loader, Some(&embed_tokens))?;
+        let (embed_tokens, layers, (norm, lm_head)) = load_weights(&loader)?;
         loader.stream().release_cached_memory()?;
         Ok(Self { backdrop, embed_tokens, layers, norm, lm_head, workspace_bytes })
     }
@@ -108,21 +101,30 @@ impl Model {
     pub(crate) fn activation_bytes(&self, tokens: usize, logit_rows: usize) -> usize {
         let config = self.config();
         let hidden = config.hidden_size;
-        let Layout { heads, kv_heads, mlp_width, expert_width, vocab, .. } = *self.backdrop.layout();
-        let attention = 3 * (heads.len + kv_heads.len) * config.head_dim;
+        let Layout { heads, kv_heads, mlp_width, expert_width, shared_width, vocab, .. } = *self.backdrop.layout();
+        let (attention, per_cached_token) = match config.latent {
+            // A long step projects up the whole of a sequence's cache, and may copy the keys once more.
+            Some(latent) => {
+                let head = 2 * latent.plain_dim + latent.rotary_dim + latent.value_dim;
+                (heads.len * (head + 3 * latent.kv_rank), heads.len * head + latent.kv_rank + latent.rotary_dim)
+            }
+            None => (3 * (heads.len + kv_heads.len) * config.head_dim, 0),
+        };
         let has_dense = (0..config.num_layers).any(|layer| !config.is_sparse(layer));
         let dense = if has_dense { 3 * mlp_width.len } else { 0 };
-        let sparse = config.moe.as_ref().map_or(0, |moe| moe.top_k * (2 * hidden + 3 * expert_width.len));
+        let sparse =
+            config.moe.as_ref().map_or(0, |moe| moe.top_k * (2 * hidden + 3 * expert_width.len)) + 3 * shared_width.len;
         let per_token = (6 * hidden + attention + dense + sparse) * self.backdrop.dtype().size();
         // As computed, cast to f32, and after a softmax.
         let whole_logits = vocab.whole * (2 + 4 + 4);
         // Before that, a rank's own logits and everybody's as gathered.
         let per_logit_row = whole_logits + if vocab.is_all() { 0 } else { (vocab.len + vocab.whole) * 2 };
         // The pool rounds up to powers of two, and smaller steps may have left buffers of their own in it.
-        let tensors = tokens.saturating_mul(per_token).saturating_add(logit_rows.saturating_mul(per_logit_row));
+        let projected = config.max_context * per_cached_token * self.backdrop.dtype().size();
+        let step = tokens.saturating_mul(per_token).saturating_add(logit_rows.saturating_mul(per_logit_row));
         // Eager steps and graphs have a workspace each.
         let workspaces = if self.workspace_bytes == 0 { 0 } else { 2 * self.workspace_bytes.next_power_of_two() };
-        tensors.saturating_mul(3).saturating_add(workspaces)
+        step.saturating_add(projected).saturating_mul(3).saturating_add(workspaces)
     }
 
     /// Queues one forward pass, and returns the final hidden state, `[rows, hidden]`, of the rows that `batch` wants.
@@ -161,6 +163,17 @@ impl Model {
         }
         self.lm_head.forward(hidden)
     }
+}
+
+fn load_weights(loader: &Loader) -> Result<(Embedding, Vec<DecoderLayer>, (RmsNorm, Head))> {
+    let embed_tokens = Embedding::load(loader)?;
+    let load_layer = |index| {
+        loader.stream().check_abort()?;
+        DecoderLayer::load(loader, index)
+    };
+    let layers = (0..loader.config().num_layers).map(load_layer).collect::<Result<_>>()?;
+    let head = load_head(loader, Some(&embed_tokens))?;
+    Ok((embed_tokens, layers, head))
 }
 
 /// The final norm and the output head, which shares the memory of `embedding` if the model ties them.

@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::with_last;
 use crate::acl::error::require;
 use crate::acl::launch::{Arg, launch};
 use crate::acl::{DType, Operator, Result, Stream, Tensor, Writer};
@@ -65,7 +66,7 @@ pub enum AttentionLayout {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Attended {
-    /// Shaped like the query.
+    /// Shaped like the query, but with heads as wide as the values'.
     pub output: Tensor,
     /// If asked for: the log-sum-exp of each row's scores, f32 `[B, N, S, 1]` or, for TND, `[T, N, 1]`.
     pub log_sum_exp: Option<Tensor>,
@@ -89,6 +90,7 @@ pub struct Attend<'a> {
     kv_lengths: &'a [usize],
     mask: Option<&'a CausalMask>,
     block_table: Option<&'a Tensor>,
+    rotary: Option<[&'a Tensor; 2]>,
     log_sum_exp: bool,
     output: Option<&'a Tensor>,
 }
@@ -115,6 +117,7 @@ impl<'a> Attend<'a> {
             kv_lengths: &[],
             mask: None,
             block_table: None,
+            rotary: None,
             log_sum_exp: false,
             output: None,
         }
@@ -140,6 +143,12 @@ impl<'a> Attend<'a> {
     /// sequence `b`'s blocks.
     pub fn paged(self, block_table: &'a Tensor) -> Self {
         Self { block_table: Some(block_table), ..self }
+    }
+
+    /// Adds the product of a second query and key to each score, as latent attention does. They are laid out like the
+    /// first ones, with heads of 64. Only V4 takes them.
+    pub fn rotary(self, query: &'a Tensor, key: &'a Tensor) -> Self {
+        Self { rotary: Some([query, key]), ..self }
     }
 
     /// Also returns [`Attended::log_sum_exp`].
@@ -181,8 +190,13 @@ impl<'a> Attend<'a> {
         let kv_lengths = length_list(self.kv_lengths, packed && self.block_table.is_none());
         let block_size = if self.block_table.is_some() { self.key.dims::<3>()?[1] } else { 0 };
 
-        let output = self.output.map_or_else(|| query.output_like(), |output| Ok(output.clone()))?;
-        let inputs = [Some(query), Some(self.key), Some(self.value), self.block_table];
+        let output = self.output.map_or_else(|| self.new_output(), |output| Ok(output.clone()))?;
+        let [query_rope, key_rope] = self.rotary.map_or([None; 2], |pair| pair.map(Some));
+        require!(
+            self.rotary.is_none() || operator == Operator::FusedInferAttentionScoreV4,
+            "{operator} takes no rotary parts; use V4"
+        );
+        let inputs = [Some(query), Some(self.key), Some(self.value), self.block_table, query_rope, key_rope];
         require!(
             output.is_contiguous() && !inputs.into_iter().flatten().any(|input| output.overlaps(input)),
             "attention's output {output} must be contiguous and overlap no input"
@@ -201,6 +215,8 @@ impl<'a> Attend<'a> {
                 ("actualSeqLengths", ints(&query_lengths)),
                 ("actualSeqLengthsKv", ints(&kv_lengths)),
                 ("blockTable", Arg::optional(self.block_table)),
+                ("queryRope", Arg::optional(query_rope)),
+                ("keyRope", Arg::optional(key_rope)),
                 ("numHeads", Arg::size(self.heads)),
                 ("scaleValue", Arg::Float(self.scale)),
                 ("preTokens", Arg::Int(UNLIMITED)),
@@ -215,6 +231,13 @@ impl<'a> Attend<'a> {
             ],
         )?;
         Ok(Attended { output, log_sum_exp })
+    }
+
+    fn new_output(&self) -> Result<Tensor> {
+        let last = |x: &Tensor| x.shape().last().copied().unwrap_or(0);
+        // In every layout the last axes of keys and values hold equally many heads.
+        let width = last(self.query).saturating_mul(last(self.value)) / last(self.key).max(1);
+        self.query.output(&with_last(self.query, width)?, self.query.dtype())
     }
 }
 

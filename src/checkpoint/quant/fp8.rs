@@ -1,6 +1,7 @@
 //! FP8 weights with a scale for each block, which Atlas A2 can only run as wider floats.
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::LazyLock;
 
 use super::unpack::Floats;
@@ -18,19 +19,25 @@ static E4M3: LazyLock<[f32; 256]> = LazyLock::new(|| {
     })
 });
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Fp8Module<'a> {
     pub(super) codes: &'a [u8],
     pub(super) inputs: usize,
     pub(super) block: [usize; 2],
     pub(super) scales: Floats<'a>,
+    /// Each row's place in `codes`, if that is not its own number.
+    pub(super) order: Option<Rc<[usize]>>,
 }
 
 impl Fp8Module<'_> {
+    pub(super) fn reordered(self, order: Rc<[usize]>) -> Self {
+        Self { order: Some(order), ..self }
+    }
+
     pub(super) fn dequantize(&self, rows: Range<usize>, columns: Range<usize>) -> Vec<f32> {
         let ([height, width], values) = (self.block, &*E4M3);
         let mut weights = Vec::with_capacity(rows.len() * columns.len());
-        for row in rows {
+        for row in rows.map(|row| self.order.as_ref().map_or(row, |order| order[row])) {
             let codes = &self.codes[row * self.inputs..];
             for block in columns.start / width..columns.end.div_ceil(width) {
                 let scale = self.scales.get(row / height * self.inputs.div_ceil(width) + block);

@@ -9,6 +9,7 @@ mod fp8;
 mod make;
 mod modelslim;
 mod names;
+mod reorder;
 mod scheme;
 mod source;
 mod stored;

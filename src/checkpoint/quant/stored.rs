@@ -102,7 +102,7 @@ impl<'a> Finder<'a, '_> {
         let [outputs, inputs] = self.shape;
         let codes = self.take("weight", &[outputs, inputs], &[Dtype::F8_E4M3])?.bytes();
         let scales = self.floats("weight_scale_inv", &[outputs.div_ceil(block[0]), inputs.div_ceil(block[1])])?;
-        Ok(Fp8Module { codes, inputs, block, scales })
+        Ok(Fp8Module { codes, inputs, block, scales, order: None })
     }
 
     fn compressed(&mut self, mut form: Form, act_order: bool) -> Result<Parts<'a>> {

@@ -71,7 +71,8 @@ impl<Job> Scheduler<Job> {
             }
         }
         self.add_drafts(plan, budget);
-        plan.sort_unstable_by_key(|chunk| (chunk.rows() > 1, chunk.id));
+        // Where attention takes one length per call, neighbours of equal length share it.
+        plan.sort_unstable_by_key(|chunk| (chunk.rows(), chunk.id));
     }
 
     /// Starts the oldest waiting sequence if all its tokens fit, so that no prompt runs out of blocks half-way.

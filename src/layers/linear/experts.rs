@@ -1,6 +1,6 @@
 //! The same projection of every expert.
 
-use super::piece::{Footprint, Form, Piece, Stack, Weight};
+use super::piece::{Form, Part, Piece, Stack, Weight};
 use super::plan::{Role, Widening};
 use crate::Result;
 use crate::acl::Tensor;
@@ -41,21 +41,6 @@ impl ExpertLinear {
         let slices = experts.range().flat_map(|expert| (0..parts.len()).map(move |part| slice(expert, part)));
         let stacked = loader.joined(&[experts.len, parts.len() * outputs.len, inputs.len], slices)?;
         Ok(Self { weights: Weight::Float(stacked.transpose(1, 2)?) })
-    }
-
-    /// Adds what [`load`](Self::load) would allocate.
-    pub(in crate::layers) fn count(
-        loader: &Loader,
-        path: &str,
-        parts: &[&str],
-        shares @ [experts, outputs, inputs]: [Share; 3],
-        total: &mut Footprint,
-    ) -> Result<()> {
-        match quantized(loader, path, parts, shares)? {
-            Some(stack) => stack.count(loader, total),
-            None => total.add(experts.len * parts.len() * outputs.len * inputs.len * loader.dtype().size()),
-        }
-        Ok(())
     }
 
     /// `[rows, inputs]` to `[rows, outputs]`. The rows are sorted by expert, and `counts` (`[experts]`, i64) says how
@@ -106,7 +91,8 @@ fn quantized<'a>(
         return Ok(None);
     }
     let paths = experts.range().flat_map(|expert| parts.iter().map(move |part| format!("{path}.{expert}.{part}")));
-    let pieces: Vec<_> = paths.map(|path| Piece::open(loader, path, outputs, inputs)).collect::<Result<_>>()?;
+    let pieces: Vec<_> =
+        paths.map(|path| Piece::open(loader, &Part::new(path, outputs), inputs)).collect::<Result<_>>()?;
     Ok(pieces.iter().any(|piece| piece.module.is_some()).then(|| stack(pieces, inputs, experts.len)))
 }
 

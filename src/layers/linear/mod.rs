@@ -9,14 +9,16 @@ mod piece;
 mod plan;
 mod probe;
 mod raw;
+mod split;
 #[cfg(test)]
 mod tests;
 
 pub use experts::ExpertLinear;
-pub(super) use piece::Footprint;
+pub(super) use piece::{Footprint, Part};
 use piece::{Form, Piece, Stack, Weight, chunks};
-use plan::{MAX_AXIS, Role};
+use plan::{MAX_AXIS, Role, Widening};
 pub use raw::PackedRows;
+pub(super) use split::SplitLinear;
 
 use super::loader::Loader;
 use super::sharding::Share;
@@ -34,24 +36,29 @@ pub struct Linear {
 impl Linear {
     /// Loads the module at `path`, such as `lm_head`, with its bias if the checkpoint has one.
     pub fn load(loader: &Loader, path: &str, inputs: usize, outputs: usize) -> Result<Self> {
-        Self::load_shares(loader, &[(path, Share::all(outputs))], Share::all(inputs))
+        Self::load_parts(loader, &[Part::new(path, Share::all(outputs))], Share::all(inputs))
     }
 
-    /// Loads modules that read the same input, each a path and a share of its outputs, as one whose output is theirs
-    /// side by side.
-    pub(super) fn load_shares(loader: &Loader, modules: &[(&str, Share)], inputs: Share) -> Result<Self> {
-        Self::load_stacks(loader, &Self::plan(loader, modules, inputs)?, modules, inputs)
+    /// Loads parts that read the same input as one layer, whose output is theirs side by side.
+    pub(super) fn load_parts(loader: &Loader, parts: &[Part], inputs: Share) -> Result<Self> {
+        Self::load_stacks(loader, &Self::plan(loader, parts, inputs)?, parts, inputs)
     }
 
-    fn load_stacks(loader: &Loader, stacks: &[Stack], modules: &[(&str, Share)], inputs: Share) -> Result<Self> {
+    /// The weight alone, `[outputs, inputs]`, in the model's dtype however it is stored.
+    pub(super) fn load_as_floats(loader: &Loader, part: &Part, inputs: usize) -> Result<Tensor> {
+        let (inputs, form) = (Share::all(inputs), Form::Float(Some(Widening::PerHead)));
+        Stack { pieces: vec![Piece::open(loader, part, inputs)?], form, inputs, experts: None }.load_floats(loader)
+    }
+
+    fn load_stacks(loader: &Loader, stacks: &[Stack], parts: &[Part], inputs: Share) -> Result<Self> {
         let weights = stacks.iter().map(|stack| stack.load(loader)).collect::<Result<_>>()?;
-        let bias = bias_width(loader, modules, inputs).map(|width| {
-            loader.filled(&[width], |fill| {
-                modules.iter().try_for_each(|&(path, outputs)| {
+        let bias = bias_width(loader, parts, inputs).map(|width| {
+            loader.filled(&[width], loader.dtype(), |fill| {
+                parts.iter().try_for_each(|Part { path, outputs, order }| {
                     if !loader.has_bias(path) {
                         return fill.zeros(outputs.len);
                     }
-                    fill.slice(&format!("{path}.bias"), &[outputs])?;
+                    fill.reordered_slice(&format!("{path}.bias"), &[*outputs], order.as_deref())?;
                     fill.zeros(outputs.len - outputs.range().len())
                 })
             })
@@ -59,20 +66,8 @@ impl Linear {
         Ok(Self { weights, bias: bias.transpose()? })
     }
 
-    /// Adds what [`load_shares`](Self::load_shares) would allocate.
-    pub(super) fn count(
-        loader: &Loader,
-        modules: &[(&str, Share)],
-        inputs: Share,
-        total: &mut Footprint,
-    ) -> Result<()> {
-        Self::plan(loader, modules, inputs)?.iter().for_each(|stack| stack.count(loader, total));
-        total.add(bias_width(loader, modules, inputs).unwrap_or(0) * loader.dtype().size());
-        Ok(())
-    }
-
-    fn plan<'a>(loader: &Loader<'a>, modules: &[(&str, Share)], inputs: Share) -> Result<Vec<Stack<'a>>> {
-        let pieces = modules.iter().map(|&(path, outputs)| Piece::open(loader, path.into(), outputs, inputs));
+    fn plan<'a>(loader: &Loader<'a>, parts: &[Part], inputs: Share) -> Result<Vec<Stack<'a>>> {
+        let pieces = parts.iter().map(|part| Piece::open(loader, part, inputs));
         Ok(stacks(pieces.collect::<Result<_>>()?, inputs))
     }
 
@@ -129,9 +124,9 @@ fn stacks(pieces: Vec<Piece>, inputs: Share) -> Vec<Stack> {
 }
 
 /// A sum over ranks must hold the bias once, so it goes with the first input column.
-fn bias_width(loader: &Loader, modules: &[(&str, Share)], inputs: Share) -> Option<usize> {
-    let has_bias = inputs.start == 0 && modules.iter().any(|(path, _)| loader.has_bias(path));
-    has_bias.then(|| modules.iter().map(|(_, outputs)| outputs.len).sum())
+fn bias_width(loader: &Loader, parts: &[Part], inputs: Share) -> Option<usize> {
+    let has_bias = inputs.start == 0 && parts.iter().any(|part| loader.has_bias(&part.path));
+    has_bias.then(|| parts.iter().map(|part| part.outputs.len).sum())
 }
 
 fn side_by_side(parts: &[Tensor]) -> Result<Tensor> {
@@ -142,60 +137,4 @@ fn side_by_side(parts: &[Tensor]) -> Result<Tensor> {
         start += part.shape()[1];
     }
     Ok(joined)
-}
-
-/// Three projections of one input, whose results must each be contiguous.
-#[derive(Debug)]
-pub(super) enum QkvLinear {
-    Fused {
-        fused: Linear,
-        widths: [usize; 3],
-        /// Views of a float weight.
-        parts: Option<[Linear; 3]>,
-    },
-    /// They differ in form, or in how their input is quantised or ordered.
-    Separate([Linear; 3]),
-}
-
-impl QkvLinear {
-    pub(super) fn load(loader: &Loader, modules: [(&str, Share); 3], inputs: Share) -> Result<Self> {
-        let stacks = Linear::plan(loader, &modules, inputs)?;
-        if stacks.len() > 1 {
-            let [q, k, v] = modules.map(|module| Linear::load_shares(loader, &[module], inputs));
-            return Ok(Self::Separate([q?, k?, v?]));
-        }
-        let fused = Linear::load_stacks(loader, &stacks, &modules, inputs)?;
-        let widths @ [q, k, v] = modules.map(|(_, outputs)| outputs.len);
-        let parts = match (fused.outputs(0, q)?, fused.outputs(q, k)?, fused.outputs(q + k, v)?) {
-            (Some(q), Some(k), Some(v)) => Some([q, k, v]),
-            _ => None,
-        };
-        Ok(Self::Fused { fused, widths, parts })
-    }
-
-    /// Adds what [`load`](Self::load) would allocate.
-    pub(super) fn count(
-        loader: &Loader,
-        modules: [(&str, Share); 3],
-        inputs: Share,
-        total: &mut Footprint,
-    ) -> Result<()> {
-        let together = if Linear::plan(loader, &modules, inputs)?.len() > 1 { 1 } else { 3 };
-        modules.chunks(together).try_for_each(|modules| Linear::count(loader, modules, inputs, total))
-    }
-
-    pub(super) fn forward(&self, x: &Tensor) -> Result<[Tensor; 3]> {
-        let [q, k, v] = match self {
-            Self::Separate(parts) => parts,
-            // Column slices of one row are contiguous. Of more rows they each cost a copy, so three products are fewer
-            // kernels than one.
-            Self::Fused { parts: Some(parts), .. } if x.shape().first() != Some(&1) => parts,
-            &Self::Fused { ref fused, widths: [q, k, v], .. } => {
-                let fused = fused.forward(x)?;
-                let part = |start, len| ops::contiguous(&fused.narrow(1, start, len)?);
-                return Ok([part(0, q)?, part(q, k)?, part(q + k, v)?]);
-            }
-        };
-        Ok([q.forward(x)?, k.forward(x)?, v.forward(x)?])
-    }
 }

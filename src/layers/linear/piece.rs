@@ -22,19 +22,42 @@ pub(super) fn chunks(rows: Range<usize>, columns: usize) -> impl Iterator<Item =
     rows.clone().step_by(height).map(move |start| start..rows.end.min(start + height))
 }
 
-/// Some output rows of a module.
+/// The output rows that a layer wants of a module.
+pub(in crate::layers) struct Part {
+    pub path: String,
+    /// Counted after any reordering.
+    pub outputs: Share,
+    pub order: Option<Rc<[usize]>>,
+}
+
+impl Part {
+    pub fn new(path: impl Into<String>, outputs: Share) -> Self {
+        Self { path: path.into(), outputs, order: None }
+    }
+
+    /// Takes row `order[r]` of the stored module for its row `r`.
+    pub fn reordered(self, order: Rc<[usize]>) -> Self {
+        Self { order: Some(order), ..self }
+    }
+}
+
+/// A [`Part`] that has been looked up.
 #[derive(Clone)]
 pub(super) struct Piece<'a> {
     pub path: String,
     /// `None` if it is stored as floats.
     pub module: Option<Rc<Module<'a>>>,
     pub outputs: Share,
+    /// For stored floats. A `module` is already in this order.
+    pub order: Option<Rc<[usize]>>,
 }
 
 impl<'a> Piece<'a> {
-    pub fn open(loader: &Loader<'a>, path: String, outputs: Share, inputs: Share) -> Result<Self> {
-        let module = loader.quantized(&path, [outputs.whole, inputs.whole])?.map(Rc::new);
-        Ok(Self { path, module, outputs })
+    pub fn open(loader: &Loader<'a>, part: &Part, inputs: Share) -> Result<Self> {
+        let Part { path, outputs, order } = part;
+        let module = loader.quantized(path, [outputs.whole, inputs.whole])?;
+        let module = module.map(|module| Rc::new(order.iter().cloned().fold(module, Module::reordered)));
+        Ok(Self { path: path.clone(), module, outputs: *outputs, order: order.clone() })
     }
 
     pub fn plan(&self, inputs: Share, role: Role) -> Form {
@@ -125,44 +148,44 @@ impl Stack<'_> {
     }
 
     pub fn load(&self, loader: &Loader) -> Result<Weight> {
-        let Form::Packed(plan) = &self.form else { return self.load_floats(loader).map(Weight::Float) };
+        let Form::Packed(plan) = &self.form else {
+            let stored = self.load_floats(loader)?;
+            let rank = stored.shape().len();
+            return Ok(Weight::Float(stored.transpose(rank - 2, rank - 1)?));
+        };
+        self.note_form(loader);
         let upload = Upload { stream: loader.stream(), dtype: loader.dtype(), plan, experts: self.experts };
         let packed = upload.run(&self.pieces)?;
-        loader.advance(self.bytes(loader));
+        let role = if self.experts.is_some() { Role::Expert } else { Role::Single };
+        loader.advance(plan.bytes(self.rows(), role, loader.dtype()));
         Ok(Weight::Packed(Box::new(packed)))
     }
 
-    fn load_floats(&self, loader: &Loader) -> Result<Tensor> {
+    /// `[.., outputs, inputs]`
+    pub fn load_floats(&self, loader: &Loader) -> Result<Tensor> {
+        self.note_form(loader);
         let (rows, inputs) = (self.rows(), self.inputs);
         let shape = self.experts.map_or(vec![rows, inputs.len], |experts| vec![experts, rows / experts, inputs.len]);
-        let tensor = loader.filled(&shape, |fill| {
+        loader.filled(&shape, loader.dtype(), |fill| {
             for piece in &self.pieces {
                 piece.require_no_folded_bias()?;
                 match &piece.module {
-                    None => fill.slice(&format!("{}.weight", piece.path), &[piece.outputs, inputs])?,
+                    None => fill.reordered_slice(
+                        &format!("{}.weight", piece.path),
+                        &[piece.outputs, inputs],
+                        piece.order.as_deref(),
+                    )?,
                     Some(module) => chunks(piece.outputs.range(), inputs.len)
                         .try_for_each(|rows| fill.floats(&module.dequantize(rows, inputs.range())?))?,
                 }
                 fill.zeros(piece.padding() * inputs.len)?;
             }
             Ok(())
-        })?;
-        Ok(tensor.transpose(shape.len() - 2, shape.len() - 1)?)
+        })
     }
 
-    fn bytes(&self, loader: &Loader) -> usize {
-        match &self.form {
-            Form::Float(_) => self.rows() * self.inputs.len * loader.dtype().size(),
-            Form::Packed(plan) => plan.bytes(
-                self.rows(),
-                if self.experts.is_some() { Role::Expert } else { Role::Single },
-                loader.dtype(),
-            ),
-        }
-    }
-
-    pub fn count(&self, loader: &Loader, footprint: &mut Footprint) {
-        footprint.add(self.bytes(loader));
+    fn note_form(&self, loader: &Loader) {
+        let footprint = &mut loader.loaded.borrow_mut();
         footprint.specimens.add(self);
         for (piece, module) in self.pieces.iter().filter_map(|piece| Some((piece, piece.module.as_deref()?))) {
             let (reason, row_bytes) = match &self.form {
@@ -189,10 +212,4 @@ pub(crate) struct Footprint {
     /// For each reason, the bytes of the weights concerned as stored and on the device.
     pub(in crate::layers) widened: BTreeMap<Widening, [usize; 2]>,
     pub(in crate::layers) specimens: Specimens,
-}
-
-impl Footprint {
-    pub fn add(&mut self, bytes: usize) {
-        self.bytes = self.bytes.saturating_add(bytes);
-    }
 }

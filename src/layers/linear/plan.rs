@@ -33,6 +33,7 @@ pub(in crate::layers) enum Widening {
     ReorderedExperts,
     SmallExpertGroups,
     MixedExperts,
+    PerHead,
 }
 
 impl Widening {
@@ -46,6 +47,7 @@ impl Widening {
             Self::ReorderedExperts => "act-order experts",
             Self::SmallExpertGroups => "experts whose scale groups come out tiny or odd",
             Self::MixedExperts => "experts whose formats differ within a layer",
+            Self::PerHead => "the up-projections of latents",
         };
         format!("{what} become {dtype}")
     }

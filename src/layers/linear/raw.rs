@@ -67,7 +67,12 @@ impl<'a> PackedRows<'a> {
 
     fn piece(&self) -> Piece<'a> {
         let module = Module::Int(quant::raw_rows(self.int, self.shape, self.bytes, self.scales));
-        Piece { path: "the packed rows".into(), module: Some(Rc::new(module)), outputs: Share::all(self.shape[0]) }
+        Piece {
+            path: "the packed rows".into(),
+            module: Some(Rc::new(module)),
+            outputs: Share::all(self.shape[0]),
+            order: None,
+        }
     }
 }
 

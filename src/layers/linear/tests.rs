@@ -13,7 +13,7 @@ use crate::checkpoint::quant::{Activations, Module};
 /// One rank's term of `x @ weightᵀ`, or `None` if the module has no packed form for the role.
 fn partial(stream: &Stream, sample: &Sample, x: &[f32], inputs: Share, role: Role, dtype: DType) -> Option<Vec<f32>> {
     let module = Some(Rc::new(sample.module()));
-    let piece = Piece { path: sample.name.clone(), module, outputs: Share::all(sample.shape[0]) };
+    let piece = Piece { path: sample.name.clone(), module, outputs: Share::all(sample.shape[0]), order: None };
     let Form::Packed(plan) = piece.plan(inputs, role) else { return None };
     let experts = (role == Role::Expert).then_some(1);
     let packed = Upload { stream, dtype, plan: &plan, experts }.run(&[piece]).unwrap();

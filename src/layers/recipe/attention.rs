@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Sequence;
+use super::{Sequence, Sequences};
 use crate::acl::ops::{self, Attend, AttentionLayout, CausalMask};
 use crate::acl::{Operator, Result, Tensor};
 use crate::layers::rope::Angles;
@@ -56,9 +56,7 @@ pub(in crate::layers) struct PagedAttention<'a> {
     /// `[blocks, block size, kv_heads * head_dim]`
     pub keys: &'a Tensor,
     pub values: &'a Tensor,
-    pub block_table: &'a Tensor,
-    pub query_lengths: &'a [usize],
-    pub kv_lengths: &'a [usize],
+    pub sequences: Sequences<'a>,
     pub mask: &'a CausalMask,
     pub scale: f64,
 }
@@ -98,35 +96,32 @@ impl AttentionSequence {
     /// The result is shaped like the query.
     pub(in crate::layers) fn run(self, call: &PagedAttention) -> Result<Tensor> {
         let Self::ByLength(operator) = self else {
-            return Ok(call.attend(AttentionLayout::Tnd, call.query)?.launch_v4()?.output);
+            let table = call.sequences.block_table()?;
+            return Ok(call
+                .attend(AttentionLayout::Tnd, call.query, call.sequences)?
+                .paged(&table)
+                .launch_v4()?
+                .output);
         };
         let [_, heads, head_dim] = call.query.dims()?;
         let output = Tensor::empty(call.query.stream(), call.query.shape(), call.query.dtype())?;
-        let (mut first_sequence, mut first_token) = (0, 0);
-        for lengths in call.query_lengths.chunk_by(|a, b| a == b) {
-            let (sequences, length) = (lengths.len(), lengths[0]);
-            let rows = |x: &Tensor| {
-                x.narrow(0, first_token, sequences * length)?.reshape(&[sequences, length, heads * head_dim])
-            };
-            call.attend(AttentionLayout::Bsh, &rows(call.query)?)?
-                .paged(&call.block_table.narrow(0, first_sequence, sequences)?)
-                .lengths(lengths, &call.kv_lengths[first_sequence..][..sequences])
+        for run in call.sequences.runs(|a, b| a == b) {
+            let rows = |x: &Tensor| run.rows(x)?.reshape(&[run.len(), run.query_lengths[0], heads * head_dim]);
+            call.attend(AttentionLayout::Bsh, &rows(call.query)?, run)?
+                .paged(&run.block_table()?)
                 .output(&rows(&output)?)
                 .launch(operator)?;
-            first_sequence += sequences;
-            first_token += sequences * length;
         }
         Ok(output)
     }
 }
 
 impl PagedAttention<'_> {
-    fn attend<'a>(&'a self, layout: AttentionLayout, query: &'a Tensor) -> Result<Attend<'a>> {
+    fn attend<'a>(&'a self, layout: AttentionLayout, query: &'a Tensor, run: Sequences<'a>) -> Result<Attend<'a>> {
         let ([_, heads, head_dim], [_, _, kv_width]) = (self.query.dims()?, self.keys.dims()?);
         Ok(Attend::new(layout, query, self.keys, self.values, heads, self.scale)
             .kv_heads(kv_width / head_dim)
-            .lengths(self.query_lengths, self.kv_lengths)
-            .paged(self.block_table)
+            .lengths(run.query_lengths, run.kv_lengths)
             .causal(self.mask))
     }
 }

@@ -4,22 +4,27 @@
 //! device's own `GetWorkspaceSize` with the model's shapes, best first.
 
 mod attention;
+mod latent;
 mod moe;
+mod sequences;
 
 use std::cell::RefCell;
 use std::fmt;
 
 pub(super) use attention::PagedAttention;
 use attention::{AttentionSequence, RopeSequence};
+use latent::{LatentSequence, MAX_LATENT_TOKENS};
+pub(super) use latent::{PagedLatents, UpProjection};
 pub(super) use moe::Routing;
 use moe::{GatingSequence, RoutingSequence};
+pub(super) use sequences::Sequences;
 
 use super::cache::BLOCK_SIZE;
 use super::rope::Angles;
 use super::sharding::Layout;
 use crate::acl::ops::{self, CausalMask, GroupedMatmulVersion, RowForm};
 use crate::acl::{self, DType, Device, Stream, Tensor};
-use crate::checkpoint::{Config, MoeConfig};
+use crate::checkpoint::{Config, LatentConfig, MoeConfig, Router};
 use crate::{Error, Result};
 
 /// One of several ways to compute the same thing.
@@ -30,11 +35,12 @@ trait Sequence: Copy + fmt::Display + 'static {
     const CANDIDATES: &[Self];
 }
 
-/// The sequences that one device accepts for one model.
+/// The sequences that one device accepts for one model. For a job that the model lacks, it holds the first candidate.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Recipe {
     pub(super) rope: RopeSequence,
     pub(super) attention: AttentionSequence,
+    pub(super) latent: LatentSequence,
     pub(super) gating: GatingSequence,
     pub(super) routing: RoutingSequence,
     /// Whether routing can quantise the rows that it sorts.
@@ -67,12 +73,17 @@ impl Recipe {
         let probe = Probe { stream: Stream::for_probing(device)?, layout: *layout, dtype, log: RefCell::new(log) };
         let mut recipe = Self {
             rope: probe.rope(config)?,
-            attention: probe.attention(config)?,
+            attention: AttentionSequence::CANDIDATES[0],
+            latent: LatentSequence::CANDIDATES[0],
             gating: GatingSequence::CANDIDATES[0],
             routing: RoutingSequence::CANDIDATES[0],
             routes_to_int8: false,
             grouped_matmul: GroupedMatmulVersion::CANDIDATES[0],
         };
+        match config.latent {
+            Some(latent) => recipe.latent = probe.latent(latent)?,
+            None => recipe.attention = probe.attention(config)?,
+        }
         if let Some(moe) = &config.moe {
             (recipe.gating, recipe.routing, recipe.grouped_matmul) = probe.moe(moe, config.hidden_size)?;
             recipe.routes_to_int8 =
@@ -100,9 +111,13 @@ impl Probe<'_> {
     }
 
     fn first_accepted<S: Sequence, T>(&self, call: impl Fn(S) -> acl::Result<T>) -> Result<S> {
+        self.first_among(S::CANDIDATES, call)
+    }
+
+    fn first_among<S: Sequence, T>(&self, candidates: &[S], call: impl Fn(S) -> acl::Result<T>) -> Result<S> {
         let (mut refusals, mut refused) = (String::new(), Vec::new());
         let log = |chosen, refused| self.log.borrow_mut().push(Decision { job: S::JOB, chosen, refused });
-        for &candidate in S::CANDIDATES {
+        for &candidate in candidates {
             match call(candidate) {
                 Ok(_) => {
                     log(Some(candidate.to_string()), refused);
@@ -136,13 +151,12 @@ impl Probe<'_> {
     fn attention(&self, config: &Config) -> Result<AttentionSequence> {
         let sequences = Self::QUERY_LENGTHS.len();
         let cache = || self.floats(&[sequences, BLOCK_SIZE, self.layout.kv_heads.len * config.head_dim]);
+        let table = Tensor::empty(&self.stream, &[sequences, 1], DType::I32)?;
         let call = PagedAttention {
             query: &self.floats(&[Self::TOKENS, self.layout.heads.len, config.head_dim])?,
             keys: &cache()?,
             values: &cache()?,
-            block_table: &Tensor::empty(&self.stream, &[sequences, 1], DType::I32)?,
-            query_lengths: &Self::QUERY_LENGTHS,
-            kv_lengths: &Self::KV_LENGTHS,
+            sequences: Sequences::new(&Self::QUERY_LENGTHS, &Self::KV_LENGTHS, &table),
             mask: &CausalMask::new(&self.stream)?,
             scale: 1.0,
         };
@@ -162,15 +176,46 @@ impl Probe<'_> {
         }
     }
 
+    fn latent(&self, config: LatentConfig) -> Result<LatentSequence> {
+        let LatentConfig { kv_rank, plain_dim, rotary_dim, value_dim, .. } = config;
+        let query_lengths = [1, 1, MAX_LATENT_TOKENS, MAX_LATENT_TOKENS + 1];
+        let (sequences, tokens, heads) = (query_lengths.len(), query_lengths.iter().sum(), self.layout.heads.len);
+        let (kv_lengths, table) =
+            (query_lengths.map(|new| new + 5), Tensor::empty(&self.stream, &[sequences, 1], DType::I32)?);
+        let call = PagedLatents {
+            plain_query: &self.floats(&[tokens, heads, plain_dim])?,
+            rotary_query: &self.floats(&[tokens, heads, rotary_dim])?,
+            latents: &self.floats(&[sequences, BLOCK_SIZE, kv_rank])?,
+            rotary_keys: &self.floats(&[sequences, BLOCK_SIZE, rotary_dim])?,
+            up: &UpProjection {
+                keys: self.floats(&[heads, plain_dim, kv_rank])?,
+                values: self.floats(&[heads, value_dim, kv_rank])?,
+            },
+            sequences: Sequences::new(&query_lengths, &kv_lengths, &table),
+            mask: &CausalMask::new(&self.stream)?,
+            scale: 1.0,
+        };
+        self.first_accepted(|latent: LatentSequence| latent.run(&call))
+    }
+
+    fn gating(&self, moe: &MoeConfig) -> Result<GatingSequence> {
+        let (candidates, dtype) = match moe.router {
+            Router::Softmax => (GatingSequence::CANDIDATES, self.dtype),
+            Router::GroupedSigmoid { .. } => (&[GatingSequence::Grouped][..], DType::F32),
+        };
+        let logits = Tensor::empty(&self.stream, &[Self::TOKENS, moe.num_experts], dtype)?;
+        let bias = Tensor::empty(&self.stream, &[moe.num_experts], dtype)?;
+        self.first_among(candidates, |gating| gating.run(&logits, Some(&bias), moe))
+    }
+
     fn moe(&self, moe: &MoeConfig, hidden: usize) -> Result<(GatingSequence, RoutingSequence, GroupedMatmulVersion)> {
-        let logits = self.floats(&[Self::TOKENS, moe.num_experts])?;
         let x = self.floats(&[Self::TOKENS, hidden])?;
         let ids = Tensor::empty(&self.stream, &[Self::TOKENS, moe.top_k], DType::I32)?;
         // Two experts stand for all, whose weights would be gigabytes.
         let weights = self.floats(&[2, 2 * self.layout.expert_width.len, hidden])?.transpose(1, 2)?;
         let counts = Tensor::empty(&self.stream, &[2], DType::I64)?;
         Ok((
-            self.first_accepted(|gating: GatingSequence| gating.run(&logits, moe))?,
+            self.gating(moe)?,
             self.first_accepted(|sequence: RoutingSequence| {
                 let routing = Routing::new(&self.stream, sequence, self.layout.experts, self.dtype)?;
                 let (routed, weights) = routing.dispatch(&x, &ids, self.floats(ids.shape())?, RowForm::Float)?;

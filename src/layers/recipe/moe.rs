@@ -3,9 +3,9 @@
 use std::fmt;
 
 use super::Sequence;
-use crate::acl::ops::{self, Choice, GroupedMatmulVersion, Routed, RowForm, TopKWeights};
+use crate::acl::ops::{self, Choice, GroupedGating, GroupedMatmulVersion, Routed, RowForm, TopKWeights};
 use crate::acl::{DType, Result, Stream, Tensor};
-use crate::checkpoint::MoeConfig;
+use crate::checkpoint::{MoeConfig, Router};
 use crate::layers::sharding::Share;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,6 +13,8 @@ pub(in crate::layers) enum GatingSequence {
     V2,
     /// The first version, with the renormalisation as two more calls.
     V1,
+    /// The only one for a grouped router, and no candidate for any other.
+    Grouped,
 }
 
 impl Sequence for GatingSequence {
@@ -25,12 +27,17 @@ impl fmt::Display for GatingSequence {
         f.write_str(match self {
             Self::V2 => "aclnnMoeGatingTopKSoftmaxV2",
             Self::V1 => "aclnnMoeGatingTopKSoftmax, aclnnReduceSum and aclnnDiv",
+            Self::Grouped => "aclnnMoeGatingTopK",
         })
     }
 }
 
 impl GatingSequence {
-    pub(in crate::layers) fn run(self, logits: &Tensor, config: &MoeConfig) -> Result<Choice> {
+    pub(in crate::layers) fn run(self, logits: &Tensor, bias: Option<&Tensor>, config: &MoeConfig) -> Result<Choice> {
+        if let Router::GroupedSigmoid { groups, kept_groups, scale } = config.router {
+            let gating = GroupedGating::new(config.top_k).groups(groups, kept_groups).scale(scale);
+            return bias.into_iter().fold(gating, GroupedGating::bias).launch(logits);
+        }
         self.top_k(
             logits,
             config.top_k,

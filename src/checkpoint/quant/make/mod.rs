@@ -60,7 +60,10 @@ impl<'a> Quantizer<'a> {
         let is_int4 = int == IntType::Int4 && !is_head && inputs.is_multiple_of(GROUP);
         let (int, group) = if is_int4 { (IntType::Int4, GROUP) } else { (IntType::Int8, WHOLE_ROW) };
         let form = Form { int, group, zero_points: false, activations: Activations::Float };
-        (is_head || path.ends_with("_proj")).then_some(form)
+        // `kv_b_proj` is held as floats on the device, so quantising it would only lose precision.
+        let is_projection =
+            (path.ends_with("_proj") || path.ends_with("_proj_with_mqa")) && !path.ends_with("kv_b_proj");
+        (is_head || is_projection).then_some(form)
     }
 
     /// The module at `path`, unless it stays in float. An expert is named singly even if the files stack them.
@@ -100,7 +103,8 @@ impl<'a> Quantizer<'a> {
         let mut gains = vec![1.0; inputs];
         let layer = path.split('.').take(3).collect::<Vec<_>>().join(".");
         let norm = match path.rsplit('.').next() {
-            Some("q_proj" | "k_proj" | "v_proj") => "input_layernorm",
+            Some("q_proj" | "k_proj" | "v_proj" | "q_a_proj" | "kv_a_proj_with_mqa") => "input_layernorm",
+            Some("q_b_proj") => "self_attn.q_a_layernorm",
             Some("gate_proj" | "up_proj") => "post_attention_layernorm",
             _ => return Ok(gains),
         };

@@ -182,7 +182,11 @@ fn config(checkpoint: &Checkpoint, items: &[Item], int: IntType) -> Result<Value
         groups["group_1"] = group(IntType::Int8, named);
     }
     let is_tied = checkpoint.config().tie_word_embeddings;
-    let ignored = [checkpoint.config().moe.is_some().then_some(r"re:.*\.mlp\.gate$"), is_tied.then_some("lm_head")];
+    let ignored = [
+        checkpoint.config().moe.is_some().then_some(r"re:.*\.mlp\.gate$"),
+        checkpoint.config().latent.map(|_| r"re:.*\.kv_b_proj$"),
+        is_tied.then_some("lm_head"),
+    ];
 
     let mut config = Object::read(&checkpoint.dir().join(files::CONFIG))?.into_map();
     config.insert("tie_word_embeddings".into(), is_tied.into());

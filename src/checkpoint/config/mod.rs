@@ -1,7 +1,15 @@
 //! `config.json`: a model's dimensions and options, as transformers 4 and 5 write them.
 
+mod architecture;
+mod latent;
+mod moe;
+
 use std::path::Path;
 
+pub use architecture::Architecture;
+use architecture::Facts;
+pub use latent::LatentConfig;
+pub use moe::{MoeConfig, Router};
 use serde_json::Value;
 
 use super::json::{Object, as_count};
@@ -14,7 +22,6 @@ const MAX_WIDTH: usize = 1 << 20;
 const MAX_LAYERS: usize = 1 << 12;
 const MAX_HEADS: usize = 1 << 12;
 const MAX_HEAD_DIM: usize = 1 << 12;
-const MAX_EXPERTS: usize = 1 << 14;
 /// RoPE angles are computed from positions held in f32, which is exact up to here.
 pub(super) const MAX_CONTEXT: usize = 1 << 24;
 
@@ -31,90 +38,6 @@ pub struct Overrides {
     pub max_context: Option<usize>,
     /// Quantises a float checkpoint's linear modules as they are loaded, to int8 or int4.
     pub quantize: Option<IntType>,
-}
-
-/// A family of models.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Architecture {
-    /// Qwen3 with mixture-of-experts layers.
-    Qwen3Moe,
-    /// Dense Qwen3.
-    Qwen3,
-    /// Llama, and the models that share its layout.
-    Llama,
-}
-
-impl Architecture {
-    const ALL: [Self; 3] = [Self::Qwen3Moe, Self::Qwen3, Self::Llama];
-
-    /// The `model_type` of `config.json`.
-    pub fn name(self) -> &'static str {
-        self.facts().model_type
-    }
-
-    fn facts(self) -> Facts {
-        let qwen3 = Facts {
-            model_type: "qwen3",
-            class: "Qwen3ForCausalLM",
-            vocab_size: 151_936,
-            hidden_size: 4096,
-            intermediate_size: 22_016,
-            num_layers: 32,
-            num_kv_heads: Some(32),
-            head_dim: Some(128),
-            max_positions: 32_768,
-        };
-        match self {
-            Self::Qwen3 => qwen3,
-            Self::Qwen3Moe => Facts {
-                model_type: "qwen3_moe",
-                class: "Qwen3MoeForCausalLM",
-                hidden_size: 2048,
-                intermediate_size: 6144,
-                num_layers: 24,
-                num_kv_heads: Some(4),
-                head_dim: None,
-                ..qwen3
-            },
-            Self::Llama => Facts {
-                model_type: "llama",
-                class: "LlamaForCausalLM",
-                vocab_size: 32_000,
-                hidden_size: 4096,
-                intermediate_size: 11_008,
-                num_layers: 32,
-                num_kv_heads: None,
-                head_dim: None,
-                max_positions: 2048,
-            },
-        }
-    }
-
-    fn parse(json: &Object) -> Result<Self> {
-        let supported = "the supported model types are qwen3_moe, qwen3 and llama";
-        if let Some(name) = json.text("model_type")? {
-            let known = Self::ALL.into_iter().find(|known| known.name() == name);
-            return known.ok_or_else(|| json.unsupported("model_type", supported));
-        }
-        let class = json.get("architectures").and_then(|classes| classes.get(0)?.as_str());
-        let class = class.ok_or_else(|| json.bad_value("model_type", "qwen3_moe, qwen3 or llama"))?;
-        let known = Self::ALL.into_iter().find(|known| known.facts().class == class);
-        known.ok_or_else(|| json.unsupported("architectures", supported))
-    }
-}
-
-/// An architecture's names, and what transformers takes for absent keys. `None` is derived from other keys.
-struct Facts {
-    model_type: &'static str,
-    class: &'static str,
-    vocab_size: usize,
-    hidden_size: usize,
-    intermediate_size: usize,
-    num_layers: usize,
-    num_kv_heads: Option<usize>,
-    head_dim: Option<usize>,
-    max_positions: usize,
 }
 
 /// A floating-point type that weights are stored in.
@@ -159,15 +82,17 @@ pub struct Config {
     pub num_layers: usize,
     /// Query heads, a multiple of `num_kv_heads`.
     pub num_heads: usize,
-    /// Key and value heads.
+    /// Key and value heads. Latent attention has one.
     pub num_kv_heads: usize,
-    /// Width of a head. It is even, and need not be `hidden_size / num_heads`.
+    /// Width of a head. It is even, and need not be `hidden_size / num_heads`. With latent attention it is the width
+    /// of the rotary part alone, as in transformers.
     pub head_dim: usize,
     /// Added to the mean square in every norm.
     pub rms_norm_eps: f64,
     /// Whether each query and key head is normalised before RoPE.
     pub qk_norm: bool,
-    /// Whether the query, key, value and output projections have a bias.
+    /// Whether the query, key, value and output projections have a bias. With latent attention it is the two down
+    /// projections and the output one.
     pub attention_bias: bool,
     /// Whether a dense MLP's three projections have a bias.
     pub mlp_bias: bool,
@@ -175,27 +100,16 @@ pub struct Config {
     pub tie_word_embeddings: bool,
     /// The most tokens in a sequence, with YaRN's extension if that is on.
     pub max_context: usize,
+    /// Present if attention is latent, and not grouped-query.
+    pub latent: Option<LatentConfig>,
     /// The experts, if any layer has them.
     pub moe: Option<MoeConfig>,
     /// The rotary position embedding.
     pub rope: RopeConfig,
     pub(crate) quantization: Option<Scheme>,
     pub(super) stop_tokens: Vec<u32>,
-}
-
-/// The mixture-of-experts layers of a model.
-#[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
-pub struct MoeConfig {
-    /// Experts in each sparse layer.
-    pub num_experts: usize,
-    /// Experts that each token is sent to.
-    pub top_k: usize,
-    /// Inner width of an expert.
-    pub expert_width: usize,
-    /// Whether the chosen experts' weights are rescaled to sum to one.
-    pub norm_topk_prob: bool,
-    sparse_layers: Vec<bool>,
+    /// Layers stored after the last one, which predict further tokens and are not run.
+    pub(super) prediction_layers: usize,
 }
 
 impl Config {
@@ -247,7 +161,12 @@ impl Config {
 
     /// Whether a layer has experts in place of a dense MLP.
     pub fn is_sparse(&self, layer: usize) -> bool {
-        self.moe.as_ref().is_some_and(|moe| moe.sparse_layers.get(layer) == Some(&true))
+        self.moe.as_ref().is_some_and(|moe| moe.is_sparse(layer))
+    }
+
+    /// Whether the attention projection called `name`, such as `o_proj`, has a bias.
+    pub(crate) fn has_attention_bias(&self, name: &str) -> bool {
+        self.attention_bias && (self.latent.is_none() || matches!(name, "q_a_proj" | "kv_a_proj_with_mqa" | "o_proj"))
     }
 
     fn parse(json: &Object, architecture: Architecture, rope_scaling: Option<&Value>) -> Result<Self> {
@@ -255,31 +174,24 @@ impl Config {
         let is_llama = architecture == Architecture::Llama;
         let hidden_size = json.count("hidden_size", 1..=MAX_WIDTH)?.unwrap_or(default.hidden_size);
         let num_layers = json.count("num_hidden_layers", 1..=MAX_LAYERS)?.unwrap_or(default.num_layers);
-        let num_heads = json.count("num_attention_heads", 1..=MAX_HEADS)?.unwrap_or(32);
+        let num_heads = json.count("num_attention_heads", 1..=MAX_HEADS)?.unwrap_or(default.num_heads);
 
-        let key = "num_key_value_heads";
-        let default_kv_heads = default.num_kv_heads.filter(|_| !json.is_null(key));
-        let num_kv_heads = json.count(key, 1..=MAX_HEADS)?.or(default_kv_heads).unwrap_or(num_heads);
-        if !num_heads.is_multiple_of(num_kv_heads) {
-            return Err(json.bad_value(key, format!("a divisor of `num_attention_heads` ({num_heads})")));
-        }
-
-        let head_dim =
-            json.count("head_dim", 2..=MAX_HEAD_DIM)?.or(default.head_dim).unwrap_or(hidden_size / num_heads);
-        if !(2..=MAX_HEAD_DIM).contains(&head_dim) || !head_dim.is_multiple_of(2) {
-            let expected = format!("even and from 2 to {MAX_HEAD_DIM} (it comes to {head_dim})");
-            return Err(json.bad_value("head_dim", expected));
-        }
-
+        let latent = default.is_latent.then(|| LatentConfig::parse(json, num_heads)).transpose()?;
+        let (num_kv_heads, head_dim) = match &latent {
+            Some(latent) => (1, latent.rotary_dim),
+            None => grouped_heads(json, &default, num_heads, hidden_size)?,
+        };
         let max_positions = json.count("max_position_embeddings", 1..=MAX_CONTEXT)?.unwrap_or(default.max_positions);
         let rope = RopeConfig::parse(json, rope_scaling, head_dim, max_positions)?;
-        let moe = if architecture == Architecture::Qwen3Moe { MoeConfig::parse(json, num_layers)? } else { None };
+        let moe = (default.experts)(json, num_layers)?;
 
         // A model with experts in every layer has no use for a dense width, and may give it as zero.
-        let all_sparse = moe.as_ref().is_some_and(|moe| !moe.sparse_layers.contains(&false));
+        let all_sparse = moe.as_ref().is_some_and(|moe| (0..num_layers).all(|layer| moe.is_sparse(layer)));
         let dense_widths = usize::from(!all_sparse)..=MAX_WIDTH;
 
-        let default_stop = if is_llama && !json.is_null("eos_token_id") { vec![2] } else { Vec::new() };
+        let default_stop = default.stop_token.filter(|_| !json.is_null("eos_token_id")).into_iter().collect();
+        let prediction_layers =
+            json.count(json.spelling("num_nextn_predict_layers", "num_mtp_layers"), 0..=MAX_LAYERS)?;
         Ok(Self {
             architecture,
             dtype: FloatType::parse(json)?,
@@ -291,15 +203,17 @@ impl Config {
             num_kv_heads,
             head_dim,
             rms_norm_eps: json.number("rms_norm_eps", 1e-30..=1.0)?.unwrap_or(1e-6),
-            qk_norm: !is_llama,
+            qk_norm: default.qk_norm,
             attention_bias: json.flag("attention_bias")?.unwrap_or(false),
             mlp_bias: is_llama && json.flag("mlp_bias")?.unwrap_or(false),
             tie_word_embeddings: json.flag("tie_word_embeddings")?.unwrap_or(false),
             max_context: max_positions.max(rope.extended_context()).min(MAX_CONTEXT),
+            latent,
             moe,
             rope,
             quantization: None,
             stop_tokens: stop_tokens(json)?.unwrap_or(default_stop),
+            prediction_layers: prediction_layers.unwrap_or(default.prediction_layers),
         })
     }
 
@@ -311,7 +225,7 @@ impl Config {
         let fixed_flags = [
             ("is_causal", true, "attention must be causal"),
             ("rope_interleaved", false, "RoPE must pair element j with j + head_dim / 2"),
-            ("use_qk_norm", self.qk_norm, "Qwen3 always normalises queries and keys, and Llama never does"),
+            ("use_qk_norm", self.qk_norm, "Qwen3 always normalises queries and keys, and the other models never do"),
             ("mlp_bias", self.mlp_bias, "only a llama model can have MLP biases"),
         ];
         for (key, fixed, fix) in fixed_flags {
@@ -323,7 +237,7 @@ impl Config {
             return Err(json.unsupported("qkv_bias", "`attention_bias` is the key for attention biases"));
         }
         let must_be_unset = [
-            ("shared_expert_intermediate_size", "use a model without a shared expert"),
+            ("shared_expert_intermediate_size", "use a model without a gated shared expert"),
             ("attention_chunk_size", "use a model that attends to its whole context"),
             ("per_layer_config", "use a model whose layers share one config"),
         ];
@@ -349,7 +263,7 @@ impl Config {
                 ("use_sliding_window", json.count("max_window_layers", 0..=MAX_LAYERS)?.unwrap_or(28) < self.num_layers)
             }
             Architecture::Qwen3 => return Ok(()),
-            Architecture::Llama => ("sliding_window", json.get("sliding_window").is_some()),
+            Architecture::Llama | Architecture::DeepseekV3 => ("sliding_window", json.get("sliding_window").is_some()),
         };
         if applies
             && !json.is_null("sliding_window")
@@ -361,34 +275,19 @@ impl Config {
     }
 }
 
-impl MoeConfig {
-    /// `None` if the options leave every layer dense.
-    fn parse(json: &Object, num_layers: usize) -> Result<Option<Self>> {
-        let key = json.spelling("num_local_experts", "num_experts");
-        let num_experts = json.count(key, 0..=MAX_EXPERTS)?.unwrap_or(128);
-        if json.count("num_experts", 0..=MAX_EXPERTS)?.is_some_and(|other| other != num_experts) {
-            return Err(json.bad_value("num_experts", format!("the same as `num_local_experts` ({num_experts})")));
-        }
-        let step = json.count("decoder_sparse_step", 1..=MAX_LAYERS)?.unwrap_or(1);
-        let layer_list = |value: &Value| value.as_array()?.iter().map(as_count).collect::<Option<Vec<_>>>();
-        let dense = json.parse("mlp_only_layers", "a list of layer numbers", layer_list)?.unwrap_or_default();
-        let sparse_layers: Vec<_> =
-            (0..num_layers).map(|layer| (layer + 1).is_multiple_of(step) && !dense.contains(&layer)).collect();
-        if num_experts == 0 || !sparse_layers.contains(&true) {
-            return Ok(None);
-        }
-        let top_k = json.count("num_experts_per_tok", 1..=MAX_EXPERTS)?.unwrap_or(8);
-        if top_k > num_experts {
-            return Err(json.bad_value("num_experts_per_tok", format!("at most `{key}` ({num_experts})")));
-        }
-        Ok(Some(Self {
-            num_experts,
-            top_k,
-            expert_width: json.count("moe_intermediate_size", 1..=MAX_WIDTH)?.unwrap_or(768),
-            norm_topk_prob: json.flag("norm_topk_prob")?.unwrap_or(false),
-            sparse_layers,
-        }))
+/// The number of key-value heads of grouped-query attention, and the width of a head.
+fn grouped_heads(json: &Object, default: &Facts, num_heads: usize, hidden_size: usize) -> Result<(usize, usize)> {
+    let key = "num_key_value_heads";
+    let default_kv_heads = default.num_kv_heads.filter(|_| !json.is_null(key));
+    let num_kv_heads = json.count(key, 1..=MAX_HEADS)?.or(default_kv_heads).unwrap_or(num_heads);
+    if !num_heads.is_multiple_of(num_kv_heads) {
+        return Err(json.bad_value(key, format!("a divisor of `num_attention_heads` ({num_heads})")));
     }
+    let head_dim = json.count("head_dim", 2..=MAX_HEAD_DIM)?.or(default.head_dim).unwrap_or(hidden_size / num_heads);
+    if !(2..=MAX_HEAD_DIM).contains(&head_dim) || !head_dim.is_multiple_of(2) {
+        return Err(json.bad_value("head_dim", format!("even and from 2 to {MAX_HEAD_DIM} (it comes to {head_dim})")));
+    }
+    Ok((num_kv_heads, head_dim))
 }
 
 /// `eos_token_id`, which is one id or a list of them.

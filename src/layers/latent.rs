@@ -1,0 +1,126 @@
+//! Multi-head latent attention over a paged cache of latents.
+
+use std::rc::Rc;
+
+use super::cache::LayerCache;
+use super::linear::{Linear, Part, SplitLinear};
+use super::loader::Loader;
+use super::norm::RmsNorm;
+use super::recipe::{PagedLatents, UpProjection};
+use super::sharding::Share;
+use super::step::Step;
+use crate::acl::Tensor;
+use crate::checkpoint::LatentConfig;
+use crate::{Error, Result};
+
+/// Causal self-attention as in DeepSeek-V3. The cache holds one latent and one rotary key per token, from which every
+/// head's key and value follow.
+#[derive(Debug)]
+pub struct LatentAttention {
+    path: String,
+    /// Absent if queries are projected directly.
+    q_down: Option<(Linear, RmsNorm)>,
+    /// The plain and the rotary parts of the heads.
+    q_proj: SplitLinear<2>,
+    /// The latent and the rotary key.
+    kv_a_proj: SplitLinear<2>,
+    kv_a_layernorm: RmsNorm,
+    kv_b_proj: UpProjection,
+    o_proj: Linear,
+    heads: usize,
+    scale: f64,
+}
+
+impl LatentAttention {
+    /// Loads the module at `path`, such as `model.layers.0.self_attn`.
+    ///
+    /// # Errors
+    /// Also if the model's attention is grouped-query, which is [`Attention`](super::Attention).
+    pub fn load(loader: &Loader, path: &str) -> Result<Self> {
+        let not_latent = || Error::InvalidInput(format!("{path} is not latent attention; load it as Attention"));
+        let config = loader.config().latent.ok_or_else(not_latent)?;
+        let LatentConfig { query_rank, kv_rank, plain_dim, rotary_dim, value_dim, interleaved } = config;
+        let (hidden, heads) = (loader.config().hidden_size, loader.layout().heads);
+        let name = |module: &str| format!("{path}.{module}");
+        let norm = |module, width| -> Result<_> {
+            Ok(RmsNorm::load(loader, &name(module), width)?.with_epsilon(LatentConfig::NORM_EPSILON))
+        };
+
+        let q_down = query_rank.map(|rank| -> Result<_> {
+            Ok((Linear::load(loader, &name("q_a_proj"), hidden, rank)?, norm("q_a_layernorm", rank)?))
+        });
+        let q_name = name(if query_rank.is_some() { "q_b_proj" } else { "q_proj" });
+        let q_parts = split_heads(q_name, heads, [plain_dim, rotary_dim], interleaved);
+        let kv_a_parts = split_heads(name("kv_a_proj_with_mqa"), Share::all(1), [kv_rank, rotary_dim], interleaved);
+        let [keys, values] = split_heads(name("kv_b_proj"), heads, [plain_dim, value_dim], false);
+        let per_head = |part: Part, dim| -> Result<_> {
+            Ok(Linear::load_as_floats(loader, &part, kv_rank)?.reshape(&[heads.len, dim, kv_rank])?)
+        };
+        Ok(Self {
+            path: path.into(),
+            q_down: q_down.transpose()?,
+            q_proj: SplitLinear::load(loader, q_parts, Share::all(query_rank.unwrap_or(hidden)))?,
+            kv_a_proj: SplitLinear::load(loader, kv_a_parts, Share::all(hidden))?,
+            kv_a_layernorm: norm("kv_a_layernorm", kv_rank)?,
+            kv_b_proj: UpProjection { keys: per_head(keys, plain_dim)?, values: per_head(values, value_dim)? },
+            o_proj: Linear::load_parts(
+                loader,
+                &[Part::new(name("o_proj"), Share::all(hidden))],
+                heads.times(value_dim),
+            )?,
+            heads: heads.len,
+            scale: ((plain_dim + rotary_dim) as f64).powf(-0.5) * loader.config().rope.latent_score_factor(),
+        })
+    }
+
+    /// `x` and the result are `[tokens, hidden]`. The tokens' latents and rotary keys are written to `cache`.
+    pub fn forward(&self, step: &Step, x: &Tensor, cache: &mut LayerCache) -> Result<Tensor> {
+        let tap = |name, tensor| step.tap(&self.path, name, tensor);
+        let [tokens, _] = x.dims()?;
+        let into_heads = |x: Tensor, heads: usize| x.reshape(&[tokens, heads, x.shape()[1] / heads]);
+
+        let [q_plain, q_rotary] = match &self.q_down {
+            Some((proj, norm)) => self.q_proj.forward(&norm.forward(step, &tap("q_a_proj", proj.forward(x)?)?)?)?,
+            None => self.q_proj.forward(x)?,
+        };
+        let q_plain = tap("q_plain", into_heads(q_plain, self.heads)?)?;
+        let [latent, k_rotary] = self.kv_a_proj.forward(x)?;
+        let latent = self.kv_a_layernorm.forward(step, &tap("kv_latent", latent)?)?;
+        let (q_rotary, k_rotary) =
+            step.recipe().rope.run(into_heads(q_rotary, self.heads)?, into_heads(k_rotary, 1)?, &step.angles)?;
+        let (q_rotary, k_rotary) = (tap("q_rope", q_rotary)?, tap("k_rope", k_rotary)?);
+
+        cache.write(step, [&into_heads(latent, 1)?, &k_rotary])?;
+        let [latents, rotary_keys] = cache.pages();
+        let heads = step.recipe().latent.run(&PagedLatents {
+            plain_query: &q_plain,
+            rotary_query: &q_rotary,
+            latents,
+            rotary_keys,
+            up: &self.kv_b_proj,
+            sequences: step.sequences(),
+            mask: &step.backdrop.mask,
+            scale: self.scale,
+        })?;
+        let heads = tap("attention", heads)?;
+        let partial = self.o_proj.forward(&heads.reshape(&[tokens, heads.len() / tokens])?)?;
+        tap("o_proj", step.sum_over_ranks(partial)?)
+    }
+}
+
+/// Takes apart a module whose rows are, head by head, two runs of these `widths`.
+///
+/// If the second run holds `interleaved` rotary pairs, its even rows are put before its odd ones. That is the only
+/// pairing that the card's fused RoPE takes, and scores do not change when queries and keys are permuted alike.
+fn split_heads(path: String, heads: Share, widths @ [first, second]: [usize; 2], interleaved: bool) -> [Part; 2] {
+    let row = |index: usize| if interleaved { index % (second / 2) * 2 + index / (second / 2) } else { index };
+    let starts = (0..heads.whole).map(|head| head * (first + second));
+    let firsts = starts.clone().flat_map(|start| start..start + first);
+    let seconds = starts.flat_map(|start| (0..second).map(move |index| start + first + row(index)));
+    let order: Rc<[usize]> = firsts.chain(seconds).collect();
+    [0, 1].map(|run| {
+        let Share { start, len, .. } = heads.times(widths[run]);
+        let outputs = Share { whole: order.len(), start: run * heads.whole * first + start, len };
+        Part::new(path.clone(), outputs).reordered(order.clone())
+    })
+}
