@@ -37,6 +37,7 @@ const COMPOSED_ROPE: Need = By("aclnnNeg, aclnnInplaceCopy, aclnnMul and aclnnAd
 const BSH_V1: Need = By("aclnnFusedInferAttentionScore, paged BSH");
 const BSH_V4: Need = By("aclnnFusedInferAttentionScoreV4, paged BSH");
 const GATING_V1: Need = By("aclnnMoeGatingTopKSoftmax, aclnnReduceSum and aclnnDiv");
+const GROUPED_GATING: Need = By("aclnnMoeGatingTopK");
 const ROUTING_V2: Need = By("aclnnMoeInitRoutingV2 and aclnnCast");
 const GROUPED_V4: Need = By("aclnnGroupedMatmulV4");
 const GROUPED_V5: Need = By("aclnnGroupedMatmulV5");
@@ -59,11 +60,12 @@ pub(super) static BUILT_IN: &[&[BuiltIn]] = cases! {
     "aclnnFusedInferAttentionScoreV4.tnd-paged-mixed-mqa-bf16": By("aclnnFusedInferAttentionScoreV4, paged TND");
     "aclnnFusedInferAttentionScore.bsh-paged-chunk-mqa-bf16": BSH_V1, FusedInferAttentionScoreV4: BSH_V4;
     "aclnnFusedInferAttentionScore.bsh-paged-decode-gqa-bf16": BSH_V1, FusedInferAttentionScoreV4: BSH_V4;
+    "aclnnFusedInferAttentionScoreV4.mla-paged-decode-bf16": Never;
 
     "aclnnMoeGatingTopKSoftmaxV2.renorm": By("aclnnMoeGatingTopKSoftmaxV2");
     "aclnnMoeGatingTopKSoftmax.not-renormalised": GATING_V1;
-    "aclnnMoeGatingTopK.sigmoid-8-groups": Never;
-    "aclnnMoeGatingTopK.sigmoid-1-group": Never;
+    "aclnnMoeGatingTopK.sigmoid-8-groups": GROUPED_GATING;
+    "aclnnMoeGatingTopK.sigmoid-1-group": GROUPED_GATING;
     "aclnnReduceSum.keep-dims": Always;
     "aclnnDiv.broadcast": GATING_V1;
     "aclnnMoeInitRoutingV3.row-idx-0": By("aclnnMoeInitRoutingV3");

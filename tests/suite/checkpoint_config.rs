@@ -1,7 +1,7 @@
 //! `config.json`: defaults, both generations of keys, RoPE, and refusals.
 
 use approx::assert_relative_eq;
-use ascend_llm::checkpoint::{Config, FloatType, Result};
+use ascend_llm::checkpoint::{Config, FloatType, Result, Router};
 use serde_json::{Value, json};
 
 use crate::checkpoint_fixture::{Folder, assert_refused, config_with};
@@ -32,6 +32,45 @@ fn absent_keys_take_transformers_defaults() {
     }
     let null_heads = json!({"model_type": "qwen3", "num_attention_heads": 64, "num_key_value_heads": null});
     assert_eq!(parse(&null_heads).unwrap().num_kv_heads, 64);
+}
+
+#[test]
+fn deepseek_takes_transformers_defaults_and_kimi_is_deepseek() {
+    let c = parse(&json!({"model_type": "deepseek_v3"})).unwrap();
+    let sizes =
+        [c.vocab_size, c.hidden_size, c.intermediate_size, c.num_layers, c.num_heads, c.head_dim, c.max_context];
+    assert_eq!(sizes, [129_280, 7168, 18_432, 61, 128, 64, 4096]);
+    let (latent, moe) = (c.latent.unwrap(), c.moe.as_ref().unwrap());
+    assert_eq!([latent.kv_rank, latent.plain_dim, latent.rotary_dim, latent.value_dim], [512, 128, 64, 128]);
+    assert_eq!(
+        (latent.query_rank, latent.interleaved, c.is_sparse(2), c.is_sparse(3)),
+        (Some(1536), true, false, true)
+    );
+    assert_eq!([moe.num_experts, moe.top_k, moe.expert_width, moe.shared_width], [256, 8, 2048, 2048]);
+    assert!(matches!(moe.router, Router::GroupedSigmoid { groups: 8, kept_groups: 4, scale: 2.5, .. }));
+
+    assert_eq!(parse(&json!({"model_type": "kimi_k2"})).unwrap(), c);
+    let direct = parse(&json!({"architectures": ["DeepseekV3ForCausalLM"], "q_lora_rank": null})).unwrap();
+    assert_eq!(direct.latent.unwrap().query_rank, None);
+}
+
+#[test]
+fn deepseek_options_that_change_the_maths_are_refused_by_name() {
+    for (key, value) in [
+        ("scoring_func", json!("softmax")),
+        ("topk_method", json!("greedy")),
+        ("moe_layer_freq", json!(2)),
+        ("norm_topk_prob", json!(false)),
+        ("n_group", json!(3)),
+        ("n_group", json!(256)),
+        ("topk_group", json!(9)),
+        ("num_experts_per_tok", json!(129)),
+        ("num_key_value_heads", json!(8)),
+        ("qk_rope_head_dim", json!(63)),
+        ("kv_lora_rank", json!(0)),
+    ] {
+        assert_refused(parse(&json!({"model_type": "deepseek_v3", key: value})), &["config.json", key]);
+    }
 }
 
 #[test]
