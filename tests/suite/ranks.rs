@@ -158,6 +158,18 @@ fn a_rank_that_fails_in_a_step_is_named() {
     }
 }
 
+/// The CPU device's collectives notice a destroyed communicator, and a card's do not. So the culprit keeps its own here.
+#[test]
+fn a_rank_that_fails_and_stays_does_not_hold_up_rank_0() {
+    let (_, devices) = group(2);
+    let (release, released) = mpsc::channel::<()>();
+    let engine = builder(&devices).on_rank_failure(move |_| _ = released.recv_timeout(BOUND)).build().unwrap();
+    let (_crowd, start) = (crowd(&devices[1], 0), Instant::now());
+    assert_blames(&capital(&engine).unwrap_err(), 1, "memory");
+    assert!(start.elapsed() < BOUND);
+    drop(release);
+}
+
 #[test]
 fn neither_slow_loading_nor_idling_meets_a_collectives_time_out() {
     let time_out = Duration::from_secs(3);
