@@ -72,7 +72,7 @@ impl<Job> Scheduler<Job> {
         }
         self.add_drafts(plan, budget);
         // Where attention takes one length per call, neighbours of equal length share it.
-        plan.sort_unstable_by_key(|chunk| (chunk.rows(), chunk.id));
+        plan.sort_unstable_by_key(|chunk| (chunk.positions.len() > 1, chunk.draft.len(), chunk.id));
     }
 
     /// Starts the oldest waiting sequence if all its tokens fit, so that no prompt runs out of blocks half-way.
