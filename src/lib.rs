@@ -7,6 +7,7 @@ mod engine;
 mod error;
 pub mod layers;
 pub mod model;
+pub mod reply;
 pub mod validate;
 
 pub use acl::DeviceSpec;

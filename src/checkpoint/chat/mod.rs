@@ -153,6 +153,11 @@ impl ChatTemplate {
         }
         Err(failed(first_failure.unwrap_or_default()))
     }
+
+    /// Whether the template's source has this text in it.
+    pub(crate) fn mentions(&self, text: &str) -> bool {
+        [DEFAULT, TOOL_USE].iter().any(|name| self.env.get_template(name).is_ok_and(|it| it.source().contains(text)))
+    }
 }
 
 impl fmt::Debug for ChatTemplate {
