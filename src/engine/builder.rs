@@ -199,7 +199,19 @@ impl EngineBuilder {
         let pool = BlockPool::new(limits.kv_blocks, BLOCK_SIZE).with_prefix_cache(self.prefix_cache);
         let (queue, speculate) = (Queue::new(self.step.sequences, self.max_queue), self.speculate);
         let worker = WorkerHandle::spawn(Scheduler::new(self.step, pool), Runner::new(model, replayer, rank))?;
-        let shared = Shared { worker, queue, speculate, device, ranks, config, defaults, text, limits };
+        let shared = Shared {
+            worker,
+            queue,
+            speculate,
+            device,
+            ranks,
+            config,
+            defaults,
+            text,
+            limits,
+            #[cfg(feature = "json-schema")]
+            schemas: Default::default(),
+        };
         Ok(Engine { shared: Arc::new(shared) })
     }
 

@@ -83,6 +83,7 @@ impl Generating {
                 tokens.push(token);
                 let finish_reason = match self.stop_tokens.binary_search(&token) {
                     Ok(_) => Some(FinishReason::Stop),
+                    Err(_) if self.sampler.is_exhausted() => Some(FinishReason::Stop),
                     Err(_) => (tokens.len() >= self.max_length).then_some(FinishReason::Length),
                 };
                 self.unsent = Some(Event { token_id: Some(token), text: String::new(), logprobs, finish_reason });
@@ -104,7 +105,7 @@ impl Generating {
 
     fn with_text(&mut self, event: Event) -> Result<Event> {
         let Some(output) = &mut self.text else { return Ok(event) };
-        let token = event.token_id.filter(|_| event.finish_reason != Some(FinishReason::Stop));
+        let token = event.token_id.filter(|token| self.stop_tokens.binary_search(token).is_err());
         let (text, met_stop_string) = output.push(token, event.finish_reason.is_some())?;
         let finish_reason = if met_stop_string { Some(FinishReason::Stop) } else { event.finish_reason };
         Ok(Event { text, finish_reason, ..event })

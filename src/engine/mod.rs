@@ -21,6 +21,8 @@ mod request;
 mod runner;
 mod sampler;
 mod scheduler;
+#[cfg(feature = "json-schema")]
+mod schema;
 mod stats;
 mod text;
 mod watch;
@@ -81,6 +83,8 @@ struct Shared {
     defaults: GenerationConfig,
     text: Text,
     limits: Limits,
+    #[cfg(feature = "json-schema")]
+    schemas: schema::Schemas,
 }
 
 impl Engine {
@@ -93,8 +97,9 @@ impl Engine {
     ///
     /// # Errors
     /// If the prompt is empty, leaves no room in the context or has an id outside the vocabulary; if it needs a
-    /// tokenizer or chat template that the model lacks; if a setting is out of range; if the request could never fit
-    /// the cache; if the [queue is full](crate::Error::QueueFull); or if the engine has stopped.
+    /// tokenizer or chat template that the model lacks; if a setting is out of range or a JSON schema cannot be enforced;
+    /// if the request could never fit the cache; if the [queue is full](crate::Error::QueueFull); or if the engine has
+    /// stopped.
     pub fn submit(&self, request: impl Into<Request>) -> Result<Generation> {
         self.enqueue(request.into(), WhenFull::Refuse)
     }
@@ -114,11 +119,20 @@ impl Engine {
         let sampling = options.sampling(defaults, limits.vocab_size)?;
         let stop_tokens = options.stop_tokens(defaults, limits.vocab_size)?;
         let stops = StopStrings::new(&options.stop_strings)?;
+        #[cfg(feature = "json-schema")]
+        let is_chat = matches!(prompt, request::Prompt::Chat(..));
         let (ids, decoder) = text.encode(prompt, !stops.is_empty())?;
         limits.check_prompt(&ids, 1)?;
         let max_length = limits.max_length(ids.len(), options.max_tokens, defaults.max_new_tokens)?;
+        #[cfg(feature = "json-schema")]
+        let constraint = {
+            let subject = schema::Subject { options: &options, prompt: &ids, is_chat, stop_tokens: &stop_tokens };
+            self.shared.schemas.constraint(subject, text, limits.vocab_size)?
+        };
+        #[cfg(not(feature = "json-schema"))]
+        let constraint = None;
 
-        let drafter = (self.shared.speculate > 0 && !options.never_speculates)
+        let drafter = (self.shared.speculate > 0 && !options.never_speculates && constraint.is_none())
             .then(|| Box::new(Drafter::new(self.shared.speculate, max_length)));
         let ticket = self.shared.queue.enter(when_full)?;
         let place = ticket.place();
@@ -132,7 +146,7 @@ impl Engine {
             }));
         } else {
             let job = Generating {
-                sampler: Sampler::new(sampling, options.seed, &ids),
+                sampler: Sampler::new(sampling, options.seed, &ids).constrained(constraint),
                 stop_tokens,
                 max_length,
                 text: decoder.map(|decoder| OutputText { decoder, stops }),

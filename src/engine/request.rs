@@ -38,7 +38,9 @@ pub(super) struct Options {
     pub never_speculates: bool,
     pub stop_strings: Vec<String>,
     stop_tokens: Vec<u32>,
-    ignore_eos: bool,
+    pub ignore_eos: bool,
+    #[cfg(feature = "json-schema")]
+    pub json_schema: Option<std::sync::Arc<serde_json::Value>>,
     temperature: Option<f32>,
     top_k: Option<usize>,
     top_p: Option<f32>,
@@ -165,6 +167,37 @@ impl Request {
     /// Goes on past the model's stop tokens. The request's own stop tokens and strings still end it.
     pub fn ignore_eos(mut self, ignore: bool) -> Self {
         self.options.ignore_eos = ignore;
+        self
+    }
+
+    /// Samples only tokens that keep the output on course to be JSON that fits `schema`.
+    ///
+    /// A stop token can come only once the value is complete, but the token limit or a stop string can still cut it
+    /// short. A thinking model may think first, and then the value follows `</think>`. The model is not shown the
+    /// schema, so the prompt should say what is wanted.
+    ///
+    /// Submission compiles the schema, and refuses one that is invalid, too large, refers to another document or has
+    /// a keyword that cannot be enforced. It also refuses [`ignore_eos`](Self::ignore_eos) with a schema.
+    ///
+    /// ```
+    /// use ascend_llm::{Engine, Request};
+    /// use serde_json::{Value, json};
+    ///
+    /// let engine = Engine::builder("test-data/tiny-qwen3-moe").max_batch(1).build()?;
+    /// let schema = json!({
+    ///     "type": "object",
+    ///     "properties": {"city": {"enum": ["Paris", "Rome"]}},
+    ///     "required": ["city"],
+    ///     "additionalProperties": false,
+    /// });
+    /// let text = engine.submit(Request::text("The capital of France is").json_schema(schema))?.wait()?.text;
+    /// let answer: Value = serde_json::from_str(&text)?;
+    /// assert!(answer["city"] == "Paris" || answer["city"] == "Rome");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[cfg(feature = "json-schema")]
+    pub fn json_schema(mut self, schema: serde_json::Value) -> Self {
+        self.options.json_schema = Some(schema.into());
         self
     }
 }

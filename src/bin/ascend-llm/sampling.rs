@@ -41,6 +41,9 @@ pub struct SamplingArgs {
     /// End at any of these tokens, as well as at the model's
     #[arg(long, value_name = "1,2,3", value_delimiter = ',', value_parser = token_id)]
     pub stop_token_ids: Vec<u32>,
+    /// Hold the output to this JSON schema, given as JSON text
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| text.parse::<serde_json::Value>())]
+    pub json_schema: Option<serde_json::Value>,
     /// Make sampling repeatable
     #[arg(long, value_name = "S", allow_negative_numbers = true)]
     pub seed: Option<u64>,
@@ -56,6 +59,7 @@ impl SamplingArgs {
         let request = self.repetition_penalty.into_iter().fold(request, Request::repetition_penalty);
         let request = self.presence_penalty.into_iter().fold(request, Request::presence_penalty);
         let request = self.frequency_penalty.into_iter().fold(request, Request::frequency_penalty);
+        let request = self.json_schema.clone().into_iter().fold(request, Request::json_schema);
         let request = self.seed.into_iter().fold(request, Request::seed);
         request
             .logit_bias(self.logit_bias.iter().copied())

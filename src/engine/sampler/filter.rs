@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 
 #[derive(Debug, Clone, Copy)]
 pub(in crate::engine) struct Candidate {
-    pub(super) id: u32,
+    pub id: u32,
     /// A logit at first, and after the softmax a probability relative to the likeliest token's.
     pub(super) score: f32,
 }

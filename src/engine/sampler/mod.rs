@@ -1,11 +1,13 @@
 //! Chooses the next token from what the device sent back. The settings apply in transformers' order: logit bias,
-//! repetition penalty, frequency and presence penalties (vLLM's), temperature, top-k, top-p, min-p.
+//! repetition penalty, frequency and presence penalties (vLLM's), a constraint, temperature, top-k, top-p, min-p.
 
 mod adjust;
 mod filter;
 mod logprobs;
 #[cfg(test)]
 mod tests;
+
+use std::fmt;
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -106,11 +108,21 @@ impl Logits<'_> {
     }
 }
 
+/// A rule for which tokens may come next.
+pub(super) trait Constraint: fmt::Debug + Send {
+    /// Drops the candidates that may not, and fails if that is all of them.
+    fn filter(&mut self, candidates: &mut Vec<Candidate>) -> Result<()>;
+    fn accept(&mut self, token: u32) -> Result<()>;
+    /// Whether the output is complete, and not even a stop token can follow.
+    fn is_exhausted(&self) -> bool;
+}
+
 /// One request's settings, random numbers and token counts.
 #[derive(Debug)]
 pub(super) struct Sampler {
     settings: Sampling,
     adjustments: Adjustments,
+    constraint: Option<Box<dyn Constraint>>,
     /// Named, so that a seed keeps its meaning across releases. One number is drawn per token, so neither batching
     /// nor preemption changes what a request draws.
     random: ChaCha8Rng,
@@ -119,11 +131,24 @@ pub(super) struct Sampler {
 impl Sampler {
     pub fn new(settings: Sampling, seed: Option<u64>, prompt: &[u32]) -> Self {
         let adjustments = Adjustments::new(&settings, prompt);
-        Self { settings, adjustments, random: seed.map_or_else(rand::make_rng, ChaCha8Rng::seed_from_u64) }
+        let random = seed.map_or_else(rand::make_rng, ChaCha8Rng::seed_from_u64);
+        Self { settings, adjustments, constraint: None, random }
+    }
+
+    pub fn constrained(self, constraint: Option<Box<dyn Constraint>>) -> Self {
+        Self { constraint, ..self }
+    }
+
+    /// Whether its constraint lets no token follow.
+    pub fn is_exhausted(&self) -> bool {
+        self.constraint.as_ref().is_some_and(|constraint| constraint.is_exhausted())
     }
 
     /// What it needs for the next token, and for each of the `ahead` that may follow it in the same step.
     pub fn need(&self, ahead: usize) -> Need {
+        if self.constraint.is_some() {
+            return Need::Row;
+        }
         let kept = if self.settings.is_greedy() { Some(1) } else { self.settings.top_k };
         // If n logits are lowered and none raised, the largest k afterwards were among the largest k + n before.
         let (Some(kept), Some(lowered)) = (kept, self.adjustments.lowered(ahead)) else { return Need::Row };
@@ -142,12 +167,18 @@ impl Sampler {
         self.adjustments.apply(candidates);
         let is_sound = !candidates.iter().any(|candidate| candidate.score.is_nan())
             && !matches!(logits, Logits::Top { best_logprob: Some(logprob), .. } if !logprob.is_finite());
+        if let Some(constraint) = &mut self.constraint {
+            constraint.filter(candidates)?;
+        }
         let best = candidates.iter().copied().min_by(likeliest_first).filter(|best| is_sound && best.score.is_finite());
         let token = best.map(|best| if self.settings.is_greedy() { best.id } else { self.draw(candidates, best) });
         // What a card selects among NaNs is unspecified, and it would not check the id as the next step's index.
         let token = token.filter(|&token| (token as usize) < self.settings.vocab_size);
         let token = token.ok_or(Error::NonFiniteLogits { position: history.len() - 1 })?;
         self.adjustments.count(token);
+        if let Some(constraint) = &mut self.constraint {
+            constraint.accept(token)?;
+        }
         Ok(token)
     }
 

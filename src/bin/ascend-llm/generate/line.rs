@@ -10,7 +10,7 @@ use super::Settings;
 
 const FIELDS: &str = "prompt, prompt_ids, messages, tools, chat_template_kwargs, add_generation_prompt, max_tokens, \
     max_completion_tokens, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, \
-    logit_bias, seed, stop, stop_token_ids, ignore_eos, logprobs and top_logprobs";
+    logit_bias, seed, stop, stop_token_ids, ignore_eos, json_schema, logprobs and top_logprobs";
 
 /// What is wrong with a line.
 type Result<T> = std::result::Result<T, String>;
@@ -98,6 +98,7 @@ fn settings(fields: &mut Fields, mut settings: Settings) -> Result<Settings> {
     }
     fields.set("stop", &mut sampling.stop)?;
     fields.set("stop_token_ids", &mut sampling.stop_token_ids)?;
+    fields.set("json_schema", &mut sampling.json_schema)?;
     fields.set("ignore_eos", &mut settings.ignore_eos)?;
     settings.logprobs = logprobs(fields, settings.logprobs)?;
     Ok(settings)
