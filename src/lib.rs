@@ -8,6 +8,8 @@ mod error;
 pub mod layers;
 pub mod model;
 pub mod reply;
+#[cfg(feature = "serve")]
+pub mod serve;
 pub mod validate;
 
 pub use acl::DeviceSpec;

@@ -30,6 +30,14 @@ mod random_model;
 mod ranks;
 mod sampling;
 mod scheduling;
+#[cfg(feature = "serve")]
+mod serve_api;
+#[cfg(feature = "serve")]
+mod serve_client;
+#[cfg(feature = "serve")]
+mod serve_fixture;
+#[cfg(feature = "serve")]
+mod serve_lifecycle;
 mod sharding;
 mod validate;
 mod validate_sharded;

@@ -9,6 +9,9 @@ use clap::ArgGroup;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::Value;
 
+/// For the commands that take many requests.
+pub const DEFAULT_MAX_BATCH: usize = 256;
+
 #[derive(clap::Args)]
 pub struct ModelArgs {
     /// A model folder, or a Hugging Face id such as Qwen/Qwen3-30B-A3B
@@ -66,7 +69,7 @@ impl ModelArgs {
 pub struct EngineArgs {
     #[command(flatten)]
     pub model: ModelArgs,
-    /// The most requests that run at once [default: 256 for --input, else 1]
+    /// The most requests that run at once [default: 256 for serve and --input, else 1]
     #[arg(long, value_name = "N", alias = "max-num-seqs")]
     pub max_batch: Option<NonZeroUsize>,
     /// The most tokens in one step; longer prompts run in chunks [default: 2048]

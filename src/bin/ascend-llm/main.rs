@@ -14,6 +14,8 @@ mod plan;
 mod quantize;
 mod sampling;
 mod score;
+#[cfg(feature = "serve")]
+mod serve;
 mod validate;
 
 use std::io;
@@ -35,6 +37,9 @@ enum Command {
     Score(score::Args),
     /// Talk to a model, one line a turn, until the input ends (Ctrl-D)
     Chat(chat::Args),
+    /// Serve a model over HTTP, with OpenAI's API
+    #[cfg(feature = "serve")]
+    Serve(serve::Args),
     /// Check every layer's numbers on a device, and name the first module that is wrong
     Validate(validate::Args),
     /// Measure prefill and decode speed, and what a decode step costs the host
@@ -63,6 +68,12 @@ enum Error {
     Stdout(io::Error),
     #[error("validation failed, first at {0}")]
     Invalidated(String),
+    #[cfg(feature = "serve")]
+    #[error("cannot listen on {host} port {port}: {cause}; check --host and --port")]
+    Listen { host: String, port: u16, cause: io::Error },
+    #[cfg(feature = "serve")]
+    #[error("the API key in {0} is empty or not one line of text; correct it, or remove it to serve without a key")]
+    BadKey(&'static str),
 }
 
 type Result<T = ()> = std::result::Result<T, Error>;
@@ -75,6 +86,8 @@ fn main() -> ExitCode {
         Command::Generate(args) => generate::run(&args),
         Command::Score(args) => score::run(&args),
         Command::Chat(args) => chat::run(&args),
+        #[cfg(feature = "serve")]
+        Command::Serve(args) => serve::run(&args),
         Command::Validate(args) => validate::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Plan(args) => plan::run(&args),

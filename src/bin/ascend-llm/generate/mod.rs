@@ -14,12 +14,10 @@ use clap::builder::RangedU64ValueParser;
 use serde_json::{Value, json};
 
 use self::input::Input;
-use crate::args::{EngineArgs, PromptArgs};
+use crate::args::{DEFAULT_MAX_BATCH, EngineArgs, PromptArgs};
 use crate::output::{Transcript, print};
 use crate::sampling::SamplingArgs;
 use crate::{Result, load};
-
-const DEFAULT_MAX_BATCH: usize = 256;
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("json_output").multiple(true))]

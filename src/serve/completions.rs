@@ -1,0 +1,167 @@
+//! `/v1/completions`.
+
+use std::mem;
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::admit::Entry;
+use super::error::{ApiError, Result};
+use super::fields::{Fields, convert};
+use super::respond::{Draft, Started};
+use super::settings::{Settings, alternatives};
+use super::wire::{finite, token_name};
+use crate::checkpoint::{StreamDecoder, Tokenizer};
+use crate::{Event, Request, TokenLogprobs};
+
+/// OpenAI's, for this route alone.
+const DEFAULT_MAX_TOKENS: usize = 16;
+
+enum Prompt {
+    Text(String),
+    Ids(Vec<u32>),
+}
+
+impl Prompt {
+    /// A text, a list of ids, or a list of either.
+    fn list(value: Value) -> Result<Vec<Self>> {
+        Ok(match (&value, &value[0]) {
+            (Value::String(_), _) => vec![Self::Text(convert("prompt", value)?)],
+            (_, Value::Number(_)) => vec![Self::Ids(convert("prompt", value)?)],
+            (_, Value::String(_)) => convert::<Vec<_>>("prompt", value)?.into_iter().map(Self::Text).collect(),
+            (_, Value::Array(_)) => convert::<Vec<_>>("prompt", value)?.into_iter().map(Self::Ids).collect(),
+            _ => {
+                let message = "`prompt` must be a text, a list of token ids, or a list of one or more of either";
+                return Err(ApiError::invalid("prompt", message));
+            }
+        })
+    }
+
+    fn request(&self, entry: &Entry) -> Result<Request> {
+        match self {
+            Self::Text(text) => entry.check_length(text, "prompt").map(|()| Request::text(text)),
+            Self::Ids(ids) => Ok(Request::ids(ids.clone())),
+        }
+    }
+
+    fn text(&self, tokenizer: Option<&Tokenizer>) -> String {
+        match self {
+            Self::Text(text) => text.clone(),
+            Self::Ids(ids) => tokenizer.and_then(|tokenizer| tokenizer.decode(ids).ok()).unwrap_or_default(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub(super) struct TextChoice {
+    index: usize,
+    text: String,
+    logprobs: Option<Logprobs>,
+    finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+}
+
+#[derive(Default, Serialize)]
+struct Logprobs {
+    tokens: Vec<String>,
+    token_logprobs: Vec<f32>,
+    top_logprobs: Vec<Map<String, Value>>,
+    text_offset: Vec<usize>,
+}
+
+pub(super) struct TextDraft {
+    unsent: TextChoice,
+    tokenizer: Option<Tokenizer>,
+    /// Tells where each token starts, which an event's text does not while a stop string holds some back.
+    decoder: Option<StreamDecoder>,
+    characters: usize,
+}
+
+impl TextDraft {
+    fn push_logprobs(&mut self, id: u32, token: &TokenLogprobs) {
+        let Some(logprobs) = &mut self.unsent.logprobs else { return };
+        let name = |id| token_name(self.tokenizer.as_ref(), id);
+        // The generated token is always among them, as it is in OpenAI's.
+        let top = token.top.iter().copied().chain([(id, token.logprob)]);
+        logprobs.top_logprobs.push(top.map(|(id, logprob)| (name(id), finite(logprob).into())).collect());
+        logprobs.tokens.push(name(id));
+        logprobs.token_logprobs.push(finite(token.logprob));
+        logprobs.text_offset.push(self.characters);
+        let text = self.decoder.as_mut().and_then(|decoder| decoder.push(id).ok());
+        self.characters += text.map_or(0, |text| text.chars().count());
+    }
+}
+
+impl Draft for TextDraft {
+    const ID_PREFIX: &str = "cmpl-";
+    const OBJECT: &str = "text_completion";
+    const CHUNK_OBJECT: &str = "text_completion";
+    type Choice = TextChoice;
+
+    fn start(mut fields: Fields, entry: &mut Entry) -> Result<Started<Self>> {
+        let prompts = Prompt::list(fields.require("prompt")?)?;
+        let logprobs = alternatives(&mut fields, "logprobs")?;
+        let echoes = fields.take("echo")?.unwrap_or(false);
+        if echoes && logprobs.is_some() {
+            let message = "`echo` with `logprobs` is not supported; `ascend-llm score` gives those of a prompt";
+            return Err(ApiError::unsupported("echo", message));
+        }
+        let mut settings = Settings::take(&mut fields, logprobs, entry.engine().config().vocab_size)?;
+        settings.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+        fields.allow_only("add_special_tokens", &true.into())?;
+        fields.finish()?;
+
+        entry.reserve(prompts.len() * settings.n, if settings.n > 1 { "n" } else { "prompt" })?;
+        let requests: Vec<_> = prompts.iter().map(|prompt| prompt.request(entry)).collect::<Result<_>>()?;
+        let generations = entry.submit(&requests, &settings, "prompt")?;
+        let tokenizer = entry.engine().tokenizer();
+        let drafts = generations.iter().enumerate().map(|(index, generation)| Self {
+            unsent: TextChoice {
+                index,
+                text: if echoes { prompts[index / settings.n].text(tokenizer) } else { String::new() },
+                logprobs: logprobs.map(|_| Logprobs::default()),
+                finish_reason: None,
+                prompt_token_ids: settings.returns_token_ids.then(|| generation.prompt_ids().into()),
+                token_ids: settings.returns_token_ids.then(Vec::new),
+            },
+            tokenizer: tokenizer.cloned(),
+            decoder: tokenizer.map(|tokenizer| tokenizer.decoder_after(generation.prompt_ids())),
+            characters: 0,
+        });
+        Ok(Started { drafts: drafts.collect(), generations, n: settings.n, prompt_token_ids: None })
+    }
+
+    fn push(&mut self, event: &Event) {
+        self.unsent.text += event.text();
+        self.unsent.finish_reason = event.finish_reason().map(|reason| reason.as_str());
+        if let Some(ids) = &mut self.unsent.token_ids {
+            ids.extend(event.token_id());
+        }
+        if let Some((id, logprobs)) = event.token_id().zip(event.logprobs()) {
+            self.push_logprobs(id, logprobs);
+        }
+    }
+
+    fn into_whole(self, index: usize) -> TextChoice {
+        TextChoice { index, ..self.unsent }
+    }
+
+    fn take_delta(&mut self, index: usize) -> Option<TextChoice> {
+        let TextChoice { text, logprobs, finish_reason, prompt_token_ids, token_ids, .. } = &mut self.unsent;
+        let has_news = !text.is_empty()
+            || finish_reason.is_some()
+            || logprobs.as_ref().is_some_and(|logprobs| !logprobs.tokens.is_empty())
+            || token_ids.as_ref().is_some_and(|ids| !ids.is_empty());
+        has_news.then(|| TextChoice {
+            index,
+            text: mem::take(text),
+            logprobs: logprobs.as_mut().map(mem::take),
+            finish_reason: *finish_reason,
+            prompt_token_ids: prompt_token_ids.take(),
+            token_ids: token_ids.as_mut().map(mem::take),
+        })
+    }
+}

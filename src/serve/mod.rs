@@ -1,0 +1,184 @@
+//! An HTTP server with OpenAI's API, over an [`Engine`].
+//!
+//! It serves `/v1/chat/completions`, `/v1/completions`, `/v1/models`, `/health` and `/metrics`. [`Server::run`] serves
+//! them alone, and [`Server::router`] gives them to a service of one's own.
+//!
+//! ```no_run
+//! use ascend_llm::Engine;
+//! use ascend_llm::serve::Server;
+//!
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let engine = Engine::builder("Qwen/Qwen3-30B-A3B").build()?;
+//! let listener = tokio::net::TcpListener::bind("127.0.0.1:8000").await?;
+//! let shutdown = async { drop(tokio::signal::ctrl_c().await) };
+//! Server::new(engine).model_name("qwen3").run(listener, shutdown).await;
+//! # Ok(())
+//! # }
+//! ```
+
+// A request's `body` is read, and on a blocking thread `chat` or `completions` takes its `fields` apart and submits its
+// `choices` (`admit`). Each choice's events go into a draft, which `respond` empties after every event or once at the
+// end. So a stream cannot differ from the plain answer.
+mod admit;
+mod auth;
+mod body;
+mod chat;
+mod choices;
+mod completions;
+mod connection;
+mod error;
+mod fields;
+mod metrics;
+mod models;
+mod respond;
+mod run;
+mod settings;
+mod tools;
+mod wire;
+
+use std::sync::{Arc, Once};
+use std::time::{Duration, SystemTime};
+
+use axum::extract::State;
+use axum::routing::{get, post};
+use axum::{Router, middleware};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+
+use self::admit::Admission;
+use self::auth::ApiKey;
+use self::error::ApiError;
+use self::metrics::Metrics;
+use crate::Engine;
+
+/// The default body limit is this, for tools and schemas, and [`BODY_BYTES_PER_TOKEN`] for the context.
+const BASE_BODY_BYTES: usize = 4 << 20;
+/// A token is about four characters, and JSON may escape each into six bytes.
+const BODY_BYTES_PER_TOKEN: usize = 32;
+
+/// The settings of a server. How many requests it takes at once is the engine's [`capacity`](Engine::capacity).
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Server {
+    engine: Engine,
+    model_name: Option<String>,
+    api_key: Option<ApiKey>,
+    max_body_bytes: usize,
+    client_timeout: Duration,
+    drain_timeout: Duration,
+}
+
+impl Server {
+    /// A server without a key, which answers to any model name.
+    pub fn new(engine: Engine) -> Self {
+        Self {
+            max_body_bytes: BASE_BODY_BYTES + BODY_BYTES_PER_TOKEN * engine.config().max_context,
+            engine,
+            model_name: None,
+            api_key: None,
+            client_timeout: Duration::from_secs(60),
+            drain_timeout: Duration::from_secs(25),
+        }
+    }
+
+    /// The name that `/v1/models` lists, in place of `default`. A request for any other gets a 404.
+    pub fn model_name(mut self, name: impl Into<String>) -> Self {
+        self.model_name = Some(name.into());
+        self
+    }
+
+    /// Requires `Authorization: Bearer KEY` under `/v1`. Only the key's hash is kept. An empty key lets nobody in.
+    pub fn api_key(mut self, key: impl AsRef<str>) -> Self {
+        self.api_key = Some(ApiKey::new(key.as_ref()));
+        self
+    }
+
+    /// A larger body gets a 413. The default is 4 MiB and 32 bytes for each token of the context.
+    pub fn max_body_bytes(mut self, bytes: usize) -> Self {
+        self.max_body_bytes = bytes;
+        self
+    }
+
+    /// How long a client has to send a request's body, 60 s by default. Under [`run`](Self::run) it has as long to
+    /// send a request's head, and to go on reading an answer.
+    pub fn client_timeout(mut self, timeout: Duration) -> Self {
+        // hyper adds it to an `Instant`, which `Duration::MAX` would overflow.
+        self.client_timeout = timeout.min(Duration::from_secs(u32::MAX.into()));
+        self
+    }
+
+    /// How long [`run`](Self::run) lets open requests go on after the shutdown, 25 s by default.
+    pub fn drain_timeout(mut self, timeout: Duration) -> Self {
+        self.drain_timeout = timeout;
+        self
+    }
+
+    /// The routes, to nest or merge into an axum 0.8 service. It sets no fallback. Connections, their timeouts and
+    /// shutting down are left to that service.
+    pub fn router<S: Clone + Send + Sync + 'static>(self) -> Router<S> {
+        routes(Shared::new(self))
+    }
+
+    /// Serves HTTP/1.1 until `shutdown` completes. Then it closes the listener, and returns once the open requests
+    /// have ended. Those that outlast the [`drain_timeout`](Self::drain_timeout) end with an error.
+    pub async fn run(self, listener: TcpListener, shutdown: impl Future<Output = ()>) {
+        run::run(Shared::new(self), listener, shutdown).await;
+    }
+}
+
+/// What the handlers share.
+struct Shared {
+    server: Server,
+    admission: Admission,
+    metrics: Metrics,
+    started: u64,
+    /// Set when the drain runs out of time.
+    is_overdue: watch::Sender<bool>,
+    failure_logged: Once,
+}
+
+impl Shared {
+    fn new(server: Server) -> Arc<Self> {
+        Arc::new(Self {
+            admission: Admission::new(server.engine.capacity()),
+            metrics: Metrics::new(server.engine.clone()),
+            server,
+            started: unix_time(),
+            is_overdue: watch::Sender::new(false),
+            failure_logged: Once::new(),
+        })
+    }
+
+    fn engine(&self) -> &Engine {
+        &self.server.engine
+    }
+
+    /// Logs the engine's failure the first time that it is seen.
+    fn health(&self) -> crate::Result<()> {
+        self.engine().health().inspect_err(|error| self.failure_logged.call_once(|| tracing::error!("{error}")))
+    }
+}
+
+fn routes<S: Clone + Send + Sync + 'static>(shared: Arc<Shared>) -> Router<S> {
+    Router::new()
+        .route("/v1/chat/completions", post(respond::handle::<chat::ChatDraft>))
+        .route("/v1/completions", post(respond::handle::<completions::TextDraft>))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*name}", get(models::retrieve))
+        .route_layer(middleware::from_fn_with_state(shared.clone(), auth::check))
+        .route_layer(middleware::map_response_with_state(shared.clone(), metrics::count_response))
+        .route("/health", get(health))
+        .route("/metrics", get(metrics::render))
+        .method_not_allowed_fallback(error::wrong_method)
+        .with_state(shared)
+}
+
+async fn health(State(shared): State<Arc<Shared>>) -> Result<(), ApiError> {
+    // This route needs no key, so it keeps the cause to itself.
+    shared.health().map_err(|_| ApiError::unavailable("the engine has stopped; the server's log says why"))
+}
+
+fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+}
