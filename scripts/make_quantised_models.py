@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Write a small seeded random MoE model in each quantised format.
 
-    make_quantised_models.py OUT_DIR
+    make_quantised_models.py OUT_DIR [--only NAME...]
 
 Each folder's `reference.json` has transformers' results for the dequantised weights. In a W8A8 model the bf16 run,
 which measures the noise, also quantises its activations. The f32 run never does.
@@ -19,7 +19,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from make_random_models import MIN_EFFECT_OVER_NOISE, Config, build, moe, random_tensor
+from make_random_models import (
+    DEEPSEEK_YARN,
+    MIN_EFFECT_OVER_NOISE,
+    Config,
+    build,
+    correction_biases,
+    deepseek,
+    moe,
+    random_tensor,
+)
 from make_reference import SHORT_LENGTHS, random_prompts, score, write_results
 from quantised import hooks
 from quantised.formats import Awq, CompressedInt4, CompressedW8A8, Format, Fp8, Gptq, ModelSlim, Tensors, make_static
@@ -32,10 +41,18 @@ class Recipe:
     dtype: torch.dtype = torch.bfloat16
     # The norms that msModelSlim's smoothing shifts. It gives the others a bias of zeros.
     shifted_norms: tuple[str, ...] = ()
+    base: Config = field(default_factory=lambda: moe(4, 2, norm_topk_prob=True))
 
     @property
     def config(self) -> Config:
-        return moe(4, 2, hidden_size=256, moe_intermediate_size=128, norm_topk_prob=True) | self.options
+        return self.base | {"hidden_size": 256, "moe_intermediate_size": 128} | self.options
+
+    def quantises(self, name: str) -> bool:
+        is_kept = isinstance(self.format, ModelSlim) and ".kv_b_proj." in name
+        return name.endswith(("_proj.weight", "_proj_with_mqa.weight")) and not is_kept
+
+
+DEEPSEEK = deepseek(4, q_lora_rank=128, rope_parameters=DEEPSEEK_YARN)
 
 
 RECIPES = {
@@ -50,6 +67,13 @@ RECIPES = {
     "gptq-int2": Recipe(Gptq(2, 32, symmetric=False)),
     "awq": Recipe(Awq(128), {"attention_bias": True}),
     "fp8": Recipe(Fp8(), {"moe_intermediate_size": 192}),
+    # A head's 192 query rows straddle the blocks, and the 576 rows of the latent and its key end in half a block.
+    "deepseek-fp8": Recipe(Fp8(), base=DEEPSEEK),
+    "deepseek-compressed-int4": Recipe(CompressedInt4(32), base=DEEPSEEK),
+    "deepseek-awq-direct-query": Recipe(Awq(64), {"q_lora_rank": None}, base=DEEPSEEK),
+    "deepseek-modelslim-w8a8": Recipe(
+        ModelSlim(), {"routed_scaling_factor": 1.0}, shifted_norms=("input_layernorm",), base=DEEPSEEK
+    ),
 }
 
 
@@ -84,11 +108,12 @@ class Quantised:
 def quantise(recipe: Recipe) -> Quantised:
     result = Quantised(build(recipe.config, recipe.dtype))
     for name, tensor in stored_tensors(result.model):
-        if name.endswith("_proj.weight"):
+        if recipe.quantises(name):
             result.modules[name.removesuffix(".weight")], dequantised = recipe.format.encode(tensor)
             tensor.copy_(dequantised)
         else:
             result.floats[name] = tensor.to(recipe.dtype)
+    result.floats |= correction_biases(result.model)
     if isinstance(recipe.format, ModelSlim):
         smooth_and_calibrate(result, recipe)
     return result
@@ -104,11 +129,11 @@ def smooth_and_calibrate(result: Quantised, recipe: Recipe) -> None:
     [calibration_ids] = random_prompts(recipe.config["vocab_size"], [256])
     for path, inputs in hooks.record_inputs(result.model, calibration_ids).items():
         layer, _, projection = path.partition(".self_attn.")
-        if projection:
+        if projection and path in result.modules:
             weight = result.model.get_parameter(f"{path}.weight")
             # Cancelling only half of the shift exposes an engine that drops both it and this bias.
             shift = result.biases[f"{layer}.input_layernorm"] / 2
-            wanted = torch.zeros(len(weight)) if projection == "o_proj" else -weight @ shift
+            wanted = torch.zeros(len(weight)) if projection in ("o_proj", "q_b_proj") else -weight @ shift
             result.modules[path], bias = make_static(result.modules[path], inputs, wanted, recipe.dtype)
             result.add_bias(path, bias)
 
@@ -176,9 +201,11 @@ def check_sensitivity(result: Quantised, recipe: Recipe, folder: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
+    parser.add_argument("--only", choices=RECIPES, nargs="+", default=RECIPES, metavar="NAME")
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    for name, recipe in RECIPES.items():
+    for name in args.only:
+        recipe = RECIPES[name]
         torch.manual_seed(0)
         folder, result = args.out / name, quantise(recipe)
         save(result, recipe, folder)

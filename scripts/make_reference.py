@@ -10,7 +10,7 @@ import argparse
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 import transformers
@@ -50,7 +50,11 @@ def random_prompts(vocab_size: int, lengths: Sequence[int]) -> list[Ids]:
 
 def load(model: str, dtype: torch.dtype) -> PreTrainedModel:
     result = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, output_loading_info=True)
-    loaded, report = cast("tuple[PreTrainedModel, dict[str, object]]", result)
+    loaded, report = cast("tuple[PreTrainedModel, dict[str, Any]]", result)
+    # DeepSeek stores its multi-token predictor as one more layer.
+    predictor = f"model.layers.{loaded.config.num_hidden_layers}."
+    if getattr(loaded.config, "num_nextn_predict_layers", 0):
+        report["unexpected_keys"] = [name for name in report["unexpected_keys"] if not name.startswith(predictor)]
     if any(report.values()):
         raise SystemExit(f"{model} does not match its config: {report}")
     return loaded

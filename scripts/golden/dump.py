@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from golden import DumpError
-from golden.model import EMBEDDING, describe, streaming_model
+from golden.model import EMBEDDING, describe, describe_grouped_routing, streaming_model
 from golden.runs import Ids, Noise, padding_tokens, run_golden
 from golden.taps import layer_path, layer_taps
 from golden.weights import Weights
@@ -129,6 +129,8 @@ def make_dump(folder: Path, prompt: Ids, decode_steps: int, layers: Collection[i
         "layers": list(layers),
         "taps": [{"name": tap, **noise_floors(tap, runs, precision)} for tap in taps],
     }
+    if routing := describe_grouped_routing(model, layers):
+        described["grouped_routing"] = routing
     metadata = {
         "format": FORMAT,
         "version": VERSION,

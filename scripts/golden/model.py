@@ -1,6 +1,7 @@
 """transformers' own model, holding each module's weights only while that module runs."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from golden import DumpError
 from golden.weights import Weights
 
-ARCHITECTURES = ("qwen3_moe", "qwen3", "llama")
+ARCHITECTURES = ("qwen3_moe", "qwen3", "llama", "deepseek_v3")
 EMBEDDING = "model.embed_tokens.weight"
+CORRECTION_BIAS = "e_score_correction_bias"
 
 
 def first_line(error: Exception) -> str:
@@ -61,12 +63,14 @@ class LazyExperts:
         return self.weights.read_expert(self.name, int(expert), self.dtype)
 
 
-def load_while_running(module: nn.Module, sources: dict[str, str], weights: Weights, dtype: torch.dtype) -> None:
+def load_while_running(module: nn.Module, sources: dict[str, str], weights: Weights) -> None:
     """`sources` maps the module's own parameters to their names in the checkpoint."""
+    # DeepSeek's router is f32 in a model of any dtype.
+    dtypes = {attribute: getattr(module, attribute).dtype for attribute in sources}
 
     def load(*_: object) -> None:
         for attribute, name in sources.items():
-            setattr(module, attribute, nn.Parameter(weights.read(name, dtype), requires_grad=False))
+            setattr(module, attribute, nn.Parameter(weights.read(name, dtypes[attribute]), requires_grad=False))
 
     def unload(*_: object) -> None:
         for attribute in sources:
@@ -77,7 +81,7 @@ def load_while_running(module: nn.Module, sources: dict[str, str], weights: Weig
 
 
 def streaming_model(folder: Path, weights: Weights, dtype: torch.dtype) -> Any:  # noqa: ANN401 (as for the config)
-    """The model of `folder` in `dtype`. Every tensor's presence and shape is checked now, and none is read."""
+    """The model of `folder` in `dtype`. Every tensor's presence and shape is checked now, and no matrix is read."""
     config = read_config(folder)
     with torch.device("meta"):
         # The eager experts are the ones that take a matrix at a time.
@@ -98,7 +102,10 @@ def streaming_model(folder: Path, weights: Weights, dtype: torch.dtype) -> Any: 
                 weights.check(name, list(parameter.shape))
                 sources[attribute] = name
         if sources:
-            load_while_running(module, sources, weights, dtype)
+            load_while_running(module, sources, weights)
+        if hasattr(module, CORRECTION_BIAS):
+            weights.check(f"{path}.{CORRECTION_BIAS}", [module.num_experts])
+            setattr(module, CORRECTION_BIAS, weights.read(f"{path}.{CORRECTION_BIAS}", torch.float32))
     return model.eval()
 
 
@@ -112,14 +119,27 @@ def describe(model: Any) -> dict[str, Any]:  # noqa: ANN401
         "intermediate_size": config.intermediate_size,
         "num_layers": config.num_hidden_layers,
         "num_heads": config.num_attention_heads,
-        "num_kv_heads": config.num_key_value_heads,
-        "head_dim": layers[0].self_attn.head_dim,
     }
+    if hasattr(config, "kv_lora_rank"):
+        latent = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
+        dimensions |= {"num_kv_heads": 1, "head_dim": config.qk_rope_head_dim}
+        dimensions |= {key: getattr(config, key) for key in latent}
+    else:
+        dimensions |= {"num_kv_heads": config.num_key_value_heads, "head_dim": layers[0].self_attn.head_dim}
     if sparse := [index for index, layer in enumerate(layers) if hasattr(layer.mlp, "experts")]:
         dimensions |= {
-            "num_experts": config.num_experts,
+            "num_experts": layers[sparse[0]].mlp.experts.num_experts,
             "top_k": config.num_experts_per_tok,
             "expert_width": config.moe_intermediate_size,
             "sparse_layers": sparse,
         }
     return dimensions
+
+
+def describe_grouped_routing(model: Any, layers: Collection[int]) -> dict[str, Any]:  # noqa: ANN401
+    """The dump's `grouped_routing` metadata, or nothing for a model that routes by softmax."""
+    if not hasattr(model.config, "n_group"):
+        return {}
+    routers = {f"model.layers.{index}.mlp": getattr(model.model.layers[index].mlp, "gate", None) for index in layers}
+    biases = {block: getattr(router, CORRECTION_BIAS).tolist() for block, router in routers.items() if router}
+    return {"groups": model.config.n_group, "top_groups": model.config.topk_group, "biases": biases}

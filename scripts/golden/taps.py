@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 Observer = Callable[[str, Tensor], Tensor]
 
 # The engine computes these two at once. They are observed apart, and joined into one tap afterwards.
-GATE_UP, GATE_UP_PARTS = "mlp.gate_up_proj", ("mlp.gate_proj", "mlp.up_proj")
+GATE_UP, GATE_UP_PARTS = ".gate_up_proj", (".gate_proj", ".up_proj")
 
 
 def layer_path(index: int) -> str:
@@ -22,18 +22,39 @@ def layer_path(index: int) -> str:
     return f"model.layers.{index}" if index >= 0 else "model.embed_tokens"
 
 
+def attention_taps(module: Any) -> list[str]:  # noqa: ANN401 (its attributes depend on the architecture)
+    if is_latent(module):
+        low_rank = ["q_a_proj", "q_a_layernorm"] if module.q_lora_rank else []
+        inputs = [*low_rank, "q_plain", "kv_latent", "kv_a_layernorm"]
+    else:
+        inputs = ["q_proj", "k_proj", "v_proj", *(["q_norm", "k_norm"] if hasattr(module, "q_norm") else [])]
+    return [*inputs, "q_rope", "k_rope", "attention", "o_proj"]
+
+
+def is_latent(attention: nn.Module) -> bool:
+    return hasattr(attention, "kv_lora_rank")
+
+
+def mlp_taps(module: nn.Module) -> list[str]:
+    if not hasattr(module, "experts"):
+        return ["gate_up_proj", "swiglu"]
+    shared = mlp_taps(module.get_submodule("shared_experts")) if has_shared_experts(module) else []
+    return ["gate", "expert_ids", "expert_weights", *(f"shared_experts.{name}" for name in shared)]
+
+
+def has_shared_experts(mlp: nn.Module) -> bool:
+    return hasattr(mlp, "shared_experts") and bool(mlp.get_submodule("shared_experts").intermediate_size)
+
+
 def layer_taps(model: nn.Module, index: int) -> list[str]:
     """A layer's taps in the engine's order, which is not quite transformers'."""
     path = layer_path(index)
-    norms = ["q_norm", "k_norm"] if hasattr(model.get_submodule(f"{path}.self_attn"), "q_norm") else []
-    attention = ["q_proj", "k_proj", "v_proj", *norms, "q_rope", "k_rope", "attention", "o_proj"]
-    sparse = hasattr(model.get_submodule(f"{path}.mlp"), "experts")
     names = [
         "input_layernorm",
-        *(f"self_attn.{name}" for name in attention),
+        *(f"self_attn.{name}" for name in attention_taps(model.get_submodule(f"{path}.self_attn"))),
         "attention_residual",
         "post_attention_layernorm",
-        *(["mlp.gate", "mlp.expert_ids", "mlp.expert_weights"] if sparse else [GATE_UP, "mlp.swiglu"]),
+        *(f"mlp.{name}" for name in mlp_taps(model.get_submodule(f"{path}.mlp"))),
         "mlp",
     ]
     return [*(f"{path}.{name}" for name in names), path]
@@ -93,21 +114,40 @@ class Hooks(ExitStack):
 
     def attention(self, path: str) -> None:
         module: Any = self._model.get_submodule(path)
-        for name in ("q_proj", "k_proj", "v_proj", "q_norm", "k_norm"):
-            if hasattr(module, name):
-                self.output(f"{path}.{name}", module.head_dim)
-        self.input(f"{path}.o_proj", f"{path}.attention", module.head_dim)
+        if is_latent(module):
+            self._latent_inputs(path)
+        else:
+            for name in ("q_proj", "k_proj", "v_proj", "q_norm", "k_norm"):
+                if hasattr(module, name):
+                    self.output(f"{path}.{name}", module.head_dim)
+        self.input(f"{path}.o_proj", f"{path}.attention", module.v_head_dim if is_latent(module) else module.head_dim)
         self.output(f"{path}.o_proj")
 
         # RoPE is a plain function, on `[batch, heads, tokens, head_dim]`.
         source = sys.modules[type(module).__module__]
-        rotate = source.apply_rotary_pos_emb
+        interleaved = is_latent(module) and module.config.rope_interleave
+        function = "apply_rotary_pos_emb_interleave" if interleaved else "apply_rotary_pos_emb"
+        rotate = getattr(source, function)
 
         def observed_rope(*args: object, **kwargs: object) -> list[Tensor]:
             rotated = zip(("q_rope", "k_rope"), rotate(*args, **kwargs), strict=True)
             return [self._observe(f"{path}.{name}", x.transpose(1, 2)).transpose(1, 2) for name, x in rotated]
 
-        self._around(module, lambda: patch.object(source, "apply_rotary_pos_emb", observed_rope))
+        self._around(module, lambda: patch.object(source, function, observed_rope))
+
+    def _latent_inputs(self, path: str) -> None:
+        module: Any = self._model.get_submodule(path)
+
+        def observe_plain_part(_module: nn.Module, _args: object, queries: Tensor) -> None:
+            plain = queries[0].unflatten(-1, (module.num_heads, -1))[..., : module.qk_nope_head_dim]
+            plain.copy_(self._observer(f"{path}.q_plain", plain))
+
+        if module.q_lora_rank:
+            self.output(f"{path}.q_a_proj")
+            self.output(f"{path}.q_a_layernorm")
+        self._after(f"{path}.q_b_proj" if module.q_lora_rank else f"{path}.q_proj", observe_plain_part)
+        self.input(f"{path}.kv_a_layernorm", f"{path}.kv_latent")
+        self.output(f"{path}.kv_a_layernorm")
 
     def residual(self, norm: str, name: str) -> None:
         """The sum that `norm` reads. As with the engine's fused add and norm, a replacement comes too late for it."""
@@ -118,21 +158,49 @@ class Hooks(ExitStack):
         self._after(norm, replace_in_place)
 
     def mlp(self, path: str) -> None:
-        if hasattr(self._model.get_submodule(path), "experts"):
-            self._router(path)
+        module = self._model.get_submodule(path)
+        if not hasattr(module, "experts"):
+            self._dense(path)
+        elif hasattr(module.gate, "num_group"):
+            self._grouped_router(path)
         else:
-            self.output(f"{path}.gate_proj")
-            self.output(f"{path}.up_proj")
-            self.input(f"{path}.down_proj", f"{path}.swiglu")
+            self._softmax_router(path)
+        if has_shared_experts(module):
+            self._dense(f"{path}.shared_experts")
         self.output(path)
 
-    def _router(self, path: str) -> None:
+    def _dense(self, path: str) -> None:
+        self.output(f"{path}.gate_proj")
+        self.output(f"{path}.up_proj")
+        self.input(f"{path}.down_proj", f"{path}.swiglu")
+
+    def _logits(self, gate: str) -> None:
+        self._around(self._model.get_submodule(gate), lambda: AfterLinear(lambda x: self._observer(gate, x)))
+
+    def _grouped_router(self, path: str) -> None:
+        def observe_choice(router: Any, _args: object, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:  # noqa: ANN401
+            logits, weights, own = output
+            scores = logits.sigmoid()
+            # transformers leaves the choice in no order.
+            order = (scores + router.e_score_correction_bias).gather(1, own).argsort(descending=True, stable=True)
+            own, weights = own.gather(1, order), weights.gather(1, order)
+            ids = self._observer(f"{path}.expert_ids", own)
+            if not torch.equal(ids, own):
+                # The bias and the groups let experts of very different weights tie, so the weights follow the ids.
+                weights = scores.gather(1, ids)
+                weights = weights / weights.sum(1, keepdim=True) if router.norm_topk_prob else weights
+                weights = weights * router.routed_scaling_factor
+            return logits, self._observer(f"{path}.expert_weights", weights), ids
+
+        self._logits(f"{path}.gate")
+        self._after(f"{path}.gate", observe_choice)
+
+    def _softmax_router(self, path: str) -> None:
         def observe_choice(_module: nn.Module, args: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
             x, ids, weights = args
             return x, self._observer(f"{path}.expert_ids", ids), self._observer(f"{path}.expert_weights", weights)
 
-        gate = f"{path}.gate"
-        self._around(self._model.get_submodule(gate), lambda: AfterLinear(lambda x: self._observer(gate, x)))
+        self._logits(f"{path}.gate")
         self._before(f"{path}.experts", observe_choice)
 
 

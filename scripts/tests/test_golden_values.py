@@ -8,16 +8,18 @@ from typing import Any
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+import make_seeded_deepseek
 from golden.dump import Dump, make_dump
 from golden.model import streaming_model
 from golden.taps import observed
 from golden.weights import Weights
+from make_random_models import RECIPES, save
 
 PROMPT = [17, 301, 5, 88, 402, 9, 250, 33, 120, 64, 499, 7, 211]
 
@@ -63,39 +65,71 @@ def test_the_hooked_bf16_model_is_transformers_own_to_the_bit(checkpoint: Path) 
         assert torch.equal(model(ids).logits, load_whole(checkpoint, torch.bfloat16)(ids).logits)
 
 
+def check_attention(layer: Any, tap: dict[str, Tensor], cos: Tensor, sin: Tensor) -> None:  # noqa: ANN401
+    for name in ("q_proj", "k_proj", "v_proj"):
+        close(tap[name], getattr(layer, name)(tap["input_layernorm"]).unflatten(1, (-1, layer.head_dim)))
+    q, k = tap["q_proj"], tap["k_proj"]
+    if hasattr(layer, "q_norm"):
+        q, k = layer.q_norm(q), layer.k_norm(k)
+        close(tap["q_norm"], q)
+        close(tap["k_norm"], k)
+    q, k = apply_rotary_pos_emb(q, k, cos, sin)
+    close(tap["q_rope"], q)
+    close(tap["k_rope"], k)
+    q, k, v = (value.transpose(0, 1) for value in (q, k, tap["v_proj"]))
+    close(tap["attention"], scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1))
+
+
+def check_latent_attention(layer: Any, tap: dict[str, Tensor], cos: Tensor, sin: Tensor) -> None:  # noqa: ANN401
+    x, plain = tap["input_layernorm"], layer.qk_nope_head_dim
+    if layer.q_lora_rank:
+        close(tap["q_a_proj"], layer.q_a_proj(x))
+        close(tap["q_a_layernorm"], layer.q_a_layernorm(tap["q_a_proj"]))
+    q = layer.q_b_proj(tap["q_a_layernorm"]) if layer.q_lora_rank else layer.q_proj(x)
+    q_plain, q = q.unflatten(1, (layer.num_heads, -1)).split([plain, 64], -1)
+    latent, k = layer.kv_a_proj_with_mqa(x).split([512, 64], -1)
+    close(tap["q_plain"], q_plain)
+    close(tap["kv_latent"], latent)
+    close(tap["kv_a_layernorm"], layer.kv_a_layernorm(latent))
+    halves = [*range(0, 64, 2), *range(1, 64, 2)] if layer.config.rope_interleave else list(range(64))
+    q, k = apply_rotary_pos_emb(q[..., halves], k[:, None, halves], cos, sin)
+    close(tap["q_rope"], q)
+    close(tap["k_rope"], k)
+    k_plain, v = layer.kv_b_proj(tap["kv_a_layernorm"]).unflatten(1, (layer.num_heads, -1)).tensor_split([plain], -1)
+    q, k = torch.cat([q_plain, q], -1), torch.cat([k_plain, k.expand_as(q)], -1)
+    q, k, v = (value.transpose(0, 1) for value in (q, k, v))
+    close(tap["attention"], scaled_dot_product_attention(q, k, v, is_causal=True, scale=layer.scaling).transpose(0, 1))
+
+
+def check_dense(mlp: Any, tap: dict[str, Tensor], path: str) -> None:  # noqa: ANN401
+    gate, up = mlp.gate_proj(tap["post_attention_layernorm"]), mlp.up_proj(tap["post_attention_layernorm"])
+    close(tap[f"{path}.gate_up_proj"], torch.cat([gate, up], -1))
+    close(tap[f"{path}.swiglu"], silu(gate) * up)
+
+
 def test_each_tap_follows_from_those_before(checkpoint: Path, dump: Dump) -> None:
     model, path = load_whole(checkpoint, torch.float32).model, "model.layers.1"
     layer, x = model.layers[1], dump.tensors["model.layers.0"]
     tap = {name.removeprefix(f"{path}.").removeprefix("self_attn."): value for name, value in dump.tensors.items()}
     close(tap["input_layernorm"], layer.input_layernorm(x))
-    for name in ("q_proj", "k_proj", "v_proj"):
-        close(
-            tap[name], getattr(layer.self_attn, name)(tap["input_layernorm"]).view(len(x), -1, layer.self_attn.head_dim)
-        )
-    q, k = tap["q_proj"], tap["k_proj"]
-    if hasattr(layer.self_attn, "q_norm"):
-        q, k = layer.self_attn.q_norm(q), layer.self_attn.k_norm(k)
-        close(tap["q_norm"], q)
-        close(tap["k_norm"], k)
     cos, sin = model.rotary_emb(x, torch.arange(len(x))[None])
-    q, k = apply_rotary_pos_emb(q, k, cos[0], sin[0])
-    close(tap["q_rope"], q)
-    close(tap["k_rope"], k)
-    q, k, v = (value.transpose(0, 1) for value in (q, k, tap["v_proj"]))
-    close(tap["attention"], scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1))
+    is_deepseek = model.config.model_type == "deepseek_v3"
+    (check_latent_attention if is_deepseek else check_attention)(layer.self_attn, tap, cos[0], sin[0])
     close(tap["o_proj"], layer.self_attn.o_proj(tap["attention"].flatten(1)))
     close(tap["attention_residual"], x + tap["o_proj"])
     x = layer.post_attention_layernorm(tap["attention_residual"])
     close(tap["post_attention_layernorm"], x)
     if hasattr(layer.mlp, "experts"):
-        logits, weights, _ = layer.mlp.gate(x)
+        logits, weights, ids = layer.mlp.gate(x)
+        scores = logits.sigmoid() + layer.mlp.gate.e_score_correction_bias if is_deepseek else logits
+        best_first = scores.gather(1, ids).argsort(descending=True)
         close(tap["mlp.gate"], logits)
-        close(tap["mlp.expert_ids"], logits.argsort(descending=True)[:, : weights.shape[1]].int())
-        close(tap["mlp.expert_weights"], weights)
+        close(tap["mlp.expert_ids"], ids.gather(1, best_first).int())
+        close(tap["mlp.expert_weights"], weights.gather(1, best_first))
     else:
-        gate, up = layer.mlp.gate_proj(x), layer.mlp.up_proj(x)
-        close(tap["mlp.gate_up_proj"], torch.cat([gate, up], -1))
-        close(tap["mlp.swiglu"], silu(gate) * up)
+        check_dense(layer.mlp, tap, "mlp")
+    if is_deepseek:
+        check_dense(layer.mlp.shared_experts, tap, "mlp.shared_experts")
     close(tap["mlp"], layer.mlp(x[None])[0])
     close(tap[path], tap["attention_residual"] + tap["mlp"])
 
@@ -107,7 +141,10 @@ def test_floors_are_the_size_of_rounding(checkpoint: Path, dump: Dump) -> None:
     epsilon = torch.finfo(torch.float16 if fp16 else torch.bfloat16).eps
     assert set(floors(dump)) == set(dump.tensors) - {"token_ids"}
     for name, floor in floors(dump).items():
-        if not name.endswith(("embed_tokens", "expert_ids")):
+        if name.endswith("expert_weights") and "grouped_routing" in dump.metadata:
+            # This router works in f32.
+            assert floor["isolated"] < 1e-6 < floor["accumulated"] < 6 * epsilon, name
+        elif not name.endswith(("embed_tokens", "expert_ids")):
             assert epsilon / 10 < floor["isolated"] < epsilon, name
             assert epsilon / 10 < floor["accumulated"] < 6 * epsilon, name
         assert floor["isolated"] <= floor["isolated_worst_token"], name
@@ -140,6 +177,28 @@ def test_near_ties_between_experts_do_not_raise_the_floors(tiny: Path, tmp_path:
     model.save_pretrained(tmp_path)
     floor = floors(make_dump(tmp_path, PROMPT, 3))["model.layers.3.mlp"]
     assert max(floor.values()) < 0.05
+
+
+def test_ties_between_groups_and_biased_scores_do_not_raise_the_floors(tmp_path: Path) -> None:
+    """Every expert has the same score for layer 0's one input, but a weight of its own."""
+    save(RECIPES["deepseek-wide-fp16-bias"], tmp_path)
+    prompt, path = [7] * 16, tmp_path / "model.safetensors"
+    logits, tensors = make_dump(tmp_path, prompt, 0).tensors["model.layers.0.mlp.gate"], load_file(path)
+    bias = 1 - logits[0].sigmoid()
+    save_file(tensors | {"model.layers.0.mlp.gate.e_score_correction_bias": bias}, path)
+    dump = make_dump(tmp_path, prompt, 0, [0])
+    assert max(floors(dump)["model.layers.0.mlp"].values()) < 0.01
+    routing = {"groups": 4, "top_groups": 2, "biases": {"model.layers.0.mlp": bias.tolist()}}
+    assert json.loads(dump.metadata["grouped_routing"]) == routing
+
+
+def test_the_committed_deepseek_files_are_what_the_script_makes(tiny: Path, tmp_path: Path) -> None:
+    folder = tiny.parent / "seeded-deepseek"
+    save(make_seeded_deepseek.RECIPE, tmp_path)
+    assert make_seeded_deepseek.describe(tmp_path) == json.loads((folder / "model.json").read_text())
+    committed = load_file(folder / "golden.safetensors")
+    fresh = make_dump(tmp_path, committed["token_ids"].tolist()[:-2], 2, [1])
+    torch.testing.assert_close(committed, fresh.tensors, rtol=1e-4, atol=1e-4)
 
 
 def test_one_token_gets_the_floors_of_a_longer_run(tiny: Path) -> None:
