@@ -9,9 +9,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::grouped::{self, GroupedRouting};
 use super::{experts, files};
 use crate::acl::DType;
-use crate::checkpoint::{self, Config};
+use crate::checkpoint::{self, Config, Router};
 use crate::{Error, Result};
 
 pub(super) const FORMAT: &str = "ascend-llm-golden";
@@ -56,6 +57,8 @@ pub(super) struct Golden {
     /// In execution order.
     pub(super) taps: Vec<Floors>,
     pub(super) noise_dtype: DType,
+    /// `None` if experts are chosen by softmax.
+    pub(super) routing: Option<GroupedRouting>,
     model: Map<String, Value>,
     tensors: HashMap<String, Stored>,
     map: Mmap,
@@ -119,6 +122,7 @@ impl Golden {
             token_ids: ids[..tokens].iter().copied().map(u32::from_le_bytes).collect(),
             layers: field(&metadata, "layers")?,
             model: field(&metadata, "model")?,
+            routing: metadata.contains_key(grouped::KEY).then(|| field(&metadata, grouped::KEY)).transpose()?,
             metadata,
             steps,
             taps,
@@ -152,6 +156,18 @@ impl Golden {
         for tap in self.taps.iter().filter(|tap| experts::block_of_ids(&tap.name).is_some()) {
             if let Some(id) = self.all(&tap.name).into_iter().flatten().find(|id| !experts.contains(id)) {
                 return out_of_range(format!("expert {id} of {}", tap.name));
+            }
+        }
+        self.check_routing(config)
+    }
+
+    fn check_routing(&self, config: &Config) -> Result<()> {
+        let is_grouped = config.moe.as_ref().is_some_and(|moe| moe.router != Router::Softmax);
+        for (name, logits) in &self.tensors {
+            let Some(block) = name.strip_suffix(experts::LOGITS) else { continue };
+            if !self.routing.as_ref().map_or(!is_grouped, |routing| is_grouped && routing.covers(block, logits.width()))
+            {
+                return Err(self.refusal(format!("has no `{}` that fits {block}; {DUMP_AGAIN}", grouped::KEY)));
             }
         }
         Ok(())
@@ -200,8 +216,8 @@ fn field<T: DeserializeOwned>(metadata: &HashMap<String, String>, key: &str) -> 
 }
 
 /// The dump's `model` object for `config`, with null for the keys that it would not have.
-fn shape_of(config: &Config) -> [(&'static str, Value); 12] {
-    let moe = config.moe.as_ref();
+fn shape_of(config: &Config) -> [(&'static str, Value); 16] {
+    let (moe, latent) = (config.moe.as_ref(), config.latent.as_ref());
     let sparse_layers: Vec<_> = (0..config.num_layers).filter(|&layer| config.is_sparse(layer)).collect();
     [
         ("architecture", json!(config.architecture.name())),
@@ -212,6 +228,10 @@ fn shape_of(config: &Config) -> [(&'static str, Value); 12] {
         ("num_heads", json!(config.num_heads)),
         ("num_kv_heads", json!(config.num_kv_heads)),
         ("head_dim", json!(config.head_dim)),
+        ("q_lora_rank", json!(latent.map(|latent| latent.query_rank))),
+        ("kv_lora_rank", json!(latent.map(|latent| latent.kv_rank))),
+        ("qk_nope_head_dim", json!(latent.map(|latent| latent.plain_dim))),
+        ("v_head_dim", json!(latent.map(|latent| latent.value_dim))),
         ("num_experts", json!(moe.map(|moe| moe.num_experts))),
         ("top_k", json!(moe.map(|moe| moe.top_k))),
         ("expert_width", json!(moe.map(|moe| moe.expert_width))),

@@ -1,7 +1,7 @@
 //! Turns measured errors into verdicts. `docs/validation.md` gives the reasons for the limits.
 
 use super::difference::{Difference, worst};
-use super::experts::{self, Blame};
+use super::experts::{self, Blame, Swap};
 use super::golden::{Floors, Golden};
 use super::recorder::{Records, TokenRecord};
 use super::report::{Location, Measurement, Report, TapReport, Verdict};
@@ -163,10 +163,17 @@ impl<'a> Judge<'a> {
         // In isolation the router is given the golden logits, so only their rounding can reorder them.
         let noise = if mode == Mode::Isolated { 0.0 } else { self.limits(floors, mode).token_limit };
         let mut differing = Vec::new();
-        for (token, record) in tokens.iter().enumerate().filter(|(_, record)| !record.swaps.is_empty()) {
+        for (token, record) in tokens.iter().enumerate().filter(|(_, record)| !record.other_choices.is_empty()) {
             let logits = self.golden.row(&logits_name, token)?;
-            let wrong = record.swaps.iter().find(|swap| !swap.is_near_tie(&logits, noise, 2.0 * roundoff(self.dtype)));
-            differing.push((token, *wrong.unwrap_or(&record.swaps[0]), wrong.is_some(), logits));
+            let ids = self.golden.row(&format!("{block}{}", experts::IDS), token)?;
+            let wrong = record.other_choices.iter().find_map(|choice| {
+                Swap::all(choice, &ids).into_iter().find(|swap| match &self.golden.routing {
+                    Some(routing) => !routing.could_choose(block, choice, &logits, noise),
+                    None => !swap.is_near_tie(&logits, noise, 2.0 * roundoff(self.dtype)),
+                })
+            });
+            let swap = wrong.unwrap_or_else(|| Swap::all(&record.other_choices[0], &ids)[0]);
+            differing.push((token, swap, wrong.is_some(), logits));
         }
         if differing.iter().any(|&(_, _, wrong, _)| wrong) {
             differing.retain(|&(_, _, wrong, _)| wrong);

@@ -22,6 +22,7 @@ mod experts;
 mod faults;
 mod files;
 mod golden;
+mod grouped;
 mod html;
 mod judge;
 mod plot;

@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::difference::{Difference, worst};
 use super::experts::{self, Swap};
 use super::golden::Golden;
+use super::grouped;
 use super::run::{Listener, Mode, Tap};
 use super::save::DumpWriter;
 use crate::Result;
@@ -17,7 +18,8 @@ pub(super) struct TokenRecord {
     pub(super) difference: Difference,
     /// The worst place on the axis after the tokens': a head, or an element.
     pub(super) worst_part: usize,
-    pub(super) swaps: Vec<Swap>,
+    /// The experts of each rank that chose other ones than the reference.
+    pub(super) other_choices: Vec<Vec<f32>>,
     /// Whether `worst_part` was gathered from another rank.
     is_foreign: bool,
     /// The first rank that computed the worst part, unless all did alike.
@@ -27,13 +29,13 @@ pub(super) struct TokenRecord {
 impl TokenRecord {
     /// The worst of each rank's record of one token.
     fn worst_of(ranks: &[&Self]) -> Self {
-        let badness = |record: &Self| record.difference.relative_l2() + record.swaps.len() as f64;
+        let badness = |record: &Self| record.difference.relative_l2() + record.other_choices.len() as f64;
         let worst = ranks[worst(ranks.iter().map(|record| badness(record)))];
         let is_source = |record: &Self| !record.is_foreign && badness(record).total_cmp(&badness(worst)).is_eq();
         let all_alike = ranks.iter().all(|record| is_source(record));
         Self {
             rank: ranks.iter().position(|record| is_source(record)).filter(|_| !all_alike),
-            swaps: ranks.iter().flat_map(|record| record.swaps.iter().copied()).collect(),
+            other_choices: ranks.iter().flat_map(|record| record.other_choices.iter().cloned()).collect(),
             ..worst.clone()
         }
     }
@@ -64,11 +66,22 @@ pub(super) struct Recorder<'a, 'g> {
     records: Records,
     /// The order that puts the weights of the latest choice of experts beside the golden ids.
     weight_order: Vec<usize>,
+    /// The latest router logits.
+    logits: Vec<f32>,
+    /// The tokens of the latest step that chose other experts, with their golden ones.
+    overruled: Vec<(usize, Vec<f32>)>,
 }
 
 impl<'a, 'g> Recorder<'a, 'g> {
     pub(super) fn new(golden: &'g Golden, dump: Option<&'a mut DumpWriter<'g>>) -> Self {
-        Self { golden, dump, records: Records::default(), weight_order: Vec::new() }
+        Self {
+            golden,
+            dump,
+            records: Records::default(),
+            weight_order: Vec::new(),
+            logits: Vec::new(),
+            overruled: Vec::new(),
+        }
     }
 
     pub(super) fn finish(self) -> Records {
@@ -78,6 +91,19 @@ impl<'a, 'g> Recorder<'a, 'g> {
     fn save(&mut self, mode: Mode, name: &str, first_token: usize, values: &[f32]) -> Result<()> {
         let dump = self.dump.as_mut().filter(|_| mode == Mode::Accumulated);
         dump.map_or(Ok(()), |dump| dump.put(name, first_token, values))
+    }
+
+    /// Makes the router's weights those of the golden experts, with which the run carries on.
+    fn align_weights(&mut self, tap: &mut Tap) {
+        tap.values = std::mem::take(&mut self.weight_order).into_iter().map(|slot| tap.values[slot]).collect();
+        // Under softmax, experts that nearly tie have nearly the same weight.
+        if self.golden.routing.is_some() {
+            let experts = self.logits.len() / tap.tokens.len();
+            for (token, ids) in &self.overruled {
+                let weights = &mut tap.values[token * ids.len()..][..ids.len()];
+                grouped::reweigh(weights, ids, &self.logits[token * experts..][..experts]);
+            }
+        }
     }
 
     fn golden_rows(&self, tap: &Tap) -> Result<Option<Vec<f32>>> {
@@ -102,9 +128,13 @@ impl Listener for Recorder<'_, '_> {
     fn tap(&mut self, mut tap: Tap) -> Result<Option<Vec<f32>>> {
         let reordered = tap.name.ends_with(experts::WEIGHTS) && self.weight_order.len() == tap.values.len();
         if reordered {
-            tap.values = std::mem::take(&mut self.weight_order).into_iter().map(|slot| tap.values[slot]).collect();
+            self.align_weights(&mut tap);
         }
-        let Some(golden) = self.golden_rows(&tap)? else {
+        let golden = self.golden_rows(&tap)?;
+        if tap.name.ends_with(experts::LOGITS) {
+            self.logits.clone_from(golden.as_ref().filter(|_| tap.mode == Mode::Isolated).unwrap_or(&tap.values));
+        }
+        let Some(golden) = golden else {
             if tap.mode == Mode::Isolated {
                 self.records.unchecked.insert(tap.name.into());
             }
@@ -117,9 +147,15 @@ impl Listener for Recorder<'_, '_> {
         let is_choice = experts::block_of_ids(tap.name).is_some();
         if is_choice {
             self.weight_order.clear();
+            self.overruled.clear();
             for (token, (ours, golden)) in rows.enumerate() {
                 self.weight_order.extend(experts::match_slots(ours, golden).iter().map(|slot| token * width + slot));
-                records.push(TokenRecord { swaps: Swap::all(ours, golden), ..TokenRecord::default() });
+                let mut record = TokenRecord::default();
+                if !Swap::all(ours, golden).is_empty() {
+                    record.other_choices.push(ours.to_vec());
+                    self.overruled.push((token, golden.to_vec()));
+                }
+                records.push(record);
             }
         } else {
             records.extend(rows.map(|(ours, golden)| measure(ours, golden, width / tap.shape[0], tap.own)));

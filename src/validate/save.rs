@@ -7,6 +7,7 @@ use serde_json::{Map, json};
 
 use super::files::PendingFile;
 use super::golden::{FORMAT, Golden, TOKEN_IDS, VERSION};
+use super::grouped;
 use crate::Result;
 use crate::error::ensure;
 
@@ -41,7 +42,7 @@ impl<'a> DumpWriter<'a> {
     pub(super) fn finish(mut self, layers: &BTreeSet<usize>, device: &str) -> Result<()> {
         let (golden, tokens) = (self.golden, self.golden.token_ids.len());
         let taps: Vec<_> = golden.taps.iter().filter(|tap| self.starts.contains_key(&tap.name)).collect();
-        let metadata = json!({
+        let mut metadata = json!({
             "format": FORMAT,
             "version": VERSION.to_string(),
             "model": golden.metadata["model"],
@@ -51,6 +52,9 @@ impl<'a> DumpWriter<'a> {
             "noise_dtype": golden.metadata["noise_dtype"],
             "producer": format!("ascend-llm {} on {device}", env!("CARGO_PKG_VERSION")),
         });
+        if let Some(routing) = golden.metadata.get(grouped::KEY) {
+            metadata[grouped::KEY] = json!(routing);
+        }
         let mut header = Map::from_iter([("__metadata__".into(), metadata)]);
         for name in [TOKEN_IDS].into_iter().chain(taps.iter().map(|tap| tap.name.as_str())) {
             let Some((stored, &start)) = golden.stored(name).zip(self.starts.get(name)) else { continue };

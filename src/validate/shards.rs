@@ -19,12 +19,14 @@ pub(super) struct Split<'a> {
 impl<'a> Split<'a> {
     /// `None` if the rank has all of the tap.
     pub(super) fn of(backdrop: &'a Backdrop, tap: &str) -> Option<Self> {
-        let Layout { heads, kv_heads, mlp_width, .. } = *backdrop.layout();
+        let Layout { heads, kv_heads, mlp_width, shared_width, .. } = *backdrop.layout();
         let (share, repeats) = match split_name(tap)?.1.split_once('.')? {
-            ("self_attn", "q_proj" | "q_norm" | "q_rope" | "attention") => (heads, 1),
+            ("self_attn", "q_proj" | "q_norm" | "q_plain" | "q_rope" | "attention") => (heads, 1),
             ("self_attn", "k_proj" | "k_norm" | "k_rope" | "v_proj") => (kv_heads, 1),
             ("mlp", "gate_up_proj") => (mlp_width, 2),
             ("mlp", "swiglu") => (mlp_width, 1),
+            ("mlp", "shared_experts.gate_up_proj") => (shared_width, 2),
+            ("mlp", "shared_experts.swiglu") => (shared_width, 1),
             _ => return None,
         };
         Some(Self { communicator: backdrop.communicator()?, share, repeats })

@@ -8,7 +8,8 @@ use ascend_llm::checkpoint::{self, Checkpoint};
 use ascend_llm::model::{BLOCK_SIZE, Batch, Model};
 use serde::Deserialize;
 
-use crate::common;
+use crate::checkpoint_fixture::assert_refused;
+use crate::{common, deepseek};
 
 #[derive(Deserialize)]
 struct Reference {
@@ -62,14 +63,17 @@ fn load(device: &Device, dir: impl AsRef<Path>) -> Model {
     Model::load(&Stream::new(device).unwrap(), &Checkpoint::open(dir).unwrap(), &mut |_, _| {}).unwrap()
 }
 
-/// The log-probability of each token after the first. The first `prefill` are run in one step and the rest singly.
-fn logprobs(model: &Model, tokens: &[u32], prefill: usize) -> Vec<f32> {
+/// The log-probability of each token after the first. `steps` gives the tokens of the first steps, and the rest are
+/// run singly.
+fn logprobs(model: &Model, tokens: &[u32], steps: &[usize]) -> Vec<f32> {
     let block_count = tokens.len().div_ceil(BLOCK_SIZE);
     let mut cache = model.new_cache(block_count).unwrap();
     let blocks: Vec<u32> = (0..block_count as u32).rev().collect();
     let vocab = model.config().vocab_size;
     let mut result = Vec::new();
-    for new in [&tokens[..prefill]].into_iter().chain(tokens[prefill..tokens.len() - 1].chunks(1)) {
+    let singly = tokens.len() - 1 - steps.iter().sum::<usize>();
+    for &len in steps.iter().chain(&vec![1; singly]) {
+        let new = &tokens[result.len()..][..len];
         let mut batch = Batch::new();
         batch.push(new, result.len(), &blocks, new.len());
         let hidden = model.forward(&batch, &mut cache).unwrap();
@@ -82,29 +86,56 @@ fn logprobs(model: &Model, tokens: &[u32], prefill: usize) -> Vec<f32> {
     result
 }
 
+/// Steps that add up to `tokens`, on either side of the 16 that latent attention takes without gathering.
+fn chunks(mut tokens: usize) -> Vec<usize> {
+    let lengths = [3, 40, 16, 2, 17, 5, 30, 4, 9, 7, 1000].into_iter().cycle().map(|len: usize| {
+        let len = len.min(tokens);
+        tokens -= len;
+        len
+    });
+    lengths.take_while(|&len| len > 0).collect()
+}
+
 pub fn check_against_transformers(device: &Device, dir: impl AsRef<Path>, reference: impl AsRef<Path>, label: &str) {
     check_model(&load(device, dir), reference, usize::MAX, label);
+}
+
+/// CANN 8.1 must refuse latent attention, and run everything else.
+pub fn check_on_every_profile(dir: &Path, reference: &Path, label: &str) {
+    check_against_transformers(&common::device(), dir, reference, label);
+    for profile in [Profile::Cann8_1, Profile::Next] {
+        let device = common::cpu_device(common::strict_options().profile(profile).strict(profile == Profile::Cann8_1));
+        if profile == Profile::Cann8_1 && deepseek::has_latent_attention(dir) {
+            let loaded = Model::load(&Stream::new(&device).unwrap(), &Checkpoint::open(dir).unwrap(), &mut |_, _| {});
+            assert_refused(loaded, &["CANN"]);
+        } else {
+            check_against_transformers(&device, dir, reference, &format!("{label}, {profile}"));
+        }
+    }
 }
 
 /// Runs the reference's prompts of up to `longest` tokens.
 pub fn check_model(model: &Model, reference: impl AsRef<Path>, longest: usize, label: &str) {
     let reference: Reference = serde_json::from_slice(&std::fs::read(reference).unwrap()).unwrap();
-    let (mut prefilled, mut decoded) = (Errors::default(), Errors::default());
+    let [mut prefilled, mut chunked, mut decoded] = [(); 3].map(|()| Errors::default());
     for Case { prompt_ids, logprobs: runs, continuation } in &reference.cases {
         if prompt_ids.len() > longest {
             continue;
         }
         let tokens = [&prompt_ids[..], &continuation.token_ids].concat();
-        let ours = logprobs(model, &tokens, prompt_ids.len());
+        let ours = logprobs(model, &tokens, &[prompt_ids.len()]);
         let (prompt, rest) = ours.split_at(prompt_ids.len() - 1);
         prefilled.add(prompt, runs);
         decoded.add(rest, &continuation.logprobs);
         // The prompt that crosses into a second block is also run token by token.
         if prompt_ids.len() == BLOCK_SIZE + 1 {
-            decoded.add(&logprobs(model, prompt_ids, 1), runs);
+            decoded.add(&logprobs(model, prompt_ids, &[]), runs);
         }
+        // The same tokens as for the prefill, since a few of them make most of an MoE model's noise.
+        chunked.add(&logprobs(model, &tokens, &chunks(prompt_ids.len() + 8))[..prompt_ids.len() - 1], runs);
     }
     prefilled.assert_within_twice_the_noise(&format!("{label}, prefill"));
+    chunked.assert_within_twice_the_noise(&format!("{label}, chunks"));
     decoded.assert_within_twice_the_noise(&format!("{label}, decode"));
 }
 
@@ -133,7 +164,8 @@ fn decoding_token_by_token_agrees_with_one_prefill() {
     let reference = std::fs::read(common::repository_path("test-data/reference/tiny-qwen3-moe.json")).unwrap();
     let reference: Reference = serde_json::from_slice(&reference).unwrap();
     let case = reference.cases.iter().find(|case| case.prompt_ids.len() == BLOCK_SIZE + 1).unwrap();
-    let (prefilled, decoded) = (logprobs(&model, &case.prompt_ids, BLOCK_SIZE), logprobs(&model, &case.prompt_ids, 1));
+    let (prefilled, decoded) =
+        (logprobs(&model, &case.prompt_ids, &[BLOCK_SIZE]), logprobs(&model, &case.prompt_ids, &[]));
     let distance = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f32>();
     assert!(distance(&prefilled, &decoded) <= distance(&case.logprobs.bf16, &case.logprobs.f32));
 }
@@ -142,15 +174,9 @@ fn decoding_token_by_token_agrees_with_one_prefill() {
 #[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn random_models_agree_with_transformers() {
     let models = common::random_models();
-    assert!(models.len() >= 9, "{models:?}");
+    assert!(models.len() >= 12, "{models:?}");
     for dir in models {
-        let (name, reference) = (dir.file_name().unwrap().to_string_lossy(), dir.join("reference.json"));
-        check_against_transformers(&common::device(), &dir, &reference, &name);
-        for profile in [Profile::Cann8_1, Profile::Next] {
-            let device =
-                common::cpu_device(common::strict_options().profile(profile).strict(profile == Profile::Cann8_1));
-            check_against_transformers(&device, &dir, &reference, &format!("{name}, {profile}"));
-        }
+        check_on_every_profile(&dir, &dir.join("reference.json"), &dir.file_name().unwrap().to_string_lossy());
     }
 }
 

@@ -73,6 +73,31 @@ fn not_fitting_is_an_answer_that_names_the_smallest_layout() {
 }
 
 #[test]
+fn deepseek_v3_at_full_size_breaks_no_contract_and_caches_576_values_a_layer() {
+    let dir = tempfile::tempdir().unwrap();
+    let config = json!({
+        "model_type": "deepseek_v3", "torch_dtype": "bfloat16", "vocab_size": 129280, "hidden_size": 7168,
+        "num_hidden_layers": 61, "first_k_dense_replace": 3, "intermediate_size": 18432, "num_nextn_predict_layers": 1,
+        "num_attention_heads": 128, "num_key_value_heads": 128, "q_lora_rank": 1536, "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "max_position_embeddings": 163840,
+        "n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048, "num_experts_per_tok": 8,
+        "n_group": 8, "topk_group": 4, "norm_topk_prob": true, "routed_scaling_factor": 2.5, "rope_theta": 10000,
+        "rope_scaling": {
+            "type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "mscale": 1.0, "mscale_all_dim": 1.0,
+        },
+    });
+    std::fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
+    // transformers counts 671 billion parameters. Every rank holds the routers and the projections to the latents.
+    let (parameters, copied) = (671_026_404_352, 58 * 256 * 7168 + 61 * (1536 + 576) * 7168);
+    for (ranks, expert_parallel) in [(16, false), (32, true)] {
+        let report = Plan::new(dir.path()).tensor_parallel(ranks).expert_parallel(expert_parallel).run().unwrap();
+        assert_within_two_percent(report.weight_bytes_per_device, 2 * ((parameters - copied) / ranks + copied));
+        assert_eq!(report.kv_bytes_per_token_per_device, 61 * 576 * 2);
+        assert_eq!(report.fits, ranks == 32, "{report}");
+    }
+}
+
+#[test]
 #[ignore = "needs ../shared/checkpoints"]
 fn the_released_models_break_no_contract_at_full_size() {
     // Parameters and layers as Qwen's model cards give them, and the KV heads that a rank is left with.

@@ -40,7 +40,7 @@ impl Files {
         self.put(name, Dtype::BF16, shape, &values.iter().copied().map(bf16::from_f32).collect::<Vec<_>>());
     }
 
-    fn write(&self, folder: &Folder, name: &str) {
+    pub fn write(&self, folder: &Folder, name: &str) {
         let views = self
             .0
             .iter()

@@ -2,15 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use acl_cpu::Profile;
-use ascend_llm::{Engine, Request};
-
-use crate::{accuracy, common, sharding};
+use crate::{accuracy, common, deepseek, sharding};
 
 /// Runs `check` on every folder that `scripts/make_quantised_models.py` wrote, and names all that fail.
 fn for_each_model(check: impl Fn(&Path, &str) + std::panic::RefUnwindSafe) {
     let models: Vec<PathBuf> = common::folders_in("ASCEND_LLM_QUANTISED_MODELS");
-    assert!(models.len() >= 11, "{models:?}");
+    assert!(models.len() >= 15, "{models:?}");
     let names = models.iter().map(|dir| (dir, dir.file_name().unwrap().to_str().unwrap()));
     let failed = names.filter(|&(dir, name)| std::panic::catch_unwind(|| check(dir, name)).is_err());
     assert_eq!(failed.map(|(_, name)| name).collect::<Vec<_>>(), [""; 0], "these models failed");
@@ -19,15 +16,7 @@ fn for_each_model(check: impl Fn(&Path, &str) + std::panic::RefUnwindSafe) {
 #[test]
 #[ignore = "needs the output of scripts/make_quantised_models.py in ASCEND_LLM_QUANTISED_MODELS"]
 fn every_format_agrees_with_transformers() {
-    for_each_model(|dir, name| {
-        let reference = dir.join("reference.json");
-        accuracy::check_against_transformers(&common::device(), dir, &reference, name);
-        for profile in [Profile::Cann8_1, Profile::Next] {
-            let options = common::strict_options().profile(profile).strict(profile == Profile::Cann8_1);
-            let label = format!("{name}, {profile}");
-            accuracy::check_against_transformers(&common::cpu_device(options), dir, &reference, &label);
-        }
-    });
+    for_each_model(|dir, name| accuracy::check_on_every_profile(dir, &dir.join("reference.json"), name));
 }
 
 fn check_ranks(expert_parallel: bool) {
@@ -54,19 +43,5 @@ fn every_format_agrees_on_expert_parallel_ranks() {
 #[test]
 #[ignore = "needs the output of scripts/make_quantised_models.py in ASCEND_LLM_QUANTISED_MODELS"]
 fn every_format_gives_the_same_tokens_from_graphs_as_eagerly() {
-    for_each_model(|dir, name| {
-        let [(replayed, replays), (eager, _)] = [false, true].map(|eager| {
-            let device = common::cpu_device(common::strict_options().profile(Profile::Current));
-            let engine = Engine::builder(dir).on_device(device.clone()).kv_blocks(8).eager(eager).build().unwrap();
-            // The batch shrinks from three to one, and a sequence crosses into a second block.
-            let generations = [(3, 6), (40, 10), (120, 16)].map(|(prompt, new): (u32, usize)| {
-                let ids: Vec<u32> = (0..prompt).map(|at| (at * at * 31 + prompt) % 512).collect();
-                engine.submit(Request::ids(ids).temperature(0.0).ignore_eos(true).max_tokens(new)).unwrap()
-            });
-            let tokens = generations.map(|generation| generation.wait().unwrap().token_ids);
-            (tokens, device.cpu.as_ref().unwrap().counters().graph_replays)
-        });
-        assert_eq!(replayed, eager, "{name}");
-        assert!(replays >= 10, "{name}: {replays} replays");
-    });
+    for_each_model(|dir, _| deepseek::check_graph_replay(dir, 512));
 }

@@ -14,7 +14,7 @@ use crate::random_model::{random_ids, random_model};
 /// So few that every pair of tokens soon repeats, which makes for many drafts, right and wrong.
 const VOCAB: u32 = 8;
 
-fn check_no_schedule_changes_the_output(model: &Path) {
+pub fn check_no_schedule_changes_the_output(model: &Path) {
     let device = common::device();
     let plain = builder(model, &device).prefix_cache(false).build().unwrap();
     let [a, b, c] = [1, 2, 3].map(|seed| random_ids(seed, 128, VOCAB));

@@ -73,7 +73,12 @@ fn assert_pinned(model: &Path, tap: &str) -> Location {
 }
 
 fn golden_with(dir: &Path, edit: impl FnOnce(&mut HashMap<String, String>)) -> PathBuf {
-    let bytes = fs::read(GOLDEN).unwrap();
+    dump_with(GOLDEN, dir, edit)
+}
+
+/// Copies `dump` into `dir`, with other metadata.
+pub fn dump_with(dump: impl AsRef<Path>, dir: &Path, edit: impl FnOnce(&mut HashMap<String, String>)) -> PathBuf {
+    let bytes = fs::read(dump).unwrap();
     let mut metadata = SafeTensors::read_metadata(&bytes).unwrap().1.metadata().clone().unwrap();
     edit(&mut metadata);
     let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
