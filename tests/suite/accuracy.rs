@@ -107,7 +107,7 @@ pub fn check_on_every_profile(dir: &Path, reference: &Path, label: &str) {
         let device = common::cpu_device(common::strict_options().profile(profile).strict(profile == Profile::Cann8_1));
         if profile == Profile::Cann8_1 && deepseek::has_latent_attention(dir) {
             let loaded = Model::load(&Stream::new(&device).unwrap(), &Checkpoint::open(dir).unwrap(), &mut |_, _| {});
-            assert_refused(loaded, &["CANN"]);
+            assert_refused(loaded, &["latent attention", "install a newer toolkit"]);
         } else {
             check_against_transformers(&device, dir, reference, &format!("{label}, {profile}"));
         }

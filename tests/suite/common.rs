@@ -69,6 +69,9 @@ pub fn device_with_memory(bytes: usize) -> TestDevice {
     }
 }
 
+/// Has room for the activations that an engine reserves for latent attention. Give the engine its number of blocks.
+pub const ROOMY: usize = 1 << 30;
+
 /// Small, because strict mode fills all that is allocated, and an engine sizes its cache from what is free.
 const MEMORY: usize = 256 << 20;
 

@@ -4,7 +4,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use acl_cpu::Profile;
-use ascend_llm::Engine;
 use ascend_llm::acl::Stream;
 use ascend_llm::checkpoint::Checkpoint;
 use ascend_llm::model::{BLOCK_SIZE, Model};
@@ -124,7 +123,8 @@ fn greedy_output_is_the_same_cached_chunked_preempted_and_speculated() {
 /// Between them they see more tokens than the cache holds. Some add few enough to attend in latent space.
 #[test]
 fn many_sharers_of_a_prefix_in_a_small_cache_get_the_tokens_that_they_get_alone() {
-    let (device, folder, prefix) = (common::device(), model(), random_ids(0, 2 * BLOCK_SIZE, VOCAB));
+    let (device, folder, prefix) =
+        (common::device_with_memory(common::ROOMY), model(), random_ids(0, 2 * BLOCK_SIZE, VOCAB));
     let requests = [1, 40, 17, 16, 3, 90, 25, 2, 60, 33]
         .map(|own| greedy([prefix.clone(), random_ids(own as u64, own, VOCAB)].concat(), 8));
     let plain = builder(folder.path(), &device).prefix_cache(false).eager(true).build().unwrap();
@@ -154,8 +154,8 @@ fn graphs_of_the_random_models_give_the_same_tokens_as_eager_steps() {
 
 pub fn check_graph_replay(dir: &Path, vocab: u32) {
     let [(replayed, replays), (eager, _)] = [false, true].map(|eager| {
-        let device = common::cpu_device(common::strict_options().profile(Profile::Current));
-        let engine: Engine = builder(dir, &device).eager(eager).build().unwrap();
+        let device = common::cpu_device(common::strict_options().profile(Profile::Current).memory(common::ROOMY));
+        let engine = builder(dir, &device).eager(eager).build().unwrap();
         // The batch shrinks from three to one, and a sequence crosses into a second block.
         let requests = [(3, 6), (40, 10), (120, 16)].map(|(prompt, new): (u32, usize)| {
             greedy(Vec::from_iter((0..prompt).map(|at| (at * at * 31 + prompt) % vocab)), new)

@@ -150,7 +150,7 @@ fn agrees_with_transformers_however_the_prompt_is_chunked() {
 
 fn check_batching_changes_nothing(model: &Path) {
     let requests: Vec<_> = (0..6).map(|seed| greedy(scrambled_ids(seed, 127 - seed), 12)).collect();
-    let device = common::device();
+    let device = common::device_with_memory(common::ROOMY);
     let alone = run_together(&builder(model, &device).max_batch(1).build().unwrap(), &requests);
     assert!(alone.iter().any(|other| other.token_ids != alone[0].token_ids));
 

@@ -93,6 +93,7 @@ fn deepseek_v3_at_full_size_breaks_no_contract_and_caches_576_values_a_layer() {
         let report = Plan::new(dir.path()).tensor_parallel(ranks).expert_parallel(expert_parallel).run().unwrap();
         assert_within_two_percent(report.weight_bytes_per_device, 2 * ((parameters - copied) / ranks + copied));
         assert_eq!(report.kv_bytes_per_token_per_device, 61 * 576 * 2);
+        assert!(report.activation_bytes_per_device <= report.activation_reserve_bytes_per_device, "{report}");
         assert_eq!(report.fits, ranks == 32, "{report}");
     }
 }

@@ -29,7 +29,7 @@ fn names(dir: impl AsRef<Path>) -> Vec<String> {
 }
 
 fn logprobs(model: impl AsRef<Path>, quantize: Option<IntType>) -> Vec<f32> {
-    let device = common::device();
+    let device = common::device_with_memory(common::ROOMY);
     let builder = Engine::builder(model.as_ref()).on_device(device.clone()).kv_blocks(1);
     let engine = quantize.into_iter().fold(builder, |builder, int| builder.quantize(int)).build().unwrap();
     engine.score(Request::ids((0..48).map(|at| at * at * 31 % 500).collect::<Vec<u32>>())).unwrap().logprobs

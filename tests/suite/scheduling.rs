@@ -15,7 +15,7 @@ use crate::random_model::{random_ids, random_model};
 const VOCAB: u32 = 8;
 
 pub fn check_no_schedule_changes_the_output(model: &Path) {
-    let device = common::device();
+    let device = common::device_with_memory(common::ROOMY);
     let plain = builder(model, &device).prefix_cache(false).build().unwrap();
     let [a, b, c] = [1, 2, 3].map(|seed| random_ids(seed, 128, VOCAB));
     let prompts = [
