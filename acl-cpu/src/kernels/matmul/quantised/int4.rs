@@ -4,6 +4,9 @@
 //! *strip*. Where its offsets are zero and its scales so short that no weight needs rounding, a scale is applied once to
 //! the sum over a run. Strips start at multiples of the lanes, so that choice does not depend on the number of threads.
 
+use std::marker::PhantomData;
+use std::ops::Range;
+
 use super::QuantisedWeights;
 use super::fields::Fields;
 use super::runs::{self, FIELDS, Floats, Integers, RUN, WORDS};
@@ -13,10 +16,12 @@ use crate::kernels::matmul::Part;
 use crate::kernels::matmul::streaming::MAX_ROWS;
 use crate::kernels::matmul::weights::WeightSource;
 use crate::kernels::memory::{CACHE_LINE, Scratch};
-use crate::kernels::simd::{MAX_LANES, Simd, vectorized};
+use crate::kernels::simd::{Simd, vectorized};
 use crate::kernels::{Element, WeightLayout};
 
 const RUN_BYTES: usize = RUN / 2;
+/// The least distance at which weights are prefetched, in bytes.
+const PREFETCH_DISTANCE: usize = 6144;
 const SIGN_BIT: u32 = 1 << 31;
 const NIBBLE_SIGN_BITS: u32 = 0x8888_8888;
 
@@ -35,11 +40,12 @@ pub(super) fn multiply<S: Simd, T: Element>(
 ) {
     let (w, rows) = (part.weights, part.rows.len());
     let (runs, staged) = (w.k.div_ceil(RUN), w.spans() * S::LANES);
-    let [floats, integers, scales, offsets] = scratch.split([
+    let [floats, integers, scales, offsets, padded] = scratch.split([
         runs * rows * size_of::<Floats>() / 4,
         if uses_integers::<S>(rows) { runs * size_of::<Integers>() / 4 } else { 0 },
         staged,
         staged,
+        runs * WORDS * S::LANES,
     ]);
     let (floats, integers) = (bytemuck::cast_slice_mut(floats), bytemuck::cast_slice_mut(integers));
     if let Some(fresh_rows) = fresh_rows {
@@ -53,7 +59,7 @@ pub(super) fn multiply<S: Simd, T: Element>(
         4 => multiply_rows::<S, T, 4>,
         _ => multiply_rows::<S, T, MAX_ROWS>,
     };
-    multiply_rows(s, part, floats, integers, [scales, offsets]);
+    multiply_rows(s, part, floats, integers, [scales, offsets, padded]);
 }
 
 /// With more rows, converting the weights once for all of them is as fast.
@@ -66,9 +72,10 @@ fn multiply_rows<S: Simd, T: Element, const ROWS: usize>(
     mut part: Part<T, QuantisedWeights<T>>,
     floats: &[Floats],
     integers: &[Integers],
-    [scales, offsets]: [&mut [f32]; 2],
+    [scales, offsets, padded]: [&mut [f32]; 3],
 ) {
     let (w, group, floats) = (part.weights, part.group, floats.as_chunks::<ROWS>().0);
+    let (spans, runs_per_span) = (w.spans(), w.span.div_ceil(RUN));
     vectorized!(s, {
         for first in part.columns.clone().step_by(S::LANES) {
             let columns = first..part.columns.end.min(first + S::LANES);
@@ -78,11 +85,14 @@ fn multiply_rows<S: Simd, T: Element, const ROWS: usize>(
                 let bits = stage(s, w, values, group, columns.clone(), offsets);
                 inexact = s.add(inexact, s.masked_integer(bits, !SIGN_BIT));
             }
-            let strip = Strip::new::<S, T>(w, group, first, columns.len());
-            let sums = if s.all_at_most(inexact, s.splat(0.0)) {
-                scale_sums(s, &strip, floats, integers, scales)
-            } else {
-                scale_weights::<S, T, ROWS>(s, &strip, floats, scales, offsets)
+            let strip = Strip::new::<S, T>(w, group, columns.clone(), spans, bytemuck::cast_slice_mut(padded));
+            // SAFETY: there is a run of `x` for each run of the strip, and a vector of scales for each span.
+            let sums = unsafe {
+                if s.all_at_most(inexact, s.splat(0.0)) {
+                    scale_sums(s, strip, runs_per_span, floats, integers, scales)
+                } else {
+                    scale_weights::<S, T, ROWS>(s, strip, runs_per_span, floats, scales, offsets)
+                }
             };
             let bias = match w.bias(group) {
                 Some(bias) => s.read(&bias[columns.clone()]),
@@ -95,90 +105,111 @@ fn multiply_rows<S: Simd, T: Element, const ROWS: usize>(
     });
 }
 
-/// The weights of at most a vector of columns.
+/// Reads a vector of columns a run at a time, and prefetches for the strips that follow.
 struct Strip<'a> {
-    data: &'a [u8],
+    at: *const u8,
     column_bytes: usize,
-    /// The runs that every lane has in full.
-    whole_runs: usize,
-    runs_per_span: usize,
-    /// Scales and offsets that later strips will need, of which each run prefetches a piece, and the bytes between pieces.
-    upcoming: ([*const u8; 2], usize),
+    later_weights: *const u8,
+    /// Scales or offsets, for which strips take turns.
+    later_scales: *const u8,
+    span_bytes: usize,
+    data: PhantomData<&'a [u8]>,
 }
 
 impl<'a> Strip<'a> {
+    /// A strip that is short of columns, or whose last run is short, is copied to `padded`.
     #[inline(always)]
-    fn new<S: Simd, T: Element>(w: &'a QuantisedWeights<T>, group: usize, first: usize, columns: usize) -> Self {
-        let (column_bytes, spans, runs_per_span) = (w.k / 2, w.spans(), w.span.div_ceil(RUN));
-        let (ahead, step) = match w.scale_layout {
-            WeightLayout::Kn => (CACHE_LINE / size_of::<T>(), w.n),
-            WeightLayout::Nk => (2 * S::LANES, S::LANES),
+    fn new<S: Simd, T: Element>(
+        w: &'a QuantisedWeights<T>,
+        group: usize,
+        columns: Range<usize>,
+        spans: usize,
+        padded: &'a mut [u8],
+    ) -> Self {
+        let mut data = &w.data_from(group, columns.start)[..columns.len() * w.k / 2];
+        let later_weights = data.as_ptr().wrapping_add(data.len().max(PREFETCH_DISTANCE));
+        if data.len() < padded.len() {
+            pad(data, w.k / 2, padded, padded.len() / S::LANES);
+            data = padded;
+        }
+        let (ahead, span_len) = match w.scale_layout {
+            WeightLayout::Kn => (2 * CACHE_LINE / size_of::<T>(), w.n),
+            WeightLayout::Nk => (2 * S::LANES, 2 * S::LANES),
         };
-        let index = w.scale_layout.index([w.n, spans], group, first + ahead, 0);
-        let upcoming = [w.scales, w.offsets.unwrap_or(w.scales)].map(|all| all.as_ptr().wrapping_add(index).cast());
+        let values = w.offsets.filter(|_| columns.start / S::LANES % 2 == 1).unwrap_or(w.scales);
+        let index = w.scale_layout.index([w.n, spans], group, columns.start + ahead, 0);
         Self {
-            data: &w.data_from(group, first)[..columns * column_bytes],
-            column_bytes,
-            whole_runs: if columns == S::LANES { column_bytes / RUN_BYTES } else { 0 },
-            runs_per_span,
-            upcoming: (upcoming, step * size_of::<T>()),
+            at: data.as_ptr(),
+            column_bytes: data.len() / S::LANES,
+            later_weights,
+            later_scales: values.as_ptr().wrapping_add(index).cast(),
+            span_bytes: span_len * size_of::<T>(),
+            data: PhantomData,
         }
     }
 
-    /// Reads a run, and prefetches as much of the next strip.
     #[inline(always)]
-    fn words<S: Simd>(&self, s: S, run: usize, span: usize) -> [S::Vector; WORDS] {
-        let next = self.data.as_ptr_range().end.wrapping_add(run * RUN_BYTES * S::LANES);
-        for line in 0..RUN_BYTES * S::LANES / CACHE_LINE {
-            s.prefetch(next.wrapping_add(line * CACHE_LINE));
+    fn begin_span<S: Simd>(&mut self, s: S) {
+        s.prefetch(self.later_scales);
+        self.later_scales = self.later_scales.wrapping_add(self.span_bytes);
+    }
+
+    /// # Safety
+    /// The columns must have a run left.
+    #[inline(always)]
+    unsafe fn next_run<S: Simd>(&mut self, s: S) -> [S::Vector; WORDS] {
+        for _ in 0..RUN_BYTES * S::LANES / CACHE_LINE {
+            s.prefetch(self.later_weights);
+            self.later_weights = self.later_weights.wrapping_add(CACHE_LINE);
         }
-        for values in self.upcoming.0 {
-            s.prefetch(values.wrapping_add(span * self.upcoming.1));
-        }
-        // SAFETY: every lane has a whole run in `data`, or else in the padded copy.
-        unsafe {
-            if run < self.whole_runs {
-                s.load_words_across(self.data.as_ptr().add(run * RUN_BYTES), self.column_bytes)
-            } else {
-                s.load_words_across(padded(self.data, self.column_bytes, run).as_flattened().as_ptr(), RUN_BYTES)
-            }
-        }
+        // SAFETY: the caller's promise, and every lane has a column of whole runs.
+        let words = unsafe { s.load_words_across(self.at, self.column_bytes) };
+        self.at = self.at.wrapping_add(RUN_BYTES);
+        words
     }
 }
 
-/// A short run repeats its last integer, whose weight is finite if the real ones are.
-#[cold]
+/// A column repeats its last integer, whose weight is finite if the real ones are. Spare columns are left as they are.
 #[inline(never)]
-fn padded(data: &[u8], column_bytes: usize, run: usize) -> [[u8; RUN_BYTES]; MAX_LANES] {
-    let mut lanes = [[0; RUN_BYTES]; MAX_LANES];
-    for (lane, column) in lanes.iter_mut().zip(data.chunks_exact(column_bytes)) {
-        let filler = (column[column_bytes - 1] >> 4) * 0x11;
-        *lane = std::array::from_fn(|at| column.get(run * RUN_BYTES + at).copied().unwrap_or(filler));
+fn pad(data: &[u8], column_bytes: usize, padded: &mut [u8], padded_bytes: usize) {
+    for (padded, column) in padded.chunks_exact_mut(padded_bytes).zip(data.chunks_exact(column_bytes)) {
+        padded[..column_bytes].copy_from_slice(column);
+        padded[column_bytes..].fill((column[column_bytes - 1] >> 4) * 0x11);
     }
-    lanes
 }
 
 /// For weights that are exactly `q * scale`.
+///
+/// # Safety
+/// `strip` must have as many runs as `floats`, and so must `integers` if they are used. `scales` must have a vector for
+/// each span.
 #[inline(always)]
-fn scale_sums<S: Simd, const ROWS: usize>(
+unsafe fn scale_sums<S: Simd, const ROWS: usize>(
     s: S,
-    strip: &Strip,
+    mut strip: Strip,
+    runs_per_span: usize,
     floats: &[[Floats; ROWS]],
     integers: &[Integers],
     scales: &[f32],
 ) -> [S::Vector; ROWS] {
-    let (mut totals, mut span, mut span_end) = ([s.splat(0.0); ROWS], 0, strip.runs_per_span);
+    let (mut totals, mut runs_left) = ([s.splat(0.0); ROWS], 0);
+    let (mut next_scales, mut scales) = (scales.as_ptr(), s.splat(0.0));
     for (run, x) in floats.iter().enumerate() {
-        if run == span_end {
-            (span, span_end) = (span + 1, span_end + strip.runs_per_span);
+        if runs_left == 0 {
+            strip.begin_span(s);
+            // SAFETY: the caller's promise.
+            (scales, next_scales) = unsafe { (s.load(next_scales), next_scales.add(S::LANES)) };
+            runs_left = runs_per_span;
         }
-        let (mut words, scales) = (strip.words(s, run, span), s.read(&scales[span * S::LANES..][..S::LANES]));
-        if uses_integers::<S>(ROWS) && integers[run].unit != 0 {
-            let Integers { limbs, start, unit } = &integers[run];
+        runs_left = runs_left.wrapping_sub(1);
+        // SAFETY: the caller's promise.
+        let (mut words, integers) =
+            unsafe { (strip.next_run(s), uses_integers::<S>(ROWS).then(|| integers.get_unchecked(run))) };
+        if let Some(Integers { limbs, start, unit, fits: 1 }) = integers {
             for word in &mut words {
                 *word = s.flip_bits(*word, NIBBLE_SIGN_BITS);
             }
-            let sums = s.mul(s.limb_product(words, limbs, *start), s.splat(f32::from_bits(*unit)));
+            let sums = s.mul(s.limb_product(words, limbs, *start), s.splat(*unit));
             totals[0] = s.mul_add(sums, scales, totals[0]);
             continue;
         }
@@ -202,20 +233,26 @@ fn scale_sums<S: Simd, const ROWS: usize>(
 }
 
 /// For any scales and offsets: each weight is rounded.
+///
+/// # Safety
+/// `strip` must have as many runs as `floats`.
 #[inline(always)]
-fn scale_weights<S: Simd, T: Element, const ROWS: usize>(
+unsafe fn scale_weights<S: Simd, T: Element, const ROWS: usize>(
     s: S,
-    strip: &Strip,
+    mut strip: Strip,
+    runs_per_span: usize,
     floats: &[[Floats; ROWS]],
     scales: &[f32],
     offsets: &[f32],
 ) -> [S::Vector; ROWS] {
     let mut totals = [s.splat(0.0); ROWS];
-    for (span, floats) in floats.chunks(strip.runs_per_span).enumerate() {
+    for (span, floats) in floats.chunks(runs_per_span).enumerate() {
         let scaling = Scaling::<S, T>::new(s, s.read(&scales[span * S::LANES..]), s.read(&offsets[span * S::LANES..]));
         let splits = scaling.splits();
-        for (run, x) in floats.iter().enumerate() {
-            let words = strip.words(s, span * strip.runs_per_span + run, span);
+        strip.begin_span(s);
+        for x in floats {
+            // SAFETY: the caller's promise.
+            let words = unsafe { strip.next_run(s) };
             if splits {
                 add_run::<S, T, ROWS, true>(s, &mut totals, &scaling, words, x);
             } else {

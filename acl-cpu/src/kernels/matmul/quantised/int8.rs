@@ -85,30 +85,60 @@ fn add_span<S: Simd, T: Element, const ROWS: usize, const STREAMS: usize, const 
 ) {
     let (k, whole) = (x.len() / ROWS, depth.len() / S::LANES * S::LANES);
     assert!(depth.end <= k && columns.iter().all(|(bytes, _)| bytes.len() == depth.len()));
-    for line in (0..whole).step_by(CACHE_LINE) {
+    let mut rows = [std::ptr::null(); ROWS];
+    for (row, start) in rows.iter_mut().enumerate() {
+        *start = x[row * k + depth.start..].as_ptr();
+    }
+    // Half a line is short enough for the compiler to unroll.
+    const PIECE: usize = CACHE_LINE / 2;
+    for piece in 0..whole / PIECE {
         for (bytes, _) in columns {
-            s.prefetch(bytes.as_ptr().wrapping_add(line + PREFETCH_DISTANCE));
+            s.prefetch(bytes.as_ptr().wrapping_add(piece * PIECE).wrapping_add(PREFETCH_DISTANCE));
         }
-        let (mut at, end) = (line, whole.min(line + CACHE_LINE));
-        while at < end {
-            for (sums, (bytes, scaling)) in sums.iter_mut().zip(columns) {
-                // SAFETY: a whole vector from `at` is within `depth`, which the columns and each row were seen to hold.
-                unsafe {
-                    let q = s.load_integers(bytes.as_ptr().add(at).cast());
-                    let weights = if OFFSETS { scaling.weights::<SPLITS>(q) } else { scaling.split(q) };
-                    for (row, sum) in sums.iter_mut().enumerate() {
-                        *sum = s.mul_add(weights, s.load(x.as_ptr().add(row * k + depth.start + at)), *sum);
-                    }
-                }
-            }
-            at += S::LANES;
+        for vector in 0..PIECE / S::LANES {
+            let at = piece * PIECE + vector * S::LANES;
+            // SAFETY: the vector is within `depth`, which the columns and each row were seen to hold.
+            unsafe { add_vector::<S, T, ROWS, STREAMS, SPLITS, OFFSETS>(s, sums, columns, rows, at) };
         }
+    }
+    for at in (whole / PIECE * PIECE..whole).step_by(S::LANES) {
+        // SAFETY: as above.
+        unsafe { add_vector::<S, T, ROWS, STREAMS, SPLITS, OFFSETS>(s, sums, columns, rows, at) };
     }
     if whole < depth.len() {
         for (sums, (bytes, scaling)) in sums.iter_mut().zip(columns) {
             let weights = scaling.weights::<SPLITS>(s.read(&padded(&bytes[whole..])));
             for (row, sum) in sums.iter_mut().enumerate() {
                 *sum = s.mul_add(weights, s.read(&x[row * k..][depth.start + whole..depth.end]), *sum);
+            }
+        }
+    }
+}
+
+/// # Safety
+/// Each column and row must have a whole vector at `at`.
+#[inline(always)]
+unsafe fn add_vector<
+    S: Simd,
+    T: Element,
+    const ROWS: usize,
+    const STREAMS: usize,
+    const SPLITS: bool,
+    const OFFSETS: bool,
+>(
+    s: S,
+    sums: &mut [[S::Vector; ROWS]; STREAMS],
+    columns: &[(&[u8], Scaling<S, T>); STREAMS],
+    rows: [*const f32; ROWS],
+    at: usize,
+) {
+    for (sums, (bytes, scaling)) in sums.iter_mut().zip(columns) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let q = s.load_integers(bytes.as_ptr().add(at).cast());
+            let weights = if OFFSETS { scaling.weights::<SPLITS>(q) } else { scaling.split(q) };
+            for (sum, row) in sums.iter_mut().zip(rows) {
+                *sum = s.mul_add(weights, s.load(row.add(at)), *sum);
             }
         }
     }

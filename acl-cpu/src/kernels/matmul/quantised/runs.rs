@@ -30,8 +30,9 @@ pub(super) struct Integers {
     pub limbs: Limbs,
     /// What cancels the excess of unsigned nibbles.
     pub start: i32,
-    /// The bits of the power of two, or 0 if the values are too far apart to be such integers.
-    pub unit: u32,
+    pub unit: f32,
+    /// 1, or 0 if the values are too far apart to be such integers.
+    pub fits: u32,
 }
 
 // SAFETY: both are `repr(C)` and made of plain numbers, in fields whose sizes are multiples of their alignment of 4.
@@ -94,7 +95,7 @@ impl Integers {
                 digits[1][at] = (pair[1] >> (limb * LIMB_BITS) & mask) as i8;
             }
         }
-        (self.start, self.unit) = (sum.wrapping_mul(-8), if fits { unit.to_bits() } else { 0 });
+        (self.start, self.unit, self.fits) = (sum.wrapping_mul(-8), unit, fits.into());
         fits
     }
 }

@@ -22,9 +22,11 @@ pub(super) fn stage<S: Simd, T: Element>(
     let is_whole = columns.len() == S::LANES;
     if is_whole && (w.scale_layout == WeightLayout::Kn || spans == 1) {
         assert!((spans - 1) * w.n + S::LANES <= values.len());
-        for (span, staged) in staged.chunks_exact_mut(S::LANES).enumerate() {
+        let mut at = values.as_ptr();
+        for staged in staged.chunks_exact_mut(S::LANES) {
             // SAFETY: the last span's vector was just seen to be in bounds.
-            let lanes = unsafe { s.load(values.as_ptr().add(span * w.n)) };
+            let lanes = unsafe { s.load(at) };
+            at = at.wrapping_add(w.n);
             s.write(staged, lanes);
             bits = s.or_bits(bits, lanes);
         }
