@@ -26,8 +26,12 @@ pub fn folders_in(variable: &str) -> Vec<PathBuf> {
 
 /// A copy of [`TINY`] to change or damage.
 pub fn copy_of_tiny() -> tempfile::TempDir {
+    copy_of(Path::new(TINY))
+}
+
+pub fn copy_of(model: &Path) -> tempfile::TempDir {
     let copy = tempfile::tempdir().unwrap();
-    for entry in std::fs::read_dir(TINY).unwrap().map(Result::unwrap) {
+    for entry in std::fs::read_dir(model).unwrap().map(Result::unwrap) {
         std::fs::write(copy.path().join(entry.file_name()), std::fs::read(entry.path()).unwrap()).unwrap();
     }
     copy

@@ -81,6 +81,20 @@ pub fn has_latent_attention(model: &Path) -> bool {
     Checkpoint::open(model).unwrap().config().latent.is_some()
 }
 
+/// A copy of `model` in which, if it has latent attention, every token takes every expert.
+///
+/// That attention rounds differently in short and long steps. This can flip a near-tie between experts, which moves the
+/// logits by far more than rounding does, so greedy runs of two schedules could part where no two tokens tie.
+pub fn without_expert_ties(model: &Path) -> tempfile::TempDir {
+    let copy = common::copy_of(model);
+    if has_latent_attention(model) {
+        let config: Value = serde_json::from_slice(&fs::read(model.join("config.json")).unwrap()).unwrap();
+        common::edit_config(copy.path(), "num_experts_per_tok", config["n_routed_experts"].clone());
+        common::edit_config(copy.path(), "topk_group", config["n_group"].clone());
+    }
+    copy
+}
+
 #[test]
 fn it_agrees_with_transformers() {
     accuracy::check_on_every_profile(model().path(), &data("reference.json"), "seeded DeepSeek");
@@ -117,14 +131,17 @@ fn the_cache_takes_576_values_per_token_per_layer_on_every_rank() {
 
 #[test]
 fn greedy_output_is_the_same_cached_chunked_preempted_and_speculated() {
-    scheduling::check_no_schedule_changes_the_output(model().path());
+    scheduling::check_no_schedule_changes_the_output(without_expert_ties(model().path()).path());
 }
 
 /// Between them they see more tokens than the cache holds. Some add few enough to attend in latent space.
 #[test]
 fn many_sharers_of_a_prefix_in_a_small_cache_get_the_tokens_that_they_get_alone() {
-    let (device, folder, prefix) =
-        (common::device_with_memory(common::ROOMY), model(), random_ids(0, 2 * BLOCK_SIZE, VOCAB));
+    let (device, folder, prefix) = (
+        common::device_with_memory(common::ROOMY),
+        without_expert_ties(model().path()),
+        random_ids(0, 2 * BLOCK_SIZE, VOCAB),
+    );
     let requests = [1, 40, 17, 16, 3, 90, 25, 2, 60, 33]
         .map(|own| greedy([prefix.clone(), random_ids(own as u64, own, VOCAB)].concat(), 8));
     let plain = builder(folder.path(), &device).prefix_cache(false).eager(true).build().unwrap();

@@ -8,6 +8,7 @@ use ascend_llm::{Completion, Engine, Error, FinishReason, Request};
 
 use crate::checkpoint_fixture::assert_refused;
 use crate::common::{self, TINY};
+use crate::deepseek::without_expert_ties;
 use crate::engine::{assert_same_up_to_a_tie, builder, endless, eventually, greedy, run, run_together};
 use crate::random_model::{random_ids, random_model};
 
@@ -58,7 +59,9 @@ fn greedy_output_is_the_same_cached_chunked_preempted_and_speculated() {
 #[test]
 #[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn greedy_output_of_every_architecture_is_the_same_cached_chunked_preempted_and_speculated() {
-    common::random_models().iter().for_each(|model| check_no_schedule_changes_the_output(model));
+    common::random_models()
+        .iter()
+        .for_each(|model| check_no_schedule_changes_the_output(without_expert_ties(model).path()));
 }
 
 #[test]
