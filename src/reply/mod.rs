@@ -164,7 +164,7 @@ impl ReplyParser {
                         self.state = State::Call(OpenCall::new(syntax));
                     }
                 }
-                None => self.emit(symbol.encode_utf8(&mut [0; 4])),
+                None => self.emit_after_blank(symbol.encode_utf8(&mut [0; 4])),
             },
             State::Call(call) => match call.push(symbol) {
                 Progress::Open => {}
