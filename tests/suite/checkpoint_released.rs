@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use crate::checkpoint_fixture::Folder;
 
-fn released(name: &str) -> PathBuf {
+pub fn released(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/checkpoints").join(name)
 }
 
@@ -96,14 +96,18 @@ fn both_expert_layouts_open() {
     assert_eq!(fused.generation().stop_tokens, [127]);
 }
 
-#[test]
-#[ignore = "needs ../shared/checkpoints"]
-fn qwens_tokenizer_gives_the_expected_ids() {
+pub fn qwen_tokenizer() -> Tokenizer {
     let (folder, mut json) = (Folder::new(), Vec::new());
     lzma_rs::xz_decompress(&mut &fs::read(released("tokenizer/tokenizer.json.xz")).unwrap()[..], &mut json).unwrap();
     folder.write("tokenizer.json", json);
     folder.write_json("tokenizer_config.json", &read_json("tokenizer/tokenizer_config.json"));
-    let tokenizer = Tokenizer::from_dir(folder.path()).unwrap();
+    Tokenizer::from_dir(folder.path()).unwrap()
+}
+
+#[test]
+#[ignore = "needs ../shared/checkpoints"]
+fn qwens_tokenizer_gives_the_expected_ids() {
+    let tokenizer = qwen_tokenizer();
     assert_eq!(tokenizer.vocab_size(), 151_669);
     assert_eq!(tokenizer.decode(&[151_669, 151_935]).unwrap(), "");
 

@@ -72,6 +72,13 @@ fn a_line_and_the_same_flags_print_the_same() {
 }
 
 #[test]
+fn a_schema_comes_from_a_line_or_a_flag() {
+    let input = jsonl([json!({ "prompt": FRANCE }), json!({ "prompt": FRANCE, "json_schema": { "const": "a" } })]);
+    let (_, lines) = run_file(TINY, input, &["--json-schema", r#"{"type": "null"}"#]);
+    assert_eq!([&lines[0]["text"], &lines[1]["text"]], ["null", "\"a\""]);
+}
+
+#[test]
 fn a_bad_line_fails_alone() {
     let bad: [(&[u8], &str); 13] = [
         (b"{\"prompt\": \"\xFF\"}", "byte 13 is not valid UTF-8"),

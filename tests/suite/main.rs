@@ -21,6 +21,8 @@ mod doctor;
 mod engine;
 mod graph;
 mod latent_attention;
+#[cfg(feature = "json-schema")]
+mod json_schema;
 mod plan;
 mod quant_ops;
 mod quantised_fixture;
@@ -30,6 +32,7 @@ mod quantised_rows;
 mod quantize;
 mod random_model;
 mod ranks;
+mod reply;
 mod sampling;
 mod scheduling;
 #[cfg(feature = "serve")]
