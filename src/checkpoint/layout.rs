@@ -58,7 +58,7 @@ struct Check<'a> {
     config: &'a Config,
     weights: &'a Weights,
     used: HashSet<&'a str>,
-    /// Biases that must not be added, or need not be.
+    /// Biases that must not be added, or need not be, and copies of norms.
     redundant: Vec<String>,
 }
 
@@ -167,7 +167,25 @@ impl Check<'_> {
 
     fn norm(&mut self, path: &str, width: usize) -> Result<()> {
         self.tensor(&format!("{path}.weight"), &[width])?;
-        self.added_bias(format!("{path}.bias"), width)
+        self.added_bias(format!("{path}.bias"), width)?;
+        ["weight", "bias"].into_iter().try_for_each(|part| self.smoothed_copy(path, part, width))
+    }
+
+    /// msModelSlim's exports for MindIE hold a smoothed norm twice, the second time under `module`. In some that are
+    /// older, the first is the norm before smoothing, and which one a projection needs is not recorded.
+    fn smoothed_copy(&mut self, norm: &str, part: &str, width: usize) -> Result<()> {
+        let name = format!("{norm}.module.{part}");
+        let is_smoothed = self.config.quantization.as_ref().is_some_and(Scheme::adds_biases);
+        let Some(copy) = self.weights.find(&name).filter(|_| is_smoothed) else { return Ok(()) };
+        let is_redundant = match self.weights.find(&format!("{norm}.{part}")) {
+            Some(own) => (own.dtype(), own.bytes()) == (copy.dtype(), copy.bytes()),
+            None => copy.is_all_zero(),
+        };
+        if !is_redundant {
+            let what = format!("{name}, which differs from {norm}.{part},");
+            return Err(Error::unsupported(copy.file(), what, "export the model again with a current msModelSlim"));
+        }
+        self.discard(name, width)
     }
 
     /// Accounts for a bias that a quantiser may have put where the config has none.

@@ -50,6 +50,9 @@ fn deepseek_takes_transformers_defaults_and_kimi_is_deepseek() {
     assert!(matches!(moe.router, Router::GroupedSigmoid { groups: 8, kept_groups: 4, scale: 2.5, .. }));
 
     assert_eq!(parse(&json!({"model_type": "kimi_k2"})).unwrap(), c);
+    let for_mindie = |class| parse(&json!({"model_type": "deepseekv2", "architectures": [class]}));
+    assert_eq!(for_mindie("DeepseekV3ForCausalLM").unwrap(), c);
+    assert_refused(for_mindie("DeepseekV2ForCausalLM"), &["DeepseekV2ForCausalLM", "not supported"]);
     let direct = parse(&json!({"architectures": ["DeepseekV3ForCausalLM"], "q_lora_rank": null})).unwrap();
     assert_eq!(direct.latent.unwrap().query_rank, None);
 }

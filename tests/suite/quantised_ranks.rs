@@ -156,6 +156,24 @@ fn w8a8_experts_take_one_call_more_than_float_ones_where_routing_quantises() {
 }
 
 #[test]
+fn a_norm_that_is_stored_twice_is_read_once_unless_the_copies_differ() {
+    let mut twins = modelslim(Style::SlimDynamic);
+    let run = |twins: &Twins| load_alone(&twins.quantised_folder(), |model| logits(&model, &TOKENS));
+    let expected = run(&twins).unwrap();
+    for (name, tensor) in twins.quantised.0.clone().into_iter().filter(|(name, _)| name.contains("norm.")) {
+        twins.quantised.0.insert(name.replace("norm.", "norm.module."), tensor);
+    }
+    assert_eq!(run(&twins).unwrap(), expected);
+
+    for part in ["weight", "bias"] {
+        let (name, intact) = (format!("model.layers.1.input_layernorm.module.{part}"), twins.quantised.clone());
+        twins.quantised.0.get_mut(&name).unwrap().2[0] ^= 1;
+        assert_refused(run(&twins), &[&name, "differs"]);
+        twins.quantised = intact;
+    }
+}
+
+#[test]
 fn damaged_modules_are_refused_by_name() {
     let refused = |twins: &mut Twins, name: &str, dtype, shape: &[usize], fill: u8, words: &[&str]| {
         let (name, intact) = (format!("model.layers.1.{name}"), twins.quantised.clone());

@@ -93,7 +93,8 @@ impl Architecture {
 
     pub(super) fn parse(json: &Object) -> Result<Self> {
         let supported = "the supported model types are qwen3_moe, qwen3, llama and deepseek_v3";
-        if let Some(name) = json.text("model_type")? {
+        // msModelSlim's exports for MindIE give DeepSeek-V2 and V3 this one type, so only the class tells them apart.
+        if let Some(name) = json.text("model_type")?.filter(|&name| name != "deepseekv2") {
             // Kimi K2 is DeepSeek-V3 under a name of its own.
             let name = if name == "kimi_k2" { Self::DeepseekV3.name() } else { name };
             let known = Self::ALL.into_iter().find(|known| known.name() == name);
