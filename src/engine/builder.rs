@@ -145,7 +145,7 @@ impl EngineBuilder {
         self
     }
 
-    /// The most requests that run at once; others wait their turn. The default is 256.
+    /// The most requests that run at once; others wait their turn. The default is 256, and the limit 4,096.
     pub fn max_batch(mut self, requests: usize) -> Self {
         self.step.sequences = requests;
         self
@@ -261,14 +261,13 @@ impl EngineBuilder {
             ("threads", self.placement.threads),
             ("max_model_len", self.overrides.max_context),
             ("kv_blocks", self.kv_blocks),
-            ("max_batch", Some(self.step.sequences)),
-            ("max_step_tokens", Some(self.step.tokens)),
         ];
         for (name, count) in counts {
             if let Some(count) = count.filter(|count| !(1..=MAX_COUNT).contains(count)) {
                 return Err(Error::BadSetting { name, value: count.to_string(), expected: "from 1 to 16777215" });
             }
         }
+        self.step.check()?;
         if !(self.memory_utilization > 0.0 && self.memory_utilization <= 1.0) {
             let value = self.memory_utilization.to_string();
             return Err(Error::BadSetting { name: "memory_utilization", value, expected: "above 0 and at most 1" });

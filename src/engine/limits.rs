@@ -57,6 +57,21 @@ impl Limits {
     }
 }
 
+impl StepLimits {
+    /// Refuses steps that a card's attention operator would refuse only once the engine is that busy.
+    pub(super) fn check(self) -> Result<()> {
+        for (name, count, most, expected) in [
+            ("max_batch", self.sequences, 4096, "from 1 to 4096"),
+            ("max_step_tokens", self.tokens, 1 << 20, "from 1 to 1048576"),
+        ] {
+            if !(1..=most).contains(&count) {
+                return Err(Error::BadSetting { name, value: count.to_string(), expected });
+            }
+        }
+        Ok(())
+    }
+}
+
 /// The settings that the size of the cache follows from.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Sizing {
@@ -129,6 +144,14 @@ mod tests {
         assert!(matches!(budget.blocks(Some(101), 7), Err(Error::NoRoomForCache { bytes: 1010, .. })));
         assert_eq!(CacheBudget { free: 110, ..budget }.blocks(None, 7).unwrap(), 1);
         assert!(matches!(CacheBudget { free: 50, ..budget }.blocks(None, 7), Err(Error::NoRoomForCache { .. })));
+    }
+
+    #[test]
+    fn a_step_is_no_larger_than_one_attention_call() {
+        let check = |sequences, tokens| StepLimits { sequences, tokens }.check();
+        check(4096, 1 << 20).unwrap();
+        assert!(matches!(check(4097, 1), Err(Error::BadSetting { name: "max_batch", .. })));
+        assert!(matches!(check(1, (1 << 20) + 1), Err(Error::BadSetting { name: "max_step_tokens", .. })));
     }
 
     #[test]
