@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from golden import DumpError
-from golden.weights import Weights
+from golden.weights import Weights, fp8_block
 
 ARCHITECTURES = ("qwen3_moe", "qwen3", "llama", "deepseek_v3")
 EMBEDDING = "model.embed_tokens.weight"
@@ -41,12 +41,15 @@ def read_config(folder: Path) -> Any:  # noqa: ANN401 (its attributes depend on 
         raw = dict(json.loads(path.read_text(encoding="utf-8")))
     except (OSError, ValueError, TypeError) as error:
         raise DumpError(f"cannot read {path} ({error}); give a Hugging Face checkpoint") from error
+    if raw.get("model_type") == "kimi_k2":
+        raw["model_type"] = "deepseek_v3"
     if raw.get("model_type") not in ARCHITECTURES:
         raise DumpError(f"{path} has model_type {raw.get('model_type')!r}; use one of {', '.join(ARCHITECTURES)}")
-    if raw.get("quantization_config"):
-        raise DumpError(f"{folder} is quantised; use the model's bf16 or fp16 checkpoint")
+    if raw.pop("quantization_config", None) and not fp8_block(folder):
+        raise DumpError(f"{folder} is quantised; use the model's bf16, fp16 or FP8 checkpoint")
     try:
-        return AutoConfig.from_pretrained(folder)
+        # Without `auto_map`, which names code that comes with the checkpoint.
+        return CONFIG_MAPPING[raw["model_type"]].from_dict({key: raw[key] for key in raw if key != "auto_map"})
     except Exception as error:  # Each of transformers' checks raises its own type.
         raise DumpError(f"transformers refuses {path}: {' '.join(str(error).split())}") from error
 

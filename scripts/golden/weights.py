@@ -11,6 +11,7 @@ from golden import DumpError
 # What transformers keeps as one stacked tensor, and the per-expert matrices that most checkpoints hold instead.
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 FLOAT_TYPES = ("BF16", "F16", "F32")
+FP8, FP8_SCALES = "F8_E4M3", "_scale_inv"
 
 
 def shard_paths(folder: Path) -> list[Path]:
@@ -25,11 +26,21 @@ def shard_paths(folder: Path) -> list[Path]:
         raise DumpError(f"{index} has no valid weight_map; download it again") from error
 
 
+def fp8_block(folder: Path) -> list[int] | None:
+    """The rows and columns that share a scale, if the checkpoint is block FP8, as DeepSeek's only release is."""
+    try:
+        quantization = json.loads((folder / "config.json").read_text(encoding="utf-8"))["quantization_config"]
+        height, width = map(int, quantization["weight_block_size"])
+        return [height, width] if quantization["quant_method"] == "fp8" and min(height, width) > 0 else None
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
 class Weights:
     """Knows how tensors are stored, so that nothing else has to."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._block = folder, fp8_block(folder)
         self._paths: dict[str, Path] = {}
         self._shapes: dict[str, list[int]] = {}
         self._types: dict[str, str] = {}
@@ -50,7 +61,9 @@ class Weights:
         if name not in self._paths:
             raise DumpError(f"{self._folder} has no tensor {name}; check that config.json belongs to these weights")
         where = f"{name} in {self._paths[name]}"
-        if self._types[name] not in FLOAT_TYPES:
+        if self._types[name] == FP8 and self._block and len(shape) == len(self._block):
+            self.check(name + FP8_SCALES, [-(-size // step) for size, step in zip(shape, self._block, strict=True)])
+        elif self._types[name] not in FLOAT_TYPES:
             raise DumpError(f"{where} is {self._types[name]}; use the model's bf16 or fp16 checkpoint")
         if self._shapes[name] != shape:
             raise DumpError(
@@ -72,6 +85,12 @@ class Weights:
         # Mapped afresh each time: a mapping that stayed open would keep every page read so far resident.
         with safe_open(self._paths[name], "pt") as file:
             tensor: torch.Tensor = file.get_tensor(name)
+            if self._types[name] == FP8 and self._block:
+                rows, columns = (
+                    torch.arange(size) // step for size, step in zip(tensor.shape, self._block, strict=True)
+                )
+                # Rounded as the engine holds it, so that the f32 run and the engine have the same weights.
+                tensor = (tensor.float() * self.read(name + FP8_SCALES, torch.float32)[rows][:, columns]).bfloat16()
             return tensor.to(dtype)
 
     def read_expert(self, name: str, expert: int, dtype: torch.dtype) -> torch.Tensor:

@@ -9,6 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from dump_golden import layer_list, main
+from quantised.formats import Fp8
 
 OUT = Path("out.safetensors")
 
@@ -116,3 +117,22 @@ def test_a_failed_write_keeps_the_old_dump(monkeypatch: pytest.MonkeyPatch, caps
     OUT.write_text("old")
     assert "No space left" in refusal("--prompt-ids 1 --decode-steps 0", capsys)
     assert OUT.read_text() == "old"
+
+
+def test_an_fp8_checkpoint_dumps_like_its_widened_copy(model: Path) -> None:
+    stored, widened = {}, load_file(model / "model.safetensors")
+    for name, weight in list(widened.items()):
+        if name.endswith("_proj.weight"):
+            tensors, values = Fp8().encode(weight.float())
+            stored |= {name.removesuffix("weight") + part: tensor for part, tensor in tensors.items()}
+            widened[name] = values.bfloat16()
+    assert stored
+    save_file(widened, model / "model.safetensors")
+    run("--prompt-ids 1,2,3")
+    expected = {name: tensor.clone() for name, tensor in load_file(OUT).items()}
+
+    save_file(widened | stored, model / "model.safetensors")
+    config = json.loads((model / "config.json").read_text()) | {"quantization_config": Fp8().config()}
+    (model / "config.json").write_text(json.dumps(config))
+    run("--prompt-ids 1,2,3")
+    assert all(tensor.equal(expected[name]) for name, tensor in load_file(OUT).items())
