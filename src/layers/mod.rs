@@ -2,8 +2,40 @@
 //!
 //! A [`Loader`] reads one checkpoint's weights onto a stream. A [`Backdrop`] holds what its layers share, and turns a
 //! [`Batch`] of tokens into the [`Step`] that their `forward` functions take. Activations are flat, `[tokens, hidden]`,
-//! whatever mix of sequences the batch holds, and no layer waits for the device. `examples/attention_layer.rs` shows
-//! one layer from load to result.
+//! whatever mix of sequences the batch holds, and no layer waits for the device.
+//!
+//! ```
+//! use ascend_llm::acl::{Device, DeviceSpec, Stream, Tensor};
+//! use ascend_llm::checkpoint::Checkpoint;
+//! use ascend_llm::layers::{Attention, Backdrop, Batch, Embedding, LayerCache, Loader, RmsNorm, SparseMoe};
+//!
+//! let checkpoint = Checkpoint::open("test-data/tiny-qwen3-moe")?;
+//! let hidden = checkpoint.config().hidden_size;
+//! let stream = Stream::new(&Device::open(DeviceSpec::Cpu)?)?;
+//! let loader = Loader::new(&stream, &checkpoint)?;
+//! let backdrop = Backdrop::new(&loader)?;
+//! let embedding = Embedding::load(&loader)?;
+//! let norm = RmsNorm::load(&loader, "model.layers.0.input_layernorm", hidden)?;
+//! let attention = Attention::load(&loader, "model.layers.0.self_attn")?;
+//! let experts = SparseMoe::load(&loader, "model.layers.1.mlp")?;
+//! let mut cache = LayerCache::new(&backdrop, 1)?;
+//!
+//! // Three tokens with no past, in cache block 0.
+//! let mut batch = Batch::new();
+//! batch.push(&[11, 22, 33], 0, &[0], 3);
+//! let mut names = Vec::new();
+//! let mut observer = |name: &str, tensor: Tensor| {
+//!     names.push(name.to_owned());
+//!     Ok(tensor)
+//! };
+//! let step = backdrop.step(&batch)?.observed_by(&mut observer);
+//! let x = norm.forward(&step, &embedding.forward(&step)?)?;
+//! assert_eq!(attention.forward(&step, &x, &mut cache)?.shape(), [3, hidden]);
+//! assert_eq!(experts.forward(&step, &x)?.to_f32()?.len(), 3 * hidden);
+//! drop(step);
+//! assert!(names.iter().any(|name| name == "model.layers.0.self_attn.q_rope"));
+//! # Ok::<(), ascend_llm::Error>(())
+//! ```
 
 mod attention;
 mod backdrop;

@@ -1,6 +1,26 @@
 //! A whole decoder-only model. The architectures differ only in their [`Config`].
 //!
 //! Most programs want the [`Engine`](crate::Engine), which adds scheduling, sampling and text on top of this.
+//!
+//! ```
+//! use ascend_llm::acl::{Device, DeviceSpec, Stream, ops};
+//! use ascend_llm::checkpoint::Checkpoint;
+//! use ascend_llm::model::{Batch, Model};
+//!
+//! let checkpoint = Checkpoint::open("test-data/tiny-qwen3-moe")?;
+//! let tokenizer = checkpoint.tokenizer()?;
+//! let stream = Stream::new(&Device::open(DeviceSpec::Cpu)?)?;
+//! let model = Model::load(&stream, &checkpoint, &mut |_done, _total| {})?;
+//! let mut cache = model.new_cache(1)?;
+//!
+//! // A prompt with no past, in cache block 0. Only its last row is wanted.
+//! let mut batch = Batch::new();
+//! batch.push(&tokenizer.encode("The capital of France is")?, 0, &[0], 1);
+//! let logits = model.logits(&model.forward(&batch, &mut cache)?)?;
+//! let best = ops::arg_max(&logits)?.to_vec::<i32>()?[0];
+//! assert_eq!(tokenizer.decode(&[best as u32])?, " Paris");
+//! # Ok::<(), ascend_llm::Error>(())
+//! ```
 
 mod decoder;
 mod replay;
