@@ -253,7 +253,7 @@ fn every_declared_operator_has_a_contract_that_wants_its_tensors() {
 
 #[test]
 fn profile_8_1_offers_the_operators_in_that_releases_headers() {
-    let abi = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../acl-sys/tests/abi.json"));
+    let abi = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/abi.json"));
     let abi: serde_json::Value = serde_json::from_str(abi).unwrap();
     for &operator in Operator::ALL {
         let releases = abi["functions"][operator.name()]["in"].as_array().unwrap();
