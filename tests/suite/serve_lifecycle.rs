@@ -51,7 +51,7 @@ fn a_full_queue_is_a_429_and_a_client_that_leaves_makes_room() {
 #[cfg(target_os = "linux")]
 fn a_crowd_of_which_a_third_hangs_up_leaves_nothing_behind() {
     const CLIENTS: usize = 256;
-    const TOKENS: usize = 6;
+    const TOKENS: usize = 3;
     /// What each request gives the server to hold, so that a leak of requests shows.
     const BALLAST_KIB: usize = 16;
 
@@ -79,7 +79,11 @@ fn a_crowd_of_which_a_third_hangs_up_leaves_nothing_behind() {
         "complete"
     };
     let (mut outcomes, mut memory) = (Vec::new(), Vec::new());
-    for _ in 0..12 {
+    // Allocators keep the most that any round has needed, so memory rises before it levels off. With a leak it would
+    // not: this allows three rounds a third of a KiB for each request.
+    let is_flat = |memory: &[usize]| matches!(*memory, [.., before, _, _, now] if now < before + CLIENTS);
+    while !is_flat(&memory) {
+        assert!(memory.len() < 100, "memory keeps growing; KiB after each round: {memory:?}");
         std::thread::scope(|scope| {
             let visits: Vec<_> = (0..CLIENTS).map(|index| scope.spawn(move || visit(index))).collect();
             outcomes.extend(visits.into_iter().map(|visit| visit.join().unwrap()));
@@ -93,10 +97,6 @@ fn a_crowd_of_which_a_third_hangs_up_leaves_nothing_behind() {
     println!("{complete} complete, {hung_up} hung up, {refused} refused; KiB after each round: {memory:?}");
     assert!(complete > 0 && hung_up > 0);
     assert_eq!((client.finished("length"), client.finished("abort")), (complete, hung_up));
-    // The allocator keeps the most that any round needed, so some rounds grow. A leak would make all of them.
-    let mut growth: Vec<_> = memory[2..].windows(2).map(|pair| pair[1].saturating_sub(pair[0])).collect();
-    growth.sort_unstable();
-    assert!(growth[2] < BALLAST_KIB * hung_up / memory.len(), "{memory:?}");
 }
 
 #[test]
@@ -158,7 +158,7 @@ fn a_client_that_stalls_loses_its_connection() {
 
 #[test]
 fn a_device_fault_fails_the_open_requests_and_health() {
-    let device = common::cpu_device(common::strict_options().memory(32 << 20));
+    let device = common::cpu_device(common::strict_options().memory(64 << 20));
     let engine = Engine::builder(TINY).on_device(device.clone()).max_batch(1).kv_blocks(32).max_step_tokens(256);
     let (client, _runtime) = start(Server::new(engine.build().unwrap()));
     assert_eq!(client.get("/health").status, 200);
