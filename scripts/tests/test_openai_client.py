@@ -213,7 +213,10 @@ def test_a_schema_is_enforced(served: Served) -> None:
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "Answer"}}])
 def test_a_call_can_be_forced(served: Served, choice: object) -> None:
     tools = [openai.pydantic_function_tool(Answer)]
-    answer = chat_both_ways(served, tools=tools, tool_choice=choice, max_completion_tokens=200)
+    # These models were not trained to end a list of calls.
+    tokenizer: Any = AutoTokenizer.from_pretrained(served.model)
+    fields = {"logit_bias": {tokenizer.convert_tokens_to_ids("]"): 100}, "extra_body": NO_THINKING}
+    answer = chat_both_ways(served, tools=tools, tool_choice=choice, max_completion_tokens=200, **fields)
     assert (answer.choices[0].finish_reason, answer.choices[0].message.content) == ("tool_calls", None)
     for call in answer.choices[0].message.tool_calls:
         assert call.function.name == "Answer"

@@ -67,7 +67,8 @@ pub(super) struct TextChoice {
 #[derive(Default, Serialize)]
 struct Logprobs {
     tokens: Vec<String>,
-    token_logprobs: Vec<f32>,
+    /// As wide as a `Value`'s numbers, because clients compare the two to tell whether a token was the likeliest.
+    token_logprobs: Vec<f64>,
     top_logprobs: Vec<Map<String, Value>>,
     text_offset: Vec<usize>,
 }
@@ -88,7 +89,7 @@ impl TextDraft {
         let top = token.top.iter().copied().chain([(id, token.logprob)]);
         logprobs.top_logprobs.push(top.map(|(id, logprob)| (name(id), finite(logprob).into())).collect());
         logprobs.tokens.push(name(id));
-        logprobs.token_logprobs.push(finite(token.logprob));
+        logprobs.token_logprobs.push(finite(token.logprob).into());
         logprobs.text_offset.push(self.characters);
         let text = self.decoder.as_mut().and_then(|decoder| decoder.push(id).ok());
         self.characters += text.map_or(0, |text| text.chars().count());
