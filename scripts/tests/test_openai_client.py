@@ -107,6 +107,8 @@ def checked(response: Any) -> Any:
 
 def chat_both_ways(served: Served, **fields: Any) -> Any:
     """The plain answer, once the streamed pieces are known to add up to it."""
+    # Both must find the prompt in the prefix cache, or rounding could break a near tie two ways.
+    served.chat(**(fields | {"max_completion_tokens": 1}))
     whole = checked(served.chat(**fields))
     chunks = [checked(chunk) for chunk in served.chat(**fields, stream=True, stream_options={"include_usage": True})]
     assert len({chunk.id for chunk in chunks}) == 1
@@ -264,10 +266,12 @@ def test_tools_are_refused_where_the_template_would_ignore_them(smollm2: Served)
 def test_errors(served: Served) -> None:
     with pytest.raises(openai.AuthenticationError):
         served.client.with_options(api_key="wrong").models.list()
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError) as unknown:
         served.chat(model="gpt-4")
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    assert unknown.value.code == "model_not_found"
+    with pytest.raises(openai.BadRequestError) as too_long:
         served.complete(prompt="a b " * 2000, stream=True)
+    assert too_long.value.code == "context_length_exceeded"
     with pytest.raises(openai.BadRequestError) as refused:
         served.chat(extra_body={"min_tokens": 4})
     assert (refused.value.param, refused.value.code) == ("min_tokens", "unsupported_parameter")
