@@ -215,14 +215,22 @@ def test_a_schema_is_enforced(served: Served) -> None:
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "Answer"}}])
 def test_a_call_can_be_forced(served: Served, choice: object) -> None:
     tools = [openai.pydantic_function_tool(Answer)]
-    # These models were not trained to end a list of calls.
-    tokenizer: Any = AutoTokenizer.from_pretrained(served.model)
-    fields = {"logit_bias": {tokenizer.convert_tokens_to_ids("]"): 100}, "extra_body": NO_THINKING}
+    fields = {"parallel_tool_calls": False, "extra_body": NO_THINKING}
     answer = chat_both_ways(served, tools=tools, tool_choice=choice, max_completion_tokens=200, **fields)
     assert (answer.choices[0].finish_reason, answer.choices[0].message.content) == ("tool_calls", None)
     for call in answer.choices[0].message.tool_calls:
         assert call.function.name == "Answer"
         Answer.model_validate_json(call.function.arguments)
+
+
+def test_required_calls_can_be_a_list(toy: Served) -> None:
+    # The model was not trained to end one.
+    tokenizer: Any = AutoTokenizer.from_pretrained(toy.model)
+    fields = {"logit_bias": {tokenizer.convert_tokens_to_ids("]"): 100}, "extra_body": NO_THINKING}
+    tools = [openai.pydantic_function_tool(Answer)]
+    [choice] = chat_both_ways(toy, tools=tools, tool_choice="required", max_completion_tokens=200, **fields).choices
+    [call] = choice.message.tool_calls
+    Answer.model_validate_json(call.function.arguments)
 
 
 def test_thinking(toy: Served) -> None:
