@@ -74,14 +74,14 @@ def check_outputs(out: Path, raw_attention: Path | None) -> None:
         check_writable(raw_attention)
 
 
-def tokenise(folder: Path, text: str) -> list[int]:
+def tokenise(folder: Path, config: object, text: str) -> list[int]:
     from transformers import AutoTokenizer
 
     # Without its files, transformers makes up an empty tokenizer.
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise DumpError(f"{folder} has no tokenizer; use --prompt-ids")
     try:
-        return list(AutoTokenizer.from_pretrained(folder).encode(text, verbose=False))
+        return list(AutoTokenizer.from_pretrained(folder, config=config).encode(text, verbose=False))
     except Exception as error:  # tokenizers raises plain Exceptions.
         reason = " ".join(str(error).split())
         raise DumpError(f"cannot tokenise the prompt with {folder} ({reason}); use --prompt-ids") from error
@@ -96,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
     # The request is checked before any weights are downloaded.
     folder = locate(args.model, TEXT_FILES)
     config = read_config(folder)
-    prompt = args.prompt_ids or tokenise(folder, args.prompt)
+    prompt = args.prompt_ids or tokenise(folder, config, args.prompt)
     check_request(config, prompt, args.decode_steps, args.layers or [])
 
     dump = make_dump(locate(args.model, TEXT_FILES + WEIGHT_FILES), prompt, args.decode_steps, args.layers)

@@ -38,7 +38,7 @@ def locate(model: str, patterns: list[str]) -> Path:
 def read_config(folder: Path) -> Any:  # noqa: ANN401 (its attributes depend on the architecture)
     path = folder / "config.json"
     try:
-        raw = dict(json.loads(path.read_text(encoding="utf-8")))
+        raw = dict(json.loads(path.read_text(encoding="utf-8-sig")))
     except (OSError, ValueError, TypeError) as error:
         raise DumpError(f"cannot read {path} ({error}); give a Hugging Face checkpoint") from error
     if raw.get("model_type") == "kimi_k2":

@@ -21,7 +21,7 @@ def shard_paths(folder: Path) -> list[Path]:
     if not index.exists():
         raise DumpError(f"{folder} has neither {single.name} nor {index.name}; use a safetensors checkpoint")
     try:
-        return sorted({folder / name for name in json.loads(index.read_text())["weight_map"].values()})
+        return sorted({folder / name for name in json.loads(index.read_bytes())["weight_map"].values()})
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise DumpError(f"{index} has no valid weight_map; download it again") from error
 
@@ -29,7 +29,7 @@ def shard_paths(folder: Path) -> list[Path]:
 def fp8_block(folder: Path) -> list[int] | None:
     """The rows and columns that share a scale, if the checkpoint is block FP8, as DeepSeek's only release is."""
     try:
-        quantization = json.loads((folder / "config.json").read_text(encoding="utf-8"))["quantization_config"]
+        quantization = json.loads((folder / "config.json").read_bytes())["quantization_config"]
         height, width = map(int, quantization["weight_block_size"])
         return [height, width] if quantization["quant_method"] == "fp8" and min(height, width) > 0 else None
     except (OSError, ValueError, LookupError, TypeError):

@@ -91,6 +91,15 @@ def test_bad_configs(model: Path, change: dict[str, object], expected: str, caps
     assert expected in refusal("--prompt-ids 1", capsys)
 
 
+def test_a_byte_order_mark_changes_nothing(model: Path) -> None:
+    run("--prompt Hi --decode-steps 0 --layers 0")
+    clean = {name: x.clone() for name, x in load_file(OUT).items()}
+    path = model / "config.json"
+    path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    run("--prompt Hi --decode-steps 0 --layers 0")
+    assert all(x.equal(clean[name]) for name, x in load_file(OUT).items())
+
+
 def test_missing_and_cut_files(model: Path, capsys: pytest.CaptureFixture[str]) -> None:
     (model / "tokenizer.json").unlink()
     assert "use --prompt-ids" in refusal("--prompt a", capsys)
