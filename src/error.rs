@@ -40,10 +40,13 @@ pub enum Error {
     )]
     #[non_exhaustive]
     TokenOutOfRange { id: u32, position: usize, vocab_size: usize },
-    /// A prompt does not fit the model's context.
-    #[error("the prompt has {tokens} tokens, but the model's context of {max_context} allows {limit}; shorten it")]
+    /// A prompt does not fit the model's context. `tokens` is `None` for a text so long that counting was given up.
+    #[error(
+        "the prompt has {} tokens, but the model's context of {max_context} allows {limit}; shorten it",
+        tokens.map_or_else(|| format!("over {max_context}"), |tokens| tokens.to_string())
+    )]
     #[non_exhaustive]
-    PromptTooLong { tokens: usize, limit: usize, max_context: usize },
+    PromptTooLong { tokens: Option<usize>, limit: usize, max_context: usize },
     /// A request would not fit the KV cache even alone.
     #[error(
         "the request needs {needed} KV cache blocks for {tokens} tokens of prompt and output, but the cache has \

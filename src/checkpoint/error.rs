@@ -7,6 +7,13 @@ use std::path::{Path, PathBuf};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A checkpoint could not be found, read or used. The message says where, what, and what to do.
+///
+/// ```
+/// use ascend_llm::checkpoint::{Checkpoint, Error};
+///
+/// let error = Checkpoint::open("no/such/folder").unwrap_err();
+/// assert!(matches!(error, Error::MissingFile { path, .. } if path.ends_with("config.json")));
+/// ```
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message shows what its fields hold")]
@@ -39,7 +46,7 @@ pub enum Error {
     /// A file is damaged, or is not what its name says.
     #[error("{path} {problem}; {fix}")]
     #[non_exhaustive]
-    BadFile { path: PathBuf, problem: String, fix: &'static str },
+    BadFile { path: PathBuf, problem: String, fix: String },
 
     /// A key of a JSON file has a value that no model can have.
     #[error("`{key}` in {path} is {value}, but must be {expected}")]
@@ -49,7 +56,7 @@ pub enum Error {
     /// The checkpoint may be sound, but needs something that this engine does not do.
     #[error("{path}: {what} is not supported; {fix}")]
     #[non_exhaustive]
-    Unsupported { path: PathBuf, what: String, fix: &'static str },
+    Unsupported { path: PathBuf, what: String, fix: String },
 
     /// The weights lack a tensor that the model needs.
     #[error("{name} is not in {path}; check that config.json and the weights come from one checkpoint")]
@@ -101,10 +108,10 @@ impl Error {
     }
 
     pub(super) fn bad_file(path: &Path, problem: impl Into<String>, fix: &'static str) -> Self {
-        Self::BadFile { path: path.into(), problem: problem.into(), fix }
+        Self::BadFile { path: path.into(), problem: problem.into(), fix: fix.into() }
     }
 
     pub(super) fn unsupported(path: &Path, what: impl Into<String>, fix: &'static str) -> Self {
-        Self::Unsupported { path: path.into(), what: what.into(), fix }
+        Self::Unsupported { path: path.into(), what: what.into(), fix: fix.into() }
     }
 }

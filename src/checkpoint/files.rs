@@ -17,12 +17,15 @@ pub(super) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub(super) const TOOL_CHAT_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 pub(super) const GPTQ_CONFIG: &str = "quantize_config.json";
+const MODELSLIM_DESCRIPTION: &str = "quant_model_description";
 
 pub(super) const DOWNLOAD_AGAIN: &str = "download or copy it again";
 
 /// Several times the largest tokenizer or shard index in use.
-const MAX_TEXT_BYTES: u64 = 256 << 20;
-const LFS_POINTER_START: &[u8] = b"version https://git-lfs";
+const MAX_TABLE_BYTES: u64 = 256 << 20;
+/// For any other text file. Parsed JSON can take 40 times the memory of its text.
+const MAX_SETTINGS_BYTES: u64 = 16 << 20;
+pub(crate) const LFS_POINTER_START: &[u8] = b"version https://git-lfs";
 
 /// Whether the folder has an entry of this name. A dangling link counts, so that it is reported and not taken for
 /// an optional file that the model does not have.
@@ -39,7 +42,7 @@ pub(super) fn list(dir: &Path) -> BTreeSet<String> {
 
 /// The file that marks an msModelSlim checkpoint, among a model's `names`. Some exports add the type to its name.
 pub(super) fn modelslim_description(names: &BTreeSet<String>) -> Option<&str> {
-    find(names, "quant_model_description", ".json")
+    find(names, MODELSLIM_DESCRIPTION, ".json")
 }
 
 /// The one file that holds a model's weights, or the index of those that do.
@@ -96,8 +99,11 @@ pub(super) fn open(path: &Path) -> Result<(File, u64)> {
 /// Reads a UTF-8 file, without the byte order mark that Windows editors add.
 pub(super) fn read_text(path: &Path) -> Result<String> {
     let (mut file, len) = open(path)?;
-    if len > MAX_TEXT_BYTES {
-        let problem = format!("has {len} bytes, over the limit of {MAX_TEXT_BYTES}");
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let is_table = name == TOKENIZER || name.ends_with(".index.json") || name.starts_with(MODELSLIM_DESCRIPTION);
+    let limit = if is_table { MAX_TABLE_BYTES } else { MAX_SETTINGS_BYTES };
+    if len > limit {
+        let problem = format!("has {len} bytes, over the limit of {limit}");
         return Err(Error::bad_file(path, problem, "check that it is the right file"));
     }
     let mut text = String::new();

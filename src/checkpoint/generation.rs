@@ -22,6 +22,12 @@ const NOT_APPLIED: [(&str, f64); 9] = [
 ];
 
 /// How the model's authors suggest that it is sampled. A request can override all of it.
+///
+/// ```
+/// let checkpoint = ascend_llm::checkpoint::Checkpoint::open("test-data/tiny-qwen3-moe")?;
+/// assert_eq!((checkpoint.generation().temperature, checkpoint.generation().top_k), (0.6, Some(20)));
+/// # Ok::<(), ascend_llm::checkpoint::Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct GenerationConfig {

@@ -4,13 +4,13 @@
 //! transformers would compute from the files is what they are taken to mean. An option or a tensor that would
 //! change the result is either supported or refused by name.
 //!
-//! ```no_run
+//! ```
 //! use ascend_llm::checkpoint::{self, ChatOptions, Checkpoint, Message};
 //!
-//! let checkpoint = Checkpoint::open(checkpoint::locate("Qwen/Qwen3-0.6B")?)?;
+//! let checkpoint = Checkpoint::open(checkpoint::locate("test-data/tiny-qwen3-moe")?)?;
 //! let prompt = checkpoint.chat_template()?.render(&[Message::user("Hello!")], &ChatOptions::new())?;
 //! let ids = checkpoint.tokenizer()?.encode_chat(&prompt)?;
-//! println!("{} of {} tokens", ids.len(), checkpoint.config().max_context);
+//! assert!(ids.len() < checkpoint.config().max_context);
 //! # Ok::<(), checkpoint::Error>(())
 //! ```
 
@@ -32,6 +32,7 @@ use std::path::{Path, PathBuf};
 pub use chat::{ChatOptions, ChatTemplate, Message};
 pub use config::{Architecture, Config, FloatType, LatentConfig, MoeConfig, Overrides, Router};
 pub use error::{Error, Result};
+pub(crate) use files::LFS_POINTER_START;
 pub use generation::GenerationConfig;
 pub use locate::{locate, locate_with_progress};
 pub use quant::{IntType, Quantization};
@@ -41,6 +42,13 @@ pub(crate) use weights::read_header;
 pub use weights::{StoredTensor, Weights};
 
 /// A model folder whose config and weights are known to agree.
+///
+/// ```
+/// let checkpoint = ascend_llm::checkpoint::Checkpoint::open("test-data/tiny-qwen3-moe")?;
+/// assert_eq!(checkpoint.config().num_layers, 4);
+/// assert!(checkpoint.has_tokenizer());
+/// # Ok::<(), ascend_llm::checkpoint::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Checkpoint {
     dir: PathBuf,

@@ -13,6 +13,12 @@ const COMMON_KEYS: [&str; 4] = ["rope_type", "type", "rope_theta", "partial_rota
 const MAX_FACTOR: f64 = 1e6;
 
 /// How positions become rotations of a head's element pairs.
+///
+/// ```
+/// let config = ascend_llm::checkpoint::Config::from_file("test-data/tiny-qwen3-moe/config.json")?;
+/// assert_eq!(config.rope.inverse_frequencies().len(), config.head_dim / 2);
+/// # Ok::<(), ascend_llm::checkpoint::Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct RopeConfig {

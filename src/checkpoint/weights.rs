@@ -20,6 +20,16 @@ const HEADER_START: usize = size_of::<u64>();
 /// The tensors of a checkpoint, by name. Their bytes are read from disk when first touched.
 ///
 /// The files are mapped into memory, so they must not be rewritten in place or cut short while this value lives.
+///
+/// ```
+/// use ascend_llm::checkpoint::{Checkpoint, FloatType};
+///
+/// let checkpoint = Checkpoint::open("test-data/tiny-qwen3-moe")?;
+/// let embedding = checkpoint.weights().get("model.embed_tokens.weight")?;
+/// assert_eq!((embedding.shape(), embedding.float_type()?), (&[768, 128][..], FloatType::Bf16));
+/// assert_eq!(embedding.bytes().len(), 768 * 128 * 2);
+/// # Ok::<(), ascend_llm::checkpoint::Error>(())
+/// ```
 pub struct Weights {
     /// The index, or the single file.
     listing: PathBuf,
@@ -115,10 +125,7 @@ impl Weights {
     }
 
     /// The tensor of this name, which must have the shape that the config implies.
-    ///
-    /// # Errors
-    /// If there is none, or it has another shape.
-    pub fn get_shaped(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>> {
+    pub(crate) fn get_shaped(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>> {
         let tensor = self.get(name)?;
         if tensor.shape() != shape {
             let (found, expected) = (tensor.shape().into(), shape.into());

@@ -13,7 +13,7 @@ use super::runner::Runner;
 use super::scheduler::{Scheduler, StepLimits};
 use super::text::Text;
 use super::worker::WorkerHandle;
-use super::{Engine, Shared};
+use super::{Engine, Request, Shared, precheck};
 use crate::acl::{Device, Hook, Stream};
 use crate::checkpoint::{self, Checkpoint, IntType, Overrides};
 use crate::error::catch_panic;
@@ -34,6 +34,7 @@ pub struct EngineBuilder {
     pub(super) reopens_device: bool,
     overrides: Overrides,
     requires_tokenizer: bool,
+    prechecks: Vec<Request>,
     kv_blocks: Option<usize>,
     memory_utilization: f64,
     prefix_cache: bool,
@@ -53,6 +54,7 @@ impl EngineBuilder {
             reopens_device: false,
             overrides: Overrides::default(),
             requires_tokenizer: false,
+            prechecks: Vec::new(),
             kv_blocks: None,
             memory_utilization: DEFAULT_MEMORY_UTILIZATION,
             prefix_cache: true,
@@ -96,6 +98,21 @@ impl EngineBuilder {
     /// only the requests that need one fail, and damage is logged as a warning.
     pub fn require_tokenizer(mut self, require: bool) -> Self {
         self.requires_tokenizer = require;
+        self
+    }
+
+    /// Makes [`build`](Self::build) fail before any weight is read if this request is sure to be refused, for its
+    /// prompt, its settings or the chat template. The request is not run. With a `max_tokens` of 0 the prompt may fill
+    /// the context, as for [`Engine::score`].
+    ///
+    /// ```
+    /// use ascend_llm::{Engine, Error};
+    ///
+    /// let built = Engine::builder("test-data/tiny-qwen3-moe").precheck("").build();
+    /// assert!(matches!(built, Err(Error::EmptyPrompt)));
+    /// ```
+    pub fn precheck(mut self, request: impl Into<Request>) -> Self {
+        self.prechecks.push(request.into());
         self
     }
 
@@ -253,7 +270,11 @@ impl EngineBuilder {
     }
 
     fn with_text(&self, shard: Shard) -> Result<(Shard, Text)> {
-        Text::load(&shard.checkpoint, self.requires_tokenizer).map(|text| (shard, text))
+        let text = Text::load(&shard.checkpoint, self.requires_tokenizer)?;
+        for request in &self.prechecks {
+            precheck::check(request, &shard.checkpoint, &text, self.kv_blocks)?;
+        }
+        Ok((shard, text))
     }
 
     pub(super) fn check(&self) -> Result<()> {

@@ -29,7 +29,7 @@ impl Limits {
         }
         let limit = self.max_context.saturating_sub(reserved);
         if ids.len() > limit {
-            return Err(Error::PromptTooLong { tokens: ids.len(), limit, max_context: self.max_context });
+            return Err(Error::PromptTooLong { tokens: Some(ids.len()), limit, max_context: self.max_context });
         }
         Ok(())
     }

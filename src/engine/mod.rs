@@ -15,6 +15,7 @@ mod limits;
 mod output;
 mod placement;
 pub mod plan;
+mod precheck;
 mod queue;
 mod ranks;
 mod request;

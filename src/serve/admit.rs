@@ -10,11 +10,6 @@ use super::error::{ApiError, Result};
 use super::settings::Settings;
 use crate::{Engine, GenerationStream, Request};
 
-/// A long text is measured in pieces of this size.
-const PIECE_BYTES: usize = 16 << 10;
-/// More tokens than cutting a text in two can add.
-const TOKENS_PER_CUT: usize = 64;
-
 pub(super) struct Admission {
     capacity: usize,
     /// One for each of the engine's. Taking them here lets a request have all that it needs or none, before any of
@@ -84,16 +79,9 @@ impl Entry<'_> {
 
     /// Refuses a text that is far over the context, having tokenised little more than a context of it. One that is
     /// near the limit is left to the engine's exact count.
-    pub fn check_length(&self, mut text: &str, param: &str) -> Result<()> {
+    pub fn check_length(&self, text: &str, param: &str) -> Result<()> {
         let context = self.engine().config().max_context;
-        let Some(tokenizer) = self.engine().tokenizer().filter(|_| text.len() > 8 * context) else { return Ok(()) };
-        let mut at_least = 0;
-        while !text.is_empty() && at_least <= context {
-            let piece;
-            (piece, text) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
-            at_least += tokenizer.encode_chat(piece).map_or(0, |ids| ids.len().saturating_sub(TOKENS_PER_CUT));
-        }
-        if at_least <= context {
+        if !self.engine().tokenizer().is_some_and(|tokenizer| tokenizer.is_far_over(text, context)) {
             return Ok(());
         }
         Err(ApiError::too_long(

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use memmap2::Mmap;
 
+use crate::checkpoint::LFS_POINTER_START;
 use crate::{Error, Result};
 
 pub(super) fn refusal(path: &Path, problem: impl Into<String>) -> Error {
@@ -21,7 +22,11 @@ pub(super) fn map(path: &Path) -> Result<Mmap> {
     }
     let file = File::open(path).map_err(unreadable)?;
     // SAFETY: the map is read-only, and the callers document that the file must not change while they read it.
-    unsafe { Mmap::map(&file) }.map_err(unreadable)
+    let map = unsafe { Mmap::map(&file) }.map_err(unreadable)?;
+    if map.starts_with(LFS_POINTER_START) {
+        return Err(refusal(path, "is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder"));
+    }
+    Ok(map)
 }
 
 /// `path` with its links followed, whether or not the file exists yet.

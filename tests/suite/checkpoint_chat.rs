@@ -124,8 +124,20 @@ fn a_template_that_fails_or_runs_away_is_stopped() {
         ("{% for i in range(40) %}{{ 'x' * 1000000 }}{% endfor %}", "wrote more than the limit"),
         (&repeat("'x'", "n.x + n.x", ""), "limit of work"),
         (&repeat("1", "[n.x, n.x]", "{{ n.x | tojson }}"), "too deeply nested"),
+        ("{% set n = namespace() %}{% set n.x = n %}{{ n }}", "holds itself"),
+        (&repeat("1", "[n.x]", "{{ n.x | string }}"), "too deeply nested"),
+        (&format!("{{{{ '}}}}' {} }}}}", "+ 1".repeat(100_000)), "words and signs"),
+        (&format!("{{{{ {} 1 }}}}", "not ".repeat(100_000)), "words and signs"),
+        (&format!("{{% if a %}}{}{{% endif %}}", "{%- elif a %}".repeat(50_000)), "`elif`s"),
         ("{% include 'other.jinja' %}", "not found"),
     ] {
         assert_refused(render(source, hello()), &["chat_template.jinja", problem]);
     }
+}
+
+#[test]
+fn long_prose_in_a_template_is_no_chain() {
+    let prose = "a, b. ".repeat(2000);
+    let rendered = render(&format!("{{{{ 'it\\'s {prose}' }}}}{prose}"), hello()).unwrap();
+    assert_eq!(rendered, format!("it's {prose}{prose}"));
 }

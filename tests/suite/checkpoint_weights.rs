@@ -64,7 +64,8 @@ fn single_sharded_and_linked_folders_hold_the_same_tensors() {
         let weights = checkpoint.weights();
         assert!(weights.names().eq(tensors.0.keys()));
         for (name, (_, shape, _)) in &tensors.0 {
-            assert_eq!(weights.get_shaped(name, shape).unwrap().bytes(), tensors.bytes(name));
+            let stored = weights.get(name).unwrap();
+            assert_eq!((stored.shape(), stored.bytes()), (&shape[..], &tensors.bytes(name)[..]));
         }
         assert_eq!(weights.total_bytes(), tensors.0.keys().map(|name| tensors.bytes(name).len() as u64).sum::<u64>());
         assert!(!checkpoint.has_tokenizer());

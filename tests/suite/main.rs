@@ -12,6 +12,7 @@ mod checkpoint_released;
 mod checkpoint_tokenizer;
 mod checkpoint_weights;
 mod cli;
+mod cli_files;
 mod cli_input;
 mod cli_ranks;
 mod collectives;
@@ -20,9 +21,9 @@ mod deepseek;
 mod doctor;
 mod engine;
 mod graph;
-mod latent_attention;
 #[cfg(feature = "json-schema")]
 mod json_schema;
+mod latent_attention;
 mod plan;
 mod quant_ops;
 mod quantised_fixture;

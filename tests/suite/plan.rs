@@ -14,8 +14,7 @@ fn assert_within_two_percent(planned: usize, real: usize) {
 
 #[test]
 fn memory_figures_are_those_of_a_real_run() {
-    let mut overrides = ascend_llm::checkpoint::Overrides::default();
-    overrides.max_context = Some(2048);
+    let overrides = ascend_llm::checkpoint::Overrides::new().max_context(2048);
     let report = Plan::new(TINY).overrides(overrides).run().unwrap();
 
     let device = common::cpu_device(acl_cpu::Options::default().memory(1 << 30));

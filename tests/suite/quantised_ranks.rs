@@ -131,8 +131,7 @@ fn room_is_kept_for_a_card_to_expand_a_layer_of_experts() {
     let twins = gptq(64, 4, false, |_| false);
     let folder = twins.quantised_folder();
     common::edit_config(folder.path(), "moe_intermediate_size", 8192);
-    let mut overrides = Overrides::default();
-    overrides.max_context = Some(8);
+    let overrides = Overrides::new().max_context(8);
     let plan = Plan::new(folder.path()).overrides(overrides).run().unwrap();
     assert!(plan.activation_bytes_per_device >= 2 * 4 * 16384 * 256 * 2, "{plan}");
     assert!(plan.activation_bytes_per_device <= plan.activation_reserve_bytes_per_device, "{plan}");

@@ -69,8 +69,7 @@ fn every_layout_of_float_checkpoint_can_be_quantised() {
 fn ranks_that_quantise_their_own_shares_get_the_written_integers() {
     let out = tempfile::tempdir().unwrap();
     Quantization::new(TINY, IntType::Int4).write(out.path()).unwrap();
-    let mut overrides = Overrides::default();
-    overrides.quantize = Some(IntType::Int4);
+    let overrides = Overrides::new().quantize(IntType::Int4);
     let checkpoints = [Checkpoint::open_with(TINY, &overrides), Checkpoint::open(out.path())];
     let [while_loading, written] = checkpoints.map(Result::unwrap).map(|checkpoint| {
         common::with_cpu_devices(common::strict_options(), 4, |devices, _| {

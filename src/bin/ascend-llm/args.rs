@@ -57,11 +57,7 @@ impl ModelArgs {
     }
 
     pub fn overrides(&self) -> Overrides {
-        let mut overrides = Overrides::default();
-        overrides.max_context = self.max_model_len.map(NonZeroUsize::get);
-        overrides.rope_scaling = self.rope_scaling.clone();
-        overrides.quantize = self.quantize;
-        overrides
+        overrides(self.max_model_len, self.rope_scaling.as_ref(), self.quantize)
     }
 }
 
@@ -118,6 +114,12 @@ impl PromptArgs {
             None => Request::ids(self.prompt_ids.clone()),
         }
     }
+}
+
+pub fn overrides(context: Option<NonZeroUsize>, rope_scaling: Option<&Value>, quantize: Option<IntType>) -> Overrides {
+    let overrides = context.map(NonZeroUsize::get).into_iter().fold(Overrides::new(), Overrides::max_context);
+    let overrides = rope_scaling.cloned().into_iter().fold(overrides, Overrides::rope_scaling);
+    quantize.into_iter().fold(overrides, Overrides::quantize)
 }
 
 pub fn token_id(text: &str) -> Result<u32, &'static str> {

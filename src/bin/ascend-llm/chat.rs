@@ -1,11 +1,12 @@
 //! `ascend-llm chat`
 
-use std::io::{self, BufRead, IsTerminal, Write};
+use std::io::{self, IsTerminal, Write};
 use std::time::Instant;
 
 use ascend_llm::{Engine, Generation, Message, Request};
 
 use crate::args::EngineArgs;
+use crate::lines::{max_line_bytes, read_line};
 use crate::output::{Transcript, note, print};
 use crate::sampling::SamplingArgs;
 use crate::{Error, Result, load};
@@ -19,12 +20,20 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result {
-    let engine = load::engine(&args.engine, |builder| builder.require_tokenizer(true))?;
-    // Found out now, rather than after the user has typed a turn.
-    engine.chat_template()?;
+    // A bad template or flag shows now, rather than after the load and the user's first turn.
+    let greeting = args.sampling.apply(Request::chat([Message::user("Hi")]));
+    let engine = load::engine(&args.engine, |builder| builder.require_tokenizer(true).precheck(greeting))?;
+    let max_bytes = max_line_bytes(engine.config().max_context);
 
     let mut history = Vec::new();
-    while let Some(turn) = read_turn()? {
+    while let Some(turn) = read_turn(max_bytes)? {
+        let turn = match turn {
+            Ok(turn) => turn,
+            Err(problem) => {
+                note(format_args!("this turn is left out: it is {problem}"));
+                continue;
+            }
+        };
         if turn.trim().is_empty() {
             continue;
         }
@@ -47,21 +56,20 @@ pub fn run(args: &Args) -> Result {
     Ok(())
 }
 
-/// The next line, or `None` at the end of the input.
-fn read_turn() -> Result<Option<String>> {
+/// The next line or why it was not kept, or `None` at the end of the input.
+fn read_turn(max_bytes: usize) -> Result<Option<std::result::Result<String, String>>> {
     let prompt = |text: &str| {
         if io::stdin().is_terminal() {
             let _ = io::stderr().write_all(text.as_bytes());
         }
     };
     prompt("> ");
-    let mut line = Vec::new();
-    if io::stdin().lock().read_until(b'\n', &mut line).map_err(Error::Stdin)? == 0 {
+    let Some(line) = read_line(&mut io::stdin().lock(), max_bytes).map_err(Error::Stdin)? else {
         prompt("\n");
         return Ok(None);
-    }
+    };
     // Some terminals leave half a character behind a backspace, which should not end the conversation.
-    Ok(Some(String::from_utf8_lossy(&line).trim_end_matches(['\r', '\n']).into()))
+    Ok(Some(line.map(|bytes| String::from_utf8_lossy(&bytes).trim_end_matches(['\r', '\n']).into())))
 }
 
 /// Submits the conversation, and forgets as many of its oldest exchanges as it takes to fit. If not even the newest

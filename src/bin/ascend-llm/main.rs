@@ -8,6 +8,7 @@ mod bench;
 mod chat;
 mod doctor;
 mod generate;
+mod lines;
 mod load;
 mod output;
 mod plan;
@@ -54,6 +55,8 @@ enum Command {
 enum Error {
     #[error(transparent)]
     Library(#[from] ascend_llm::Error),
+    #[error(transparent)]
+    Checkpoint(#[from] ascend_llm::checkpoint::Error),
     #[error("some checks failed; the report says which")]
     ChecksFailed,
     #[error("cannot read stdin: {0}")]

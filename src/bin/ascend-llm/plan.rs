@@ -3,12 +3,12 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use ascend_llm::checkpoint::{IntType, Overrides};
+use ascend_llm::checkpoint::{self, IntType};
 use ascend_llm::plan::Plan;
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::args::{int_type, json_object};
+use crate::args::{int_type, json_object, overrides};
 use crate::output::print;
 
 #[derive(clap::Args)]
@@ -43,11 +43,14 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result {
-    let mut overrides = Overrides::default();
-    overrides.max_context = args.context.map(NonZeroUsize::get);
-    overrides.rope_scaling = args.rope_scaling.clone();
-    overrides.quantize = args.quantize;
-    let plan = Plan::new(&args.model).overrides(overrides).chip(&args.chip).batch(args.batch.get());
+    if !args.model.exists() {
+        let fix = "give a model's folder or its config.json, which is the only file needed";
+        return Err(ascend_llm::Error::InvalidInput(format!("{} does not exist; {fix}", args.model.display())).into());
+    }
+    // A folder may be a cache's, which holds the model's own.
+    let model = if args.model.is_dir() { checkpoint::locate(&args.model)? } else { args.model.clone() };
+    let overrides = overrides(args.context, args.rope_scaling.as_ref(), args.quantize);
+    let plan = Plan::new(model).overrides(overrides).chip(&args.chip).batch(args.batch.get());
     let report = plan.tensor_parallel(args.tp.get()).expert_parallel(args.expert_parallel).run()?;
     if args.json { print(format_args!("{}\n", json!(report))) } else { print(&report) }
 }

@@ -23,11 +23,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result {
-    let dir = checkpoint::locate_with_progress(&args.model, load::progress_bar("downloading"))
-        .map_err(ascend_llm::Error::from)?;
+    let dir = checkpoint::locate_with_progress(&args.model, load::progress_bar("downloading"))?;
     let start = Instant::now();
     let quantization = Quantization::new(dir, args.to).on_progress(load::progress_bar("quantising"));
-    let bytes = quantization.write(&args.out).map_err(ascend_llm::Error::from)?;
+    let bytes = quantization.write(&args.out)?;
     let (megabytes, seconds) = (bytes as f64 / 1e6, start.elapsed().as_secs_f64());
     note(format_args!("wrote {megabytes:.1} MB of weights to {} in {seconds:.1} s", args.out.display()));
     Ok(())

@@ -21,9 +21,12 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result {
-    let engine = load::engine(&args.engine, |builder| builder.require_tokenizer(args.prompt.is_text()))?;
+    let request = args.prompt.request().max_tokens(0);
+    let engine = load::engine(&args.engine, |builder| {
+        builder.require_tokenizer(args.prompt.is_text()).precheck(request.clone())
+    })?;
     let start = Instant::now();
-    let score = engine.score(args.prompt.request())?;
+    let score = engine.score(request)?;
     let speed = rate(score.logprobs.len(), start.elapsed());
 
     if args.json {

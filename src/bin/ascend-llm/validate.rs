@@ -45,11 +45,14 @@ pub fn run(args: &Args) -> Result {
         let problem = "--against cpu compares single operators, on one device; use --golden to check several";
         return Err(ascend_llm::Error::InvalidInput(problem.into()).into());
     }
+    if let Some(golden) = &args.golden {
+        // A mistyped name should not cost a download.
+        golden.metadata().map_err(|cause| Error::Input { name: golden.display().to_string(), cause })?;
+    }
     let devices = load::devices(&args.model)?;
-    let dir = checkpoint::locate_with_progress(&args.model.model, load::progress_bar("downloading"))
-        .map_err(ascend_llm::Error::from)?;
+    let dir = checkpoint::locate_with_progress(&args.model.model, load::progress_bar("downloading"))?;
     let Some(golden) = &args.golden else {
-        let checkpoint = Checkpoint::open_with(dir, &args.model.overrides()).map_err(ascend_llm::Error::from)?;
+        let checkpoint = Checkpoint::open_with(dir, &args.model.overrides())?;
         return against_cpu::run(&args.against_cpu, &checkpoint, &devices[0], &args.layers, args.json);
     };
     let mut validation = Validation::new(dir, golden).overrides(args.model.overrides()).on_progress(load::layer_bar());

@@ -1,5 +1,6 @@
 //! Conversations, and the model's own template that turns one into a prompt.
 
+mod depth;
 mod message;
 mod python;
 
@@ -81,6 +82,15 @@ impl Default for ChatOptions {
 }
 
 /// A model's Jinja chat template, which renders as transformers' `apply_chat_template` does.
+///
+/// ```
+/// use ascend_llm::checkpoint::{ChatOptions, ChatTemplate, Message};
+///
+/// let template = ChatTemplate::from_dir("test-data/tiny-qwen3-moe")?;
+/// let prompt = template.render(&[Message::user("Hello!")], &ChatOptions::new())?;
+/// assert_eq!(prompt, "<|im_start|>user\nHello!<|im_end|>\n<|im_start|>assistant\n");
+/// # Ok::<(), ascend_llm::checkpoint::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct ChatTemplate {
     path: PathBuf,
@@ -105,6 +115,9 @@ impl ChatTemplate {
                 let problem =
                     format!("has a chat template of {} bytes, over the limit of {MAX_TEMPLATE_BYTES}", source.len());
                 return Err(Error::bad_file(&path, problem, fix));
+            }
+            if let Some(chain) = depth::overlong_chain(&source) {
+                return Err(Error::bad_file(&path, format!("has a chat template with {chain}"), fix));
             }
             env.add_template_owned(name, python::prepare(&source)).map_err(invalid)?;
         }

@@ -8,9 +8,9 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 
 use super::MAX_OUTPUT_BYTES;
+use super::depth::{MAX_DEPTH, is_too_deep};
 
-/// Keeps a template that recurses, or a value nested in itself, well inside a thread's default stack.
-const MAX_DEPTH: usize = 150;
+const TOO_DEEP: &str = "it prints a value that holds itself or is too deeply nested";
 const MAX_INDENT: usize = 64;
 
 pub(super) fn environment() -> Result<Environment<'static>, Error> {
@@ -23,10 +23,12 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     env.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     env.set_formatter(|out, state, value| match float_text(value) {
         Some(text) => Ok(out.write_str(&text)?),
+        None if is_too_deep(value) => Err(invalid(TOO_DEEP)),
         None => minijinja::escape_formatter(out, state, value),
     });
     env.add_filter("string", |state: &State, value: &Value| match float_text(value) {
         Some(text) => Ok(text.into()),
+        None if is_too_deep(value) => Err(invalid(TOO_DEEP)),
         None => minijinja::filters::string(state, value),
     });
     env.add_filter("tojson", tojson);

@@ -3,6 +3,7 @@
 mod architecture;
 mod latent;
 mod moe;
+mod overrides;
 
 use std::path::Path;
 
@@ -10,10 +11,11 @@ pub use architecture::Architecture;
 use architecture::Facts;
 pub use latent::LatentConfig;
 pub use moe::{MoeConfig, Router};
+pub use overrides::Overrides;
 use serde_json::Value;
 
 use super::json::{Object, as_count};
-use super::quant::{IntType, Quantizer, Scheme};
+use super::quant::{Quantizer, Scheme};
 use super::{Error, Result, RopeConfig};
 
 // Far above any released model, and low enough that no product of dimensions overflows.
@@ -22,23 +24,13 @@ const MAX_WIDTH: usize = 1 << 20;
 const MAX_LAYERS: usize = 1 << 12;
 const MAX_HEADS: usize = 1 << 12;
 const MAX_HEAD_DIM: usize = 1 << 12;
+/// In a matrix, or in one projection of all a layer's experts. Kimi K2's is a twelfth of it.
+const MAX_WEIGHTS: u64 = 1 << 36;
 /// RoPE angles are computed from positions held in f32, which is exact up to here.
 pub(super) const MAX_CONTEXT: usize = 1 << 24;
 
 const EXTEND_CONTEXT: &str = "lower --max-model-len, or extend the context with --rope-scaling \
     '{\"rope_type\": \"yarn\", \"factor\": F, \"original_max_position_embeddings\": N}', which gives F times N tokens";
-
-/// What a user changes of `config.json` without editing it.
-#[derive(Debug, Clone, Default)]
-#[non_exhaustive]
-pub struct Overrides {
-    /// Replaces `rope_scaling`. The config's `rope_theta` is kept, unless this has its own.
-    pub rope_scaling: Option<Value>,
-    /// Lowers [`Config::max_context`]. It cannot raise it.
-    pub max_context: Option<usize>,
-    /// Quantises a float checkpoint's linear modules as they are loaded, to int8 or int4.
-    pub quantize: Option<IntType>,
-}
 
 /// A floating-point type that weights are stored in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -65,6 +57,15 @@ impl FloatType {
 }
 
 /// A model's dimensions, and every option that changes its maths.
+///
+/// ```
+/// use ascend_llm::checkpoint::{Architecture, Config};
+///
+/// let config = Config::from_file("test-data/tiny-qwen3-moe/config.json")?;
+/// assert_eq!(config.architecture, Architecture::Qwen3Moe);
+/// assert_eq!(config.moe.map(|moe| (moe.top_k, moe.num_experts)), Some((2, 8)));
+/// # Ok::<(), ascend_llm::checkpoint::Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
@@ -137,6 +138,7 @@ impl Config {
             }
             config.max_context = asked;
         }
+        config.refuse_absurd_size(path)?;
         config.refuse_other_maths(&json)?;
         config.refuse_sliding_window(&json)?;
         Ok(config)
@@ -215,6 +217,25 @@ impl Config {
             stop_tokens: stop_tokens(json)?.unwrap_or(default_stop),
             prediction_layers: prediction_layers.unwrap_or(default.prediction_layers),
         })
+    }
+
+    /// Refuses dimensions that are each in range, but together make a tensor that no device holds.
+    fn refuse_absurd_size(&self, path: &Path) -> Result<()> {
+        let experts = self.moe.as_ref().map_or(0, |moe| moe.num_experts * moe.expert_width);
+        let heights = [
+            ("`vocab_size`", self.vocab_size),
+            ("`intermediate_size`", self.intermediate_size),
+            ("`num_attention_heads` × `head_dim`", self.num_heads * self.head_dim),
+            ("the experts × `moe_intermediate_size`", experts),
+        ];
+        for (keys, rows) in heights {
+            let weights = rows as u64 * self.hidden_size as u64;
+            if weights > MAX_WEIGHTS {
+                let problem = format!("has {keys} × `hidden_size` = {weights}, over the limit of {MAX_WEIGHTS}");
+                return Err(Error::bad_file(path, problem, "correct these keys"));
+            }
+        }
+        Ok(())
     }
 
     /// Refuses keys that ask for a computation other than the one that this config describes.

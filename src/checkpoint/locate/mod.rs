@@ -18,6 +18,12 @@ use super::{Error, Result, files, weights};
 /// ModelScope caches. If neither has the model, it is downloaded, unless `HF_HUB_OFFLINE` is set or the `hub`
 /// feature is off. The call blocks until then, and may be made inside an async runtime.
 ///
+/// ```
+/// let dir = ascend_llm::checkpoint::locate("test-data/tiny-qwen3-moe")?;
+/// assert!(dir.join("config.json").is_file());
+/// # Ok::<(), ascend_llm::checkpoint::Error>(())
+/// ```
+///
 /// # Errors
 /// If there is no such model, the download fails, or the config on the hub is one that is not supported.
 pub fn locate(model: impl AsRef<Path>) -> Result<PathBuf> {

@@ -6,7 +6,7 @@ mod spelling;
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{fmt, mem};
+use std::{fmt, mem, panic};
 
 use tokenizers::AddedToken;
 
@@ -15,7 +15,19 @@ use super::config::MAX_VOCAB;
 use super::json::Object;
 use super::{Error, Result, files};
 
+/// A long text is measured in pieces of this size.
+const PIECE_BYTES: usize = 16 << 10;
+/// More tokens than cutting a text in two can add.
+const TOKENS_PER_CUT: usize = 64;
+
 /// A model's tokenizer. Clones share it.
+///
+/// ```
+/// let tokenizer = ascend_llm::checkpoint::Tokenizer::from_dir("test-data/tiny-qwen3-moe")?;
+/// let ids = tokenizer.encode("Hello, 世界")?;
+/// assert_eq!(tokenizer.decode(&ids)?, "Hello, 世界");
+/// # Ok::<(), ascend_llm::checkpoint::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Tokenizer(Arc<Shared>);
 
@@ -42,13 +54,22 @@ impl Tokenizer {
         let dir = dir.as_ref();
         let path = dir.join(files::TOKENIZER);
         if !files::is_present(&path) {
-            let fix = "download it or write it with transformers' `save_pretrained`, or give the prompt as token ids";
-            return Err(Error::missing_file(&path, fix));
+            let fix = match files::list(dir).iter().find(|name| name.contains("tiktoken") && !name.ends_with(".py")) {
+                Some(name) => format!(
+                    "the tiktoken vocabulary {name} is not read, so convert it with transformers' \
+                     `convert_tiktoken_to_fast` and put the result there"
+                ),
+                None => "download it or write it with transformers' `save_pretrained`".into(),
+            };
+            return Err(Error::missing_file(&path, format!("{fix}, or give the prompt as token ids")));
         }
         let invalid = |cause: &dyn fmt::Display| {
             Error::bad_file(&path, format!("is not a valid tokenizer ({cause})"), files::DOWNLOAD_AGAIN)
         };
-        let mut encoder: tokenizers::Tokenizer = files::read_text(&path)?.parse().map_err(|cause| invalid(&cause))?;
+        let text = files::read_text(&path)?;
+        // The parser panics on some parts that contradict each other.
+        let parsed = panic::catch_unwind(move || text.parse()).map_err(|_| invalid(&"its parts do not agree"))?;
+        let mut encoder: tokenizers::Tokenizer = parsed.map_err(|cause| invalid(&cause))?;
         // These are left over from training, and would cut a prompt short in silence.
         encoder.with_padding(None).with_truncation(None).map_err(|cause| invalid(&cause))?;
         let lacking = lacking_tokens(dir, &encoder)?;
@@ -93,6 +114,21 @@ impl Tokenizer {
         self.ids(self.0.encoder.encode_fast(rendered, false))
     }
 
+    /// Whether a text is sure to have over `limit` tokens, found by encoding little more than that many. Encoding
+    /// takes hundreds of times a text's size in memory. One that is near the limit is left to an exact count.
+    pub(crate) fn is_far_over(&self, mut text: &str, limit: usize) -> bool {
+        if text.len() <= 8 * limit {
+            return false;
+        }
+        let mut at_least = 0;
+        while !text.is_empty() && at_least <= limit {
+            let piece;
+            (piece, text) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
+            at_least += self.encode_chat(piece).map_or(0, |ids| ids.len().saturating_sub(TOKENS_PER_CUT));
+        }
+        at_least > limit
+    }
+
     fn ids(&self, encoded: tokenizers::Result<tokenizers::Encoding>) -> Result<Vec<u32>> {
         let encoding =
             encoded.map_err(|cause| Error::Encode { path: self.0.path.clone(), reason: cause.to_string() })?;
@@ -100,6 +136,9 @@ impl Tokenizer {
     }
 
     /// The text of these ids. Special tokens and ids past the last give none, and broken UTF-8 becomes U+FFFD.
+    ///
+    /// # Errors
+    /// Those of [`StreamDecoder::push`].
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         let mut decoder = self.decoder();
         let text: String = ids.iter().map(|&id| decoder.push(id)).collect::<Result<_>>()?;
@@ -156,6 +195,16 @@ fn lacking_tokens(dir: &Path, encoder: &tokenizers::Tokenizer) -> Result<Vec<Add
 }
 
 /// Turns ids into text one at a time. The pieces add up to what [`Tokenizer::decode`] gives.
+///
+/// ```
+/// let tokenizer = ascend_llm::checkpoint::Tokenizer::from_dir("test-data/tiny-qwen3-moe")?;
+/// let (mut decoder, mut text) = (tokenizer.decoder(), String::new());
+/// for id in tokenizer.encode("Hello, 世界")? {
+///     text += &decoder.push(id)?;
+/// }
+/// assert_eq!(text + &decoder.finish(), "Hello, 世界");
+/// # Ok::<(), ascend_llm::checkpoint::Error>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct StreamDecoder {
     tokenizer: Tokenizer,
@@ -166,6 +215,9 @@ pub struct StreamDecoder {
 
 impl StreamDecoder {
     /// The text that this token completes, which is empty if it only starts a character.
+    ///
+    /// # Errors
+    /// If the tokenizer's decoder fails, which a byte-level or SentencePiece one never does.
     pub fn push(&mut self, id: u32) -> Result<String> {
         let mut bytes = self.tokenizer.visible_bytes(id);
         if !bytes.is_empty() && mem::take(&mut self.drop_space) {

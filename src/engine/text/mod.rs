@@ -15,6 +15,7 @@ pub(super) struct Text {
     dir: PathBuf,
     tokenizer: Option<Tokenizer>,
     template: OnceLock<ChatTemplate>,
+    max_context: usize,
 }
 
 impl Text {
@@ -30,7 +31,7 @@ impl Text {
             }
         };
         let template = checkpoint.chat_template().map_or_else(|_| OnceLock::new(), OnceLock::from);
-        Ok(Self { dir: checkpoint.dir().into(), tokenizer, template })
+        Ok(Self { dir: checkpoint.dir().into(), tokenizer, template, max_context: checkpoint.config().max_context })
     }
 
     pub fn tokenizer(&self) -> Option<&Tokenizer> {
@@ -61,15 +62,28 @@ impl Text {
         };
         let ids = match prompt {
             Prompt::Ids(ids) => ids,
-            Prompt::Text(text) => tokenizer.encode(&text)?,
+            Prompt::Text(text) => {
+                self.refuse_huge(&tokenizer, &text)?;
+                tokenizer.encode(&text)?
+            }
             Prompt::Chat(messages, options) => {
-                let ids = tokenizer.encode_chat(&self.chat_template()?.render(&messages, &options)?)?;
+                let text = self.chat_template()?.render(&messages, &options)?;
+                self.refuse_huge(&tokenizer, &text)?;
+                let ids = tokenizer.encode_chat(&text)?;
                 // An answer is a text of its own, and not the rest of the template's.
                 return Ok((ids, Some(tokenizer.decoder())));
             }
         };
         let decoder = tokenizer.decoder_after(&ids);
         Ok((ids, Some(decoder)))
+    }
+
+    fn refuse_huge(&self, tokenizer: &Tokenizer, text: &str) -> Result<()> {
+        let max_context = self.max_context;
+        if tokenizer.is_far_over(text, max_context) {
+            return Err(Error::PromptTooLong { tokens: None, limit: max_context, max_context });
+        }
+        Ok(())
     }
 }
 

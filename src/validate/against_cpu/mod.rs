@@ -110,7 +110,9 @@ impl AgainstCpu {
         }
         match tokens.len() {
             0 => Err(Error::EmptyPrompt),
-            len if len > max_context => Err(Error::PromptTooLong { tokens: len, limit: max_context, max_context }),
+            len if len > max_context => {
+                Err(Error::PromptTooLong { tokens: Some(len), limit: max_context, max_context })
+            }
             _ => Ok(tokens),
         }
     }

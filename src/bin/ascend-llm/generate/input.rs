@@ -4,24 +4,22 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::Path;
 
+use crate::lines::{Content, max_line_bytes, read_line};
 use crate::{Error, Result};
 
-/// Room for a million-token context with every character escaped.
-const MAX_LINE_BYTES: usize = 64 << 20;
-const UTF8_BOM: &[u8] = b"\xEF\xBB\xBF";
 const UTF16_BOMS: [&[u8]; 2] = [b"\xFF\xFE", b"\xFE\xFF"];
 
 pub struct Line {
     /// From 1, counting blank lines, as an editor does.
     pub number: u64,
-    /// Its bytes, or why they were not kept.
-    pub content: std::result::Result<Vec<u8>, String>,
+    pub content: Content,
 }
 
 pub struct Input {
     name: String,
     reader: Box<dyn BufRead + Send>,
     lines_read: u64,
+    max_bytes: usize,
     /// How many lines are not blank, unless the input can be read only once.
     pub total: Option<u64>,
 }
@@ -40,15 +38,33 @@ impl Input {
             return Ok(Self::new(&name, file));
         }
         let (mut counting, mut total) = (Self::new(&name, file.try_clone().map_err(failed)?), 0);
-        while counting.next_line()?.is_some() {
+        let (mut opens, mut closes) = (false, false);
+        while let Some(Line { content, .. }) = counting.next_line()? {
+            opens |= total == 0 && matches!(content.as_deref(), Ok(b"[" | b"{"));
+            closes = matches!(content.as_deref(), Ok(b"]" | b"}"));
             total += 1;
+        }
+        if opens && closes {
+            let problem = "it is one JSON value over many lines; write one whole object a line, as `jq -c` does";
+            return Err(failed(io::Error::other(problem)));
         }
         file.rewind().map_err(failed)?;
         Ok(Self { total: Some(total), ..Self::new(&name, file) })
     }
 
     fn new(name: &str, source: impl Read + Send + 'static) -> Self {
-        Self { name: name.into(), reader: Box::new(BufReader::new(source)), lines_read: 0, total: None }
+        Self {
+            name: name.into(),
+            reader: Box::new(BufReader::new(source)),
+            lines_read: 0,
+            max_bytes: max_line_bytes(0),
+            total: None,
+        }
+    }
+
+    /// Makes room for the lines of a model with this context.
+    pub fn for_context(self, tokens: usize) -> Self {
+        Self { max_bytes: max_line_bytes(tokens), ..self }
     }
 
     /// The next line that is not blank.
@@ -57,26 +73,17 @@ impl Input {
     }
 
     fn read(&mut self) -> io::Result<Option<Line>> {
-        loop {
-            let mut bytes = Vec::new();
-            if self.reader.by_ref().take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut bytes)? == 0 {
-                return Ok(None);
-            }
+        while let Some(content) = read_line(&mut self.reader, self.max_bytes)? {
             self.lines_read += 1;
             let number = self.lines_read;
-            if number == 1 && UTF16_BOMS.iter().any(|bom| bytes.starts_with(bom)) {
+            if number == 1 && content.as_ref().is_ok_and(|bytes| UTF16_BOMS.iter().any(|bom| bytes.starts_with(bom))) {
                 return Err(io::Error::other("it is UTF-16; save it as UTF-8"));
             }
-            if bytes.len() > MAX_LINE_BYTES && !bytes.ends_with(b"\n") {
-                self.reader.skip_until(b'\n')?;
-                let problem = format!("longer than the limit of {} MiB", MAX_LINE_BYTES >> 20);
-                return Ok(Some(Line { number, content: Err(problem) }));
-            }
-            // Files that were joined with `cat` have a mark on later lines too.
-            let content = bytes.strip_prefix(UTF8_BOM).unwrap_or(&bytes).trim_ascii_end();
-            if !content.is_empty() {
-                return Ok(Some(Line { number, content: Ok(content.into()) }));
+            let content = content.map(|bytes| bytes.trim_ascii_end().to_vec());
+            if !content.as_ref().is_ok_and(Vec::is_empty) {
+                return Ok(Some(Line { number, content }));
             }
         }
+        Ok(None)
     }
 }

@@ -11,6 +11,16 @@ use super::Settings;
 const FIELDS: &str = "prompt, prompt_ids, messages, tools, chat_template_kwargs, add_generation_prompt, max_tokens, \
     max_completion_tokens, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, \
     logit_bias, seed, stop, stop_token_ids, ignore_eos, json_schema, logprobs and top_logprobs";
+const WHOLE_NUMBERS: [&str; 8] = [
+    "prompt_ids",
+    "max_tokens",
+    "max_completion_tokens",
+    "top_k",
+    "seed",
+    "stop_token_ids",
+    "logprobs",
+    "top_logprobs",
+];
 
 /// What is wrong with a line.
 type Result<T> = std::result::Result<T, String>;
@@ -28,6 +38,9 @@ pub fn parse(line: &[u8], defaults: &Settings, as_chat: bool) -> Result<(Request
         }
     };
     fields.0.retain(|_, value| !value.is_null());
+    for name in WHOLE_NUMBERS {
+        fields.0.get_mut(name).into_iter().for_each(drop_fraction);
+    }
     let request = prompt(&mut fields, as_chat)?;
     let settings = settings(&mut fields, defaults.clone())?;
     // A misspelt `prompt` is better reported as that than as a missing one.
@@ -36,6 +49,15 @@ pub fn parse(line: &[u8], defaults: &Settings, as_chat: bool) -> Result<(Request
     }
     let request = request.ok_or("a line needs one of `prompt`, `prompt_ids` and `messages`")?;
     Ok((settings.apply(request), settings))
+}
+
+/// pandas writes 2 as `2.0` in a column that has gaps. From 2^53 on, a float may no longer be the number meant.
+fn drop_fraction(value: &mut Value) {
+    if let Value::Array(items) = value {
+        items.iter_mut().for_each(drop_fraction);
+    } else if let Some(whole) = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < 2f64.powi(53)) {
+        *value = (whole as i64).into();
+    }
 }
 
 fn prompt(fields: &mut Fields, as_chat: bool) -> Result<Option<Request>> {

@@ -8,7 +8,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use ascend_llm::{Completion, FinishReason, Request, TokenLogprobs};
+use ascend_llm::{Completion, EngineBuilder, FinishReason, Message, Request, TokenLogprobs};
 use clap::ArgGroup;
 use clap::builder::RangedU64ValueParser;
 use serde_json::{Value, json};
@@ -66,16 +66,21 @@ fn run_lines(args: &Args, path: &Path) -> Result {
     // No more can run than there are, and the default cache is sized by the batch.
     let enough = input.total.map_or(DEFAULT_MAX_BATCH, |lines| lines.clamp(1, DEFAULT_MAX_BATCH as u64) as usize);
     let max_batch = args.engine.max_batch.map_or(enough, NonZeroUsize::get);
-    let engine = load::engine(&args.engine, |builder| builder.max_batch(max_batch))?;
+    let greeting = args.prompt.chat.then(|| Request::chat([Message::user("Hi")]).max_tokens(0));
+    let engine = load::engine(&args.engine, |builder| {
+        greeting.into_iter().fold(builder.max_batch(max_batch), EngineBuilder::precheck)
+    })?;
+    let input = input.for_context(engine.config().max_context);
     batch::run(engine, input, max_batch, args.settings.clone(), args.prompt.chat)
 }
 
 fn run_one(args: &Args) -> Result {
     let needs_text = args.prompt.is_text() || !args.settings.sampling.stop.is_empty();
-    let engine = load::engine(&args.engine, |builder| builder.require_tokenizer(needs_text))?;
+    let request = args.settings.apply(args.prompt.request());
+    let engine = load::engine(&args.engine, |builder| builder.require_tokenizer(needs_text).precheck(request.clone()))?;
     let has_text = engine.tokenizer().is_some();
     let start = Instant::now();
-    let generation = engine.submit(args.settings.apply(args.prompt.request()))?;
+    let generation = engine.submit(request)?;
 
     let (mut separator, mut logprobs) = ("", Vec::new());
     let transcript = Transcript::record(start, generation, |event| {

@@ -46,7 +46,7 @@ pub struct Quantization<'a> {
     model: PathBuf,
     int: IntType,
     max_shard_bytes: u64,
-    on_progress: Box<dyn FnMut(u64, u64) + 'a>,
+    on_progress: Box<dyn FnMut(u64, u64) + Send + 'a>,
 }
 
 impl<'a> Quantization<'a> {
@@ -61,7 +61,7 @@ impl<'a> Quantization<'a> {
     }
 
     /// Calls `callback(done, total)`, in bytes, as the tensors are written.
-    pub fn on_progress(self, callback: impl FnMut(u64, u64) + 'a) -> Self {
+    pub fn on_progress(self, callback: impl FnMut(u64, u64) + Send + 'a) -> Self {
         Self { on_progress: Box::new(callback), ..self }
     }
 
