@@ -30,6 +30,10 @@
 //! }
 //! assert!(instance.leaks().is_empty());
 //! ```
+//!
+//! # Stability
+//! Items that these pages do not show serve this project's benchmarks and `cpu-cann`, and can change in any release. So
+//! can the wording of messages, violations and leaks, and a release may check more than the one before it.
 
 mod abi;
 #[doc(hidden)]
@@ -40,4 +44,4 @@ mod runtime;
 #[doc(hidden)]
 pub use abi::all_entry_points;
 pub use ops::{ParseProfileError, Profile};
-pub use runtime::{Counters, Instance, MemoryUse, Options, OptionsError};
+pub use runtime::{Counters, Fault, Injection, Instance, MemoryUse, Options, OptionsError};

@@ -103,8 +103,8 @@ fn function_macros(functions: &[Function]) -> Result<String> {
     }
     let wrap = |doc: &str, name: &str, body: &str| {
         format!(
-            "/// {doc}\n/// The types are named as this crate exports them.\n#[macro_export]\nmacro_rules! {name} {{\n    \
-             ($callback:ident) => {{\n        $callback! {{\n{body}        }}\n    }};\n}}\n"
+            "/// {doc}\n/// The types are named as this crate exports them.\n#[doc(hidden)]\n#[macro_export]\n\
+             macro_rules! {name} {{\n    ($callback:ident) => {{\n        $callback! {{\n{body}        }}\n    }};\n}}\n"
         )
     };
     let all =

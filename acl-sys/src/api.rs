@@ -6,7 +6,17 @@ use crate::types::*;
 
 macro_rules! declare_table {
     ($(fn $name:ident($($param:ident: $type:ty),*) -> $returns:ty;)*) => {
-        /// One provider's entry points, each under its C name. The default has none.
+        /// One provider's entry points, each under its C name. The default has none, and later versions add more.
+        ///
+        /// ```
+        /// extern "C" fn finalize() -> acl_sys::aclError {
+        ///     acl_sys::ACL_SUCCESS
+        /// }
+        ///
+        /// let mut api = acl_sys::Api::default();
+        /// api.aclFinalize = Some(finalize);
+        /// assert!(api.missing().contains(&"aclInit") && !api.missing().contains(&"aclFinalize"));
+        /// ```
         #[derive(Clone, Copy, Debug, Default)]
         #[allow(missing_docs, non_snake_case)]
         #[non_exhaustive]

@@ -9,6 +9,12 @@
 //!     Err(error) => println!("{error}"),
 //! }
 //! ```
+//!
+//! Types, constants and the table's entries have CANN's names and CANN's meaning.
+//!
+//! # Stability
+//! Any release can add entries, operators and constants. Items that these pages do not show serve this project's other
+//! crates, and can change in any release.
 
 #[allow(missing_docs, non_camel_case_types, non_snake_case)]
 mod types {

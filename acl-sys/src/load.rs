@@ -71,6 +71,9 @@ pub struct Cann {
 impl Cann {
     /// Loads the installation that `ASCEND_HOME_PATH` names. Without that variable it takes the first of the usual
     /// install places, then `last_resort`.
+    ///
+    /// # Errors
+    /// If none of them holds CANN, or as [`load_from`](Self::load_from).
     pub fn load(last_resort: Option<&Path>) -> Result<Self, LoadError> {
         let searched: Vec<PathBuf> = match env::var_os("ASCEND_HOME_PATH").filter(|home| !home.is_empty()) {
             Some(home) => vec![home.into()],
@@ -85,7 +88,11 @@ impl Cann {
         }
     }
 
-    /// Loads the installation in `root`, which runs the code of its libraries.
+    /// Loads the installation in `root`, which runs the code of its libraries. They are trusted to be CANN's, as any
+    /// library that a program links is trusted.
+    ///
+    /// # Errors
+    /// If a library other than HCCL's is missing or does not load.
     pub fn load_from(root: &Path) -> Result<Self, LoadError> {
         let mut libraries = libraries_in_load_order(root)?;
         // The operator libraries expect the runtime and nnopbase in the global scope, as under torch_npu.

@@ -59,6 +59,7 @@ pub enum RawArg {
 }
 
 /// The C types that phase one's parameters have.
+#[doc(hidden)]
 pub trait ParamType: Sized {
     /// What a parameter of this type takes.
     const KIND: ParamKind;
@@ -118,7 +119,14 @@ macro_rules! c_name {
 
 macro_rules! declare_operators {
     ($($variant:ident $launch:ident $plan:ident($($param:ident: $type:ty),*);)*) => {
-        /// An aclnn operator, named without the `aclnn` prefix.
+        /// An aclnn operator, named without the `aclnn` prefix. Its number and its place in the order can change.
+        ///
+        /// ```
+        /// use acl_sys::{Operator, ParamKind};
+        ///
+        /// let epsilon = Operator::from_name("aclnnRmsNorm").unwrap().params()[2];
+        /// assert_eq!((epsilon.name, epsilon.kind), ("epsilon", ParamKind::Float));
+        /// ```
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         #[allow(missing_docs)]
         #[non_exhaustive]

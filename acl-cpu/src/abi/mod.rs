@@ -30,7 +30,7 @@ use std::{ptr, slice};
 use acl_sys::{ACL_ERROR_INVALID_PARAM, ACL_SUCCESS, Api};
 
 use crate::ops::Profile;
-use crate::runtime::{Error, Handle, Result, thread};
+use crate::runtime::{Error, Handle, Result, fault, thread};
 
 /// The entry points of every profile. An operator that the caller's instance lacks is refused at phase one.
 pub fn all_entry_points() -> Api {
@@ -106,6 +106,7 @@ impl<T> Returned for *const T {
 #[inline]
 fn guard<R: Returned>(name: &str, body: impl FnOnce() -> Result<R::Success>) -> R {
     thread::begin_call();
+    let body = || fault::at_entry(name).and_then(|()| body());
     match catch_unwind(AssertUnwindSafe(body)).map_err(Error::from_panic).flatten() {
         Ok(value) => R::success(value),
         Err(error) => R::failure(thread::fail(error.within(name))),

@@ -11,7 +11,7 @@ use crate::runtime::event::{self, Style};
 use crate::runtime::memory::{self, Side};
 use crate::runtime::stream::{self, Deadline};
 use crate::runtime::transfer::{self, Copy, Fill};
-use crate::runtime::{Error, Handle, Result, context, thread};
+use crate::runtime::{Error, Handle, Result, context, fault, thread};
 
 entry_points! {
     fn aclInit(_config_path: *const c_char) -> aclError {
@@ -82,7 +82,8 @@ entry_points! {
     }
 
     fn aclrtSetCurrentContext(handle: aclrtContext) -> aclError {
-        thread::set_context(Handle::of(handle))
+        thread::set_context(Handle::of(handle))?;
+        fault::in_call("aclrtSetCurrentContext")
     }
 
     fn aclrtGetCurrentContext(current: *mut aclrtContext) -> aclError {

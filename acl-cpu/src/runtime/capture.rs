@@ -13,7 +13,7 @@ use super::graph::{Graph, Group};
 use super::state::State;
 use super::task::{Task, Work};
 use super::thread::Caller;
-use super::{Error, Handle, Result};
+use super::{Error, Handle, Result, fault};
 
 /// CANN 8.1's headers have no name for it.
 const STREAM_CAPTURE_UNMATCHED: i32 = 107036;
@@ -246,7 +246,7 @@ pub(crate) fn end(stream: Handle) -> Result<Handle> {
         let message = "a capture must end on the thread that began it, unless its mode is RELAXED";
         return Err(Error::misuse(ACL_ERROR_RT_STREAM_CAPTURE_WRONG_THREAD, message));
     }
-    if let Err(error) = capture.check_complete() {
+    if let Err(error) = capture.check_complete().and(fault::in_call("aclmdlRICaptureEnd")) {
         state.discard_capture(index);
         return Err(error);
     }
@@ -275,6 +275,10 @@ pub(crate) fn end_group(stream: Handle) -> Result<Handle> {
     let Some(works) = state.require_capture(stream)?.step(stream)?.open_group.take() else {
         return Err(Error::misuse(ACL_ERROR_STREAM_TASK_GROUP_STATUS, "the stream has no open task group"));
     };
+    if let Err(error) = fault::in_call("aclmdlRICaptureTaskGrpEnd") {
+        state.require_capture(stream)?.invalidate(error.status, &error.message);
+        return Err(error);
+    }
     let group = Arc::new(Group::new(caller.context, works.into()));
     let handle = state.groups.insert(group.clone())?;
     let capture = state.require_capture(stream)?;

@@ -7,8 +7,8 @@ use acl_sys::*;
 use super::state::State;
 use super::stream::{Deadline, Stream};
 use super::task::{Action, Position, Task, Work};
-use super::thread::Caller;
-use super::{Error, Handle, Result, lock, stream};
+use super::thread::{self, Caller};
+use super::{Error, Handle, Result, fault, lock, stream};
 
 /// CANN 8.1's headers have no name for it.
 const MODEL_RUNNING: i32 = 107037;
@@ -51,6 +51,8 @@ impl Group {
 pub(super) struct Update {
     group: Arc<Group>,
     works: Vec<Arc<Work>>,
+    /// The thread's count when it began.
+    failed_calls: u64,
 }
 
 impl Update {
@@ -136,7 +138,8 @@ pub(crate) fn begin_update(stream: Handle, group: Handle) -> Result {
     if state.streams.values().any(|other| other.context == caller.context && other.update.is_some()) {
         return Err(Error::misuse(ACL_ERROR_STREAM_TASK_GROUP_STATUS, "another task update has not ended"));
     }
-    state.streams.get_mut(stream)?.update = Some(Update { group, works: Vec::new() });
+    let update = Update { group, works: Vec::new(), failed_calls: thread::failed_calls() };
+    state.streams.get_mut(stream)?.update = Some(update);
     Ok(())
 }
 
@@ -145,14 +148,17 @@ pub(crate) fn end_update(stream: Handle) -> Result {
     let caller = Caller::using(stream)?;
     let mut state = caller.shared.state();
     let stream = state.resolve(&caller, stream)?;
-    let Some(Update { group, works }) = state.streams.get_mut(stream)?.update.take() else {
+    let Some(Update { group, works, failed_calls }) = state.streams.get_mut(stream)?.update.take() else {
         return Err(Error::misuse(ACL_ERROR_STREAM_TASK_GROUP_STATUS, "no task update has begun on the stream"));
     };
+    fault::in_call("aclmdlRICaptureTaskUpdateEnd")?;
     let captured = group.works();
     if !kernels(&captured).eq(kernels(&works)) {
         let list = |works| kernels(works).collect::<Vec<_>>().join(", ");
         let message = format!("the task group holds [{}], but the update has [{}]", list(&captured), list(&works));
-        return Err(Error::misuse(ACL_ERROR_RT_INTERNAL_ERROR, message));
+        // A caller whose operator call has failed has no other way to end the update.
+        let is_misuse = thread::failed_calls() == failed_calls;
+        return Err(Error { is_misuse, ..Error::new(ACL_ERROR_RT_INTERNAL_ERROR, message) });
     }
     state.submit(&caller, stream, Task::Update(group, works.into()))
 }

@@ -9,10 +9,11 @@ use acl_sys::Api;
 
 use super::counters::{Counters, MemoryUse, Tally};
 use super::descriptor::Descriptors;
+use super::fault::{Fault, Injection};
 use super::handle::FIELD_MAX;
 use super::memory::{self, Memory};
 use super::state::State;
-use super::{Error, Options, lock, thread};
+use super::{Error, Options, OptionsError, lock, thread};
 use crate::kernels::ThreadPool;
 
 /// A set of CPU devices. Instances share nothing, so that tests with different settings can share a process.
@@ -39,6 +40,16 @@ impl Instance {
     /// process-wide instance made by [`Options::from_env`].
     pub fn select(&self) {
         thread::select(&self.0);
+    }
+
+    /// Makes this instance fail as `fault` says, counting from now. Any number can be in force at once.
+    ///
+    /// # Errors
+    /// If its pattern matches no function, its status is 0 or its device does not exist.
+    pub fn inject(&self, fault: Fault) -> Result<Injection, OptionsError> {
+        let injection = Injection::new(fault, self.0.options.devices)?;
+        self.0.injections().push(injection.clone());
+        Ok(injection)
     }
 
     /// Every misuse that strict mode has reported, oldest first, up to a thousand. Each also failed the offending
@@ -100,6 +111,7 @@ pub(super) struct Shared {
     memory: Mutex<Memory>,
     descriptors: Mutex<Descriptors>,
     violations: Mutex<Vec<String>>,
+    injections: Mutex<Vec<Injection>>,
     /// Owned by the streams' workers.
     pool: Mutex<Weak<ThreadPool>>,
 }
@@ -126,6 +138,7 @@ impl Shared {
             memory: Mutex::new(Memory::new(budget, options.devices)),
             descriptors: Mutex::new(Descriptors::new(id)),
             violations: Mutex::default(),
+            injections: Mutex::default(),
             pool: Mutex::default(),
             options,
         });
@@ -155,6 +168,10 @@ impl Shared {
 
     pub fn descriptors(&self) -> MutexGuard<'_, Descriptors> {
         lock(&self.descriptors)
+    }
+
+    pub fn injections(&self) -> MutexGuard<'_, Vec<Injection>> {
+        lock(&self.injections)
     }
 
     pub fn pool(&self) -> Arc<ThreadPool> {

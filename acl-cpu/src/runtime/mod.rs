@@ -12,6 +12,7 @@ mod counters;
 pub(crate) mod descriptor;
 mod error;
 pub(crate) mod event;
+pub(crate) mod fault;
 pub(crate) mod graph;
 mod handle;
 mod instance;
@@ -29,6 +30,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use counters::{Counters, MemoryUse};
 pub(crate) use error::{Error, Result};
+pub use fault::{Fault, Injection};
 pub(crate) use handle::Handle;
 pub use instance::Instance;
 pub use options::{Options, OptionsError};

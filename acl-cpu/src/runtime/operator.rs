@@ -9,7 +9,7 @@ use super::descriptor::Descriptor;
 use super::memory::{Memory, Place};
 use super::task::{Action, Use, Work};
 use super::thread::{self, Caller};
-use super::{Error, Handle, Result, stream};
+use super::{Error, Handle, Result, fault, stream};
 use crate::ops::{self, Access, Arg, Plan};
 
 /// What a tensor's data pointer and a workspace must be aligned to.
@@ -118,6 +118,7 @@ pub(crate) unsafe fn plan(operator: Operator, purpose: Purpose, raw_args: &[RawA
 pub(crate) fn launch(operator: Operator, workspace: usize, size: u64, executor: Handle, stream: Handle) -> Result {
     let caller = Caller::using(executor)?;
     let executor = take_executor(&caller, operator, executor)?;
+    fault::in_call(operator.name())?;
 
     let memory = caller.shared.memory();
     let mut uses = SmallVec::<[Use; 6]>::new();

@@ -9,6 +9,14 @@ use crate::ops::Profile;
 /// The settings of an [`Instance`](crate::Instance).
 ///
 /// The default is one device of the current profile, not strict, with all the host's cores and available memory.
+///
+/// ```
+/// use acl_cpu::{Instance, Options};
+///
+/// let instance = Instance::new(Options::default().dry_run(true).chip("910B4")?.devices(16));
+/// assert_eq!(instance.memory_use().len(), 16);
+/// # Ok::<(), acl_cpu::OptionsError>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
@@ -168,9 +176,9 @@ fn parse_size(text: &str) -> Option<usize> {
     (1.0..isize::MAX as f64).contains(&bytes).then_some(bytes as usize)
 }
 
-/// A chip's name or an environment variable's value that cannot be used.
+/// A chip's name, an environment variable's value or a [`Fault`](crate::Fault) that cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct OptionsError(String);
+pub struct OptionsError(pub(super) String);
 
 impl OptionsError {
     fn variable(name: &str, value: &str, expected: &str) -> Self {

@@ -129,7 +129,7 @@ impl State {
         let is_awaited = caller.shared.is_strict() && task.has_collective(&|_| true);
         let target = self.streams.get_mut(stream)?;
         if target.worker.is_none() {
-            target.worker = Some(Worker::start(&caller.shared, stream)?);
+            target.worker = Some(Worker::start(&caller.shared, stream, target.device)?);
         }
         for task in verifier.into_iter().chain([task]) {
             target.retired.pop();

@@ -34,6 +34,7 @@ thread_local! {
     static CURRENT: Cell<Current> = const { Cell::new(Current::without_context(0)) };
     /// The instance that the latest call's handle or address belongs to, if the thread's own is not that one.
     static OFFENDED: Cell<usize> = const { Cell::new(0) };
+    static FAILED_CALLS: Cell<u64> = const { Cell::new(0) };
     /// Keeps the selected instance alive and spares a trip to the registry.
     static SELECTED: RefCell<Option<Arc<Shared>>> = const { RefCell::new(None) };
     static UNREAD_MESSAGE: Cell<Option<CString>> = const { Cell::new(None) };
@@ -81,6 +82,12 @@ impl Caller {
 fn find(id: usize) -> Option<Arc<Shared>> {
     let selected = SELECTED.try_with(|selected| selected.borrow().as_ref().filter(|shared| shared.id == id).cloned());
     selected.ok().flatten().or_else(|| Shared::with_id(id))
+}
+
+/// The thread's instance, and its device if it has a context.
+pub(super) fn whereabouts() -> Option<(Arc<Shared>, Option<usize>)> {
+    let Current { instance, context, device, .. } = CURRENT.get();
+    Some((find(instance)?, (!context.is_null()).then_some(device)))
 }
 
 pub(super) fn select(shared: &Arc<Shared>) {
@@ -142,11 +149,17 @@ pub(crate) fn begin_call() {
 /// Ends an ABI call with `error`, and returns its status.
 #[cold]
 pub(crate) fn fail(mut error: Error) -> i32 {
+    FAILED_CALLS.set(FAILED_CALLS.get() + 1);
     if let Some(shared) = find(OFFENDED.get()).or_else(|| find(CURRENT.get().instance)) {
         shared.note(&mut error);
     }
     let _ = UNREAD_MESSAGE.try_with(|unread| unread.set(CString::new(error.message.replace('\0', "")).ok()));
     error.status
+}
+
+/// How many of this thread's calls have failed.
+pub(super) fn failed_calls() -> u64 {
+    FAILED_CALLS.get()
 }
 
 /// `aclGetRecentErrMsg`: NULL if nothing has failed since the last call, whose text this one frees.

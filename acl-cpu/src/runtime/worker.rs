@@ -12,7 +12,7 @@ use super::instance::Shared;
 use super::state::State;
 use super::stream::Stream;
 use super::task::{Fingerprint, Flag, Position, Task, Work};
-use super::{Error, Handle, Result};
+use super::{Error, Handle, Result, fault};
 use crate::kernels::ThreadPool;
 
 /// How long an idle worker polls before it sleeps. A host that is launching operators sends the next one well within
@@ -45,9 +45,9 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    pub fn start(shared: &Arc<Shared>, stream: Handle) -> Result<Self> {
+    pub fn start(shared: &Arc<Shared>, stream: Handle, device: usize) -> Result<Self> {
         let bell = Arc::<Bell>::default();
-        let runner = Runner { shared: shared.clone(), pool: shared.pool(), stream, bell: bell.clone() };
+        let runner = Runner { shared: shared.clone(), pool: shared.pool(), stream, device, bell: bell.clone() };
         let thread = thread::Builder::new().name("acl-cpu-stream".into()).spawn(move || runner.serve());
         let refused = |error| Error::new(ACL_ERROR_RT_NO_STREAM_RESOURCE, format!("cannot start a thread: {error}"));
         Ok(Self { bell, thread: thread.map_err(refused)? })
@@ -71,6 +71,7 @@ struct Runner {
     shared: Arc<Shared>,
     pool: Arc<ThreadPool>,
     stream: Handle,
+    device: usize,
     bell: Arc<Bell>,
 }
 
@@ -135,7 +136,10 @@ impl Runner {
     }
 
     fn run(&self, task: &Task) -> Result {
-        let run_work = |work: &Arc<Work>| work.run(&self.pool, self.shared.is_strict());
+        let run_work = |work: &Arc<Work>| {
+            fault::in_task(&self.shared, self.device, work.name())?;
+            work.run(&self.pool, self.shared.is_strict())
+        };
         match task {
             Task::Work(work) if task.has_collective(&|_| true) => {
                 self.block(&mut self.shared.state());

@@ -7,6 +7,7 @@ mod collectives;
 mod contexts;
 mod dry_run;
 mod events;
+mod faults;
 mod graphs;
 mod memory;
 mod operators;

@@ -2,6 +2,7 @@
 
 /// Calls a macro with `fn name(param: type, ..) -> type;` for every function.
 /// The types are named as this crate exports them.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! for_each_function {
     ($callback:ident) => {
@@ -162,6 +163,7 @@ macro_rules! for_each_function {
 /// Calls a macro with `Variant phase_two phase_one(param: type, ..);` for every operator, leaving out
 /// the closing `workspaceSize` and `executor`.
 /// The types are named as this crate exports them.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! for_each_operator {
     ($callback:ident) => {
