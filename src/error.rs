@@ -84,6 +84,11 @@ pub enum Error {
     #[error("cannot write {}: {cause}", path.display())]
     #[non_exhaustive]
     Write { path: PathBuf, cause: std::io::Error },
+    /// The device ran out of memory or refused an operator in a step. Only that step's requests fail, and they can be
+    /// submitted again. With several ranks, the engine stops instead.
+    #[error("a step of this request failed, though the engine still runs: {cause}")]
+    #[non_exhaustive]
+    StepFailed { cause: Arc<Error> },
     /// The engine failed, for every request. A new one has to be built.
     #[error("the engine has stopped: {cause}")]
     #[non_exhaustive]

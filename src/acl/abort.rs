@@ -10,6 +10,17 @@ const SLICE_MILLIS: i32 = 250;
 
 /// Lets any thread end the waits of the streams that were given it by
 /// [`Stream::set_abort_signal`](super::Stream::set_abort_signal). Clones share it.
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// # let device = Device::open(DeviceSpec::Cpu)?;
+/// # let stream = Stream::new(&device)?;
+/// let signal = AbortSignal::new();
+/// stream.set_abort_signal(&signal)?;
+/// signal.abort();
+/// stream.synchronize()?; // It has no unfinished work.
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct AbortSignal(Arc<AtomicBool>);
 

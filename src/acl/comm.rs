@@ -44,6 +44,9 @@ pub struct RootInfo(Box<HcclRootInfo>);
 
 impl RootInfo {
     /// Opens the meeting place in this process. All ranks must join within `HCCL_CONNECT_TIMEOUT`.
+    ///
+    /// # Errors
+    /// If the installation has no HCCL, or HCCL cannot listen.
     pub fn new(device: &Device) -> Result<Self> {
         device.require_hccl()?;
         let api = device.bind()?;
@@ -58,7 +61,11 @@ impl RootInfo {
         bytemuck::cast_slice(&self.0.internal)
     }
 
-    /// Another rank's root info. Only the length is checked here; HCCL trusts the rest.
+    /// Another rank's root info. Only the length is checked here; HCCL trusts the rest, so take it only from a peer
+    /// that you trust.
+    ///
+    /// # Errors
+    /// If the length is wrong.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let (expected, given) = (size_of::<HcclRootInfo>(), bytes.len());
         require!(given == expected, "a root info has {expected} bytes, not {given}");
@@ -79,6 +86,24 @@ impl fmt::Debug for RootInfo {
 /// `HCCL_EXEC_TIMEOUT`: give the stream an [`AbortSignal`](super::AbortSignal).
 ///
 /// Dropping it never waits. Queued work and graphs keep it alive for as long as they need it.
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// let devices = Device::open_group(&[DeviceSpec::Cpu], 2, Some(1))?;
+/// let root = RootInfo::new(&devices[0])?;
+/// let sum = |rank: usize| {
+///     let communicator = Communicator::new(&devices[rank], &root, rank, 2)?;
+///     let part = Tensor::from_slice(&Stream::new(&devices[rank])?, &[1.0 + rank as f32], &[1])?;
+///     communicator.all_reduce_sum(&part)?;
+///     part.to_f32()
+/// };
+/// let (first, second) = std::thread::scope(|scope| {
+///     let other = scope.spawn(|| sum(1));
+///     (sum(0), other.join().unwrap())
+/// });
+/// assert_eq!([first?, second?], [[3.0], [3.0]]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Communicator(Arc<Inner>);
 
@@ -93,6 +118,9 @@ struct Inner {
 impl Communicator {
     /// Joins as `rank` of `ranks`, each on a device of its own. It blocks until all have joined, so each rank needs its
     /// own thread or process.
+    ///
+    /// # Errors
+    /// If there is no such rank or no HCCL, the ranks disagree, or one does not join in time.
     pub fn new(device: &Device, root_info: &RootInfo, rank: usize, ranks: usize) -> Result<Self> {
         require!(rank < ranks && u32::try_from(ranks).is_ok(), "there is no rank {rank} among {ranks} ranks");
         device.require_hccl()?;
@@ -113,6 +141,9 @@ impl Communicator {
     }
 
     /// Replaces a contiguous tensor with the sum of every rank's.
+    ///
+    /// # Errors
+    /// If the tensor is not contiguous, is on another device, or is of u8, bool or i4.
     pub fn all_reduce_sum(&self, tensor: &Tensor) -> Result<()> {
         require!(tensor.is_contiguous(), "{tensor} must be contiguous to be summed over ranks");
         require!(!matches!(tensor.dtype(), DType::U8 | DType::Bool | DType::I4), "HCCL cannot sum {tensor}");
@@ -126,6 +157,9 @@ impl Communicator {
     }
 
     /// Every rank's tensor, stacked in rank order as `[ranks, ..]`.
+    ///
+    /// # Errors
+    /// If the tensor is on another device, or memory runs out.
     pub fn all_gather(&self, tensor: &Tensor) -> Result<Tensor> {
         let part = ops::contiguous(tensor)?;
         let all = part.output(&[&[self.ranks()], part.shape()].concat(), part.dtype())?;
@@ -186,7 +220,7 @@ impl Drop for Inner {
     fn drop(&mut self) {
         let raw = self.raw.get_mut().unwrap_or_else(PoisonError::into_inner).0;
         // SAFETY: every stream and graph that may still use the communicator holds a clone, so none is left.
-        log_failure(self.device.bind().and_then(|api| unsafe { call_hccl!(api, HcclCommDestroy(raw)) }));
+        log_failure(self.device.insist().and_then(|api| unsafe { call_hccl!(api, HcclCommDestroy(raw)) }));
     }
 }
 
@@ -199,6 +233,9 @@ impl fmt::Debug for Communicator {
 impl Device {
     /// Asks for kernels and reductions that give the same bits on every run, which can be slower. On a card this holds
     /// for the whole process. Call it before creating a [`Communicator`].
+    ///
+    /// # Errors
+    /// If CANN or HCCL refuses the setting.
     pub fn set_deterministic(&self) -> Result<()> {
         let api = self.bind()?;
         // SAFETY: the arguments are plain values.

@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use acl_sys::{Api, Cann, LoadError, Operator};
 
@@ -42,6 +42,9 @@ impl FromStr for DeviceSpec {
 
 impl DeviceSpec {
     /// Parses one device, or several NPUs as `npu:4,5,6,7`, for [`Device::open_group`].
+    ///
+    /// # Errors
+    /// If an entry names no device, or a list holds anything but NPUs.
     pub fn parse_list(text: &str) -> Result<Vec<Self>> {
         let Some((first, rest)) = text.split_once(',') else { return Ok(vec![text.parse()?]) };
         let first = first.parse().ok().filter(|_| first.contains(':'));
@@ -104,6 +107,13 @@ impl Provider {
 }
 
 /// An NPU or the CPU device. Clones share it, and any thread may use it.
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// let device = Device::open("cpu".parse()?)?;
+/// assert!(!device.is_card() && device.memory()?.free > 0);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device(Arc<Inner>);
 
@@ -114,6 +124,8 @@ struct Inner {
     is_hollow: AtomicBool,
     tally: Tally,
     context: Handle,
+    /// Shared by every handle to `context`.
+    updates: Arc<Mutex<()>>,
     index: i32,
     chip: String,
     provider: Provider,
@@ -121,11 +133,17 @@ struct Inner {
 
 impl Device {
     /// Opens a device. The CPU device takes its settings from the `ACL_CPU_*` environment variables.
+    ///
+    /// # Errors
+    /// If an NPU is asked for and CANN cannot be loaded or has no such device, or if a variable has a bad value.
     pub fn open(spec: DeviceSpec) -> Result<Self> {
         Self::open_with(spec, None)
     }
 
     /// Like [`open`](Self::open), with the number of threads that the CPU device computes on. An NPU ignores it.
+    ///
+    /// # Errors
+    /// As [`open`](Self::open), and if `threads` is not from 1 to 1024.
     pub fn open_with(spec: DeviceSpec, threads: Option<usize>) -> Result<Self> {
         Ok(Self::open_group(&[spec], 1, threads)?.remove(0))
     }
@@ -134,6 +152,9 @@ impl Device {
     ///
     /// `specs` lists that many NPUs, or is one entry: `npu:N` for the NPUs from `N` on, `cpu` for CPU devices that share
     /// the host's memory and `threads`, or `auto` for the NPUs from 0 on if there is any, else the CPU.
+    ///
+    /// # Errors
+    /// As [`open_with`](Self::open_with), and if `specs` does not give `count` different devices.
     pub fn open_group(specs: &[DeviceSpec], count: usize, threads: Option<usize>) -> Result<Vec<Self>> {
         require!(threads.is_none_or(|n| (1..=1024).contains(&n)), "the number of threads must be from 1 to 1024");
         require!((1..=1024).contains(&count), "the number of devices must be from 1 to 1024");
@@ -173,11 +194,17 @@ impl Device {
     }
 
     /// Opens the first device of a CPU provider that the caller has set up, for instance in strict mode.
+    ///
+    /// # Errors
+    /// If the instance has no device.
     pub fn on_cpu(instance: &acl_cpu::Instance) -> Result<Self> {
         Self::on_cpu_index(instance, 0)
     }
 
     /// Like [`on_cpu`](Self::on_cpu), for any of the provider's devices.
+    ///
+    /// # Errors
+    /// If the instance has no such device.
     pub fn on_cpu_index(instance: &acl_cpu::Instance, index: usize) -> Result<Self> {
         let count = instance.memory_use().len();
         require!(index < count, "there is no CPU device {index}: the instance has {count}");
@@ -226,12 +253,14 @@ impl Device {
             is_hollow: false.into(),
             tally: Tally::default(),
             context: Handle::NULL,
+            updates: Arc::default(),
             index,
             chip: String::new(),
             provider,
         };
         // SAFETY: the pointer is to a field of a local.
         unsafe { call!(api, aclrtGetCurrentContext(&mut inner.context.0)) }?;
+        inner.updates = update_lock_of(inner.context);
         // SAFETY: the function takes no arguments.
         let chip = api.aclrtGetSocName.map(|name| unsafe { name() }).filter(|name| !name.is_null());
         // SAFETY: CANN returns a C string that it keeps.
@@ -256,6 +285,9 @@ impl Device {
     }
 
     /// Free and total memory now. What a stream's pool keeps for reuse counts as used.
+    ///
+    /// # Errors
+    /// If the driver does not answer.
     pub fn memory(&self) -> Result<MemoryInfo> {
         let api = self.bind()?;
         let (mut free, mut total) = (0, 0);
@@ -292,6 +324,16 @@ impl Device {
         // SAFETY: the context lives until `Inner` is dropped.
         unsafe { call!(api, aclrtSetCurrentContext(self.0.context.0)) }?;
         Ok(api)
+    }
+
+    /// [`bind`](Self::bind) with a second try, for a call that releases or ends something and so has no later chance.
+    pub(super) fn insist(&self) -> Result<&Api> {
+        self.bind().or_else(|_| self.bind())
+    }
+
+    /// Held during a task update: a context takes one at a time, whichever stream and graph it is for.
+    pub(super) fn lock_updates(&self) -> MutexGuard<'_, ()> {
+        self.0.updates.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Whether it was opened as an NPU, be that a card or the CPU device under CANN's names.
@@ -341,6 +383,18 @@ impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Device({self})")
     }
+}
+
+fn update_lock_of(context: Handle) -> Arc<Mutex<()>> {
+    static LOCKS: Mutex<Vec<(Handle, Weak<Mutex<()>>)>> = Mutex::new(Vec::new());
+    let mut locks = LOCKS.lock().unwrap_or_else(PoisonError::into_inner);
+    locks.retain(|(_, lock)| lock.strong_count() > 0);
+    let existing = locks.iter().filter(|(known, _)| *known == context).find_map(|(_, lock)| lock.upgrade());
+    existing.unwrap_or_else(|| {
+        let lock = Arc::default();
+        locks.push((context, Arc::downgrade(&lock)));
+        lock
+    })
 }
 
 /// A process can hold only one CANN, so the first that loads is kept.

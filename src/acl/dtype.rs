@@ -6,15 +6,21 @@ use half::{bf16, f16};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
 #[non_exhaustive]
 pub enum DType {
+    /// IEEE single precision.
     F32,
+    /// IEEE half precision.
     F16,
+    /// The upper half of an f32.
     Bf16,
+    /// A signed byte.
     I8,
+    /// An unsigned byte.
     U8,
+    /// A signed integer of 32 bits.
     I32,
+    /// A signed integer of 64 bits.
     I64,
     /// One byte, 0 or 1. Read and written as `u8` through [`Tensor::view_as`](super::Tensor::view_as).
     Bool,

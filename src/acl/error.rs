@@ -79,6 +79,12 @@ impl Error {
         }
     }
 
+    /// Whether a call was turned down for its arguments or for want of memory, which leaves the device as it was.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(self, Self::OutOfMemory { .. } | Self::Operator { .. })
+            || matches!(self.status(), Some(acl_sys::ACL_ERROR_RT_MEMORY_ALLOCATION | acl_sys::ACLNN_ERR_INNER_NULLPTR))
+    }
+
     /// Whether the gap is ours, in this crate or the CPU device, so that it says nothing about a card.
     pub(crate) fn is_not_implemented(&self) -> bool {
         match self {

@@ -7,6 +7,19 @@ use super::error::{Result, log_failure};
 
 /// A point in a stream, set by [`Stream::record`](super::Stream::record). It can be recorded again, and counts as
 /// passed until its first record.
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// # let device = Device::open(DeviceSpec::Cpu)?;
+/// # let stream = Stream::new(&device)?;
+/// let (start, end) = (Event::timed(&device)?, Event::timed(&device)?);
+/// stream.record(&start)?;
+/// Tensor::empty(&stream, &[1024], DType::F32)?.zero()?;
+/// stream.record(&end)?;
+/// end.synchronize()?;
+/// println!("{:?}", end.since(&start)?);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Event {
     pub(super) raw: Handle,
@@ -15,11 +28,17 @@ pub struct Event {
 
 impl Event {
     /// An event for waiting on.
+    ///
+    /// # Errors
+    /// If the device has no event left.
     pub fn new(device: &Device) -> Result<Self> {
         Self::with_flags(device, acl_sys::ACL_EVENT_SYNC)
     }
 
     /// An event that also notes the time at which the stream passes it.
+    ///
+    /// # Errors
+    /// As [`new`](Self::new).
     pub fn timed(device: &Device) -> Result<Self> {
         Self::with_flags(device, acl_sys::ACL_EVENT_SYNC | acl_sys::ACL_EVENT_TIME_LINE)
     }
@@ -42,6 +61,10 @@ impl Event {
     }
 
     /// Blocks until the stream has passed the latest record.
+    ///
+    /// # Errors
+    /// It may report the fault of a kernel before the record, which the stream then does not report again. Only
+    /// [`Stream::synchronize`](super::Stream::synchronize) is sure to.
     pub fn synchronize(&self) -> Result<()> {
         let api = self.device.bind()?;
         // SAFETY: the event is live.
@@ -49,6 +72,9 @@ impl Event {
     }
 
     /// Whether the stream has passed the latest record.
+    ///
+    /// # Errors
+    /// If a fault has stopped the device.
     pub fn is_complete(&self) -> Result<bool> {
         let api = self.device.bind()?;
         let mut status = acl_sys::ACL_EVENT_RECORDED_STATUS_NOT_READY;
@@ -58,6 +84,9 @@ impl Event {
     }
 
     /// Device time from `start` to this event. Both must be [`timed`](Self::timed) and complete.
+    ///
+    /// # Errors
+    /// If either is not, or they belong to different devices.
     pub fn since(&self, start: &Event) -> Result<Duration> {
         super::error::require!(self.device.is(&start.device), "the two events belong to different devices");
         let api = self.device.bind()?;
@@ -71,6 +100,6 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is live, and CANN allows destroying one that is still pending.
-        log_failure(self.device.bind().and_then(|api| unsafe { call!(api, aclrtDestroyEvent(self.raw.0)) }));
+        log_failure(self.device.insist().and_then(|api| unsafe { call!(api, aclrtDestroyEvent(self.raw.0)) }));
     }
 }

@@ -1,4 +1,4 @@
-//! Devices with one thing wrong, for testing the tools that should find it.
+//! Devices with one thing wrong that no [`acl_cpu::Fault`] describes, for testing the tools that should find it.
 
 use std::ffi::c_void;
 use std::sync::LazyLock;
@@ -126,14 +126,6 @@ pub(crate) fn no_weight_only_experts() -> Device {
     spoiled(|api| api.aclnnGroupedMatmulV4GetWorkspaceSize = Some(plan))
 }
 
-/// Task groups are recorded, but cannot be updated.
-pub(crate) fn no_task_updates() -> Device {
-    unsafe extern "C" fn refuse(_: aclrtStream, _: acl_sys::aclrtTaskGrp) -> acl_sys::aclError {
-        acl_sys::ACL_ERROR_RT_FEATURE_NOT_SUPPORT
-    }
-    spoiled(|api| api.aclmdlRICaptureTaskUpdateBegin = Some(refuse))
-}
-
 /// Phase one of AddRmsNorm accepts anything.
 pub(crate) fn lenient() -> Device {
     unsafe extern "C" fn plan(
@@ -153,12 +145,4 @@ pub(crate) fn lenient() -> Device {
         acl_sys::ACLNN_SUCCESS
     }
     spoiled(|api| api.aclnnAddRmsNormGetWorkspaceSize = Some(plan))
-}
-
-/// Task groups are refused, as under a driver older than 25.0.RC1.
-pub(crate) fn no_task_groups(instance: &Instance) -> Device {
-    unsafe extern "C" fn refuse(_: aclrtStream) -> acl_sys::aclError {
-        acl_sys::ACL_ERROR_RT_FEATURE_NOT_SUPPORT
-    }
-    Device::spoiled(instance, 0, |api| api.aclmdlRICaptureTaskGrpBegin = Some(refuse))
 }

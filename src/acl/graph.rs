@@ -24,6 +24,18 @@ const KV_LENGTHS: &str = "actualSeqLengthsKv";
 ///
 /// It keeps alive every tensor from outside that it uses. Tensors made during a capture come from memory that all the
 /// graphs of a stream share and that nothing else uses, so **read a graph's results before replaying another one**.
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// # let device = Device::open(DeviceSpec::Cpu)?;
+/// # let stream = Stream::new(&device)?;
+/// let x = Tensor::from_slice(&stream, &[1.0f32, 2.0], &[2])?;
+/// let (graph, squares) = Graph::capture(&stream, || ops::mul(&x, &x))?;
+/// x.write(&[3.0f32, 4.0])?;
+/// graph.replay(&[])?;
+/// assert_eq!(squares.to_f32()?, [9.0, 16.0]);
+/// # Ok::<(), Error>(())
+/// ```
 pub struct Graph {
     raw: Handle,
     stream: Stream,
@@ -62,7 +74,8 @@ impl Graph {
     /// Records, without running it, what `queue_work` queues on `stream`. Returns the graph and the closure's result,
     /// typically the tensor that each replay fills.
     ///
-    /// Run the same shapes once beforehand, so that CANN has loaded their kernels.
+    /// Run the same shapes once beforehand, so that CANN has loaded their kernels. Whatever another thread queues on
+    /// `stream` meanwhile is recorded too.
     ///
     /// # Errors
     /// If the closure copies to or from the host, waits, or fails; or if this CANN cannot capture the work or
@@ -83,7 +96,7 @@ impl Graph {
     fn try_update(&self) -> Result<()> {
         let Recording { attention, update_stream, .. } = &self.recording;
         let Some(task) = attention.first() else { return Ok(()) };
-        let _orders_updates = self.stream.queue();
+        let _keeps_replays_out = self.stream.queue();
         task.update(update_stream, &task.captured_lengths).and(update_stream.synchronize())
     }
 
@@ -92,6 +105,10 @@ impl Graph {
     ///
     /// If the stream's previous replay may still be running, this first waits for the stream: an update must not
     /// overtake it.
+    ///
+    /// # Errors
+    /// If the number of lengths is not the recorded one, the stream is being captured or has faulted, or attention
+    /// refuses the lengths. In the last case the work still runs, and its results mean nothing.
     pub fn replay(&self, kv_lengths: &[usize]) -> Result<()> {
         let Recording { attention, update_stream, .. } = &self.recording;
         for task in attention {
@@ -102,6 +119,7 @@ impl Graph {
             kv_lengths.iter().map(|&length| length.try_into().unwrap_or(i64::MAX)).collect();
 
         let mut queue = self.stream.idle_queue("replay a graph")?;
+        self.stream.health().check()?;
         if !attention.is_empty() && queue.synchronized < queue.last_replay {
             self.stream.drain(&mut queue)?;
         }
@@ -116,7 +134,8 @@ impl Graph {
         let mut outcome = Ok(());
         for task in attention {
             outcome = outcome.and_then(|()| task.update(update_stream, &lengths));
-            outcome = outcome.and(update_stream.record(&task.updated));
+            let record = || update_stream.record(&task.updated);
+            record().or_else(|_| record()).or_else(|error| self.stream.health().mark_stuck(error))?;
         }
         outcome
     }
@@ -124,16 +143,19 @@ impl Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        let outcome = self.stream.synchronize();
-        if matches!(outcome, Err(Error::Aborted)) {
-            // A replay may yet run. The stream's clone keeps the graph's own memory.
-            let Recording { retained, communicators, attention, .. } = &mut self.recording;
-            return std::mem::forget((take(retained), take(communicators), take(attention), self.stream.clone()));
+        // The stream keeps any fault for its next wait.
+        let is_aborted = matches!(self.stream.synchronize(), Err(Error::Aborted));
+        if !is_aborted && !self.stream.health().is_stuck() {
+            log_failure(self.recording.update_stream.synchronize());
+            // SAFETY: the graph is live, and CANN waits for a replay that is still running.
+            match self.stream.device().insist().and_then(|api| unsafe { call!(api, aclmdlRIDestroy(self.raw.0)) }) {
+                Ok(()) => return self.stream.pool().graph_destroyed(),
+                failed => log_failure(failed),
+            }
         }
-        log_failure(outcome);
-        // SAFETY: the graph is live, and CANN waits for a replay that is still running.
-        log_failure(self.stream.device().bind().and_then(|api| unsafe { call!(api, aclmdlRIDestroy(self.raw.0)) }));
-        self.stream.pool().graph_destroyed();
+        // A replay may yet run. The stream's clone keeps the graph's own memory.
+        let Recording { retained, communicators, attention, .. } = &mut self.recording;
+        std::mem::forget((take(retained), take(communicators), take(attention), self.stream.clone()));
     }
 }
 
@@ -181,9 +203,12 @@ impl<'a> Capture<'a> {
         stream.set_workspace_aside(&mut queue);
         stream.pool().end_capture();
         let mut raw = Handle::NULL;
-        // SAFETY: this thread began the capture, and the pointer is to a local.
-        let ended =
-            stream.device().bind().and_then(|api| unsafe { call!(api, aclmdlRICaptureEnd(stream.raw(), &mut raw.0)) });
+        let ended = match stream.device().insist() {
+            // SAFETY: this thread began the capture, and the pointer is to a local.
+            Ok(api) => unsafe { call!(api, aclmdlRICaptureEnd(stream.raw(), &mut raw.0)) },
+            // The stream goes on recording, and will run nothing more.
+            Err(error) => stream.health().mark_stuck(error),
+        };
         drop(queue);
         let recording = ended.and(recording.ok_or_else(|| Error::Invalid("the capture has already ended".into())));
         let recording = recording.inspect_err(|_| stream.pool().graph_destroyed())?;
@@ -279,8 +304,8 @@ impl AttentionTask {
         let args: SmallVec<[_; 24]> =
             self.args.iter().map(|(name, arg)| (&**name, with_lengths(name, arg.borrow()))).collect();
         let call = Call { operator: self.operator, args: &args };
-        let api = stream.device().bind()?;
-        // SAFETY: the group belongs to a live graph, and the caller holds the lock that orders updates.
+        let (api, _one_at_a_time) = (stream.device().bind()?, stream.device().lock_updates());
+        // SAFETY: the group belongs to a live graph, and no other update is under way.
         unsafe { call!(api, aclmdlRICaptureTaskUpdateBegin(stream.raw(), self.group.0)) }?;
         let launched = launch_within(&call, stream, self.workspace, self.workspace_bytes);
         // SAFETY: ends the update begun above.

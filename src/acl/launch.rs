@@ -163,6 +163,7 @@ impl<'a> Call<'a> {
         for (index, (name, tensor, role)) in self.tensors().enumerate() {
             require!(tensor.stream().is(stream), "{operator}: {name} and {first} belong to different streams");
             if role == Role::InPlace {
+                require!(!tensor.repeats_elements(), "{operator} overwrites {name}, but elements of {tensor} coincide");
                 for (_, (other_name, other, _)) in self.tensors().enumerate().filter(|(other, _)| *other != index) {
                     require!(!tensor.overlaps(other), "{operator} overwrites {name}, which overlaps {other_name}");
                 }

@@ -12,10 +12,16 @@
 //!
 //! An operator returns once it is queued, and only reading a result waits. A [`Tensor`] belongs to one [`Stream`], whose
 //! order makes it safe to drop at any time: its memory goes back to the stream's pool, and to the driver only after the
-//! stream has passed it. A fault in a kernel surfaces at the next wait.
+//! stream has passed it. A fault in a kernel surfaces at the next wait, and at every later wait for that stream.
+//!
+//! Whatever reaches the device can fail with [`Error::Runtime`], or with [`Error::Missing`] on an old release. The
+//! sections on errors name only what comes on top of that. If the driver refuses to destroy something, that is logged,
+//! and whatever the device may still use is leaked.
 //!
 //! **A card does not check index tensors** (token ids, cache slots, block tables, routing indices). A bad value reads
 //! or overwrites other device memory there, while the CPU device reports a fault. Host memory is safe on both.
+
+#![warn(clippy::missing_errors_doc)]
 
 /// Calls a runtime function that returns a status, with the device's context already bound. Needs `unsafe`.
 macro_rules! call {
@@ -39,6 +45,7 @@ mod event;
 #[cfg(test)]
 pub(crate) mod faulty;
 mod graph;
+mod health;
 mod hollow;
 mod inventory;
 mod launch;
@@ -51,7 +58,7 @@ mod timeline;
 mod transfer;
 
 pub use abort::AbortSignal;
-pub use acl_sys::Operator;
+pub use acl_sys::{LoadError, Operator};
 pub use case::Case;
 pub use comm::{Communicator, RootInfo};
 pub use counters::Counters;
@@ -61,6 +68,8 @@ pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use event::Event;
 pub use graph::Graph;
+#[doc(no_inline)]
+pub use half::{bf16, f16};
 pub(crate) use launch::{Call, Hook};
 pub use stream::Stream;
 pub use tensor::Tensor;

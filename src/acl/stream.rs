@@ -9,11 +9,21 @@ use super::device::{Device, Handle};
 use super::error::{Error, Result, log_failure, require};
 use super::event::Event;
 use super::graph::Recording;
+use super::health::Health;
 use super::launch::Hook;
 use super::pool::{Block, Lifetime, Pool};
 use super::staging::{Staging, Ticket};
 
 /// An ordered queue of work on one device. Clones share it, and every tensor keeps its stream alive.
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// let stream = Stream::new(&Device::open(DeviceSpec::Cpu)?)?;
+/// let counts = Tensor::empty(&stream, &[4], DType::I32)?;
+/// counts.zero()?; // Only queued.
+/// stream.synchronize()?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Stream(Arc<Inner>);
 
@@ -22,6 +32,7 @@ struct Inner {
     plans_only: bool,
     hook: Option<Arc<dyn Hook>>,
     watch: OnceLock<Watch>,
+    health: Health,
     /// Locked before `pool` when both are needed.
     queue: Mutex<Queue>,
     pool: Mutex<Pool>,
@@ -57,6 +68,9 @@ impl Queue {
 
 impl Stream {
     /// Creates a stream.
+    ///
+    /// # Errors
+    /// If the device has no stream left.
     pub fn new(device: &Device) -> Result<Self> {
         Self::create(device, false, None)
     }
@@ -88,6 +102,7 @@ impl Stream {
             plans_only,
             hook,
             watch: OnceLock::new(),
+            health: Health::default(),
             queue: Mutex::default(),
             pool,
             device: device.clone(),
@@ -100,6 +115,10 @@ impl Stream {
     }
 
     /// Blocks until everything queued has run, and reports a kernel's fault.
+    ///
+    /// # Errors
+    /// If any work on this stream has ever faulted, or any wait for it has failed: its tensors then hold nothing to
+    /// rely on, so go on with a new stream. Also if it is being captured or its abort signal is raised.
     pub fn synchronize(&self) -> Result<()> {
         self.drain(&mut self.queue())
     }
@@ -108,9 +127,20 @@ impl Stream {
     ///
     /// Dropping the stream, its graphs and its tensors then no longer blocks either. If work is still unfinished by
     /// then, the stream and all that the work may use are leaked, and the device stays open.
+    ///
+    /// # Errors
+    /// If it already has one.
     pub fn set_abort_signal(&self, signal: &AbortSignal) -> Result<()> {
         require!(self.0.watch.set(Watch::new(signal)).is_ok(), "the stream already has an abort signal");
         Ok(())
+    }
+
+    /// Makes a kernel's fault stop all work in the device's context, as torch_npu does for its streams. Otherwise the
+    /// stream carries on, and its collectives hand garbage to ranks that have seen no fault.
+    pub(crate) fn stop_on_fault(&self) -> Result<()> {
+        let api = self.device().bind()?;
+        // SAFETY: the stream is live.
+        unsafe { call!(api, aclrtSetStreamFailureMode(self.raw(), acl_sys::ACL_STOP_ON_FAILURE)) }
     }
 
     /// For long work that never has to wait, and so would not notice the abort signal.
@@ -120,14 +150,19 @@ impl Stream {
 
     /// Blocks until this stream has passed `event`.
     pub(super) fn wait_until(&self, event: &Event) -> Result<()> {
-        let Some(watch) = self.0.watch.get() else { return event.synchronize() };
+        self.health().check()?;
+        let Some(watch) = self.0.watch.get() else { return self.health().after_wait(event.synchronize()) };
         let api = self.device().bind()?;
         // SAFETY: the event is live.
         let wait = |millis| unsafe { call!(api, aclrtSynchronizeEventWithTimeout(event.raw.0, millis)) };
-        self.device().tally().waiting(|| watch.wait(acl_sys::ACL_ERROR_RT_EVENT_SYNC_TIMEOUT, wait))
+        let outcome = self.device().tally().waiting(|| watch.wait(acl_sys::ACL_ERROR_RT_EVENT_SYNC_TIMEOUT, wait));
+        self.health().after_wait(outcome)
     }
 
     /// Synchronises, then returns to the driver the device and pinned memory that is only kept for reuse.
+    ///
+    /// # Errors
+    /// As [`synchronize`](Self::synchronize).
     pub fn release_cached_memory(&self) -> Result<()> {
         let mut queue = self.queue();
         self.release_blocks(&mut queue)?;
@@ -136,11 +171,17 @@ impl Stream {
     }
 
     /// Sets `event` to the current end of the queue.
+    ///
+    /// # Errors
+    /// If the stream is being captured, or the event belongs to another device.
     pub fn record(&self, event: &Event) -> Result<()> {
         self.record_locked(&mut *self.idle_queue("record an event")?, event)
     }
 
     /// Holds back work queued from now on until `event`'s latest record has been passed. The host does not wait.
+    ///
+    /// # Errors
+    /// As [`record`](Self::record).
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         require!(event.device.is(self.device()), "the event belongs to another device than the stream");
         let _queue = self.idle_queue("wait for an event")?;
@@ -158,7 +199,7 @@ impl Stream {
 
     pub(super) fn drain(&self, queue: &mut Queue) -> Result<()> {
         queue.forbid_in_capture("wait for the stream")?;
-        self.device().tally().waiting(|| self.0.wait())?;
+        self.health().after_wait(self.device().tally().waiting(|| self.0.wait()))?;
         queue.communicators.clear();
         queue.synchronized = queue.queued;
         queue.staging.passed(queue.queued);
@@ -227,6 +268,10 @@ impl Stream {
         self.0.pool.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub(super) fn health(&self) -> &Health {
+        &self.0.health
+    }
+
     pub(super) fn raw(&self) -> acl_sys::aclrtStream {
         self.0.raw.0
     }
@@ -250,7 +295,10 @@ impl Stream {
 
 impl Inner {
     fn wait(&self) -> Result<()> {
-        let api = self.device.bind()?;
+        if self.health.is_stuck() {
+            return self.health.check();
+        }
+        let api = self.device.insist()?;
         // SAFETY: the stream is live.
         unsafe {
             let Some(watch) = self.watch.get() else { return call!(api, aclrtSynchronizeStream(self.raw.0)) };
@@ -258,19 +306,30 @@ impl Inner {
             watch.wait(acl_sys::ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, wait)
         }
     }
+
+    /// Keeps for ever all that unfinished work may use, and the device, whose reset would wait for that work.
+    fn leak(&mut self) {
+        let pool = std::mem::replace(&mut self.pool, Mutex::new(Pool::new()));
+        std::mem::forget((std::mem::take(&mut self.queue), pool, self.device.clone()));
+    }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        let outcome = self.wait();
-        if matches!(outcome, Err(Error::Aborted)) {
-            // Destroying the stream or resetting the device would wait for the work, which may yet run.
-            let pool = std::mem::replace(&mut self.pool, Mutex::new(Pool::new()));
-            return std::mem::forget((std::mem::take(&mut self.queue), pool, self.device.clone()));
+        let waited = self.wait();
+        if matches!(waited, Err(Error::Aborted)) || self.health.is_stuck() {
+            return self.leak();
         }
-        log_failure(outcome);
         // SAFETY: the stream is live, and this is its last owner. Its memory is freed after this, as fields.
-        log_failure(self.device.bind().and_then(|api| unsafe { call!(api, aclrtDestroyStream(self.raw.0)) }));
+        let destroyed = self.device.insist().and_then(|api| unsafe { call!(api, aclrtDestroyStream(self.raw.0)) });
+        // Destroying waits too, so either success shows that the work is over.
+        if waited.is_err() && destroyed.is_err() {
+            self.leak();
+        }
+        // A failure on record has been reported.
+        if self.health.check().is_ok() {
+            log_failure(waited.and(destroyed));
+        }
     }
 }
 

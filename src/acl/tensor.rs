@@ -34,6 +34,17 @@ impl Drop for Buffer {
 }
 
 /// A strided view of device memory. Clones and views share the memory, so an in-place operator shows through all.
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// # let device = Device::open(DeviceSpec::Cpu)?;
+/// # let stream = Stream::new(&device)?;
+/// let matrix = Tensor::from_slice(&stream, &[1, 2, 3, 4, 5, 6], &[2, 3])?;
+/// let last_column = matrix.narrow(1, 2, 1)?;
+/// ops::add_scalar_in_place(&last_column, 10.0)?;
+/// assert_eq!(matrix.to_vec::<i32>()?, [1, 2, 13, 4, 5, 16]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Tensor {
     buffer: Arc<Buffer>,
@@ -61,11 +72,18 @@ fn row_major(shape: &[usize]) -> Dims {
 
 impl Tensor {
     /// A tensor whose contents are unspecified, from the stream's pool.
+    ///
+    /// # Errors
+    /// If the device is out of memory, the shape has more than 8 axes or 2^48 elements, or the last axis of an i4
+    /// tensor is odd.
     pub fn empty(stream: &Stream, shape: &[usize], dtype: DType) -> Result<Self> {
         Self::allocate(stream, shape, dtype, Lifetime::Brief)
     }
 
     /// Like [`empty`](Self::empty), for weights and caches: allocated at its exact size, and freed rather than pooled.
+    ///
+    /// # Errors
+    /// As [`empty`](Self::empty).
     pub fn resident(stream: &Stream, shape: &[usize], dtype: DType) -> Result<Self> {
         Self::allocate(stream, shape, dtype, Lifetime::Resident)
     }
@@ -106,7 +124,10 @@ impl Tensor {
         &self.shape
     }
 
-    /// The shape, or an error if it does not have `N` axes.
+    /// The shape, as an array of `N` lengths.
+    ///
+    /// # Errors
+    /// If it has another number of axes.
     pub fn dims<const N: usize>(&self) -> Result<[usize; N]> {
         self.shape().try_into().map_err(|_| Error::Invalid(format!("expected a tensor with {N} axes, but got {self}")))
     }
@@ -134,18 +155,24 @@ impl Tensor {
     }
 
     /// A view of `len` entries from `start` along `axis`.
+    ///
+    /// # Errors
+    /// If the range is not within the axis, or would split a byte of i4.
     pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Result<Self> {
         let fits = self.shape.get(axis).is_some_and(|&dim| start <= dim && len <= dim - start);
         require!(fits, "cannot take {len} entries from {start} along axis {axis} of {self}");
         let mut view = self.clone();
         view.shape[axis] = len;
-        if len > 0 {
+        if !view.is_empty() {
             view.offset += start * self.strides[axis];
         }
         view.in_whole_bytes()
     }
 
     /// A view with two axes swapped.
+    ///
+    /// # Errors
+    /// If it lacks either axis.
     pub fn transpose(&self, first: usize, second: usize) -> Result<Self> {
         require!(first.max(second) < self.shape.len(), "cannot swap axes {first} and {second} of {self}");
         let mut view = self.clone();
@@ -155,6 +182,9 @@ impl Tensor {
     }
 
     /// A view of a contiguous tensor in another shape. It never copies; see [`ops::contiguous`](super::ops::contiguous).
+    ///
+    /// # Errors
+    /// If it is not contiguous, the sizes differ, or the view would split a byte of i4.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         require!(checked_len(shape)? == self.len(), "cannot view {self} as {shape:?}: the sizes differ");
         require!(self.is_contiguous(), "cannot view {self} as {shape:?}: make it contiguous first");
@@ -164,6 +194,10 @@ impl Tensor {
 
     /// Any view of the memory that this tensor shares. `strides` and `offset` count elements, the latter from the start
     /// of that memory.
+    ///
+    /// # Errors
+    /// If the view reaches outside that memory or would split a byte of i4. One whose elements coincide can be made and
+    /// read, but no operator writes to it.
     pub fn as_strided(&self, shape: &[usize], strides: &[usize], offset: usize) -> Result<Self> {
         let last = shape.iter().zip(strides).try_fold(offset, |last, (&dim, &stride)| {
             last.checked_add(dim.saturating_sub(1).checked_mul(stride)?).filter(|_| stride <= MAX_ELEMENTS)
@@ -194,6 +228,9 @@ impl Tensor {
     }
 
     /// The same bytes read as another type of the same size.
+    ///
+    /// # Errors
+    /// If the sizes differ.
     pub fn view_as(&self, dtype: DType) -> Result<Self> {
         require!(
             dtype.bytes_for(2) == self.dtype.bytes_for(2),
@@ -231,6 +268,17 @@ impl Tensor {
             self.shape.iter().zip(&self.strides).map(|(dim, stride)| dim.saturating_sub(1) * stride).sum();
         let len = if self.is_empty() { 0 } else { reach + 1 };
         self.dtype.bytes_for(self.offset)..self.dtype.bytes_for(self.offset + len)
+    }
+
+    /// Whether two positions may be one element. Axes that interleave without colliding count too.
+    pub(super) fn repeats_elements(&self) -> bool {
+        if self.is_contiguous() {
+            return false;
+        }
+        let mut axes: SmallVec<[_; 4]> = self.strides.iter().zip(&self.shape).filter(|(_, dim)| **dim > 1).collect();
+        axes.sort_unstable();
+        let mut reach = 0;
+        axes.into_iter().any(|(&stride, dim)| (stride <= reach, reach += (dim - 1) * stride).0)
     }
 
     pub(super) fn overlaps(&self, other: &Self) -> bool {

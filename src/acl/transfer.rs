@@ -11,16 +11,25 @@ use super::tensor::Tensor;
 
 impl Tensor {
     /// Queues an upload of `values`, row-major, into a new tensor.
+    ///
+    /// # Errors
+    /// As [`empty`](Self::empty) and [`write`](Self::write).
     pub fn from_slice<T: Element>(stream: &Stream, values: &[T], shape: &[usize]) -> Result<Self> {
         Self::from_bytes(stream, bytemuck::cast_slice(values), shape, T::DTYPE)
     }
 
     /// Like [`from_slice`](Self::from_slice), converting to `dtype` on the host.
+    ///
+    /// # Errors
+    /// As [`from_slice`](Self::from_slice).
     pub fn from_f32(stream: &Stream, values: &[f32], shape: &[usize], dtype: DType) -> Result<Self> {
         Self::from_bytes(stream, &dtype.encode(values), shape, dtype)
     }
 
     /// Like [`from_slice`](Self::from_slice), from little-endian bytes that need not be aligned.
+    ///
+    /// # Errors
+    /// As [`from_slice`](Self::from_slice).
     pub fn from_bytes(stream: &Stream, bytes: &[u8], shape: &[usize], dtype: DType) -> Result<Self> {
         let tensor = Self::empty(stream, shape, dtype)?;
         tensor.write_bytes(bytes)?;
@@ -28,6 +37,10 @@ impl Tensor {
     }
 
     /// Queues an upload of `values` over this contiguous tensor.
+    ///
+    /// # Errors
+    /// If the tensor is not contiguous, `values` is of another type or number, or the stream is being captured. It may
+    /// wait for earlier uploads, and so report a fault. After an error the tensor may be partly written.
     pub fn write<T: Element>(&self, values: &[T]) -> Result<()> {
         require!(T::DTYPE == self.dtype(), "cannot write {} values to {self}", T::DTYPE);
         self.write_bytes(bytemuck::cast_slice(values))
@@ -40,6 +53,9 @@ impl Tensor {
     }
 
     /// Queues setting every byte of this contiguous tensor to zero.
+    ///
+    /// # Errors
+    /// If it is not contiguous.
     pub fn zero(&self) -> Result<()> {
         let (address, len) = self.contiguous_bytes()?;
         if len == 0 {
@@ -55,6 +71,9 @@ impl Tensor {
     }
 
     /// Queues a copy to the host of what this tensor holds once the work queued so far has run.
+    ///
+    /// # Errors
+    /// If the stream is being captured, or memory runs out.
     pub fn download(&self) -> Result<Download> {
         let packed = ops::contiguous(self)?;
         let (address, len) = packed.contiguous_bytes()?;
@@ -74,11 +93,17 @@ impl Tensor {
     }
 
     /// Waits for the stream and returns the elements, row-major. `T` must match the dtype.
+    ///
+    /// # Errors
+    /// As [`download`](Self::download) and [`Download::wait`].
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         self.download()?.wait()
     }
 
     /// Like [`to_vec`](Self::to_vec) for any dtype, converted on the host.
+    ///
+    /// # Errors
+    /// As [`download`](Self::download) and [`Stream::synchronize`].
     pub fn to_f32(&self) -> Result<Vec<f32>> {
         self.download()?.wait_f32()
     }
@@ -95,6 +120,17 @@ impl Tensor {
 }
 
 /// A copy to the host that may not have run yet. Dropping it discards the data.
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// # let device = Device::open(DeviceSpec::Cpu)?;
+/// # let stream = Stream::new(&device)?;
+/// let x = Tensor::from_slice(&stream, &[1, 2], &[2])?;
+/// let before = x.download()?;
+/// x.write(&[3, 4])?;
+/// assert_eq!(before.wait::<i32>()?, [1, 2]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Download {
     /// `None` once read.
@@ -107,6 +143,9 @@ pub struct Download {
 
 impl Download {
     /// Synchronises the stream, unless that has been done since the copy was queued. `T` must match the tensor's dtype.
+    ///
+    /// # Errors
+    /// If `T` does not match, or as [`Stream::synchronize`].
     pub fn wait<T: Element>(self) -> Result<Vec<T>> {
         require!(T::DTYPE == self.dtype, "cannot read a {} tensor as {}", self.dtype, T::DTYPE);
         self.read(|bytes| {
@@ -117,6 +156,9 @@ impl Download {
     }
 
     /// Like [`wait`](Self::wait) for any dtype, converted on the host.
+    ///
+    /// # Errors
+    /// As [`Stream::synchronize`].
     pub fn wait_f32(self) -> Result<Vec<f32>> {
         let dtype = self.dtype;
         self.read(|bytes| dtype.decode(bytes))

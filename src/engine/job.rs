@@ -38,6 +38,15 @@ impl Job {
         }
     }
 
+    /// Ends the request with `error`.
+    pub fn fail(&mut self, error: Error) {
+        match self {
+            Self::Generate(job) if job.is_over => {}
+            Self::Generate(job) => job.send(Err(error)),
+            Self::Score(job) => job.result.send(Err(error)),
+        }
+    }
+
     /// Takes the answer to [`want`](Self::want), appends any new token, and breaks if the request is over.
     pub fn advance(
         &mut self,

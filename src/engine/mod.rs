@@ -58,7 +58,8 @@ use crate::checkpoint::{ChatTemplate, Config, GenerationConfig, Tokenizer};
 /// waits for the current step, and the thread ends and frees the device's memory.
 ///
 /// If the device fails, every open and later request gets [`Error::EngineStopped`](crate::Error::EngineStopped) with
-/// the cause.
+/// the cause. If it only lacks memory for a step or refuses one of its operators, that step's requests get
+/// [`Error::StepFailed`](crate::Error::StepFailed) and the others go on.
 ///
 /// ```
 /// use ascend_llm::{Engine, Request};

@@ -4,9 +4,9 @@
 
 use super::ranks::{Planned, Rank};
 use super::sampler::{Logits, Need};
-use crate::Result;
 use crate::acl::{DType, Download, Stream, Tensor, ops};
 use crate::model::{Batch, Model, Replayer};
+use crate::{Error, Result};
 
 /// Scoring makes this many logits at a time, 64 MB in f32. A whole step's would take gigabytes.
 const SCORED_LOGITS: usize = 1 << 24;
@@ -198,6 +198,16 @@ impl Runner {
             }
         }
         Ok(Launched { stream: self.model.stream().clone(), layout, vocab_size, downloads })
+    }
+
+    /// Hands back the `error` of a launch if further steps can run, and fails if not. Other ranks would be left in the
+    /// middle of the step's collectives.
+    pub fn recover(&self, error: Error) -> Result<Error> {
+        if self.rank.count() > 1 || !matches!(&error, Error::Device(error) if error.is_refusal()) {
+            return Err(error);
+        }
+        self.model.stream().synchronize()?;
+        Ok(error)
     }
 
     /// The given rows, which ascend, or `None` for no rows. Adjacent ones, the usual case, cost no operator call.

@@ -184,13 +184,28 @@ impl Worker {
         let launched = self.launch();
 
         self.deliver();
-        let launched = launched?;
+        let launched = match launched {
+            Ok(launched) => launched,
+            Err(error) => return self.abandon_step(error),
+        };
         self.take_commands();
         self.scheduler.forecast(&self.plan, &mut self.forecast);
 
         self.take_answers(&launched.wait()?);
         if self.watch.as_mut().is_some_and(|watch| (watch.on_step)(&self.plan).is_break()) {
             self.scheduler.remove_if(|_| true);
+        }
+        Ok(())
+    }
+
+    /// Fails only the step's requests, if the engine can go on. What the step wrote is in blocks that are theirs alone,
+    /// since nothing of it was committed.
+    fn abandon_step(&mut self, error: Error) -> Result<()> {
+        let cause = Arc::new(self.runner.recover(error)?);
+        tracing::warn!("a step failed, and with it {} request(s): {cause}", self.plan.len());
+        for chunk in &self.plan {
+            self.scheduler.get_mut(chunk).job.job.fail(Error::StepFailed { cause: cause.clone() });
+            self.scheduler.remove(chunk);
         }
         Ok(())
     }

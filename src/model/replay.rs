@@ -110,24 +110,7 @@ impl Replayer {
 
 #[cfg(test)]
 mod tests {
-    use acl_cpu::{Instance, Options};
-
     use super::*;
-    use crate::acl::{Device, faulty};
-    use crate::{Engine, Request};
-
-    #[test]
-    fn all_ranks_decode_eagerly_if_one_fails_in_mid_capture() {
-        for ranks in [1, 2] {
-            let instance = Instance::new(Options::default().strict(true).memory(256 << 20).devices(ranks));
-            let sound = (1..ranks).map(|index| Device::on_cpu_index(&instance, index).unwrap());
-            let devices = sound.chain([faulty::no_task_groups(&instance)]);
-            let engine = Engine::builder("test-data/tiny-qwen3-moe").on_devices(devices).kv_blocks(2).build().unwrap();
-            let request = Request::text("The capital of France is").temperature(0.0);
-            assert_eq!(engine.submit(request).unwrap().wait().unwrap().text, " Paris.");
-            assert_eq!(instance.counters().graph_replays, 0);
-        }
-    }
 
     #[test]
     fn ranks_replay_their_sums_inside_the_graph() {
@@ -158,23 +141,6 @@ mod tests {
         };
         std::thread::scope(|scope| [0, 1].map(|rank| scope.spawn(move || run(rank))).map(|rank| rank.join().unwrap()));
         assert_eq!((instance.counters().graph_replays, instance.violations()), (2 * 2 * 3, vec![]));
-    }
-
-    #[test]
-    fn a_device_that_cannot_update_a_graph_decodes_eagerly() {
-        let checkpoint = crate::checkpoint::Checkpoint::open("test-data/tiny-qwen3-moe").unwrap();
-        let stream = crate::acl::Stream::new(&crate::acl::faulty::no_task_updates()).unwrap();
-        let model = Model::load(&stream, &checkpoint, &mut |_, _| {}).unwrap();
-        let decode = |graphs| {
-            let mut replayer = Replayer::new(&model, 1, graphs).unwrap();
-            assert_eq!(replayer.is_on(), graphs);
-            [0, 1, 2].map(|past| {
-                let mut batch = Batch::new();
-                batch.push(&[5 + past as u32], past, &[0], 1);
-                replayer.forward(&model, &batch).unwrap().to_f32().unwrap()
-            })
-        };
-        assert_eq!(decode(true), decode(false));
     }
 
     #[test]

@@ -96,7 +96,7 @@ impl ApiError {
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         match error {
-            Error::EngineStopped { .. } => Self::unavailable(error.to_string()),
+            Error::EngineStopped { .. } | Error::StepFailed { .. } => Self::unavailable(error.to_string()),
             // A schema can prove too hard only on the way, and sending it again will not help.
             Error::InvalidInput(message) => Self::new(StatusCode::BAD_REQUEST, message),
             _ => Self::internal(error.to_string()),

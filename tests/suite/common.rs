@@ -2,6 +2,8 @@
 
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::Duration;
 
 use acl_cpu::{Instance, Options};
 use ascend_llm::acl::{Device, DeviceSpec};
@@ -51,6 +53,13 @@ pub fn relative_l2(got: &[f32], expected: &[f32]) -> f64 {
 
 pub fn repository_path(relative: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(relative)
+}
+
+/// Runs `work` on a thread that is left behind if it hangs, so that the test fails instead.
+pub fn within<T: Send + 'static>(limit: Duration, what: &str, work: impl FnOnce() -> T + Send + 'static) -> T {
+    let (sender, receiver) = mpsc::channel();
+    std::thread::spawn(move || sender.send(work()));
+    receiver.recv_timeout(limit).unwrap_or_else(|error| panic!("{what} hung or panicked: {error}"))
 }
 
 /// A device that, if it is the CPU's, fails the test on any hazard or leak when dropped. Declare it before whatever

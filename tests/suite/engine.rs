@@ -415,15 +415,17 @@ fn a_panic_on_the_engines_thread_fails_every_request() {
 }
 
 #[test]
-fn a_device_error_fails_every_request_with_its_cause() {
+fn a_step_that_finds_no_memory_fails_its_request_but_not_the_engine() {
     let device = common::cpu_device(common::strict_options().memory(32 << 20));
     let engine = Engine::builder(TINY).on_device(device.clone()).max_batch(1).max_step_tokens(256).build().unwrap();
     // Someone else takes the memory that was left for activations.
     let stream = acl::Stream::new(&device).unwrap();
-    let _taken: Vec<_> = std::iter::from_fn(|| Tensor::empty(&stream, &[1 << 14], DType::F32).ok()).collect();
+    let taken: Vec<_> = std::iter::from_fn(|| Tensor::empty(&stream, &[1 << 14], DType::F32).ok()).collect();
 
-    assert_stopped_by(engine.submit(scrambled_ids(0, 256)).unwrap().wait(), "memory");
-    assert_stopped_by(engine.submit(FRANCE), "memory");
+    let error = engine.submit(scrambled_ids(0, 256)).unwrap().wait().unwrap_err();
+    assert!(matches!(error, Error::StepFailed { .. }) && error.to_string().contains("memory"), "{error}");
+    drop((taken, stream));
+    assert_eq!(engine.submit(FRANCE).unwrap().wait().unwrap().text, " Paris.");
 }
 
 #[test]

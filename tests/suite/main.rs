@@ -20,6 +20,8 @@ mod common;
 mod deepseek;
 mod doctor;
 mod engine;
+mod fault_sweep;
+mod faults;
 mod graph;
 #[cfg(feature = "json-schema")]
 mod json_schema;
@@ -45,6 +47,7 @@ mod serve_fixture;
 #[cfg(feature = "serve")]
 mod serve_lifecycle;
 mod sharding;
+mod soundness;
 mod validate;
 mod validate_deepseek;
 mod validate_sharded;

@@ -219,7 +219,11 @@ fn follow(builder: EngineBuilder) -> JoinHandle<ascend_llm::Result<()>> {
 fn strangers_are_turned_away_and_the_job_goes_on() {
     let job = Job::new(2);
     let leader = job.lead();
-    let refusal = |launch| job.rank(1).launch(launch).follow().unwrap_err().to_string();
+    let refusal = |launch| {
+        // One that is admitted follows for as long as the job lasts.
+        let stranger = job.rank(1).launch(launch);
+        common::within(BOUND, "a stranger", || stranger.follow()).unwrap_err().to_string()
+    };
     assert!(refusal(job.launch(1).secret("another secret, as long")).contains("the secrets differ"));
     assert!(refusal(Launch::new(1, 2, "127.0.0.1", job.port)).contains("the secrets differ"));
     assert!(refusal(Launch::new(1, 4, "127.0.0.1", job.port).secret(SECRET)).contains("does not have 4 ranks"));
@@ -227,6 +231,7 @@ fn strangers_are_turned_away_and_the_job_goes_on() {
     let connect = || TcpStream::connect(("127.0.0.1", job.port)).unwrap();
     let _silent: Vec<_> = (0..20).map(|_| connect()).collect();
     let (mut talkative, mut heard) = (connect(), Vec::new());
+    talkative.set_read_timeout(Some(BOUND)).unwrap();
     talkative.write_all(&[b'?'; 72]).unwrap();
     talkative.read_to_end(&mut heard).unwrap();
     assert_eq!(heard[48..], [1; 33], "a greeting, then a refusal with no proof in it");

@@ -5,7 +5,6 @@ use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use ascend_llm::Engine;
-use ascend_llm::acl::{DType, Stream, Tensor};
 use ascend_llm::serve::Server;
 use serde_json::{Value, json};
 
@@ -162,19 +161,19 @@ fn a_device_fault_fails_the_open_requests_and_health() {
     let engine = Engine::builder(TINY).on_device(device.clone()).max_batch(1).kv_blocks(32).max_step_tokens(256);
     let (client, _runtime) = start(Server::new(engine.build().unwrap()));
     assert_eq!(client.get("/health").status, 200);
-    let blocker = send(client, &endless(true));
-    client.wait_for_load(1, 0);
-    let long = json!({"prompt": Vec::from_iter(0..256), "max_tokens": 8});
-    let (streamed, plain) =
-        (send(client, &with(endless(true), long.clone())), send(client, &with(endless(false), long)));
-    client.wait_for_load(1, 2);
+    let inject = |fault| device.cpu.as_ref().unwrap().inject(fault).unwrap();
 
-    // The long prompts need more memory for their activations than the engine has pooled.
-    let stream = Stream::new(&device).unwrap();
-    let _taken: Vec<_> = std::iter::from_fn(|| Tensor::empty(&stream, &[1 << 14], DType::F32).ok()).collect();
-    drop(blocker);
+    // A refusal is one request's bad luck.
+    inject(acl_cpu::Fault::call("aclnnSwiGlu"));
+    assert_eq!([client.post(TEXT, &counted(1, false)).status, client.get("/health").status], [503, 200]);
+
+    let streamed = send(client, &endless(true));
+    client.wait_for_load(1, 0);
+    let plain = send(client, &endless(false));
+    client.wait_for_load(1, 1);
+    inject(acl_cpu::Fault::task("aclnnSwiGlu"));
     let error = Reply::read(streamed).events().pop().unwrap();
-    assert!(error["error"]["message"].as_str().unwrap().contains("memory"), "{error}");
+    assert!(error["error"]["message"].as_str().unwrap().contains("injected"), "{error}");
     assert_eq!(Reply::read(plain).status, 503);
     assert_eq!([client.get("/health").status, client.post(TEXT, &counted(1, true)).status], [503, 503]);
 }

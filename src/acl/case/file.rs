@@ -20,6 +20,10 @@ const EXPECTED: &str = "expect.";
 
 impl Case {
     /// Reads a case from a file.
+    ///
+    /// # Errors
+    /// If it cannot be read or is no case; [`Error::Unsupported`] if it needs an operator or dtype that this version
+    /// lacks.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let in_file = |error: &dyn Display| Error::Invalid(format!("{}: {error}", path.display()));
@@ -71,6 +75,9 @@ impl Case {
     }
 
     /// Writes it to a file that [`read`](Self::read) takes, replacing any that is there.
+    ///
+    /// # Errors
+    /// If the file cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let failed = |error: &dyn Display| Error::Invalid(format!("cannot write {}: {error}", path.display()));

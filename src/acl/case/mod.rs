@@ -38,6 +38,16 @@ struct Ties {
 }
 
 /// A stand-alone test of one operator call, which any device can run.
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// # let device = Device::open(DeviceSpec::Cpu)?;
+/// # let stream = Stream::new(&device)?;
+/// let case = Case::read("test-data/vectors/aclnnRmsNorm.bf16-rows.safetensors")?;
+/// assert_eq!(case.operator(), Operator::RmsNorm);
+/// case.check(&stream)?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Case {
     operator: Operator,
@@ -65,8 +75,11 @@ impl Case {
         self.operator
     }
 
-    /// Runs the call, and returns the largest relative L2 error of its results. A wrong result, or a call accepted that
-    /// should have been refused, is an [`Error::Mismatch`].
+    /// Runs the call, and returns the largest relative L2 error of its results.
+    ///
+    /// # Errors
+    /// [`Error::Mismatch`] for a wrong result, or a call accepted that should have been refused. Any other error is the
+    /// device's, or a flaw in the case.
     pub fn check(&self, stream: &Stream) -> Result<f64> {
         let Some(expected) = self.refusal.as_deref() else { return self.compare(&self.run(stream)?) };
         // A call that should be refused must not run if it is not.

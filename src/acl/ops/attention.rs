@@ -9,6 +9,9 @@ use crate::acl::{DType, Operator, Result, Stream, Tensor, Writer};
 
 /// Rotates `query` (`[T, Nq, D]`) and `key` (`[T, Nkv, D]`) in place, pairing element `j` with `j + D/2`. `cos` and
 /// `sin` are `[T, D]`. All four are contiguous and of one dtype.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn apply_rotary_pos_emb(query: &Tensor, key: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<()> {
     // The one layout that every release takes.
     const BSND: i64 = 1;
@@ -35,6 +38,9 @@ impl CausalMask {
     pub(crate) const BYTES: usize = Self::SIDE * Self::SIDE;
 
     /// Uploads the mask.
+    ///
+    /// # Errors
+    /// If the device is out of memory, or the upload fails.
     pub fn new(stream: &Stream) -> Result<Self> {
         let mask = Tensor::resident(stream, &[Self::SIDE; 2], DType::Bool)?;
         if !stream.plans_only() {
@@ -76,6 +82,19 @@ pub struct Attended {
 ///
 /// Lengths are always given per sequence. Which lists CANN wants as running sums depends on layout and paging, and is
 /// taken care of here.
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// # let device = Device::open(DeviceSpec::Cpu)?;
+/// # let stream = Stream::new(&device)?;
+/// let tokens = |values: &[f32]| Tensor::from_f32(&stream, values, &[1, 2, 1, 128], DType::Bf16);
+/// let (zeros, values) = (tokens(&[0.0; 256])?, tokens(&[[2.0; 128], [4.0; 128]].concat())?);
+/// let mask = ops::CausalMask::new(&stream)?;
+/// let call = ops::Attend::new(ops::AttentionLayout::Bsnd, &zeros, &zeros, &values, 1, 1.0).causal(&mask);
+/// // All scores are equal, so each token gets the mean of the values that it sees.
+/// assert_eq!(call.launch_v1()?.output.to_f32()?, [[2.0; 128], [3.0; 128]].concat());
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Attend<'a> {
@@ -162,11 +181,17 @@ impl<'a> Attend<'a> {
     }
 
     /// Queues the first version of the operator, the one in CANN 8.1.
+    ///
+    /// # Errors
+    /// As [every operator](crate::acl::ops#errors).
     pub fn launch_v1(self) -> Result<Attended> {
         self.launch(Operator::FusedInferAttentionScore)
     }
 
     /// Queues FusedInferAttentionScoreV4.
+    ///
+    /// # Errors
+    /// As [every operator](crate::acl::ops#errors).
     pub fn launch_v4(self) -> Result<Attended> {
         self.launch(Operator::FusedInferAttentionScoreV4)
     }

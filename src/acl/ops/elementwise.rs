@@ -23,26 +23,51 @@ fn scalar(value: f64, x: &Tensor) -> Arg<'static> {
 }
 
 /// `-x`
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn neg(x: &Tensor) -> Result<Tensor> {
     unary(Operator::Neg, x)
 }
 
 /// `x * sigmoid(x)`
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn silu(x: &Tensor) -> Result<Tensor> {
     unary(Operator::Silu, x)
 }
 
 /// `x * y`
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn mul(x: &Tensor, y: &Tensor) -> Result<Tensor> {
     binary(Operator::Mul, x, y)
 }
 
 /// `x / y`
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn div(x: &Tensor, y: &Tensor) -> Result<Tensor> {
     binary(Operator::Div, x, y)
 }
 
 /// `x + y`
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// # let device = Device::open(DeviceSpec::Cpu)?;
+/// # let stream = Stream::new(&device)?;
+/// let matrix = Tensor::from_slice(&stream, &[1, 2, 3, 4], &[2, 2])?;
+/// let row = Tensor::from_slice(&stream, &[10, 20], &[2])?;
+/// assert_eq!(ops::add(&matrix, &row)?.to_vec::<i32>()?, [11, 22, 13, 24]);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn add(x: &Tensor, y: &Tensor) -> Result<Tensor> {
     let out = x.output(&broadcast(x.shape(), y.shape()), x.dtype())?;
     launch(
@@ -53,6 +78,9 @@ pub fn add(x: &Tensor, y: &Tensor) -> Result<Tensor> {
 }
 
 /// `x += value`
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn add_scalar_in_place(x: &Tensor, value: f64) -> Result<()> {
     launch(
         Operator::InplaceAdds,
@@ -61,6 +89,9 @@ pub fn add_scalar_in_place(x: &Tensor, value: f64) -> Result<()> {
 }
 
 /// `x + factor * y * z`
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn addcmul(x: &Tensor, y: &Tensor, z: &Tensor, factor: f64) -> Result<Tensor> {
     let out = x.output(&broadcast(&broadcast(x.shape(), y.shape()), z.shape()), x.dtype())?;
     launch(
@@ -77,6 +108,9 @@ pub fn addcmul(x: &Tensor, y: &Tensor, z: &Tensor, factor: f64) -> Result<Tensor
 }
 
 /// `silu(gate) * up`, where the last axis of `gate_up` holds all of `gate` and then all of `up`.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn swiglu(gate_up: &Tensor) -> Result<Tensor> {
     let out = gate_up.output(&with_last(gate_up, last_dim(gate_up)? / 2)?, gate_up.dtype())?;
     launch(Operator::SwiGlu, &[("x", Arg::input(gate_up)), ("dim", Arg::Int(-1)), ("out", Arg::output(&out))])?;
@@ -84,6 +118,9 @@ pub fn swiglu(gate_up: &Tensor) -> Result<Tensor> {
 }
 
 /// A copy of `x` in another dtype.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn cast(x: &Tensor, dtype: DType) -> Result<Tensor> {
     let out = x.output(x.shape(), dtype)?;
     launch(
@@ -94,11 +131,17 @@ pub fn cast(x: &Tensor, dtype: DType) -> Result<Tensor> {
 }
 
 /// Overwrites `target` with `source`, broadcast and converted. Either may be strided, but they may not overlap.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn copy_into(target: &Tensor, source: &Tensor) -> Result<()> {
     launch(Operator::InplaceCopy, &[("selfRef", Arg::in_place(target)), ("src", Arg::input(source))])
 }
 
 /// `x` itself if it is contiguous, else a packed copy.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn contiguous(x: &Tensor) -> Result<Tensor> {
     if x.is_contiguous() {
         return Ok(x.clone());

@@ -12,6 +12,17 @@ const EPSILON: f64 = 1e-20;
 ///
 /// An expert's score is the sigmoid of its logit. The best `top_k` are chosen, and their weights are their scores,
 /// scaled to sum to 1.
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// # let device = Device::open(DeviceSpec::Cpu)?;
+/// # let stream = Stream::new(&device)?;
+/// let logits = Tensor::from_slice(&stream, &[9.0f32, -9.0, 1.0, 2.0], &[1, 4])?;
+/// // The best expert's group is the worse of the two.
+/// let choice = ops::GroupedGating::new(2).groups(2, 1).launch(&logits)?;
+/// assert_eq!(choice.ids.to_vec::<i32>()?, [3, 2]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct GroupedGating<'a> {
@@ -45,6 +56,9 @@ impl<'a> GroupedGating<'a> {
     }
 
     /// Queues the call on `logits` (`[T, E]`).
+    ///
+    /// # Errors
+    /// As [every operator](crate::acl::ops#errors).
     pub fn launch(&self, logits: &Tensor) -> Result<Choice> {
         let choice = choice_for(logits, self.top_k)?;
         // Required although `outFlag` is false, and torch_npu gives it its full size.

@@ -6,6 +6,19 @@ use crate::acl::tensor::Dims;
 use crate::acl::{Operator, Result, Tensor};
 
 /// The entries of `x` along `axis` that `index` (`[n]`, i32 or i64) names, in its order.
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// # let device = Device::open(DeviceSpec::Cpu)?;
+/// # let stream = Stream::new(&device)?;
+/// let table = Tensor::from_slice(&stream, &[0.0f32, 0.5, 1.0, 1.5], &[2, 2])?;
+/// let ids = Tensor::from_slice(&stream, &[1, 0], &[2])?;
+/// assert_eq!(ops::index_select(&table, 0, &ids)?.to_f32()?, [1.0, 1.5, 0.0, 0.5]);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn index_select(x: &Tensor, axis: usize, index: &Tensor) -> Result<Tensor> {
     require!(axis < x.shape().len(), "{x} has no axis {axis}");
     let mut shape = Dims::from_slice(x.shape());
@@ -19,6 +32,9 @@ pub fn index_select(x: &Tensor, axis: usize, index: &Tensor) -> Result<Tensor> {
 }
 
 /// `target[index[i]] = rows[i]`, through ScatterNdUpdate. `index` is `[n]`, i32 or i64, without repeats.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn scatter_rows(target: &Tensor, index: &Tensor, rows: &Tensor) -> Result<()> {
     let index = index.reshape(&[index.len(), 1])?;
     launch(

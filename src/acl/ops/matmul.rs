@@ -13,6 +13,19 @@ use crate::acl::{DType, Device, Operator, Result, Tensor};
 const KEEP_DTYPE: i64 = 0;
 
 /// `[.., m, k] @ [.., k, n]`, with leading axes broadcast.
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// # let device = Device::open(DeviceSpec::Cpu)?;
+/// # let stream = Stream::new(&device)?;
+/// let x = Tensor::from_slice(&stream, &[1.0f32, 2.0], &[1, 2])?;
+/// let weight = Tensor::from_slice(&stream, &[1.0f32, 0.0, 0.0, 1.0, 1.0, 1.0], &[3, 2])?;
+/// assert_eq!(ops::matmul(&x, &weight.transpose(0, 1)?)?.to_f32()?, [1.0, 2.0, 3.0]);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn matmul(x: &Tensor, y: &Tensor) -> Result<Tensor> {
     let (left, right) = (x.shape(), y.shape());
     require!(left.len() >= 2 && right.len() >= 2, "matmul needs two axes or more on each side, but got {x} and {y}");
@@ -63,6 +76,9 @@ impl fmt::Display for GroupedMatmulVersion {
 
 /// Multiplies the next `counts[g]` rows of `x` (`[m, k]`) by `weights[g]` (`[groups, k, n]`). `counts` is i64 and stays
 /// on the device. Rows of the result past its total are unspecified.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn grouped_matmul(x: &Tensor, weights: &Tensor, counts: &Tensor, version: GroupedMatmulVersion) -> Result<Tensor> {
     grouped(version, x, weights, &[], counts, x.dtype())
 }

@@ -2,6 +2,18 @@
 //!
 //! Shapes are written with `T` for tokens, `H` for the hidden size, `N` for heads, `D` for the head dimension, `E` for
 //! experts and `K` for experts per token. What an operator accepts is decided by the device.
+//!
+//! # Errors
+//! Every operator fails in the same ways, before anything is queued:
+//!
+//! | error | cause |
+//! |---|---|
+//! | [`Error::Invalid`] | A tensor has the wrong number of axes, is on another stream than the rest, or is overwritten while it overlaps itself or another. |
+//! | [`Error::Operator`] | The device refuses the shapes, dtypes or values. |
+//! | [`Error::Missing`] | The installed release lacks the operator. |
+//! | [`Error::OutOfMemory`] | There is no room for a result or the workspace. |
+//!
+//! What goes wrong while it runs, such as an index out of range, is reported by the stream's next wait.
 
 mod attention;
 mod elementwise;

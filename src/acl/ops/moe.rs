@@ -57,6 +57,9 @@ pub(super) fn choice_for(logits: &Tensor, k: usize) -> Result<Choice> {
 }
 
 /// The `k` best experts for `logits` (`[T, E]`), weighted [`AsScored`](TopKWeights::AsScored).
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn moe_gating(logits: &Tensor, k: usize) -> Result<Choice> {
     let choice = choice_for(logits, k)?;
     let unused_row_index = choice.ids.output_like()?;
@@ -74,6 +77,9 @@ pub fn moe_gating(logits: &Tensor, k: usize) -> Result<Choice> {
 }
 
 /// [`moe_gating`] that can renormalise in the same kernel.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn moe_gating_v2(logits: &Tensor, k: usize, weights: TopKWeights) -> Result<Choice> {
     let choice = choice_for(logits, k)?;
     // Optional on paper, but torch_npu never passes NULL for it.
@@ -103,6 +109,23 @@ fn routed_for(x: &Tensor, ids: &Tensor, experts: usize, [row_type, count_type]: 
 }
 
 /// Sorts the rows of `x` (`[T, H]`) by the experts in `ids` (`[T, K]`), of which there are `experts`.
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// # let device = Device::open(DeviceSpec::Cpu)?;
+/// # let stream = Stream::new(&device)?;
+/// let x = Tensor::from_slice(&stream, &[10.0f32, 20.0], &[2, 1])?;
+/// let logits = Tensor::from_slice(&stream, &[0.0f32, 1.0, 1.0, 0.0], &[2, 2])?;
+/// let choice = ops::moe_gating_v2(&logits, 1, ops::TopKWeights::Renormalised)?;
+/// let routed = ops::moe_init_routing_v3(&x, &choice.ids, 2)?;
+/// assert_eq!(routed.rows.to_f32()?, [20.0, 10.0]);
+/// // The experts would run here, as a `grouped_matmul` over `routed.counts`.
+/// assert_eq!(ops::moe_finalize_routing(&routed.rows, &routed.positions, &choice.weights)?.to_f32()?, [10.0, 20.0]);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn moe_init_routing_v3(x: &Tensor, ids: &Tensor, experts: usize) -> Result<Routed> {
     moe_init_routing_v3_for(x, ids, experts, 0..experts, RowForm::Float)
 }
@@ -145,6 +168,9 @@ pub(crate) fn moe_init_routing_v3_for(
 }
 
 /// [`moe_init_routing_v3`] for CANN 8.1, in two calls: MoeInitRoutingV2 and a cast of its i32 counts.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn moe_init_routing_v2(x: &Tensor, ids: &Tensor, experts: usize) -> Result<Routed> {
     moe_init_routing_v2_for_first(x, ids, experts, experts)
 }
@@ -174,6 +200,9 @@ pub(crate) fn moe_init_routing_v2_for_first(x: &Tensor, ids: &Tensor, experts: u
 
 /// Each token's sum of its experts' `rows` (`[T * K, H]`), found at [`Routed::positions`] and scaled by `weights`
 /// (`[T, K]`).
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn moe_finalize_routing(rows: &Tensor, positions: &Tensor, weights: &Tensor) -> Result<Tensor> {
     // Mode 0 reads the index slot by slot, which is the same only for a single token.
     const DROPLESS_TOKEN_MAJOR: i64 = 2;

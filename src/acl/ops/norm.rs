@@ -10,6 +10,19 @@ fn unused_rstd(x: &Tensor) -> Result<Tensor> {
 }
 
 /// `x / sqrt(mean(x²) + epsilon) * weight`
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// # let device = Device::open(DeviceSpec::Cpu)?;
+/// # let stream = Stream::new(&device)?;
+/// let x = Tensor::from_f32(&stream, &[2.0, -2.0], &[1, 2], DType::Bf16)?;
+/// let weight = Tensor::from_f32(&stream, &[1.0, 3.0], &[2], DType::Bf16)?;
+/// assert_eq!(ops::rms_norm(&x, &weight, 1e-6)?.to_f32()?, [1.0, -3.0]);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn rms_norm(x: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Tensor> {
     let (normed, rstd) = (x.output_like()?, unused_rstd(x)?);
     launch(
@@ -26,6 +39,9 @@ pub fn rms_norm(x: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Tensor> {
 }
 
 /// Returns `(rms_norm(x + y), x + y)` from one kernel.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn add_rms_norm(x: &Tensor, y: &Tensor, weight: &Tensor, epsilon: f64) -> Result<(Tensor, Tensor)> {
     let (normed, rstd, sum) = (x.output_like()?, unused_rstd(x)?, x.output_like()?);
     launch(

@@ -38,6 +38,9 @@ impl QuantisedWeight {
     /// `values` is i8 or i4, `[n, k]` or `[E, n, k]`. `scales` and `offsets` are `[n]` or `[E, n]`, in the dtype of the
     /// activations. An offset is added: for `(value - zero) * scale`, pass `-zero`. Experts without offsets get zeros,
     /// because their operator demands them.
+    ///
+    /// # Errors
+    /// If a shape or the dtype of `values` is not as described, or memory runs out.
     pub fn per_channel(values: &Tensor, scales: &Tensor, offsets: Option<&Tensor>) -> Result<Self> {
         let [channels, _] = axes_of(values)?;
         Self::new(values, scales, offsets, &values.shape()[..=channels], 0)
@@ -49,6 +52,9 @@ impl QuantisedWeight {
     /// For a single matrix, `group_size` is a multiple of 32 and the last group may be short. Experts must be i4, and
     /// their `group_size` must be even and divide `k`. Their scales and offsets are copied once, here, unless they are
     /// transposed views of `[E, groups, n]`.
+    ///
+    /// # Errors
+    /// As [`per_channel`](Self::per_channel), and if the group size is 0 or leaves experts a short group.
     pub fn per_group(values: &Tensor, scales: &Tensor, offsets: Option<&Tensor>, group_size: usize) -> Result<Self> {
         let k = values.shape()[axes_of(values)?[1]];
         require!(group_size > 0, "the group size of {values} is 0");
@@ -104,6 +110,9 @@ fn packed(tensor: &Tensor) -> Result<Tensor> {
 }
 
 /// `x` (`[m, k]`) times a single matrix, whose `k` and `n` are at most 65535.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn weight_quant_matmul(x: &Tensor, weight: &QuantisedWeight) -> Result<Tensor> {
     let ([rows, _], [_, width]) = (x.dims()?, weight.values.dims()?);
     let out = x.output(&[rows, width], x.dtype())?;
@@ -122,6 +131,9 @@ pub fn weight_quant_matmul(x: &Tensor, weight: &QuantisedWeight) -> Result<Tenso
 }
 
 /// [`grouped_matmul`](super::grouped_matmul) with quantised experts.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn grouped_weight_quant_matmul(
     x: &Tensor,
     weights: &QuantisedWeight,
@@ -143,6 +155,9 @@ pub struct QuantisedRows {
 }
 
 /// Quantises each row of `x` (`[m, k]`) by its own scale, `max|x| / 127`.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn dynamic_quant(x: &Tensor) -> Result<QuantisedRows> {
     let [rows, _] = x.dims()?;
     let (values, scales) = (x.output(x.shape(), DType::I8)?, x.output(&[rows], DType::F32)?);
@@ -155,6 +170,9 @@ pub fn dynamic_quant(x: &Tensor) -> Result<QuantisedRows> {
 
 /// `round(x * factor + offset)`, saturating. `factor`, the reciprocal of a checkpoint's `input_scale`, and `offset` are
 /// both `[k]` or both `[1]`, in the dtype of `x`.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn static_quant(x: &Tensor, factor: &Tensor, offset: Option<&Tensor>) -> Result<QuantisedRows> {
     let values = x.output(x.shape(), DType::I8)?;
     launch(
@@ -176,6 +194,9 @@ pub fn static_quant(x: &Tensor, factor: &Tensor, offset: Option<&Tensor>) -> Res
 ///
 /// `scales` is `[n]`: f32, or for bf16 output also bf16. For f16 output from statically quantised rows it is i64, with
 /// the bits of an f32 in the low word.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn quant_matmul(
     x: &QuantisedRows,
     weight: &Tensor,
@@ -202,6 +223,9 @@ pub fn quant_matmul(
 
 /// [`quant_matmul`] of the next `counts[e]` rows by each expert of `weights` (i8 `[E, n, k]`). `scales` is `[E, n]`:
 /// bf16 for bf16 output, and f32 for f16. Rows of the result past the total of `counts` are unspecified.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn grouped_quant_matmul(
     x: &QuantisedRows,
     weights: &Tensor,

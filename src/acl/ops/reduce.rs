@@ -8,6 +8,7 @@ const LAST_AXIS: (&str, Arg) = ("dim", Arg::Int(-1));
 
 /// The direction of a sort.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Order {
     /// Smallest first.
     Ascending,
@@ -16,6 +17,9 @@ pub enum Order {
 }
 
 /// The sum of each row, keeping the last axis with length 1.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn reduce_sum(x: &Tensor) -> Result<Tensor> {
     let out = x.output(&with_last(x, 1)?, x.dtype())?;
     launch(
@@ -32,6 +36,9 @@ pub fn reduce_sum(x: &Tensor) -> Result<Tensor> {
 }
 
 /// The position (i32) of each row's largest value. Which of several equal ones a card picks is not documented.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn arg_max(x: &Tensor) -> Result<Tensor> {
     last_dim(x)?;
     let out = x.output(&x.shape()[..x.shape().len() - 1], DType::I32)?;
@@ -40,6 +47,9 @@ pub fn arg_max(x: &Tensor) -> Result<Tensor> {
 }
 
 /// The positions (i64) that sort each row. The sort is not stable.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn argsort(x: &Tensor, order: Order) -> Result<Tensor> {
     let out = x.output(x.shape(), DType::I64)?;
     let descending = Arg::Bool(order == Order::Descending);
@@ -51,6 +61,19 @@ pub fn argsort(x: &Tensor, order: Order) -> Result<Tensor> {
 }
 
 /// The `k` largest values of each row, largest first, and their positions (i64).
+///
+/// ```
+/// # use ascend_llm::acl::*;
+/// # let device = Device::open(DeviceSpec::Cpu)?;
+/// # let stream = Stream::new(&device)?;
+/// let logits = Tensor::from_slice(&stream, &[0.5f32, 3.0, -1.0, 2.0], &[1, 4])?;
+/// let (values, positions) = ops::top_k(&logits, 2)?;
+/// assert_eq!((values.to_f32()?, positions.to_vec::<i64>()?), (vec![3.0, 2.0], vec![1, 3]));
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn top_k(x: &Tensor, k: usize) -> Result<(Tensor, Tensor)> {
     let shape = with_last(x, k)?;
     let (values, positions) = (x.output(&shape, x.dtype())?, x.output(&shape, DType::I64)?);
@@ -70,11 +93,17 @@ pub fn top_k(x: &Tensor, k: usize) -> Result<(Tensor, Tensor)> {
 }
 
 /// The softmax of each row, in `x`'s dtype: cast logits to f32 first.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn softmax(x: &Tensor) -> Result<Tensor> {
     row_wise(Operator::Softmax, x)
 }
 
 /// The logarithm of [`softmax`].
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
 pub fn log_softmax(x: &Tensor) -> Result<Tensor> {
     row_wise(Operator::LogSoftmax, x)
 }

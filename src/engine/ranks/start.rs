@@ -46,6 +46,7 @@ impl Rank {
             (settings.sizing, Model::load(stream, checkpoint, progress)?)
         } else {
             stream.set_abort_signal(&self.alarm.signal)?;
+            stream.stop_on_fault()?;
             let sizing = self.agree(&shard)?;
             // HCCL waits only minutes for a rank to join, and loading can take longer, so this comes first.
             let sharding = Sharding::new(self.connect(stream.device())?).expert_parallel(settings.expert_parallel);
