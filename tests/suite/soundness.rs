@@ -53,7 +53,7 @@ fn any_byte_is_a_bool_and_unwritten_memory_can_be_read() {
     let stream = Stream::new(&device).unwrap();
     let bools = Tensor::from_slice(&stream, &[0u8, 1, 2, 255], &[4]).unwrap().view_as(DType::Bool).unwrap();
     assert_eq!(ops::cast(&bools, DType::F32).unwrap().to_f32().unwrap()[..2], [0.0, 1.0]);
-    assert_eq!(Tensor::empty(&stream, &[3], DType::I32).unwrap().to_vec::<i32>().unwrap(), [-1; 3]);
+    assert_eq!(Tensor::resident(&stream, &[3], DType::I32).unwrap().to_vec::<i32>().unwrap(), [-1; 3]);
 }
 
 #[test]
