@@ -11,7 +11,7 @@ use super::QuantisedWeights;
 use super::fields::Fields;
 use super::runs::{self, FIELDS, Floats, Integers, RUN, WORDS};
 use super::scaling::{Scaling, dropped_bits};
-use super::staging::stage;
+use super::staging::{Table, stage};
 use crate::kernels::matmul::Part;
 use crate::kernels::matmul::streaming::MAX_ROWS;
 use crate::kernels::matmul::weights::WeightSource;
@@ -29,6 +29,13 @@ const NIBBLE_SIGN_BITS: u32 = 0x8888_8888;
 /// significand, and the one that makes it 2 or more, beyond which there could be an overflow.
 const fn inexact_bits<T: Element>() -> u32 {
     1 << 30 | ((8 << dropped_bits::<T>()) - 1)
+}
+
+/// Whether every weight is exactly `q * scale`, given the bits that are set in any scale and in any offset.
+#[inline(always)]
+fn are_exact<S: Simd, T: Element>(s: S, [scales, offsets]: [S::Vector; 2]) -> bool {
+    let inexact = s.add(s.masked_integer(scales, inexact_bits::<T>()), s.masked_integer(offsets, !SIGN_BIT));
+    s.all_at_most(inexact, s.splat(0.0))
 }
 
 /// Computes `part`. `fresh_rows` are its rows of `x`, unless the last call left them in `scratch`.
@@ -76,22 +83,40 @@ fn multiply_rows<S: Simd, T: Element, const ROWS: usize>(
 ) {
     let (w, group, floats) = (part.weights, part.group, floats.as_chunks::<ROWS>().0);
     let (spans, runs_per_span) = (w.spans(), w.span.div_ceil(RUN));
+    // Experts' scales are a row apart for each span, and staging them waits for every load. So they are read as the
+    // sums go, in the hope that they prove exact, until a strip's do not.
+    let mut in_place = w.offsets.filter(|_| ROWS == 1 && w.scale_layout == WeightLayout::Kn);
     vectorized!(s, {
         for first in part.columns.clone().step_by(S::LANES) {
             let columns = first..part.columns.end.min(first + S::LANES);
-            let mut inexact =
-                s.masked_integer(stage(s, w, w.scales, group, columns.clone(), scales), inexact_bits::<T>());
-            if let Some(values) = w.offsets {
-                let bits = stage(s, w, values, group, columns.clone(), offsets);
-                inexact = s.add(inexact, s.masked_integer(bits, !SIGN_BIT));
-            }
             let strip = Strip::new::<S, T>(w, group, columns.clone(), spans, bytemuck::cast_slice_mut(padded));
-            // SAFETY: there is a run of `x` for each run of the strip, and a vector of scales for each span.
-            let sums = unsafe {
-                if s.all_at_most(inexact, s.splat(0.0)) {
-                    scale_sums(s, strip, runs_per_span, floats, integers, scales)
-                } else {
-                    scale_weights::<S, T, ROWS>(s, strip, runs_per_span, floats, scales, offsets)
+            let sums = 'sums: {
+                if ROWS == 1
+                    && columns.len() == S::LANES
+                    && let Some(stored_offsets) = in_place
+                {
+                    let start = w.scale_layout.index([w.n, spans], group, first, 0);
+                    let range = start..start + (spans - 1) * w.n + S::LANES;
+                    let mut table = Table::new(s, &w.scales[range.clone()], Some(&stored_offsets[range]), w.n);
+                    // SAFETY: there is a run of `x` for each run of the strip, and a vector in the table for each span.
+                    let sums = unsafe { scale_sums(s, strip, runs_per_span, floats, integers, &mut table) };
+                    if are_exact::<S, T>(s, table.bits) {
+                        break 'sums sums;
+                    }
+                    in_place = None;
+                }
+                let mut bits = [stage(s, w, w.scales, group, columns.clone(), scales), s.splat(0.0)];
+                if let Some(values) = w.offsets {
+                    bits[1] = stage(s, w, values, group, columns.clone(), offsets);
+                }
+                // SAFETY: as above, with the vectors that were just staged.
+                unsafe {
+                    if are_exact::<S, T>(s, bits) {
+                        let mut table = Table::new(s, scales, None, S::LANES);
+                        scale_sums(s, strip, runs_per_span, floats, integers, &mut table)
+                    } else {
+                        scale_weights::<S, T, ROWS>(s, strip, runs_per_span, floats, scales, offsets)
+                    }
                 }
             };
             let bias = match w.bias(group) {
@@ -106,6 +131,7 @@ fn multiply_rows<S: Simd, T: Element, const ROWS: usize>(
 }
 
 /// Reads a vector of columns a run at a time, and prefetches for the strips that follow.
+#[derive(Clone, Copy)]
 struct Strip<'a> {
     at: *const u8,
     column_bytes: usize,
@@ -181,24 +207,23 @@ fn pad(data: &[u8], column_bytes: usize, padded: &mut [u8], padded_bytes: usize)
 /// For weights that are exactly `q * scale`.
 ///
 /// # Safety
-/// `strip` must have as many runs as `floats`, and so must `integers` if they are used. `scales` must have a vector for
+/// `strip` must have as many runs as `floats`, and so must `integers` if they are used. `table` must have a vector for
 /// each span.
 #[inline(always)]
-unsafe fn scale_sums<S: Simd, const ROWS: usize>(
+unsafe fn scale_sums<S: Simd, E: Element, const ROWS: usize>(
     s: S,
     mut strip: Strip,
     runs_per_span: usize,
     floats: &[[Floats; ROWS]],
     integers: &[Integers],
-    scales: &[f32],
+    table: &mut Table<S, E>,
 ) -> [S::Vector; ROWS] {
-    let (mut totals, mut runs_left) = ([s.splat(0.0); ROWS], 0);
-    let (mut next_scales, mut scales) = (scales.as_ptr(), s.splat(0.0));
+    let (mut totals, mut runs_left, mut scales) = ([s.splat(0.0); ROWS], 0, s.splat(0.0));
     for (run, x) in floats.iter().enumerate() {
         if runs_left == 0 {
             strip.begin_span(s);
             // SAFETY: the caller's promise.
-            (scales, next_scales) = unsafe { (s.load(next_scales), next_scales.add(S::LANES)) };
+            scales = unsafe { table.next(s) };
             runs_left = runs_per_span;
         }
         runs_left = runs_left.wrapping_sub(1);

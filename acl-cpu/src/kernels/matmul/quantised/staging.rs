@@ -6,6 +6,38 @@ use super::QuantisedWeights;
 use crate::kernels::simd::Simd;
 use crate::kernels::{Element, WeightLayout};
 
+/// Reads a vector of scales for one span after another.
+pub(super) struct Table<'a, S: Simd, E> {
+    scales: &'a [E],
+    offsets: Option<&'a [E]>,
+    stride: usize,
+    at: usize,
+    /// The bits that are set in any scale and in any offset so far, if there are offsets.
+    pub bits: [S::Vector; 2],
+}
+
+impl<'a, S: Simd, E: Element> Table<'a, S, E> {
+    #[inline(always)]
+    pub fn new(s: S, scales: &'a [E], offsets: Option<&'a [E]>, stride: usize) -> Self {
+        Self { scales, offsets, stride, at: 0, bits: [s.splat(0.0); 2] }
+    }
+
+    /// # Safety
+    /// The scales and any offsets must have a vector left.
+    #[inline(always)]
+    pub unsafe fn next(&mut self, s: S) -> S::Vector {
+        // SAFETY: the caller's promise.
+        let scales = unsafe { s.load(self.scales.as_ptr().add(self.at)) };
+        if let Some(offsets) = self.offsets {
+            // SAFETY: as above.
+            let offsets = unsafe { s.load(offsets.as_ptr().add(self.at)) };
+            self.bits = [s.or_bits(self.bits[0], scales), s.or_bits(self.bits[1], offsets)];
+        }
+        self.at += self.stride;
+        scales
+    }
+}
+
 /// Fills `staged` from `values`, which are `w`'s scales or offsets, and gives the bits that are set anywhere in each
 /// lane. Lanes past `columns` get zeros.
 #[inline(always)]
