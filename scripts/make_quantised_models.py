@@ -62,7 +62,11 @@ RECIPES = {
     "compressed-int4": Recipe(CompressedInt4(32), {"mlp_only_layers": [0]}),
     "compressed-int4-zero-points": Recipe(CompressedInt4(64, symmetric=False)),
     "gptq-int8": Recipe(Gptq(8, 128)),
-    "gptq-int4-width-768": Recipe(Gptq(4, 128), {"moe_intermediate_size": 768, "num_experts": 4}),
+    # For shard boundaries inside a scale group. Every token takes all experts: among so few, one choice flipped by
+    # rounding doubles the mean error.
+    "gptq-int4-width-768": Recipe(
+        Gptq(4, 128), {"moe_intermediate_size": 768, "num_experts": 4, "num_experts_per_tok": 4}
+    ),
     "gptq-int4-act-order-fp16": Recipe(Gptq(4, 32, symmetric=False, act_order=True), dtype=torch.float16),
     "gptq-int2": Recipe(Gptq(2, 32, symmetric=False)),
     "awq": Recipe(Awq(128), {"attention_bias": True}),

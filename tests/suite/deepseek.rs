@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use acl_cpu::Profile;
 use ascend_llm::acl::Stream;
-use ascend_llm::checkpoint::Checkpoint;
+use ascend_llm::checkpoint::{Checkpoint, Router};
 use ascend_llm::model::{BLOCK_SIZE, Model};
 use half::bf16;
 use safetensors::Dtype;
@@ -81,16 +81,18 @@ pub fn has_latent_attention(model: &Path) -> bool {
     Checkpoint::open(model).unwrap().config().latent.is_some()
 }
 
-/// A copy of `model` in which, if it has latent attention, every token takes every expert.
+/// A copy of `model` in which every token takes every expert.
 ///
-/// That attention rounds differently in short and long steps. This can flip a near-tie between experts, which moves the
-/// logits by far more than rounding does, so greedy runs of two schedules could part where no two tokens tie.
+/// Short and long steps round differently, most of all in latent attention. This can flip a near-tie between experts,
+/// which moves the logits by far more than rounding does, so greedy runs of two schedules could part where no two tokens
+/// tie.
 pub fn without_expert_ties(model: &Path) -> tempfile::TempDir {
     let copy = common::copy_of(model);
-    if has_latent_attention(model) {
-        let config: Value = serde_json::from_slice(&fs::read(model.join("config.json")).unwrap()).unwrap();
-        common::edit_config(copy.path(), "num_experts_per_tok", config["n_routed_experts"].clone());
-        common::edit_config(copy.path(), "topk_group", config["n_group"].clone());
+    if let Some(moe) = Checkpoint::open(model).unwrap().config().moe.as_ref() {
+        common::edit_config(copy.path(), "num_experts_per_tok", moe.num_experts);
+        if let Router::GroupedSigmoid { groups, .. } = moe.router {
+            common::edit_config(copy.path(), "topk_group", groups);
+        }
     }
     copy
 }

@@ -14,7 +14,7 @@ use futures_core::Stream;
 use serde_json::Value;
 
 use crate::common::{self, TINY};
-use crate::deepseek::without_expert_ties;
+use crate::deepseek::{has_latent_attention, without_expert_ties};
 
 const FRANCE: &str = "The capital of France is";
 const CONTEXT: usize = 4096;
@@ -176,7 +176,10 @@ fn greedy_output_is_the_same_alone_batched_and_preempted() {
 fn greedy_output_of_random_models_is_the_same_alone_batched_and_preempted() {
     let models = common::random_models();
     assert!(!models.is_empty());
-    models.iter().for_each(|model| check_batching_changes_nothing(without_expert_ties(model).path()));
+    for model in &models {
+        let copy = has_latent_attention(model).then(|| without_expert_ties(model));
+        check_batching_changes_nothing(copy.as_ref().map_or(model.as_path(), |copy| copy.path()));
+    }
 }
 
 /// Its vocabulary is wide enough that a step's rows are scored in several pieces.
