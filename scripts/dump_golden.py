@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Record every intermediate that transformers computes for one prompt, for `ascend-llm validate` to compare with.
 
-Weights are read a module at a time, so the model need not fit in memory. docs/golden-format.md describes the file.
+Weights are read a module at a time, so the model need not fit in memory.
+docs/reference/golden-format.md describes the file.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Golden dumps, as docs/golden-format.md describes them. `dump_golden.py` is the command."""
+"""Golden dumps, as docs/reference/golden-format.md describes them. `dump_golden.py` is the command."""
 
 
 class DumpError(Exception):

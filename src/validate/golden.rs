@@ -1,4 +1,4 @@
-//! Reading a golden dump, as `docs/golden-format.md` describes it.
+//! Reading a golden dump, as `docs/reference/golden-format.md` describes it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;

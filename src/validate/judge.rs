@@ -1,4 +1,4 @@
-//! Turns measured errors into verdicts. `docs/validation.md` gives the reasons for the limits.
+//! Turns measured errors into verdicts. `docs/guide/validation.md` gives the reasons for the limits.
 
 use super::difference::{Difference, worst};
 use super::experts::{self, Blame, Swap};

@@ -110,7 +110,7 @@ impl Report {
         &self.taps
     }
 
-    /// The object that `docs/validation.md` describes, on one line. Figures that are not finite are null.
+    /// The object that `docs/guide/validation.md` describes, on one line. Figures that are not finite are null.
     pub fn to_json(&self) -> String {
         let taps = self.taps.iter().map(|tap| {
             json!({

@@ -56,7 +56,7 @@ impl Launch {
     }
 
     /// Reads the variables that `torchrun` or `mpirun` set, and `ASCEND_LLM_PORT` and `ASCEND_LLM_SECRET`. It is `None`
-    /// if no launcher started several processes. `docs/multi-card.md` lists the variables.
+    /// if no launcher started several processes. `docs/guide/multi-card.md` lists the variables.
     ///
     /// # Errors
     /// If a variable is out of range, or the job spans hosts without `MASTER_ADDR` or a secret.
