@@ -18,14 +18,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from safetensors.numpy import load_file
 
-from race.contestants import Contestants, Model, RaceError, run
-from race.llama_gguf import write_llama_gguf
-from race.report import Machine, Result, chart, table
-from race.rows import ROWS, Row, bytes_per_token
+from bench.contestants import Contestants, Model, RaceError, run
+from bench.gguf_file import write_gguf
+from bench.report import Machine, Result, chart, table
+from bench.rows import ROWS, SMOLLM2, Row, bytes_per_token
 
 REPOSITORY = Path(__file__).resolve().parent.parent
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def build(*target: str) -> Path:
@@ -50,7 +50,8 @@ def find_model(name: str, args: argparse.Namespace) -> Model:
         return Model(args.model, args.model / "model.gguf")
     folder = args.smollm2 or Path(snapshot_download(SMOLLM2, allow_patterns=["config.json", "model.safetensors"]))
     if not args.smollm2_gguf.is_file():
-        write_llama_gguf(folder, args.smollm2_gguf)
+        config = json.loads((folder / "config.json").read_text())
+        write_gguf(config, load_file(folder / "model.safetensors"), args.smollm2_gguf)
     return Model(folder, args.smollm2_gguf)
 
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Print what --quantize adds to SmolLM2's perplexity on a fixed text, beside llama.cpp's Q8_0 and Q4_0.
+"""Print what --quantize adds to a model's perplexity on a fixed text, beside llama.cpp's Q8_0 and Q4_0.
 
-    compare_perplexity.py ASCEND_LLM_COMMAND
+    compare_perplexity.py ASCEND_LLM_COMMAND [--model FOLDER_OR_HUB_ID]
 
 Every row is `ascend-llm score` on the same ids, in one window. For llama.cpp's rows the weights go through gguf-py's
 quantisers and back, so they leave out the further error of its int8 activations. The exit status is 1 if int8 adds 1%
@@ -24,19 +24,20 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from compare_llama_cpp import SMOLLM2
-from race.contestants import RaceError, run
+from bench.contestants import RaceError, run
+from bench.rows import SMOLLM2
 
-TEXT = Path(__file__).with_name("perplexity_text.txt")
+TEXT = Path(__file__).parent / "bench/perplexity_text.txt"
 MOST_INT8_RISE = 0.01
+ROUTERS = (".mlp.gate.weight", ".router.layer.weight")
 
 
 def write_through_gguf(model: Path, kind: Kind, out: Path) -> None:
-    """llama-quantize's choice for SmolLM2: norms stay float, and the embedding, which is also the head, is Q8_0."""
+    """llama-quantize's choice for a tied head: norms and routers stay float, and the embedding is Q8_0."""
     tensors = load_file(model / "model.safetensors")
     for name, weight in tensors.items():
-        if weight.ndim == 2:
-            chosen = kind if name.endswith("_proj.weight") else Kind.Q8_0
+        if weight.ndim > 1 and not name.endswith(ROUTERS):
+            chosen = kind if ".layers." in name else Kind.Q8_0
             values = gguf.dequantize(gguf.quantize(weight.float().numpy(), chosen), chosen)
             tensors[name] = torch.from_numpy(values).to(weight.dtype)
     save_file(tensors, out / "model.safetensors")
@@ -71,11 +72,12 @@ def compare(command: Path, model: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", type=Path, help="a release build of ascend-llm")
-    parser.add_argument("--smollm2", type=Path, help=f"a copy of {SMOLLM2} (default: download it)")
+    parser.add_argument("--model", default=SMOLLM2, help="a folder or a hub id (default: %(default)s)")
     args = parser.parse_args()
     files = ["config.json", "model.safetensors", "tokenizer.json"]
     try:
-        met = compare(args.command.resolve(), args.smollm2 or Path(snapshot_download(SMOLLM2, allow_patterns=files)))
+        folder = args.model if Path(args.model).is_dir() else snapshot_download(args.model, allow_patterns=files)
+        met = compare(args.command.resolve(), Path(folder))
     except (RaceError, OSError) as error:
         sys.exit(f"error: {error}")
     if not met:

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from make_random_models import RECIPES, save
+from fixtures.random_models import RECIPES
+from fixtures.recipe import save
 
 
 @pytest.fixture(scope="session")

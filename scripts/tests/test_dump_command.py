@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from dump_golden import layer_list, main
-from quantised.formats import Fp8
+from fixtures.quantised.formats import Fp8
 
 OUT = Path("out.safetensors")
 

@@ -14,12 +14,13 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-import make_seeded_deepseek
+from fixtures import seeded_deepseek
+from fixtures.random_models import RECIPES
+from fixtures.recipe import save
 from golden.dump import Dump, make_dump
 from golden.model import streaming_model
 from golden.taps import observed
 from golden.weights import Weights
-from make_random_models import RECIPES, save
 
 PROMPT = [17, 301, 5, 88, 402, 9, 250, 33, 120, 64, 499, 7, 211]
 
@@ -194,8 +195,8 @@ def test_ties_between_groups_and_biased_scores_do_not_raise_the_floors(tmp_path:
 
 def test_the_committed_deepseek_files_are_what_the_script_makes(tiny: Path, tmp_path: Path) -> None:
     folder = tiny.parent / "seeded-deepseek"
-    save(make_seeded_deepseek.RECIPE, tmp_path)
-    assert make_seeded_deepseek.describe(tmp_path) == json.loads((folder / "model.json").read_text())
+    save(seeded_deepseek.RECIPE, tmp_path)
+    assert seeded_deepseek.describe(tmp_path) == json.loads((folder / "model.json").read_text())
     committed = load_file(folder / "golden.safetensors")
     fresh = make_dump(tmp_path, committed["token_ids"].tolist()[:-2], 2, [1])
     torch.testing.assert_close(committed, fresh.tensors, rtol=1e-4, atol=1e-4)

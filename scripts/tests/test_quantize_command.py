@@ -10,8 +10,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from make_random_models import RECIPES, Recipe, dense, save
-from make_reference import random_prompts, score
+from fixtures.configs import dense
+from fixtures.random_models import RECIPES
+from fixtures.recipe import Recipe, save
+from fixtures.reference import random_prompts, score
 
 COMMAND = os.environ.get("ASCEND_LLM_COMMAND", Path(__file__).parents[2] / "target/debug/ascend-llm")
 MODELS = {name: RECIPES[name] for name in ("moe", "moe-fused-sparse-step", "moe-fp16-bias", "qwen3-f32-tied")} | {

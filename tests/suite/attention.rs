@@ -1,4 +1,4 @@
-//! FusedInferAttentionScore against PyTorch, whose results `scripts/make_attention_reference.py` recorded.
+//! FusedInferAttentionScore against PyTorch, whose results `scripts/fixtures/attention.py` recorded.
 
 use acl_cpu::Profile;
 use ascend_llm::acl::ops::{Attend, Attended, AttentionLayout, CausalMask};

@@ -12,7 +12,7 @@ use ascend_llm::validate::Difference;
 pub const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/test-data/tiny-qwen3-moe");
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
-/// The folders that `scripts/make_random_models.py` wrote.
+/// The folders that `scripts/make_fixtures.py random-models` wrote.
 pub fn random_models() -> Vec<PathBuf> {
     folders_in("ASCEND_LLM_RANDOM_MODELS")
 }

@@ -38,7 +38,7 @@ struct Formula {
 }
 
 impl Formula {
-    /// As `seeded_tensor` in `scripts/make_seeded_deepseek.py`.
+    /// As `seeded_tensor` in `scripts/fixtures/seeded_deepseek.py`.
     fn values(&self) -> Vec<f32> {
         let mix = |x: u32| (x ^ (x >> 16)).wrapping_mul(0x45D_9F3B);
         let value = |index: usize| {
@@ -164,7 +164,7 @@ fn graphs_give_the_same_tokens_as_eager_steps() {
 }
 
 #[test]
-#[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
+#[ignore = "needs the output of scripts/make_fixtures.py random-models in ASCEND_LLM_RANDOM_MODELS"]
 fn graphs_of_the_random_models_give_the_same_tokens_as_eager_steps() {
     let models = Vec::from_iter(common::random_models().into_iter().filter(|dir| has_latent_attention(dir)));
     assert!(models.len() >= 3, "{models:?}");

@@ -1,4 +1,4 @@
-//! One latent attention layer at full size, against transformers. `scripts/make_latent_layer.py` describes the files.
+//! One full-size latent attention layer, against transformers. `scripts/fixtures/latent_layer.py` describes the files.
 
 use std::ops::Range;
 use std::path::Path;
@@ -87,13 +87,13 @@ fn check_layer(format: &str) {
 }
 
 #[test]
-#[ignore = "needs the output of scripts/make_latent_layer.py in ASCEND_LLM_LATENT_LAYER"]
+#[ignore = "needs the output of scripts/make_fixtures.py latent-layer in ASCEND_LLM_LATENT_LAYER"]
 fn the_output_and_the_cache_rows_agree_with_transformers_in_bf16() {
     check_layer("bf16");
 }
 
 #[test]
-#[ignore = "needs the output of scripts/make_latent_layer.py in ASCEND_LLM_LATENT_LAYER"]
+#[ignore = "needs the output of scripts/make_fixtures.py latent-layer in ASCEND_LLM_LATENT_LAYER"]
 fn the_output_and_the_cache_rows_agree_with_transformers_with_int4_projections() {
     check_layer("int4");
 }

@@ -19,6 +19,7 @@ class Row:
     quantize: str | None = None
 
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # llama.cpp's counterpart of each of our types.
 GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
 # With int4's scales. The few of int8 are left out.

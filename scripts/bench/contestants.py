@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from race.rows import GGUF_TYPES, Row
+from bench.rows import GGUF_TYPES, Row
 
 # Other programs may take this much of the cores that a run needs. Beyond it llama.cpp, whose threads spin at barriers,
 # slows down far more than we do, which would flatter us.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from html import escape
 
-from race.rows import Row
+from bench.rows import Row
 
 
 @dataclass(frozen=True)
@@ -56,31 +56,28 @@ def table(rows: list[tuple[Row, Result]]) -> str:
 
 def chart(rows: list[tuple[Row, Result]]) -> str:
     width, left, top, pitch = 720, 180, 64, 32
-    scale = (width - left - 70) / max(max(result.ratio, row.target) for row, result in rows)
+    scale = (width - left - 70) / max(1, *(result.ratio for _, result in rows))
     bottom = top + pitch * len(rows)
+    instruction_sets = " and ".join(sorted({result.machine.instruction_set for _, result in rows}))
 
     def text(x: float, y: float, words: str, style: str = "") -> str:
         return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(words)}</text>'
-
-    def upright(ratio: float, start: int, end: int, style: str) -> str:
-        return f'<path d="M{left + ratio * scale:.0f} {start}V{end}" {style}/>'
 
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 30}" width="{width}"',
         ' font-family="sans-serif" font-size="13" fill="#222"><rect width="100%" height="100%" fill="#fff"/>',
         text(16, 26, "Tokens per second on the CPU device, relative to llama.cpp", 'font-size="16" font-weight="bold"'),
-        text(16, 46, "Black marks are the targets. This is not a measurement of an Ascend card.", 'fill="#666"'),
+        text(16, 46, f"With {instruction_sets}. This is not a measurement of an Ascend card.", 'fill="#666"'),
     ]
     for index, (row, result) in enumerate(rows):
-        y, colour = top + pitch * index, "#3572b0" if result.meets(row) else "#d9822b"
+        y = top + pitch * index
         parts += [
             text(left - 10, y + 17, row.title, 'text-anchor="end"'),
-            f'<rect x="{left}" y="{y + 2}" width="{result.ratio * scale:.0f}" height="20" fill="{colour}"/>',
-            upright(row.target, y - 1, y + 25, 'stroke="#000" stroke-width="2"'),
-            text(left + max(result.ratio, row.target) * scale + 8, y + 17, f"{result.ratio:.2f}×"),
+            f'<rect x="{left}" y="{y + 2}" width="{result.ratio * scale:.0f}" height="20" fill="#3572b0"/>',
+            text(left + result.ratio * scale + 8, y + 17, f"{result.ratio:.2f}×"),
         ]
     parts += [
-        upright(1, top - 6, bottom, 'stroke="#999" stroke-dasharray="3"'),
+        f'<path d="M{left + scale:.0f} {top - 6}V{bottom}" stroke="#999" stroke-dasharray="3"/>',
         text(left + scale, bottom + 16, "llama.cpp", 'text-anchor="middle" fill="#666"'),
     ]
     return "\n".join([*parts, "</svg>\n"])

@@ -1,0 +1,52 @@
+#!/usr/bin/env python3
+"""Make the tests' models, and transformers' results for them. test-data/README.md describes each."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+import transformers
+
+from fixtures import attention, latent_layer, random_models, reference, seeded_deepseek
+from fixtures.quantised import models as quantised_models
+from fixtures.tiny import training
+
+
+def parse() -> tuple[Callable[..., None], dict[str, object]]:
+    """The chosen module's `write`, and its arguments."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="FIXTURE")
+
+    def command(name: str, module: ModuleType, **inputs: str) -> argparse.ArgumentParser:
+        summary = (module.__doc__ or "").partition("\n")[0]
+        added = commands.add_parser(
+            name, help=summary, description=module.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        for argument, meaning in inputs.items():
+            added.add_argument(argument, help=meaning)
+        added.add_argument("out", type=Path)
+        added.set_defaults(write=module.write)
+        return added
+
+    for name, module in (("random-models", random_models), ("quantised-models", quantised_models)):
+        command(name, module).add_argument(
+            "--only", dest="names", choices=module.RECIPES, nargs="+", default=module.RECIPES, metavar="NAME"
+        )
+    command("reference", reference, model="a model folder or a Hugging Face hub id").add_argument(
+        "--random-ids", action="store_true", help="seeded random prompts, which need no tokenizer"
+    )
+    command("tiny-model", training).add_argument("--steps", type=int, default=900)
+    command("seeded-deepseek", seeded_deepseek)
+    command("latent-layer", latent_layer)
+    command("attention", attention)
+    arguments = vars(parser.parse_args())
+    return arguments.pop("write"), arguments
+
+
+if __name__ == "__main__":
+    write, arguments = parse()
+    transformers.logging.disable_progress_bar()
+    # `reference.load` reports what does not match, without the token predictor's tensors.
+    transformers.logging.set_verbosity_error()
+    write(**arguments)
