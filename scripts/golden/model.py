@@ -12,9 +12,10 @@ from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from golden import DumpError
+from golden.taps import mlp_of
 from golden.weights import Weights, fp8_block
 
-ARCHITECTURES = ("qwen3_moe", "qwen3", "llama", "deepseek_v3")
+ARCHITECTURES = ("qwen3_moe", "qwen3", "llama", "deepseek_v3", "granitemoe")
 EMBEDDING = "model.embed_tokens.weight"
 CORRECTION_BIAS = "e_score_correction_bias"
 
@@ -96,7 +97,8 @@ def streaming_model(folder: Path, weights: Weights, dtype: torch.dtype) -> Any: 
     for path, module in model.named_modules():
         sources = {}
         for attribute, parameter in list(module.named_parameters(recurse=False)):
-            name = EMBEDDING if path == "lm_head" and config.tie_word_embeddings else f"{path}.{attribute}"
+            is_tied = path == "lm_head" and config.tie_word_embeddings
+            name = EMBEDDING if is_tied else weights.stored_name(f"{path}.{attribute}")
             if path.endswith(".experts"):
                 weights.check_experts(name, list(parameter.shape))
                 delattr(module, attribute)
@@ -129,11 +131,12 @@ def describe(model: Any) -> dict[str, Any]:  # noqa: ANN401
         dimensions |= {key: getattr(config, key) for key in latent}
     else:
         dimensions |= {"num_kv_heads": config.num_key_value_heads, "head_dim": layers[0].self_attn.head_dim}
-    if sparse := [index for index, layer in enumerate(layers) if hasattr(layer.mlp, "experts")]:
+    if sparse := [index for index, layer in enumerate(layers) if hasattr(mlp_of(layer), "experts")]:
+        experts = mlp_of(layers[sparse[0]]).experts
         dimensions |= {
-            "num_experts": layers[sparse[0]].mlp.experts.num_experts,
+            "num_experts": experts.num_experts,
             "top_k": config.num_experts_per_tok,
-            "expert_width": config.moe_intermediate_size,
+            "expert_width": experts.intermediate_dim,
             "sparse_layers": sparse,
         }
     return dimensions

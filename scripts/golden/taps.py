@@ -35,6 +35,16 @@ def is_latent(attention: nn.Module) -> bool:
     return hasattr(attention, "kv_lora_rank")
 
 
+def mlp_of(layer: nn.Module) -> Any:  # noqa: ANN401 (as above)
+    """Whatever a family calls it, its taps are under `mlp`."""
+    return layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
+
+
+def router_of(mlp: nn.Module) -> Any:  # noqa: ANN401
+    """Whatever a family calls it, its tap is `gate`."""
+    return mlp.router if hasattr(mlp, "router") else mlp.gate
+
+
 def mlp_taps(module: nn.Module) -> list[str]:
     if not hasattr(module, "experts"):
         return ["gate_up_proj", "swiglu"]
@@ -54,7 +64,7 @@ def layer_taps(model: nn.Module, index: int) -> list[str]:
         *(f"self_attn.{name}" for name in attention_taps(model.get_submodule(f"{path}.self_attn"))),
         "attention_residual",
         "post_attention_layernorm",
-        *(f"mlp.{name}" for name in mlp_taps(model.get_submodule(f"{path}.mlp"))),
+        *(f"mlp.{name}" for name in mlp_taps(mlp_of(model.get_submodule(path)))),
         "mlp",
     ]
     return [*(f"{path}.{name}" for name in names), path]
@@ -91,17 +101,28 @@ class Hooks(ExitStack):
         rows = x[0] if head_dim is None else x[0].reshape(x.shape[1], -1, head_dim)
         return self._observer(name, rows).reshape(x.shape)
 
-    def _after(self, path: str, hook: Callable[..., Any]) -> None:
-        self.enter_context(self._model.get_submodule(path).register_forward_hook(hook))
+    def _after(self, module: str | nn.Module, hook: Callable[..., Any]) -> None:
+        self.enter_context(self._find(module).register_forward_hook(hook))
 
-    def _before(self, path: str, hook: Callable[..., Any]) -> None:
-        self.enter_context(self._model.get_submodule(path).register_forward_pre_hook(hook))
+    def _before(self, module: str | nn.Module, hook: Callable[..., Any]) -> None:
+        self.enter_context(self._find(module).register_forward_pre_hook(hook))
+
+    def _find(self, module: str | nn.Module) -> nn.Module:
+        return self._model.get_submodule(module) if isinstance(module, str) else module
 
     def output(self, path: str, head_dim: int | None = None) -> None:
         self._after(path, lambda _module, _args, x: self._observe(path, x, head_dim))
 
     def input(self, path: str, name: str, head_dim: int | None = None) -> None:
         self._before(path, lambda _module, args: self._observe(name, args[0], head_dim))
+
+    def logits(self) -> None:
+        """The model's own result, because Granite scales what its head gives."""
+
+        def replace_logits(_model: nn.Module, _args: object, output: Any) -> None:  # noqa: ANN401
+            output.logits = self._observe("lm_head", output.logits)
+
+        self._after(self._model, replace_logits)
 
     def _around(self, module: nn.Module, context: Callable[[], AbstractContextManager[Any]]) -> None:
         forward = module.forward
@@ -157,27 +178,26 @@ class Hooks(ExitStack):
 
         self._after(norm, replace_in_place)
 
-    def mlp(self, path: str) -> None:
-        module = self._model.get_submodule(path)
-        if not hasattr(module, "experts"):
-            self._dense(path)
-        elif hasattr(module.gate, "num_group"):
-            self._grouped_router(path)
+    def mlp(self, module: Any, path: str) -> None:  # noqa: ANN401
+        if hasattr(module, "experts"):
+            router = router_of(module)
+            self._around(router, lambda: AfterLinear(lambda x: self._observer(f"{path}.gate", x)))
+            if hasattr(router, "num_group"):
+                self._grouped_choice(router, path)
+            else:
+                self._softmax_choice(module.experts, path)
         else:
-            self._softmax_router(path)
+            self._dense(path)
         if has_shared_experts(module):
             self._dense(f"{path}.shared_experts")
-        self.output(path)
+        self._after(module, lambda _module, _args, x: self._observe(path, x))
 
     def _dense(self, path: str) -> None:
         self.output(f"{path}.gate_proj")
         self.output(f"{path}.up_proj")
         self.input(f"{path}.down_proj", f"{path}.swiglu")
 
-    def _logits(self, gate: str) -> None:
-        self._around(self._model.get_submodule(gate), lambda: AfterLinear(lambda x: self._observer(gate, x)))
-
-    def _grouped_router(self, path: str) -> None:
+    def _grouped_choice(self, router: nn.Module, path: str) -> None:
         def observe_choice(router: Any, _args: object, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:  # noqa: ANN401
             logits, weights, own = output
             scores = logits.sigmoid()
@@ -192,29 +212,29 @@ class Hooks(ExitStack):
                 weights = weights * router.routed_scaling_factor
             return logits, self._observer(f"{path}.expert_weights", weights), ids
 
-        self._logits(f"{path}.gate")
-        self._after(f"{path}.gate", observe_choice)
+        self._after(router, observe_choice)
 
-    def _softmax_router(self, path: str) -> None:
+    def _softmax_choice(self, experts: nn.Module, path: str) -> None:
         def observe_choice(_module: nn.Module, args: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
             x, ids, weights = args
             return x, self._observer(f"{path}.expert_ids", ids), self._observer(f"{path}.expert_weights", weights)
 
-        self._logits(f"{path}.gate")
-        self._before(f"{path}.experts", observe_choice)
+        self._before(experts, observe_choice)
 
 
 @contextmanager
 def observed(model: nn.Module, observer: Observer) -> Iterator[None]:
     with Hooks(model, observer) as hooks, torch.no_grad():
-        for path in ("model.embed_tokens", "model.norm", "lm_head"):
-            hooks.output(path)
-        for index, _ in enumerate(model.get_submodule("model.layers").children()):
+        # Granite scales what its embedding gives.
+        hooks.input(layer_path(0), layer_path(-1))
+        hooks.output("model.norm")
+        hooks.logits()
+        for index, layer in enumerate(model.get_submodule("model.layers").children()):
             path = layer_path(index)
             hooks.output(f"{path}.input_layernorm")
             hooks.attention(f"{path}.self_attn")
             hooks.residual(f"{path}.post_attention_layernorm", f"{path}.attention_residual")
             hooks.output(f"{path}.post_attention_layernorm")
-            hooks.mlp(f"{path}.mlp")
+            hooks.mlp(mlp_of(layer), f"{path}.mlp")
             hooks.output(path)
         yield

@@ -10,6 +10,12 @@ from golden import DumpError
 
 # What transformers keeps as one stacked tensor, and the per-expert matrices that most checkpoints hold instead.
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# transformers' names for the tensors that Granite's released files name otherwise.
+RELEASED_NAMES = {
+    "block_sparse_moe.experts.gate_up_proj": "block_sparse_moe.input_linear.weight",
+    "block_sparse_moe.experts.down_proj": "block_sparse_moe.output_linear.weight",
+    "block_sparse_moe.router.weight": "block_sparse_moe.router.layer.weight",
+}
 FLOAT_TYPES = ("BF16", "F16", "F32")
 FP8, FP8_SCALES = "F8_E4M3", "_scale_inv"
 
@@ -54,6 +60,12 @@ class Weights:
             except (OSError, SafetensorError) as error:
                 raise DumpError(f"cannot read {path} ({error}); download it again") from error
 
+    def stored_name(self, parameter: str) -> str:
+        for own, released in RELEASED_NAMES.items():
+            if parameter.endswith(own) and parameter not in self._paths:
+                return parameter.removesuffix(own) + released
+        return parameter
+
     def is_fp16(self, name: str) -> bool:
         return self._types[name] == "F16"
 
@@ -72,7 +84,7 @@ class Weights:
             )
 
     def check_experts(self, name: str, shape: list[int]) -> None:
-        if name in self._paths:
+        if name in self._paths or name.rpartition(".")[2] not in EXPERT_PARTS:
             self.check(name, shape)
             return
         experts, rows, columns = shape

@@ -19,7 +19,7 @@ from fixtures.random_models import RECIPES
 from fixtures.recipe import save
 from golden.dump import Dump, make_dump
 from golden.model import streaming_model
-from golden.taps import observed
+from golden.taps import mlp_of, observed, router_of
 from golden.weights import Weights
 
 PROMPT = [17, 301, 5, 88, 402, 9, 250, 33, 120, 64, 499, 7, 211]
@@ -78,7 +78,8 @@ def check_attention(layer: Any, tap: dict[str, Tensor], cos: Tensor, sin: Tensor
     close(tap["q_rope"], q)
     close(tap["k_rope"], k)
     q, k, v = (value.transpose(0, 1) for value in (q, k, tap["v_proj"]))
-    close(tap["attention"], scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1))
+    heads = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True, scale=layer.scaling)
+    close(tap["attention"], heads.transpose(0, 1))
 
 
 def check_latent_attention(layer: Any, tap: dict[str, Tensor], cos: Tensor, sin: Tensor) -> None:  # noqa: ANN401
@@ -111,28 +112,29 @@ def check_dense(mlp: Any, tap: dict[str, Tensor], path: str) -> None:  # noqa: A
 def test_each_tap_follows_from_those_before(checkpoint: Path, dump: Dump) -> None:
     model, path = load_whole(checkpoint, torch.float32).model, "model.layers.1"
     layer, x = model.layers[1], dump.tensors["model.layers.0"]
+    mlp, multiplier = mlp_of(layer), getattr(model.config, "residual_multiplier", 1.0)
     tap = {name.removeprefix(f"{path}.").removeprefix("self_attn."): value for name, value in dump.tensors.items()}
     close(tap["input_layernorm"], layer.input_layernorm(x))
     cos, sin = model.rotary_emb(x, torch.arange(len(x))[None])
     is_deepseek = model.config.model_type == "deepseek_v3"
     (check_latent_attention if is_deepseek else check_attention)(layer.self_attn, tap, cos[0], sin[0])
     close(tap["o_proj"], layer.self_attn.o_proj(tap["attention"].flatten(1)))
-    close(tap["attention_residual"], x + tap["o_proj"])
+    close(tap["attention_residual"], x + multiplier * tap["o_proj"])
     x = layer.post_attention_layernorm(tap["attention_residual"])
     close(tap["post_attention_layernorm"], x)
-    if hasattr(layer.mlp, "experts"):
-        logits, weights, ids = layer.mlp.gate(x)
-        scores = logits.sigmoid() + layer.mlp.gate.e_score_correction_bias if is_deepseek else logits
+    if hasattr(mlp, "experts"):
+        logits, weights, ids = router_of(mlp)(x)
+        scores = logits.sigmoid() + mlp.gate.e_score_correction_bias if is_deepseek else logits
         best_first = scores.gather(1, ids).argsort(descending=True)
         close(tap["mlp.gate"], logits)
         close(tap["mlp.expert_ids"], ids.gather(1, best_first).int())
         close(tap["mlp.expert_weights"], weights.gather(1, best_first))
     else:
-        check_dense(layer.mlp, tap, "mlp")
+        check_dense(mlp, tap, "mlp")
     if is_deepseek:
-        check_dense(layer.mlp.shared_experts, tap, "mlp.shared_experts")
-    close(tap["mlp"], layer.mlp(x[None])[0])
-    close(tap[path], tap["attention_residual"] + tap["mlp"])
+        check_dense(mlp.shared_experts, tap, "mlp.shared_experts")
+    close(tap["mlp"], mlp(x[None])[0])
+    close(tap[path], tap["attention_residual"] + multiplier * tap["mlp"])
 
 
 def test_floors_are_the_size_of_rounding(checkpoint: Path, dump: Dump) -> None:
