@@ -48,6 +48,7 @@ pub mod reply;
 #[cfg(feature = "serve")]
 pub mod serve;
 pub mod validate;
+mod weights;
 
 pub use acl::DeviceSpec;
 pub use checkpoint::{ChatOptions, Message};

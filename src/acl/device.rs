@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use acl_sys::{Api, Cann, LoadError, Operator};
 
-use super::counters::{Counters, Tally};
 use super::error::{Error, Result, log_failure, require};
-use super::hollow::hollow;
+use super::inspect::counters::{Counters, Tally};
+use super::inspect::noop::with_noops;
 
 /// Which device to open. Parses from `auto`, `cpu`, `npu` and `npu:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -119,9 +119,9 @@ pub struct Device(Arc<Inner>);
 
 struct Inner {
     api: Api,
-    /// Takes the place of `api` while `is_hollow`.
-    hollow_api: Api,
-    is_hollow: AtomicBool,
+    /// Takes the place of `api` while `skips_calls`.
+    noop_api: Api,
+    skips_calls: AtomicBool,
     tally: Tally,
     context: Handle,
     /// Shared by every handle to `context`.
@@ -249,8 +249,8 @@ impl Device {
         unsafe { call!(api, aclrtSetDevice(index)) }?;
         let mut inner = Inner {
             api: *api,
-            hollow_api: hollow(*api),
-            is_hollow: false.into(),
+            noop_api: with_noops(*api),
+            skips_calls: false.into(),
             tally: Tally::default(),
             context: Handle::NULL,
             updates: Arc::default(),
@@ -309,10 +309,10 @@ impl Device {
     ///
     /// Waits are emptied too. So the handle must be one from [`reopen`](Self::reopen) whose streams are all idle, and
     /// no call may be under way when `work` starts or ends.
-    pub(crate) fn while_hollow<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.0.is_hollow.store(true, Ordering::Relaxed);
+    pub(crate) fn with_noop_calls<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.0.skips_calls.store(true, Ordering::Relaxed);
         let result = work();
-        self.0.is_hollow.store(false, Ordering::Relaxed);
+        self.0.skips_calls.store(false, Ordering::Relaxed);
         result
     }
 
@@ -320,7 +320,7 @@ impl Device {
     /// other code on the thread, torch_npu for one, may have switched contexts.
     #[inline]
     pub(super) fn bind(&self) -> Result<&Api> {
-        let api = if self.0.is_hollow.load(Ordering::Relaxed) { &self.0.hollow_api } else { &self.0.api };
+        let api = if self.0.skips_calls.load(Ordering::Relaxed) { &self.0.noop_api } else { &self.0.api };
         // SAFETY: the context lives until `Inner` is dropped.
         unsafe { call!(api, aclrtSetCurrentContext(self.0.context.0)) }?;
         Ok(api)

@@ -34,34 +34,26 @@ macro_rules! call {
 }
 
 mod abort;
-mod case;
 mod comm;
-mod counters;
 mod descriptors;
 mod device;
 mod dtype;
 mod error;
 mod event;
-#[cfg(test)]
-pub(crate) mod faulty;
 mod graph;
 mod health;
-mod hollow;
-mod inventory;
+mod inspect;
 mod launch;
 pub mod ops;
 mod pool;
 mod staging;
 mod stream;
 mod tensor;
-mod timeline;
 mod transfer;
 
 pub use abort::AbortSignal;
 pub use acl_sys::{LoadError, Operator};
-pub use case::Case;
 pub use comm::{Communicator, RootInfo};
-pub use counters::Counters;
 pub(crate) use device::installed_cann;
 pub use device::{Device, DeviceSpec, MemoryInfo};
 pub use dtype::{DType, Element};
@@ -70,9 +62,13 @@ pub use event::Event;
 pub use graph::Graph;
 #[doc(no_inline)]
 pub use half::{bf16, f16};
+pub use inspect::case::Case;
+pub use inspect::counters::Counters;
+#[cfg(test)]
+pub(crate) use inspect::faulty;
+pub(crate) use inspect::timeline::{Span, Timeline};
 pub(crate) use launch::{Call, Hook};
 pub use stream::Stream;
 pub use tensor::Tensor;
-pub(crate) use timeline::{Span, Timeline};
 pub use transfer::Download;
 pub(crate) use transfer::Writer;

@@ -26,7 +26,8 @@ pub use report::{Check, DeviceFacts, Installation, Outcome, Refusal, Report, Seq
 
 use crate::acl::{DType, Device, DeviceSpec, Stream, Tensor};
 use crate::checkpoint::{Config, FloatType};
-use crate::layers::{Layout, Recipe};
+use crate::layers::Kernels;
+use crate::weights::Shares;
 
 /// What a group of checks may look at.
 struct Subject<'a> {
@@ -110,7 +111,7 @@ impl Doctor {
         report.checks.push(guarded("choice of operators", |name| {
             Check::of(
                 name,
-                Recipe::probe_logged(device, &config, &Layout::whole(&config), dtype, &mut decisions).map(|_| None),
+                Kernels::probe_logged(device, &config, &Shares::whole(&config), dtype, &mut decisions).map(|_| None),
             )
         }));
         report.probed_with = Some(format!("{name} in {dtype}"));

@@ -1,15 +1,13 @@
 //! Grouped-query attention over the paged cache.
 
-use super::cache::LayerCache;
-use super::linear::{Linear, Part, SplitLinear};
-use super::loader::Loader;
+use super::kernels::PagedAttention;
+use super::linear::{Linear, SplitLinear};
 use super::norm::RmsNorm;
-use super::recipe::PagedAttention;
-use super::sharding::Share;
-use super::step::Step;
+use super::step::{LayerCache, Step};
 use crate::Result;
 use crate::acl::Tensor;
 use crate::error::ensure;
+use crate::weights::{Loader, Part, Share};
 
 /// Causal self-attention with rotary positions and, as in Qwen3, an optional norm on each query and key head.
 #[derive(Debug)]
@@ -27,10 +25,10 @@ impl Attention {
     /// # Errors
     /// Also if the model's attention is latent, which is [`LatentAttention`](super::LatentAttention).
     pub fn load(loader: &Loader, path: &str) -> Result<Self> {
-        let (config, layout) = (loader.config(), loader.layout());
+        let (config, shares) = (loader.config(), loader.shares());
         ensure!(config.latent.is_none(), "{path} is latent attention; load it as LatentAttention");
         let (hidden, head_dim) = (Share::all(config.hidden_size), config.head_dim);
-        let (q_width, kv_width) = (layout.heads.times(head_dim), layout.kv_heads.times(head_dim));
+        let (q_width, kv_width) = (shares.heads.times(head_dim), shares.kv_heads.times(head_dim));
         let part = |name, outputs| Part::new(format!("{path}.{name}_proj"), outputs);
         let norm = |name| RmsNorm::load(loader, &format!("{path}.{name}"), head_dim);
         Ok(Self {
@@ -59,12 +57,12 @@ impl Attention {
             Some((q_norm, k_norm)) => (q_norm.forward(step, &q)?, k_norm.forward(step, &k)?),
             None => (q, k),
         };
-        let (q, k) = step.recipe().rope.run(q, k, &step.angles)?;
+        let (q, k) = step.kernels().rope.run(q, k, &step.angles)?;
         let (q, k) = (tap("q_rope", q)?, tap("k_rope", k)?);
 
         cache.write(step, [&k, &v])?;
         let [keys, values] = cache.pages();
-        let heads = step.recipe().attention.run(&PagedAttention {
+        let heads = step.kernels().attention.run(&PagedAttention {
             query: &q,
             keys,
             values,

@@ -1,13 +1,10 @@
 //! The token embedding and the output head, of which a rank holds the rows for its share of the vocabulary.
 
-use super::linear::{Linear, Part};
-use super::loader::Loader;
-use super::sharding::Share;
+use super::linear::Linear;
 use super::step::Step;
 use crate::Result;
 use crate::acl::{Communicator, Tensor, ops};
-
-pub(super) const PATH: &str = "model.embed_tokens";
+use crate::weights::{EMBEDDING as PATH, Loader, Part, Share};
 
 /// One row per token id.
 #[derive(Debug)]
@@ -18,7 +15,7 @@ pub struct Embedding {
 impl Embedding {
     /// Loads `model.embed_tokens`.
     pub fn load(loader: &Loader) -> Result<Self> {
-        let (vocab, hidden) = (loader.layout().vocab, loader.config().hidden_size);
+        let (vocab, hidden) = (loader.shares().vocab, loader.config().hidden_size);
         let (rows, slice) = (Self::rows(vocab), (format!("{PATH}.weight"), vec![vocab, Share::all(hidden)]));
         Ok(Self { table: loader.padded(&[rows, hidden], [slice], rows - vocab.range().len())? })
     }
@@ -26,11 +23,6 @@ impl Embedding {
     /// A share of the table ends in a row of zeros, which stands for every other rank's tokens.
     fn rows(vocab: Share) -> usize {
         vocab.len + usize::from(!vocab.is_all())
-    }
-
-    /// The row of a rank's table for `token`. The host looks it up, which saves the device a comparison and a mask.
-    pub(super) fn row_of(vocab: Share, token: u32) -> usize {
-        (token as usize).wrapping_sub(vocab.start).min(vocab.len)
     }
 
     /// The step's tokens as `[tokens, hidden]`.
@@ -51,7 +43,7 @@ pub(crate) struct Head {
 impl Head {
     /// Loads `lm_head`. A model that ties it to the embedding shares the memory of `embedding`, if one is loaded.
     pub(crate) fn load(loader: &Loader, embedding: Option<&Embedding>) -> Result<Self> {
-        let (config, vocab) = (loader.config(), loader.layout().vocab);
+        let (config, vocab) = (loader.config(), loader.shares().vocab);
         let path = if config.tie_word_embeddings { PATH } else { "lm_head" };
         let linear = match embedding.filter(|_| config.tie_word_embeddings) {
             Some(embedding) => Linear::from_weight(&embedding.table.narrow(0, 0, vocab.len)?)?,

@@ -2,15 +2,13 @@
 
 use std::rc::Rc;
 
-use super::cache::LayerCache;
-use super::linear::{Linear, Part, SplitLinear};
-use super::loader::Loader;
+use super::kernels::{PagedLatents, UpProjection};
+use super::linear::{Linear, SplitLinear};
 use super::norm::RmsNorm;
-use super::recipe::{PagedLatents, UpProjection};
-use super::sharding::Share;
-use super::step::Step;
+use super::step::{LayerCache, Step};
 use crate::acl::Tensor;
 use crate::checkpoint::LatentConfig;
+use crate::weights::{Loader, Part, Share};
 use crate::{Error, Result};
 
 /// Causal self-attention as in DeepSeek-V3. The cache holds one latent and one rotary key per token, from which every
@@ -40,7 +38,7 @@ impl LatentAttention {
         let not_latent = || Error::InvalidInput(format!("{path} is not latent attention; load it as Attention"));
         let config = loader.config().latent.ok_or_else(not_latent)?;
         let LatentConfig { query_rank, kv_rank, plain_dim, rotary_dim, value_dim, interleaved } = config;
-        let (hidden, heads) = (loader.config().hidden_size, loader.layout().heads);
+        let (hidden, heads) = (loader.config().hidden_size, loader.shares().heads);
         let name = |module: &str| format!("{path}.{module}");
         let norm = |module, width| -> Result<_> {
             Ok(RmsNorm::load(loader, &name(module), width)?.with_epsilon(LatentConfig::NORM_EPSILON))
@@ -87,12 +85,12 @@ impl LatentAttention {
         let [latent, k_rotary] = self.kv_a_proj.forward(x)?;
         let latent = self.kv_a_layernorm.forward(step, &tap("kv_latent", latent)?)?;
         let (q_rotary, k_rotary) =
-            step.recipe().rope.run(into_heads(q_rotary, self.heads)?, into_heads(k_rotary, 1)?, &step.angles)?;
+            step.kernels().rope.run(into_heads(q_rotary, self.heads)?, into_heads(k_rotary, 1)?, &step.angles)?;
         let (q_rotary, k_rotary) = (tap("q_rope", q_rotary)?, tap("k_rope", k_rotary)?);
 
         cache.write(step, [&into_heads(latent, 1)?, &k_rotary])?;
         let [latents, rotary_keys] = cache.pages();
-        let heads = step.recipe().latent.run(&PagedLatents {
+        let heads = step.kernels().latent.run(&PagedLatents {
             plain_query: &q_plain,
             rotary_query: &q_rotary,
             latents,

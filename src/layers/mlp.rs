@@ -1,11 +1,10 @@
 //! The dense feed-forward layer.
 
-use super::linear::{Linear, Part};
-use super::loader::Loader;
-use super::sharding::Share;
+use super::linear::Linear;
 use super::step::Step;
 use crate::Result;
 use crate::acl::{Tensor, ops};
+use crate::weights::{Loader, Part, Share};
 
 /// `down(silu(gate(x)) * up(x))`
 #[derive(Debug)]
@@ -18,7 +17,7 @@ pub struct Mlp {
 impl Mlp {
     /// Loads the module at `path`, such as `model.layers.0.mlp`.
     pub fn load(loader: &Loader, path: &str) -> Result<Self> {
-        Self::load_share(loader, path, loader.layout().mlp_width)
+        Self::load_share(loader, path, loader.shares().mlp_width)
     }
 
     pub(super) fn load_share(loader: &Loader, path: &str, width: Share) -> Result<Self> {

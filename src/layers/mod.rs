@@ -38,38 +38,28 @@
 //! ```
 
 mod attention;
-mod backdrop;
-mod batch;
-mod cache;
 mod embedding;
-mod footprint;
+mod kernels;
 mod latent;
 mod linear;
-mod loader;
 mod mlp;
 mod moe;
 mod norm;
-mod recipe;
 mod residual;
 mod rope;
 mod router;
-mod sharding;
 mod step;
 
 pub use attention::Attention;
-pub use backdrop::Backdrop;
-pub use batch::Batch;
-pub use cache::{BLOCK_SIZE, LayerCache};
 pub use embedding::Embedding;
 pub(crate) use embedding::Head;
+pub(crate) use kernels::{Decision, Kernels};
 pub use latent::LatentAttention;
 pub use linear::{ExpertLinear, Linear, PackedRows};
-pub use loader::Loader;
 pub use mlp::Mlp;
 pub use moe::SparseMoe;
 pub use norm::RmsNorm;
-pub(crate) use recipe::{Decision, Recipe};
 pub(crate) use residual::Residual;
-pub use sharding::Sharding;
-pub(crate) use sharding::{Layout, Share};
-pub use step::{Observer, Step};
+pub use step::{BLOCK_SIZE, Backdrop, Batch, LayerCache, Observer, Step};
+
+pub use crate::weights::{Loader, Sharding};

@@ -1,12 +1,11 @@
 //! The sparse mixture-of-experts layer.
 
 use super::linear::ExpertLinear;
-use super::loader::Loader;
 use super::mlp::Mlp;
 use super::router::Gate;
-use super::sharding::{Layout, Share};
 use super::step::Step;
 use crate::acl::{Tensor, ops};
+use crate::weights::{Loader, Share, Shares};
 use crate::{Error, Result};
 
 /// Each token's weighted sum over the few gated MLPs that a router picks for it, plus any that all tokens share.
@@ -24,7 +23,7 @@ impl SparseMoe {
     pub fn load(loader: &Loader, path: &str) -> Result<Self> {
         let no_experts = || Error::InvalidInput(format!("{path} cannot be loaded as experts: the model is dense"));
         let config = loader.config().moe.as_ref().ok_or_else(no_experts)?;
-        let Layout { experts, expert_width: width, shared_width, .. } = *loader.layout();
+        let Shares { experts, expert_width: width, shared_width, .. } = *loader.shares();
         let hidden = Share::all(loader.config().hidden_size);
         let load = |fused, parts, shares| ExpertLinear::load(loader, &format!("{path}.experts"), fused, parts, shares);
         Ok(Self {

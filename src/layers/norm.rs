@@ -1,9 +1,9 @@
 //! RMS normalisation.
 
-use super::loader::Loader;
 use super::step::Step;
 use crate::Result;
 use crate::acl::{Tensor, ops};
+use crate::weights::Loader;
 
 /// `x / rms(x) * weight` over the last axis, plus the bias that a quantiser's smoothing may have added.
 #[derive(Debug)]

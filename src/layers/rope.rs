@@ -1,8 +1,8 @@
 //! The cosines and sines of rotary position embedding.
 
-use super::loader::Loader;
 use crate::Result;
 use crate::acl::{Tensor, Writer, ops};
+use crate::weights::Loader;
 
 /// The cosines and then the sines, `[2, context, head_dim]`, with each frequency in both halves of a row. They are one
 /// tensor so that one call gathers both.

@@ -1,12 +1,12 @@
 //! The choice of each token's experts.
 
 use super::linear::Linear;
-use super::loader::Loader;
 use super::step::Step;
 use crate::Result;
 use crate::acl::ops::{self, Choice};
 use crate::acl::{DType, Tensor};
 use crate::checkpoint::{MoeConfig, Router};
+use crate::weights::Loader;
 
 #[derive(Debug)]
 pub(super) struct Gate {
@@ -39,7 +39,7 @@ impl Gate {
     pub fn forward(&self, step: &Step, x: &Tensor) -> Result<Choice> {
         let cast = |x: &Tensor, dtype| if x.dtype() == dtype { Ok(x.clone()) } else { ops::cast(x, dtype) };
         let logits = step.tap(&self.path, "", self.linear.forward(&cast(x, self.dtype)?)?)?;
-        let mut choice = step.recipe().gating.run(&logits, self.bias.as_ref(), &self.config)?;
+        let mut choice = step.kernels().gating.run(&logits, self.bias.as_ref(), &self.config)?;
         choice.weights = cast(&choice.weights, x.dtype())?;
         Ok(choice)
     }

@@ -32,7 +32,8 @@ use crate::acl::{Stream, Tensor};
 use crate::checkpoint::{Checkpoint, Config};
 use crate::error::ensure;
 pub use crate::layers::{BLOCK_SIZE, Batch, Sharding};
-use crate::layers::{Backdrop, Embedding, Head, LayerCache, Layout, Loader, Observer, Residual, RmsNorm, Step};
+use crate::layers::{Backdrop, Embedding, Head, LayerCache, Loader, Observer, Residual, RmsNorm, Step};
+use crate::weights::Shares;
 use crate::{Error, Result};
 
 /// A model's weights on one stream, or one rank's share of them.
@@ -90,7 +91,7 @@ impl Model {
         let loader = loader.on_progress(move |done| progress(done, total as u64));
         check_fit(&loader, total)?;
         let backdrop = Backdrop::new(&loader)?;
-        let workspace_bytes = footprint.probe(&backdrop)?;
+        let workspace_bytes = backdrop.probe(&footprint)?;
         let (embed_tokens, layers, (norm, lm_head)) = load_weights(&loader)?;
         loader.stream().release_cached_memory()?;
         Ok(Self { backdrop, embed_tokens, layers, norm, lm_head, workspace_bytes })
@@ -121,7 +122,7 @@ impl Model {
     pub(crate) fn activation_bytes(&self, tokens: usize, logit_rows: usize) -> usize {
         let config = self.config();
         let hidden = config.hidden_size;
-        let Layout { heads, kv_heads, mlp_width, expert_width, shared_width, vocab, .. } = *self.backdrop.layout();
+        let Shares { heads, kv_heads, mlp_width, expert_width, shared_width, vocab, .. } = *self.backdrop.shares();
         let (attention, per_cached_token) = match config.latent {
             // A long step projects up the whole of a sequence's cache, and may copy the keys once more.
             Some(latent) => {

@@ -10,7 +10,7 @@ use super::grouped;
 use super::run::{Listener, Mode, Tap};
 use super::save::DumpWriter;
 use crate::Result;
-use crate::layers::Share;
+use crate::weights::Share;
 
 /// One token's share of one tap.
 #[derive(Clone, Debug, Default)]

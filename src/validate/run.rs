@@ -6,8 +6,9 @@ use std::ops::Range;
 use super::shards::Split;
 use crate::Result;
 use crate::acl::Tensor;
-use crate::layers::{BLOCK_SIZE, Backdrop, Batch, Embedding, LayerCache, Loader, Residual, Share, Step};
+use crate::layers::{BLOCK_SIZE, Backdrop, Batch, Embedding, LayerCache, Loader, Residual, Step};
 use crate::model::{DecoderLayer, load_head};
+use crate::weights::Share;
 
 const EMBEDDING: &str = "model.embed_tokens";
 pub(super) const LOGITS: &str = "lm_head";

@@ -6,7 +6,8 @@
 use super::run::split_name;
 use crate::Result;
 use crate::acl::{Communicator, Tensor};
-use crate::layers::{Backdrop, Layout, Share};
+use crate::layers::Backdrop;
+use crate::weights::{Share, Shares};
 
 /// How one tap is divided along the axis after the tokens'.
 pub(super) struct Split<'a> {
@@ -19,7 +20,7 @@ pub(super) struct Split<'a> {
 impl<'a> Split<'a> {
     /// `None` if the rank has all of the tap.
     pub(super) fn of(backdrop: &'a Backdrop, tap: &str) -> Option<Self> {
-        let Layout { heads, kv_heads, mlp_width, shared_width, .. } = *backdrop.layout();
+        let Shares { heads, kv_heads, mlp_width, shared_width, .. } = *backdrop.shares();
         let (share, repeats) = match split_name(tap)?.1.split_once('.')? {
             ("self_attn", "q_proj" | "q_norm" | "q_plain" | "q_rope" | "attention") => (heads, 1),
             ("self_attn", "k_proj" | "k_norm" | "k_rope" | "v_proj") => (kv_heads, 1),

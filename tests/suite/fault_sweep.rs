@@ -226,11 +226,9 @@ fn stored_call(operator: Operator) -> Option<Cycle> {
 
 /// Every function that the safe layer's source calls, through which all of the crate's calls go.
 fn functions_in_use() -> BTreeSet<&'static str> {
+    // `inspect/` only stands in for functions, or asks for what a report can do without.
     let folders = ["src/acl", "src/acl/ops"].map(|folder| fs::read_dir(common::repository_path(folder)).unwrap());
     let paths = folders.into_iter().flatten().map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
-    // These only stand in for functions, or ask for what a report can do without.
-    let paths =
-        paths.filter(|path| !["faulty.rs", "hollow.rs", "inventory.rs"].iter().any(|name| path.ends_with(name)));
     let source: String = paths.map(|path| fs::read_to_string(path).unwrap()).collect();
     let code = source.lines().filter(|line| !line.trim_start().starts_with("//"));
     let words: BTreeSet<_> = code.flat_map(|line| line.split(|c: char| !c.is_alphanumeric())).collect();

@@ -117,7 +117,7 @@ impl Bench {
         let profile = profile.transpose()?;
         // The engine's last step has been waited for, so the device is idle. Other ranks would wait for emptied calls.
         let hollow = (new_tokens > 1 && engine.ranks() == 1)
-            .then(|| device.while_hollow(|| timed.run(&engine, 1, None)))
+            .then(|| device.with_noop_calls(|| timed.run(&engine, 1, None)))
             .transpose()?;
         Ok(Report::new(self, &device, load, &measured, &hollow.unwrap_or_default(), profile))
     }

@@ -140,7 +140,7 @@ impl Rehearsal {
         let decode = counted(workload.batch, &[0])?;
         let counters = instance.counters();
 
-        let mut times = device.while_hollow(|| {
+        let mut times = device.with_noop_calls(|| {
             let timed = |_| {
                 let start = Instant::now();
                 step(workload.batch, &[0]).map(|()| start.elapsed())

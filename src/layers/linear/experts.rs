@@ -1,13 +1,12 @@
 //! The same projection of every expert.
 
-use super::piece::{Form, Part, Piece, Stack, Weight};
-use super::plan::{Role, Widening};
 use crate::Result;
 use crate::acl::Tensor;
 use crate::acl::ops::{self, GroupedMatmulVersion, Routed, RowForm};
-use crate::layers::loader::Loader;
-use crate::layers::sharding::Share;
 use crate::layers::step::Step;
+use crate::weights::plan::{Role, Widening};
+use crate::weights::stack::{Form, Part, Piece, Stack, Weight};
+use crate::weights::{Loader, Share};
 
 /// The same projection of every expert, run as one grouped product.
 #[derive(Clone, Debug)]
@@ -51,13 +50,13 @@ impl ExpertLinear {
 
     /// Like [`forward`](Self::forward), with the operator that was chosen for the model.
     pub(in crate::layers) fn forward_in(&self, step: &Step, rows: &Tensor, counts: &Tensor) -> Result<Tensor> {
-        self.run(step.recipe().grouped_matmul, rows, counts)
+        self.run(step.kernels().grouped_matmul, rows, counts)
     }
 
     /// The form to ask routing for, of those that the device can give.
     pub(in crate::layers) fn row_form(&self, step: &Step) -> RowForm {
         match &self.weights {
-            Weight::Packed(packed) if step.recipe().routes_to_int8 => packed.row_form(),
+            Weight::Packed(packed) if step.kernels().routes_to_int8 => packed.row_form(),
             _ => RowForm::Float,
         }
     }
@@ -67,7 +66,7 @@ impl ExpertLinear {
         match &self.weights {
             Weight::Float(_) => self.forward_in(step, &routed.rows, &routed.counts),
             Weight::Packed(packed) => {
-                packed.forward_routed(step.recipe().grouped_matmul, routed, step.backdrop.dtype())
+                packed.forward_routed(step.kernels().grouped_matmul, routed, step.backdrop.dtype())
             }
         }
     }

@@ -4,26 +4,20 @@
 //! its result is one term of a sum over the ranks.
 
 mod experts;
-mod packed;
-mod piece;
-mod plan;
-mod probe;
 mod raw;
 mod split;
 #[cfg(test)]
 mod tests;
 
 pub use experts::ExpertLinear;
-pub(super) use piece::{Footprint, Part};
-use piece::{Form, Piece, Stack, Weight, chunks};
-use plan::{MAX_AXIS, Role, Widening};
 pub use raw::PackedRows;
 pub(super) use split::SplitLinear;
 
-use super::loader::Loader;
-use super::sharding::Share;
 use crate::Result;
 use crate::acl::{Tensor, ops};
+use crate::weights::plan::{MAX_AXIS, Role, Widening};
+use crate::weights::stack::{Form, Piece, Stack, Weight};
+use crate::weights::{Loader, Part, Share};
 
 /// `x @ weightᵀ + bias`, with a float or a quantised weight.
 #[derive(Clone, Debug)]

@@ -2,15 +2,15 @@
 
 use std::rc::Rc;
 
-use super::packed::Upload;
-use super::piece::{Form, Piece, Stack, Weight};
-use super::plan::MAX_AXIS;
 use super::{ExpertLinear, Linear, experts, stacks};
 use crate::acl::{DType, Stream};
 use crate::checkpoint::IntType;
 use crate::checkpoint::quant::{self, Module};
 use crate::error::ensure;
-use crate::layers::sharding::Share;
+use crate::weights::Share;
+use crate::weights::packed::Upload;
+use crate::weights::plan::MAX_AXIS;
+use crate::weights::stack::{Form, Piece, Stack, Weight};
 use crate::{Error, Result};
 
 /// A matrix of packed integers with one scale per row: `weight = value * scale`.

@@ -1,10 +1,9 @@
 //! Several projections of one input, whose results must each be contiguous.
 
-use super::{Linear, Part};
+use super::Linear;
 use crate::Result;
 use crate::acl::{Tensor, ops};
-use crate::layers::loader::Loader;
-use crate::layers::sharding::Share;
+use crate::weights::{Loader, Part, Share};
 
 #[derive(Debug)]
 pub(in crate::layers) enum SplitLinear<const N: usize> {

@@ -4,11 +4,11 @@ use std::rc::Rc;
 
 use acl_cpu::{Instance, Options};
 
-use super::packed::Upload;
 use super::*;
 use crate::acl::{DType, Device, Stream};
 use crate::checkpoint::quant::tests::Sample;
 use crate::checkpoint::quant::{Activations, Module};
+use crate::weights::packed::Upload;
 
 /// One rank's term of `x @ weightᵀ`, or `None` if the module has no packed form for the role.
 fn partial(stream: &Stream, sample: &Sample, x: &[f32], inputs: Share, role: Role, dtype: DType) -> Option<Vec<f32>> {

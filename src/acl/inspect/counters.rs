@@ -4,7 +4,7 @@ use std::ops::Sub;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// What has been asked of a [`Device`](super::Device) and its clones since it was opened. Subtract two for an interval.
+/// What has been asked of a [`Device`](crate::acl::Device) and its clones since it was opened. Subtract two for an interval.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
@@ -35,28 +35,28 @@ impl Sub for Counters {
 }
 
 #[derive(Default)]
-pub(super) struct Count(AtomicU64);
+pub(in crate::acl) struct Count(AtomicU64);
 
 impl Count {
     #[inline]
-    pub(super) fn add_one(&self) {
+    pub(in crate::acl) fn add_one(&self) {
         self.0.fetch_add(1, Relaxed);
     }
 }
 
 /// The running side of [`Counters`].
 #[derive(Default)]
-pub(super) struct Tally {
-    pub(super) operator_calls: Count,
-    pub(super) graph_replays: Count,
-    pub(super) device_allocations: Count,
+pub(in crate::acl) struct Tally {
+    pub(in crate::acl) operator_calls: Count,
+    pub(in crate::acl) graph_replays: Count,
+    pub(in crate::acl) device_allocations: Count,
     synchronizations: Count,
     waited_nanoseconds: AtomicU64,
 }
 
 impl Tally {
     /// Counts and times a call that blocks on the device.
-    pub(super) fn waiting<T>(&self, wait: impl FnOnce() -> T) -> T {
+    pub(in crate::acl) fn waiting<T>(&self, wait: impl FnOnce() -> T) -> T {
         let start = Instant::now();
         let result = wait();
         self.waited_nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
@@ -64,7 +64,7 @@ impl Tally {
         result
     }
 
-    pub(super) fn read(&self) -> Counters {
+    pub(in crate::acl) fn read(&self) -> Counters {
         Counters {
             operator_calls: self.operator_calls.0.load(Relaxed),
             graph_replays: self.graph_replays.0.load(Relaxed),

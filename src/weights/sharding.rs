@@ -79,12 +79,12 @@ pub(crate) struct Share {
 }
 
 impl Share {
-    pub(super) fn all(whole: usize) -> Self {
+    pub(crate) fn all(whole: usize) -> Self {
         Self { whole, start: 0, len: whole }
     }
 
     /// Part `index` of `parts` equal ones.
-    pub(super) fn part(whole: usize, index: usize, parts: usize) -> Self {
+    pub(crate) fn part(whole: usize, index: usize, parts: usize) -> Self {
         let len = whole.div_ceil(parts);
         Self { whole, start: index * len, len }
     }
@@ -106,7 +106,7 @@ impl Share {
 
 /// What one rank holds of each of a model's axes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Layout {
+pub(crate) struct Shares {
     pub(crate) heads: Share,
     pub(crate) kv_heads: Share,
     pub(crate) mlp_width: Share,
@@ -116,7 +116,7 @@ pub(crate) struct Layout {
     pub(crate) vocab: Share,
 }
 
-impl Layout {
+impl Shares {
     pub(crate) fn whole(config: &Config) -> Self {
         Self::of_rank(config, 0, 1, false)
     }
@@ -136,8 +136,8 @@ impl Layout {
         }
     }
 
-    /// The rank's layout, and its communicator unless it is alone.
-    pub(super) fn of(config: &Config, sharding: Sharding) -> Result<(Self, Option<Communicator>)> {
+    /// The rank's shares, and its communicator unless it is alone.
+    pub(crate) fn of(config: &Config, sharding: Sharding) -> Result<(Self, Option<Communicator>)> {
         let Sharding { communicator, expert_parallel } = sharding;
         let (rank, ranks) = (communicator.rank(), communicator.ranks());
         Sharding::check(config, ranks, expert_parallel)?;

@@ -1,7 +1,7 @@
 //! Integer weights on the device, and the operators that multiply by them.
 
 use super::plan::{Plan, Role};
-use super::{Piece, chunks};
+use super::stack::{Piece, chunks};
 use crate::Result;
 use crate::acl::ops::{self, GroupedMatmulVersion, QuantisedRows, QuantisedWeight, Routed, RowForm};
 use crate::acl::{self, DType, Stream, Tensor, Writer};
@@ -11,7 +11,7 @@ use crate::error::ensure;
 
 /// One matrix, or the same one of every expert.
 #[derive(Clone, Debug)]
-pub(super) struct Packed {
+pub(crate) struct Packed {
     inputs: usize,
     /// Puts the input's columns in the weight's order. Padding repeats the first, and meets weights of zero.
     order: Option<Tensor>,
@@ -84,7 +84,7 @@ impl Packed {
 }
 
 /// Puts quantised modules on the device as a plan says.
-pub(super) struct Upload<'a> {
+pub(crate) struct Upload<'a> {
     pub stream: &'a Stream,
     /// That of the activations.
     pub dtype: DType,

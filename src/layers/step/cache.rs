@@ -1,7 +1,7 @@
 //! One layer's paged keys and values.
 
+use super::Step;
 use super::backdrop::Backdrop;
-use super::step::Step;
 use crate::Result;
 use crate::acl::{Tensor, ops};
 use crate::error::ensure;
@@ -57,11 +57,11 @@ impl LayerCache {
         self.parts.each_ref().map(|pages| &pages.slots)
     }
 
-    pub(super) fn pages(&self) -> [&Tensor; 2] {
+    pub(in crate::layers) fn pages(&self) -> [&Tensor; 2] {
         self.parts.each_ref().map(|pages| &pages.blocks)
     }
 
-    pub(super) fn write(&mut self, step: &Step, rows: [&Tensor; 2]) -> Result<()> {
+    pub(in crate::layers) fn write(&mut self, step: &Step, rows: [&Tensor; 2]) -> Result<()> {
         step.packed.check_blocks(self.blocks())?;
         Ok(self
             .parts()
@@ -75,6 +75,6 @@ impl LayerCache {
 fn token_shapes(backdrop: &Backdrop) -> [[usize; 2]; 2] {
     match backdrop.config().latent {
         Some(latent) => [[1, latent.kv_rank], [1, latent.rotary_dim]],
-        None => [[backdrop.layout().kv_heads.len, backdrop.config().head_dim]; 2],
+        None => [[backdrop.shares().kv_heads.len, backdrop.config().head_dim]; 2],
     }
 }

@@ -9,7 +9,7 @@ use std::fmt;
 use super::{Sequence, Sequences};
 use crate::acl::ops::{self, Attend, AttentionLayout, CausalMask};
 use crate::acl::{Result, Tensor};
-use crate::layers::cache::BLOCK_SIZE;
+use crate::layers::step::BLOCK_SIZE;
 
 pub(super) const MAX_LATENT_TOKENS: usize = 16;
 

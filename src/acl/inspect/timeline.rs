@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::{Call, Event, Hook, Operator, Result};
+use crate::acl::{Call, Event, Hook, Operator, Result};
 
 /// One operator call as the device ran it.
 #[derive(Clone, Debug)]

@@ -1,15 +1,14 @@
 //! What all the layers of one model share.
 
-use super::batch::{Batch, Packed};
-use super::loader::Loader;
-use super::recipe::{Recipe, Routing};
-use super::rope::RopeTables;
-use super::sharding::Layout;
-use super::step::Step;
+use super::Step;
+use super::batch::{Batch, StepIndices};
 use crate::Result;
 use crate::acl::ops::CausalMask;
 use crate::acl::{Communicator, DType, Graph, Stream, Tensor};
 use crate::checkpoint::Config;
+use crate::layers::kernels::{Kernels, Routing};
+use crate::layers::rope::RopeTables;
+use crate::weights::{Footprint, Loader, Shares};
 
 /// What all the layers of one model share on one stream: the operator sequences that the device accepts for its shapes,
 /// the rotary tables and the causal mask.
@@ -18,25 +17,25 @@ pub struct Backdrop {
     config: Config,
     dtype: DType,
     stream: Stream,
-    layout: Layout,
+    shares: Shares,
     communicator: Option<Communicator>,
-    pub(super) routing: Routing,
+    pub(in crate::layers) routing: Routing,
     rope: RopeTables,
-    pub(super) mask: CausalMask,
-    pub(super) recipe: Recipe,
+    pub(in crate::layers) mask: CausalMask,
+    pub(in crate::layers) kernels: Kernels,
 }
 
 impl Backdrop {
     /// Asks the device which operators take this model's shapes, and uploads the tables. No weight is read.
     pub fn new(loader: &Loader) -> Result<Self> {
         let (stream, config, dtype) = (loader.stream(), loader.config(), loader.dtype());
-        let layout = *loader.layout();
-        let recipe = Recipe::probe(stream.device(), config, &layout, dtype)?;
+        let shares = *loader.shares();
+        let kernels = Kernels::probe(stream.device(), config, &shares, dtype)?;
         Ok(Self {
-            recipe,
-            layout,
+            kernels,
+            shares,
             communicator: loader.communicator().cloned(),
-            routing: Routing::new(stream, recipe.routing, layout.experts, dtype)?,
+            routing: Routing::new(stream, kernels.routing, shares.experts, dtype)?,
             rope: RopeTables::new(loader)?,
             mask: CausalMask::new(stream)?,
             config: config.clone(),
@@ -50,13 +49,18 @@ impl Backdrop {
         RopeTables::bytes(loader)
     }
 
+    /// Asks the device whether it takes each quantised form, and gives the largest workspace that it wants for one.
+    pub(crate) fn probe(&self, weights: &Footprint) -> Result<usize> {
+        weights.specimens.probe(self.stream.device(), self.dtype, self.kernels.grouped_matmul)
+    }
+
     /// `None` for a rank that is alone.
     pub(crate) fn communicator(&self) -> Option<&Communicator> {
         self.communicator.as_ref()
     }
 
-    pub(crate) fn layout(&self) -> &Layout {
-        &self.layout
+    pub(crate) fn shares(&self) -> &Shares {
+        &self.shares
     }
 
     /// The model's dimensions and options.
@@ -82,15 +86,15 @@ impl Backdrop {
 
     /// Whether a decode step can be captured into a graph on this device.
     pub(crate) fn can_capture(&self) -> bool {
-        self.recipe.attention.is_capturable() && Graph::is_offered(self.stream.device()) && !self.stream.has_hook()
+        self.kernels.attention.is_capturable() && Graph::is_offered(self.stream.device()) && !self.stream.has_hook()
     }
 
-    pub(crate) fn pack(&self, batch: &Batch, table_width: usize) -> Result<Packed> {
-        batch.pack(self.layout.vocab, self.config.max_context, table_width)
+    pub(crate) fn pack(&self, batch: &Batch, table_width: usize) -> Result<StepIndices> {
+        batch.pack(self.shares.vocab, self.config.max_context, table_width)
     }
 
     /// The step whose index arrays `indices` holds, or will hold when it runs.
-    pub(crate) fn step_on(&self, indices: &Tensor, packed: Packed) -> Result<Step<'_>> {
+    pub(crate) fn step_on(&self, indices: &Tensor, packed: StepIndices) -> Result<Step<'_>> {
         let tokens = packed.query_lengths.iter().sum();
         let table_shape = [packed.query_lengths.len(), packed.table_width];
         Ok(Step {

@@ -19,12 +19,12 @@ pub(super) use moe::Routing;
 use moe::{GatingSequence, RoutingSequence};
 pub(super) use sequences::Sequences;
 
-use super::cache::BLOCK_SIZE;
 use super::rope::Angles;
-use super::sharding::Layout;
+use super::step::BLOCK_SIZE;
 use crate::acl::ops::{self, CausalMask, GroupedMatmulVersion, RowForm};
 use crate::acl::{self, DType, Device, Stream, Tensor};
 use crate::checkpoint::{Config, LatentConfig, MoeConfig, Router};
+use crate::weights::Shares;
 use crate::{Error, Result};
 
 /// One of several ways to compute the same thing.
@@ -37,7 +37,7 @@ trait Sequence: Copy + fmt::Display + 'static {
 
 /// The sequences that one device accepts for one model. For a job that the model lacks, it holds the first candidate.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Recipe {
+pub(crate) struct Kernels {
     pub(super) rope: RopeSequence,
     pub(super) attention: AttentionSequence,
     pub(super) latent: LatentSequence,
@@ -57,21 +57,21 @@ pub(crate) struct Decision {
     pub(crate) refused: Vec<(String, acl::Error)>,
 }
 
-impl Recipe {
-    pub(crate) fn probe(device: &Device, config: &Config, layout: &Layout, dtype: DType) -> Result<Self> {
-        Self::probe_logged(device, config, layout, dtype, &mut Vec::new())
+impl Kernels {
+    pub(crate) fn probe(device: &Device, config: &Config, shares: &Shares, dtype: DType) -> Result<Self> {
+        Self::probe_logged(device, config, shares, dtype, &mut Vec::new())
     }
 
     /// Adds each decision to `log`, even one that leaves no candidate.
     pub(crate) fn probe_logged(
         device: &Device,
         config: &Config,
-        layout: &Layout,
+        shares: &Shares,
         dtype: DType,
         log: &mut Vec<Decision>,
     ) -> Result<Self> {
-        let probe = Probe { stream: Stream::for_probing(device)?, layout: *layout, dtype, log: RefCell::new(log) };
-        let mut recipe = Self {
+        let probe = Probe { stream: Stream::for_probing(device)?, shares: *shares, dtype, log: RefCell::new(log) };
+        let mut kernels = Self {
             rope: probe.rope(config)?,
             attention: AttentionSequence::CANDIDATES[0],
             latent: LatentSequence::CANDIDATES[0],
@@ -81,21 +81,21 @@ impl Recipe {
             grouped_matmul: GroupedMatmulVersion::CANDIDATES[0],
         };
         match config.latent {
-            Some(latent) => recipe.latent = probe.latent(latent)?,
-            None => recipe.attention = probe.attention(config)?,
+            Some(latent) => kernels.latent = probe.latent(latent)?,
+            None => kernels.attention = probe.attention(config)?,
         }
         if let Some(moe) = &config.moe {
-            (recipe.gating, recipe.routing, recipe.grouped_matmul) = probe.moe(moe, config.hidden_size)?;
-            recipe.routes_to_int8 =
-                config.quantization.is_some() && probe.routes_to_int8(recipe.routing, moe, config.hidden_size)?;
+            (kernels.gating, kernels.routing, kernels.grouped_matmul) = probe.moe(moe, config.hidden_size)?;
+            kernels.routes_to_int8 =
+                config.quantization.is_some() && probe.routes_to_int8(kernels.routing, moe, config.hidden_size)?;
         }
-        Ok(recipe)
+        Ok(kernels)
     }
 }
 
 struct Probe<'a> {
     stream: Stream,
-    layout: Layout,
+    shares: Shares,
     dtype: DType,
     log: RefCell<&'a mut Vec<Decision>>,
 }
@@ -144,16 +144,16 @@ impl Probe<'_> {
         let table = || self.floats(&[Self::TOKENS, config.head_dim]);
         let angles = Angles { cos: table()?, sin: table()? };
         self.first_accepted(|rope: RopeSequence| {
-            rope.run(heads(self.layout.heads.len)?, heads(self.layout.kv_heads.len)?, &angles)
+            rope.run(heads(self.shares.heads.len)?, heads(self.shares.kv_heads.len)?, &angles)
         })
     }
 
     fn attention(&self, config: &Config) -> Result<AttentionSequence> {
         let sequences = Self::QUERY_LENGTHS.len();
-        let cache = || self.floats(&[sequences, BLOCK_SIZE, self.layout.kv_heads.len * config.head_dim]);
+        let cache = || self.floats(&[sequences, BLOCK_SIZE, self.shares.kv_heads.len * config.head_dim]);
         let table = Tensor::empty(&self.stream, &[sequences, 1], DType::I32)?;
         let call = PagedAttention {
-            query: &self.floats(&[Self::TOKENS, self.layout.heads.len, config.head_dim])?,
+            query: &self.floats(&[Self::TOKENS, self.shares.heads.len, config.head_dim])?,
             keys: &cache()?,
             values: &cache()?,
             sequences: Sequences::new(&Self::QUERY_LENGTHS, &Self::KV_LENGTHS, &table),
@@ -164,7 +164,7 @@ impl Probe<'_> {
     }
 
     fn routes_to_int8(&self, sequence: RoutingSequence, moe: &MoeConfig, hidden: usize) -> Result<bool> {
-        let routing = Routing::new(&self.stream, sequence, self.layout.experts, self.dtype)?;
+        let routing = Routing::new(&self.stream, sequence, self.shares.experts, self.dtype)?;
         let ids = Tensor::empty(&self.stream, &[Self::TOKENS, moe.top_k], DType::I32)?;
         match routing.dispatch(&self.floats(&[Self::TOKENS, hidden])?, &ids, self.floats(ids.shape())?, RowForm::Int8) {
             Ok((routed, _)) => Ok(routed.scales.is_some()),
@@ -179,7 +179,7 @@ impl Probe<'_> {
     fn latent(&self, config: LatentConfig) -> Result<LatentSequence> {
         let LatentConfig { kv_rank, plain_dim, rotary_dim, value_dim, .. } = config;
         let query_lengths = [1, 1, MAX_LATENT_TOKENS, MAX_LATENT_TOKENS + 1];
-        let (sequences, tokens, heads) = (query_lengths.len(), query_lengths.iter().sum(), self.layout.heads.len);
+        let (sequences, tokens, heads) = (query_lengths.len(), query_lengths.iter().sum(), self.shares.heads.len);
         let (kv_lengths, table) =
             (query_lengths.map(|new| new + 5), Tensor::empty(&self.stream, &[sequences, 1], DType::I32)?);
         let call = PagedLatents {
@@ -212,12 +212,12 @@ impl Probe<'_> {
         let x = self.floats(&[Self::TOKENS, hidden])?;
         let ids = Tensor::empty(&self.stream, &[Self::TOKENS, moe.top_k], DType::I32)?;
         // Two experts stand for all, whose weights would be gigabytes.
-        let weights = self.floats(&[2, 2 * self.layout.expert_width.len, hidden])?.transpose(1, 2)?;
+        let weights = self.floats(&[2, 2 * self.shares.expert_width.len, hidden])?.transpose(1, 2)?;
         let counts = Tensor::empty(&self.stream, &[2], DType::I64)?;
         Ok((
             self.gating(moe)?,
             self.first_accepted(|sequence: RoutingSequence| {
-                let routing = Routing::new(&self.stream, sequence, self.layout.experts, self.dtype)?;
+                let routing = Routing::new(&self.stream, sequence, self.shares.experts, self.dtype)?;
                 let (routed, weights) = routing.dispatch(&x, &ids, self.floats(ids.shape())?, RowForm::Float)?;
                 routing.combine(&routed.rows, &routed, &weights)
             })?,

@@ -2,13 +2,14 @@
 
 use std::cell::RefCell;
 
-use super::embedding::PATH as EMBEDDING;
-use super::linear::Footprint;
-use super::sharding::{Layout, Sharding, Share};
+use super::Footprint;
+use super::sharding::{Sharding, Share, Shares};
 use crate::Result;
 use crate::acl::{Communicator, DType, Stream, Tensor, Writer};
 use crate::checkpoint::quant::{IntModule, Module};
 use crate::checkpoint::{Checkpoint, Config, FloatType, Weights};
+
+pub(crate) const EMBEDDING: &str = "model.embed_tokens";
 
 /// Elements converted at a time, when a tensor is not stored in the model's dtype.
 const CONVERSION_CHUNK: usize = 1 << 16;
@@ -16,7 +17,7 @@ const CONVERSION_CHUNK: usize = 1 << 16;
 type Progress<'a> = Box<dyn FnMut(u64) + 'a>;
 
 /// A stored tensor's name, and the share to take of each of its axes.
-pub(super) type Slice = (String, Vec<Share>);
+pub(crate) type Slice = (String, Vec<Share>);
 
 /// Reads one checkpoint's weights onto one stream, straight from the mapped files.
 pub struct Loader<'a> {
@@ -27,10 +28,10 @@ pub struct Loader<'a> {
     /// Whether tensors are only allocated.
     is_weightless: bool,
     dtype: DType,
-    layout: Layout,
+    shares: Shares,
     communicator: Option<Communicator>,
     /// What has been loaded so far.
-    pub(super) loaded: RefCell<Footprint>,
+    pub(crate) loaded: RefCell<Footprint>,
     progress: RefCell<Progress<'a>>,
 }
 
@@ -55,7 +56,7 @@ impl<'a> Loader<'a> {
             is_weightless: checkpoint.is_none(),
             // Attention has no f32 kernel.
             dtype: if stored == FloatType::F16 { DType::F16 } else { DType::Bf16 },
-            layout: Layout::whole(config),
+            shares: Shares::whole(config),
             communicator: None,
             loaded: RefCell::default(),
             progress: RefCell::new(Box::new(drop)),
@@ -63,19 +64,19 @@ impl<'a> Loader<'a> {
     }
 
     /// A loader that allocates on `stream` just what this one would, and reads no weight.
-    pub(super) fn rehearsing_on<'b>(&self, stream: &'b Stream) -> Loader<'b>
+    pub(crate) fn rehearsing_on<'b>(&self, stream: &'b Stream) -> Loader<'b>
     where
         'a: 'b,
     {
         let fresh = Loader::over(stream, self.config, self.checkpoint, self.config.dtype);
-        Loader { is_weightless: true, dtype: self.dtype, layout: self.layout, ..fresh }
+        Loader { is_weightless: true, dtype: self.dtype, shares: self.shares, ..fresh }
     }
 
     /// Makes the layers take only this rank's share, and sum their results over all ranks.
     pub(crate) fn sharded(self, sharding: Option<Sharding>) -> Result<Self> {
         let Some(sharding) = sharding else { return Ok(self) };
-        let (layout, communicator) = Layout::of(self.config, sharding)?;
-        Ok(Self { layout, communicator, ..self })
+        let (shares, communicator) = Shares::of(self.config, sharding)?;
+        Ok(Self { shares, communicator, ..self })
     }
 
     /// Calls `progress` as tensors are filled, with how many bytes of the [`footprint`](Self::footprint) are done.
@@ -98,8 +99,8 @@ impl<'a> Loader<'a> {
         self.dtype
     }
 
-    pub(crate) fn layout(&self) -> &Layout {
-        &self.layout
+    pub(crate) fn shares(&self) -> &Shares {
+        &self.shares
     }
 
     /// `None` for a rank that is alone.
@@ -107,7 +108,7 @@ impl<'a> Loader<'a> {
         self.communicator.as_ref()
     }
 
-    pub(super) fn is_weightless(&self) -> bool {
+    pub(crate) fn is_weightless(&self) -> bool {
         self.is_weightless
     }
 
@@ -116,16 +117,16 @@ impl<'a> Loader<'a> {
         self.tensor_as(name, shape, self.dtype)
     }
 
-    pub(super) fn tensor_as(&self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
+    pub(crate) fn tensor_as(&self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
         self.filled(shape, dtype, |fill| fill.slice(name, &shape.iter().copied().map(Share::all).collect::<Vec<_>>()))
     }
 
-    pub(super) fn has(&self, name: &str) -> bool {
+    pub(crate) fn has(&self, name: &str) -> bool {
         self.checkpoint.is_some_and(|checkpoint| checkpoint.weights().contains(name))
     }
 
     /// Whether the linear module at `path` has a bias.
-    pub(super) fn has_bias(&self, path: &str) -> bool {
+    pub(crate) fn has_bias(&self, path: &str) -> bool {
         match (self.checkpoint, path.split_once(".self_attn.")) {
             (Some(_), _) => self.has(&format!("{path}.bias")),
             (None, Some((_, name))) => self.config.has_attention_bias(name),
@@ -134,7 +135,7 @@ impl<'a> Loader<'a> {
     }
 
     /// The linear module at `path`, of shape `[outputs, inputs]`, unless it is stored as floats.
-    pub(super) fn quantized(&self, path: &str, shape: [usize; 2]) -> Result<Option<Module<'a>>> {
+    pub(crate) fn quantized(&self, path: &str, shape: [usize; 2]) -> Result<Option<Module<'a>>> {
         Ok(match self.checkpoint {
             // A head that is the embedding is never quantised.
             _ if path == EMBEDDING => None,
@@ -149,12 +150,12 @@ impl<'a> Loader<'a> {
     }
 
     /// One tensor of `shape` that holds the slices one after another.
-    pub(super) fn joined(&self, shape: &[usize], slices: impl IntoIterator<Item = Slice>) -> Result<Tensor> {
+    pub(crate) fn joined(&self, shape: &[usize], slices: impl IntoIterator<Item = Slice>) -> Result<Tensor> {
         self.padded(shape, slices, 0)
     }
 
     /// Like [`joined`](Self::joined), with zeros in the last `padding` entries of the first axis.
-    pub(super) fn padded(
+    pub(crate) fn padded(
         &self,
         shape: &[usize],
         slices: impl IntoIterator<Item = Slice>,
@@ -167,7 +168,7 @@ impl<'a> Loader<'a> {
     }
 
     /// A float tensor of `shape`, whose elements `write` gives in order. Without weights, that is not called.
-    pub(super) fn filled(
+    pub(crate) fn filled(
         &self,
         shape: &[usize],
         dtype: DType,
@@ -186,7 +187,7 @@ impl<'a> Loader<'a> {
     }
 
     /// Reports that `bytes` more are on the device.
-    pub(super) fn advance(&self, bytes: usize) {
+    pub(crate) fn advance(&self, bytes: usize) {
         let total = self.loaded.borrow().bytes.saturating_add(bytes);
         self.loaded.borrow_mut().bytes = total;
         (self.progress.borrow_mut())(total as u64);
@@ -194,7 +195,7 @@ impl<'a> Loader<'a> {
 }
 
 /// Appends to a float tensor that is being loaded.
-pub(super) struct Fill<'a> {
+pub(crate) struct Fill<'a> {
     weights: &'a Weights,
     writer: Writer<'a>,
     dtype: DType,
@@ -203,7 +204,7 @@ pub(super) struct Fill<'a> {
 
 impl Fill<'_> {
     /// These shares of the axes of the stored tensor called `name`.
-    pub(super) fn slice(&mut self, name: &str, shares: &[Share]) -> Result<()> {
+    pub(crate) fn slice(&mut self, name: &str, shares: &[Share]) -> Result<()> {
         let stored = self.weights.get_shaped(name, &shares.iter().map(|share| share.whole).collect::<Vec<_>>())?;
         let stored_type = match stored.float_type()? {
             FloatType::Bf16 => DType::Bf16,
@@ -216,7 +217,7 @@ impl Fill<'_> {
     }
 
     /// Like [`slice`](Self::slice), of the tensor whose entry `r` on the first axis is the stored `order[r]`.
-    pub(super) fn reordered_slice(&mut self, name: &str, shares: &[Share], order: Option<&[usize]>) -> Result<()> {
+    pub(crate) fn reordered_slice(&mut self, name: &str, shares: &[Share], order: Option<&[usize]>) -> Result<()> {
         let (Some(order), Some((outer, inner))) = (order, shares.split_first()) else {
             return self.slice(name, shares);
         };
@@ -225,13 +226,13 @@ impl Fill<'_> {
         })
     }
 
-    pub(super) fn floats(&mut self, values: &[f32]) -> Result<()> {
+    pub(crate) fn floats(&mut self, values: &[f32]) -> Result<()> {
         self.writer.put(&self.dtype.encode(values))?;
         (self.advance)(values.len() * self.dtype.size());
         Ok(())
     }
 
-    pub(super) fn zeros(&mut self, count: usize) -> Result<()> {
+    pub(crate) fn zeros(&mut self, count: usize) -> Result<()> {
         if count == 0 { Ok(()) } else { self.floats(&vec![0.0; count]) }
     }
 

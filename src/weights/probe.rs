@@ -1,8 +1,8 @@
 //! Puts each packed form of a model to the device before any weight is uploaded.
 
 use super::packed::Upload;
-use super::piece::{Form, Piece, Stack};
 use super::plan::Plan;
+use super::stack::{Form, Piece, Stack};
 use crate::acl::ops::GroupedMatmulVersion;
 use crate::acl::{self, DType, Device, Stream, Tensor};
 use crate::checkpoint::quant::Activations;
@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 /// One of each packed weight that the operators can tell apart.
 #[derive(Debug, Default)]
-pub(in crate::layers) struct Specimens(Vec<Specimen>);
+pub(crate) struct Specimens(Vec<Specimen>);
 
 #[derive(Debug)]
 struct Specimen {
@@ -24,7 +24,7 @@ struct Specimen {
 }
 
 impl Specimens {
-    pub(super) fn add(&mut self, stack: &Stack) {
+    pub(crate) fn add(&mut self, stack: &Stack) {
         let (Form::Packed(plan), [Piece { path, .. }, ..]) = (&stack.form, &stack.pieces[..]) else { return };
         let (rows, experts) = (stack.rows(), stack.experts);
         let description = describe(plan, rows, experts);
@@ -37,12 +37,7 @@ impl Specimens {
     ///
     /// # Errors
     /// If it refuses one.
-    pub(in crate::layers) fn probe(
-        &self,
-        device: &Device,
-        dtype: DType,
-        version: GroupedMatmulVersion,
-    ) -> Result<usize> {
+    pub(crate) fn probe(&self, device: &Device, dtype: DType, version: GroupedMatmulVersion) -> Result<usize> {
         self.0.iter().try_fold(0, |largest, specimen| {
             // A stream each, so that only one weight is allocated at a time.
             let stream = Stream::for_probing(device)?;

@@ -6,7 +6,7 @@ use super::Sequence;
 use crate::acl::ops::{self, Choice, GroupedGating, GroupedMatmulVersion, Routed, RowForm, TopKWeights};
 use crate::acl::{DType, Result, Stream, Tensor};
 use crate::checkpoint::{MoeConfig, Router};
-use crate::layers::sharding::Share;
+use crate::weights::Share;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::layers) enum GatingSequence {

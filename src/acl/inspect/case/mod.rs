@@ -13,12 +13,12 @@ use acl_sys::{Operator, Param, ParamKind};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::dtype::DType;
-use super::error::{Error, Result};
-use super::launch::{Arg, OwnedArg, Role, launch};
-use super::ops::CausalMask;
-use super::stream::Stream;
-use super::tensor::Tensor;
+use crate::acl::dtype::DType;
+use crate::acl::error::{Error, Result};
+use crate::acl::launch::{Arg, OwnedArg, Role, launch};
+use crate::acl::ops::CausalMask;
+use crate::acl::stream::Stream;
+use crate::acl::tensor::Tensor;
 use stored::{Stored, View};
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]

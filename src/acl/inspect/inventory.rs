@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::device::Device;
-use super::error::Result;
+use crate::acl::device::Device;
+use crate::acl::error::Result;
 
 impl Device {
     /// The version of each package that answers. Older releases answer for few.

@@ -35,7 +35,7 @@ macro_rules! empty {
 }
 
 /// `api` with nothing behind the calls of a step. A download gives zeros.
-pub(super) fn hollow(mut api: Api) -> Api {
+pub(in crate::acl) fn with_noops(mut api: Api) -> Api {
     // Phase one leaves the caller's workspace size at 0 and its executor null.
     macro_rules! empty_operators {
         ($($variant:ident $launch:ident $plan:ident($($param:ident: $type:ty),*);)*) => {$(

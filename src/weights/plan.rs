@@ -9,7 +9,7 @@ use crate::checkpoint::IntType;
 use crate::checkpoint::quant::{Activations, IntModule, Module};
 
 /// The quantised products take no longer axis.
-pub(super) const MAX_AXIS: usize = 65535;
+pub(crate) const MAX_AXIS: usize = 65535;
 /// A single matrix's groups are multiples of this.
 const GROUP_ALIGNMENT: usize = 32;
 /// With smaller groups, an expert's scales and offsets would take more room than its weights.
@@ -17,14 +17,14 @@ const MIN_EXPERT_GROUP: usize = 8;
 
 /// Which operator a module is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role {
+pub(crate) enum Role {
     Single,
     Expert,
 }
 
 /// Why a module takes more device memory than its format implies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::layers) enum Widening {
+pub(crate) enum Widening {
     Int2,
     PaddedGroups,
     Fp8,
@@ -37,7 +37,7 @@ pub(in crate::layers) enum Widening {
 }
 
 impl Widening {
-    pub(in crate::layers) fn describe(self, dtype: DType) -> String {
+    pub(crate) fn describe(self, dtype: DType) -> String {
         let what = match self {
             Self::Int2 => return "int2 weights become int4".into(),
             Self::PaddedGroups => return format!("scale groups are padded to multiples of {GROUP_ALIGNMENT}"),
@@ -55,7 +55,7 @@ impl Widening {
 
 /// The form of a packed weight on the device.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Plan {
+pub(crate) struct Plan {
     /// int4 or int8.
     pub int: IntType,
     pub activations: Activations,
@@ -67,7 +67,7 @@ pub(super) struct Plan {
 
 /// How a rank's columns are arranged into the equal, adjacent groups that the operators want.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Columns {
+pub(crate) struct Columns {
     pub group_size: usize,
     /// For each group on the device, the module's group whose scale it has.
     pub groups: Vec<usize>,

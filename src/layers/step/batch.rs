@@ -1,23 +1,38 @@
 //! The host's description of one step.
 
+use serde::{Deserialize, Serialize};
+
 use super::cache::BLOCK_SIZE;
-use super::embedding::Embedding;
-use super::sharding::Share;
 use crate::Result;
 use crate::error::ensure;
+use crate::weights::Share;
 
 /// The new tokens of any number of sequences, run in one forward pass. Prefill, a chunk of a prefill and decode differ
 /// only in how many tokens a sequence brings.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Batch {
     tokens: Vec<u32>,
     /// Every sequence's blocks, one list after another.
     blocks: Vec<u32>,
-    sequences: Vec<Sequence>,
+    sequences: Vec<Entry>,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Sequence {
+impl Clone for Batch {
+    fn clone(&self) -> Self {
+        Self { tokens: self.tokens.clone(), blocks: self.blocks.clone(), sequences: self.sequences.clone() }
+    }
+
+    /// Keeps this batch's memory, which the derived one would not.
+    fn clone_from(&mut self, source: &Self) {
+        self.tokens.clone_from(&source.tokens);
+        self.blocks.clone_from(&source.blocks);
+        self.sequences.clone_from(&source.sequences);
+    }
+}
+
+/// How much of a batch is one sequence's.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Entry {
     past: usize,
     new: usize,
     blocks: usize,
@@ -26,21 +41,21 @@ struct Sequence {
 
 /// A checked batch as the device takes it: index arrays that travel in one upload, and the lengths that stay on the host.
 #[derive(Clone, Debug)]
-pub(crate) struct Packed {
-    pub(super) indices: Vec<i32>,
-    pub(super) positions_at: usize,
-    pub(super) slots_at: usize,
-    pub(super) wanted_at: usize,
-    pub(super) wanted_len: usize,
-    pub(super) table_at: usize,
-    pub(super) table_width: usize,
-    pub(super) query_lengths: Vec<usize>,
-    pub(super) kv_lengths: Vec<usize>,
+pub(crate) struct StepIndices {
+    pub(in crate::layers) indices: Vec<i32>,
+    pub(in crate::layers) positions_at: usize,
+    pub(in crate::layers) slots_at: usize,
+    pub(in crate::layers) wanted_at: usize,
+    pub(in crate::layers) wanted_len: usize,
+    pub(in crate::layers) table_at: usize,
+    pub(in crate::layers) table_width: usize,
+    pub(in crate::layers) query_lengths: Vec<usize>,
+    pub(in crate::layers) kv_lengths: Vec<usize>,
     /// How many blocks a cache must have for every block named to exist.
     blocks_needed: usize,
 }
 
-impl Packed {
+impl StepIndices {
     pub(crate) fn indices(&self) -> &[i32] {
         &self.indices
     }
@@ -78,7 +93,7 @@ impl Batch {
         let blocks = &blocks[..blocks.len().min(past.saturating_add(tokens.len()).div_ceil(BLOCK_SIZE))];
         self.tokens.extend_from_slice(tokens);
         self.blocks.extend_from_slice(blocks);
-        self.sequences.push(Sequence { past, new: tokens.len(), blocks: blocks.len(), wanted_rows });
+        self.sequences.push(Entry { past, new: tokens.len(), blocks: blocks.len(), wanted_rows });
     }
 
     /// The number of tokens.
@@ -104,13 +119,19 @@ impl Batch {
     /// A card checks no index, so everything that becomes one is checked here.
     fn check(&self, vocab_size: usize, max_context: usize) -> Result<()> {
         ensure!(!self.sequences.is_empty(), "the batch is empty");
+        // Only a batch that was deserialised can disagree with itself.
+        let total = |count: fn(&Entry) -> usize| self.sequences.iter().map(count).fold(0, usize::saturating_add);
+        ensure!(
+            total(|entry| entry.new) == self.tokens.len() && total(|entry| entry.blocks) == self.blocks.len(),
+            "the batch's sequences do not add up to its tokens and blocks; build it with `push`"
+        );
         for &token in &self.tokens {
             ensure!((token as usize) < vocab_size, "token id {token} is outside the vocabulary of {vocab_size}");
         }
         for &block in &self.blocks {
             ensure!((block as usize) < i32::MAX as usize / BLOCK_SIZE, "no cache has a block {block}");
         }
-        for (index, &Sequence { past, new, blocks, wanted_rows }) in self.sequences.iter().enumerate() {
+        for (index, &Entry { past, new, blocks, wanted_rows }) in self.sequences.iter().enumerate() {
             let total = past.saturating_add(new);
             ensure!(new > 0, "sequence {index} of the batch has no tokens");
             ensure!(wanted_rows <= new, "sequence {index} wants results for {wanted_rows} of its {new} tokens");
@@ -127,7 +148,7 @@ impl Batch {
     }
 
     /// The block table is as wide as the longest sequence needs, and at least `table_width`.
-    pub(super) fn pack(&self, vocab: Share, max_context: usize, table_width: usize) -> Result<Packed> {
+    pub(in crate::layers) fn pack(&self, vocab: Share, max_context: usize, table_width: usize) -> Result<StepIndices> {
         self.check(vocab.whole, max_context)?;
         // Each array starts on 64 bytes, as it would in an allocation of its own.
         let stride = self.len().next_multiple_of(16);
@@ -144,7 +165,7 @@ impl Batch {
             }
             let end = sequence.past + sequence.new;
             for position in sequence.past..end {
-                indices[row] = Embedding::row_of(vocab, self.tokens[row]) as i32;
+                indices[row] = embedding_row(vocab, self.tokens[row]) as i32;
                 indices[positions_at + row] = position as i32;
                 indices[slots_at + row] =
                     (blocks[position / BLOCK_SIZE] as usize * BLOCK_SIZE + position % BLOCK_SIZE) as i32;
@@ -156,7 +177,7 @@ impl Batch {
             }
         }
         check_distinct(&indices[slots_at..][..self.len()])?;
-        Ok(Packed {
+        Ok(StepIndices {
             indices,
             positions_at,
             slots_at,
@@ -171,23 +192,24 @@ impl Batch {
     }
 }
 
-/// Refuses two writes to one cache slot, of which a card keeps either. It runs in every step, hence the plain table.
+/// The row of a rank's embedding table for `token`, which is the row of zeros at its end for another rank's token. The
+/// host looks it up, which saves the device a comparison and a mask.
+fn embedding_row(vocab: Share, token: u32) -> usize {
+    (token as usize).wrapping_sub(vocab.start).min(vocab.len)
+}
+
+/// Refuses two writes to one cache slot, of which a card keeps either.
 fn check_distinct(slots: &[i32]) -> Result<()> {
-    const FREE: i32 = -1;
-    let mut table = vec![FREE; (4 * slots.len()).next_power_of_two()];
-    let mask = table.len() - 1;
-    for &slot in slots {
-        let mut place = ((slot as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as usize & mask;
-        while table[place] != FREE {
-            ensure!(
-                table[place] != slot,
-                "the batch writes two tokens to place {} of block {}; give each sequence blocks of its own to write to",
-                slot as usize % BLOCK_SIZE,
-                slot as usize / BLOCK_SIZE
-            );
-            place = (place + 1) & mask;
-        }
-        table[place] = slot;
+    let mut slots = slots.to_vec();
+    slots.sort_unstable();
+    for pair in slots.windows(2) {
+        let slot = pair[0] as usize;
+        ensure!(
+            pair[0] != pair[1],
+            "the batch writes two tokens to place {} of block {}; give each sequence blocks of its own to write to",
+            slot % BLOCK_SIZE,
+            slot / BLOCK_SIZE
+        );
     }
     Ok(())
 }
@@ -223,6 +245,18 @@ mod tests {
         assert!(refusal(&[1], 128, &[0]).contains("only 1 blocks"));
         assert!(refusal(&[1], 0, &[u32::MAX]).contains("no cache has"));
         assert!(refusal(&[], 0, &[0]).contains("no tokens"));
+    }
+
+    #[test]
+    fn a_deserialised_batch_is_the_same_or_is_refused() {
+        let mut batch = Batch::new();
+        batch.push(&[4, 5, 6], 126, &[7, 1], 2);
+        let pack = |json: &str| serde_json::from_str::<Batch>(json).unwrap().pack(Share::all(10), 200, 0);
+        let json = serde_json::to_string(&batch).unwrap();
+        assert_eq!(pack(&json).unwrap().indices, batch.pack(Share::all(10), 200, 0).unwrap().indices);
+        for damaged in [json.replace("[4,5,6]", "[4,5]"), json.replace("[7,1]", "[7]")] {
+            assert!(pack(&damaged).unwrap_err().to_string().contains("do not add up"));
+        }
     }
 
     #[test]

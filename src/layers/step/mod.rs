@@ -1,13 +1,20 @@
 //! One forward pass's inputs on the device, and the taps on its intermediates.
 
+mod backdrop;
+mod batch;
+mod cache;
+
 use std::cell::RefCell;
 
-use super::backdrop::Backdrop;
-use super::batch::Packed;
-use super::recipe::{Recipe, Sequences};
-use super::rope::Angles;
+pub use backdrop::Backdrop;
+pub use batch::Batch;
+use batch::StepIndices;
+pub use cache::{BLOCK_SIZE, LayerCache};
+
 use crate::Result;
 use crate::acl::Tensor;
+use crate::layers::kernels::{Kernels, Sequences};
+use crate::layers::rope::Angles;
 
 /// Sees each intermediate result of the layers, in the order computed.
 ///
@@ -26,7 +33,7 @@ impl<F: FnMut(&str, Tensor) -> Result<Tensor>> Observer for F {
     }
 }
 
-/// A [`Batch`](super::Batch) on the device, made by [`Backdrop::step`].
+/// A [`Batch`] on the device, made by [`Backdrop::step`].
 pub struct Step<'a> {
     pub(super) backdrop: &'a Backdrop,
     pub(super) embedding_rows: Tensor,
@@ -34,7 +41,7 @@ pub struct Step<'a> {
     pub(super) slots: Tensor,
     pub(super) wanted_rows: Tensor,
     pub(super) block_table: Tensor,
-    pub(super) packed: Packed,
+    packed: StepIndices,
     pub(super) observer: Option<RefCell<&'a mut dyn Observer>>,
 }
 
@@ -49,8 +56,8 @@ impl<'a> Step<'a> {
         !self.wanted_rows.is_empty()
     }
 
-    pub(super) fn recipe(&self) -> &Recipe {
-        &self.backdrop.recipe
+    pub(super) fn kernels(&self) -> &Kernels {
+        &self.backdrop.kernels
     }
 
     pub(super) fn sequences(&self) -> Sequences<'_> {

@@ -4,26 +4,26 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use super::loader::Loader;
 use super::packed::{Packed, Upload};
 use super::plan::{Plan, Role, Widening};
 use super::probe::Specimens;
+use super::sharding::Share;
 use crate::acl::Tensor;
 use crate::checkpoint::quant::{Activations, IntModule, Module};
-use crate::layers::loader::Loader;
-use crate::layers::sharding::Share;
 use crate::{Error, Result};
 
 /// Weights unpacked at a time.
 const CHUNK: usize = 1 << 19;
 
 /// `rows` in runs that are small enough to unpack, and tall enough to transpose efficiently.
-pub(super) fn chunks(rows: Range<usize>, columns: usize) -> impl Iterator<Item = Range<usize>> {
+pub(crate) fn chunks(rows: Range<usize>, columns: usize) -> impl Iterator<Item = Range<usize>> {
     let height = CHUNK.div_ceil(columns).next_multiple_of(128);
     rows.clone().step_by(height).map(move |start| start..rows.end.min(start + height))
 }
 
 /// The output rows that a layer wants of a module.
-pub(in crate::layers) struct Part {
+pub(crate) struct Part {
     pub path: String,
     /// Counted after any reordering.
     pub outputs: Share,
@@ -43,7 +43,7 @@ impl Part {
 
 /// A [`Part`] that has been looked up.
 #[derive(Clone)]
-pub(super) struct Piece<'a> {
+pub(crate) struct Piece<'a> {
     pub path: String,
     /// `None` if it is stored as floats.
     pub module: Option<Rc<Module<'a>>>,
@@ -105,7 +105,7 @@ impl<'a> Piece<'a> {
 
 /// How pieces are held on the device.
 #[derive(Clone)]
-pub(super) enum Form {
+pub(crate) enum Form {
     /// With the reason, if they are quantised in the checkpoint.
     Float(Option<Widening>),
     Packed(Plan),
@@ -127,14 +127,14 @@ impl Form {
 
 /// A weight on the device.
 #[derive(Clone, Debug)]
-pub(super) enum Weight {
+pub(crate) enum Weight {
     /// The view `[.., inputs, outputs]` of a weight stored `[.., outputs, inputs]`.
     Float(Tensor),
     Packed(Box<Packed>),
 }
 
 /// Pieces whose rows, one after another, become one [`Weight`].
-pub(super) struct Stack<'a> {
+pub(crate) struct Stack<'a> {
     pub pieces: Vec<Piece<'a>>,
     pub form: Form,
     pub inputs: Share,
@@ -210,6 +210,6 @@ impl Stack<'_> {
 pub(crate) struct Footprint {
     pub bytes: usize,
     /// For each reason, the bytes of the weights concerned as stored and on the device.
-    pub(in crate::layers) widened: BTreeMap<Widening, [usize; 2]>,
-    pub(in crate::layers) specimens: Specimens,
+    pub(crate) widened: BTreeMap<Widening, [usize; 2]>,
+    pub(crate) specimens: Specimens,
 }

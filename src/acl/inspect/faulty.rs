@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use acl_cpu::{Instance, Options};
 use acl_sys::{Api, Operator, aclOpExecutor, aclTensor, aclnnStatus, aclrtStream};
 
-use super::Device;
+use crate::acl::Device;
 
 static SOUND: LazyLock<Api> = LazyLock::new(|| Instance::new(Options::default()).api());
 

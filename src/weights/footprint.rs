@@ -1,17 +1,9 @@
 //! The device memory that a rank's share of a model will take, known before anything is loaded.
 
-use super::backdrop::Backdrop;
-use super::linear::Footprint;
+use super::Footprint;
 use super::loader::Loader;
 use crate::Result;
 use crate::acl::{Device, Stream};
-
-impl Footprint {
-    /// Asks the device whether it takes each quantised form, and gives the largest workspace that it wants for one.
-    pub(crate) fn probe(&self, backdrop: &Backdrop) -> Result<usize> {
-        self.specimens.probe(backdrop.stream().device(), backdrop.dtype(), backdrop.recipe.grouped_matmul)
-    }
-}
 
 impl Loader<'_> {
     /// The device memory that `load` would take for weights, found by running it on a device that holds nothing. The
