@@ -9,11 +9,11 @@ use super::limits::{Limits, MAX_COUNT, Sizing};
 use super::placement::Placement;
 use super::queue::Queue;
 use super::ranks::{Rank, Settings, Shard};
+use super::request::Frontend;
 use super::runner::Runner;
 use super::scheduler::{Scheduler, StepLimits};
-use super::text::Text;
 use super::worker::WorkerHandle;
-use super::{Engine, Request, Shared, precheck};
+use super::{Engine, Request, Shared};
 use crate::acl::{Device, Hook, Stream};
 use crate::checkpoint::{self, Checkpoint, IntType, Overrides};
 use crate::error::catch_panic;
@@ -189,25 +189,25 @@ impl EngineBuilder {
     /// rank fails.
     pub fn build(mut self) -> Result<Engine> {
         let on_failure = self.placement.on_failure.take();
-        let (mut rank, (shard, text)) = match &self.placement.launch {
+        let (mut rank, (shard, frontend)) = match &self.placement.launch {
             Some(launch) if launch.rank() > 0 => {
                 return Err(Error::Join(format!("this process is rank {}, so it must call follow", launch.rank())));
             }
             // Joining comes first, so that the others hear of whatever goes wrong from here on.
             Some(launch) => {
                 let rank = Rank::join(launch, on_failure)?;
-                let prepared = catch_panic(|| self.with_text(self.shards()?.remove(0)));
+                let prepared = catch_panic(|| self.with_frontend(self.shards()?.remove(0)));
                 let prepared = prepared.map_err(|error| rank.fail(error))?;
                 (rank, prepared)
             }
             None => {
                 let mut shards = self.shards()?;
-                let prepared = self.with_text(shards.remove(0))?;
+                let prepared = self.with_frontend(shards.remove(0))?;
                 (Rank::lead_threads(shards, on_failure)?, prepared)
             }
         };
         let (device, ranks) = (shard.stream.device().clone(), rank.count());
-        let (config, defaults) = (shard.checkpoint.config().clone(), shard.checkpoint.generation().clone());
+        let config = shard.checkpoint.config().clone();
         let loaded = catch_panic(|| rank.load(shard, &mut *self.on_load_progress));
         let (model, replayer) = loaded.map_err(|error| rank.fail(error))?;
 
@@ -216,19 +216,7 @@ impl EngineBuilder {
         let pool = BlockPool::new(limits.kv_blocks, BLOCK_SIZE).with_prefix_cache(self.prefix_cache);
         let (queue, speculate) = (Queue::new(self.step.sequences, self.max_queue), self.speculate);
         let worker = WorkerHandle::spawn(Scheduler::new(self.step, pool), Runner::new(model, replayer, rank))?;
-        let shared = Shared {
-            worker,
-            queue,
-            speculate,
-            device,
-            ranks,
-            config,
-            defaults,
-            text,
-            limits,
-            #[cfg(feature = "json-schema")]
-            schemas: Default::default(),
-        };
+        let shared = Shared { worker, queue, speculate, device, ranks, config, frontend, limits };
         Ok(Engine { shared: Arc::new(shared) })
     }
 
@@ -269,12 +257,12 @@ impl EngineBuilder {
         Ok(self.hook.clone().map_or_else(|| Stream::new(&device), |hook| Stream::with_hook(&device, hook))?)
     }
 
-    fn with_text(&self, shard: Shard) -> Result<(Shard, Text)> {
-        let text = Text::load(&shard.checkpoint, self.requires_tokenizer)?;
+    fn with_frontend(&self, shard: Shard) -> Result<(Shard, Frontend)> {
+        let frontend = Frontend::load(&shard.checkpoint, self.requires_tokenizer)?;
         for request in &self.prechecks {
-            precheck::check(request, &shard.checkpoint, &text, self.kv_blocks)?;
+            frontend.precheck(request, &shard.checkpoint, self.kv_blocks)?;
         }
-        Ok((shard, text))
+        Ok((shard, frontend))
     }
 
     pub(super) fn check(&self) -> Result<()> {

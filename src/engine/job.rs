@@ -4,10 +4,10 @@ use std::ops::ControlFlow;
 
 use super::channel::Sender;
 use super::output::{Event, FinishReason};
+use super::request::OutputText;
 use super::runner::{Answer, Want};
 use super::sampler::{Candidate, Logits, Sampler};
 use super::scheduler::Chunk;
-use super::text::OutputText;
 use crate::{Error, Result};
 
 pub(super) enum Job {

@@ -15,17 +15,13 @@ mod limits;
 mod output;
 mod placement;
 pub mod plan;
-mod precheck;
 mod queue;
 mod ranks;
-mod request;
+pub(crate) mod request;
 mod runner;
 mod sampler;
 mod scheduler;
-#[cfg(feature = "json-schema")]
-mod schema;
 mod stats;
-mod text;
 mod watch;
 mod worker;
 
@@ -44,13 +40,12 @@ use self::drafter::Drafter;
 use self::job::{Generating, Job, Scoring};
 use self::limits::Limits;
 use self::queue::{Queue, WhenFull};
-use self::sampler::Sampler;
+use self::request::{Frontend, Prepared};
 use self::scheduler::Shortcuts;
-use self::text::{OutputText, StopStrings, Text};
 use self::worker::{Task, WorkerHandle};
 use crate::Result;
 use crate::acl::Device;
-use crate::checkpoint::{ChatTemplate, Config, GenerationConfig, Tokenizer};
+use crate::checkpoint::{ChatTemplate, Config, Tokenizer};
 
 /// A loaded model that serves requests from any number of threads, batching those that overlap.
 ///
@@ -82,11 +77,8 @@ struct Shared {
     device: Device,
     ranks: usize,
     config: Config,
-    defaults: GenerationConfig,
-    text: Text,
+    frontend: Frontend,
     limits: Limits,
-    #[cfg(feature = "json-schema")]
-    schemas: schema::Schemas,
 }
 
 impl Engine {
@@ -103,7 +95,7 @@ impl Engine {
     /// if the request could never fit the cache; if the [queue is full](crate::Error::QueueFull); or if the engine has
     /// stopped.
     pub fn submit(&self, request: impl Into<Request>) -> Result<Generation> {
-        self.enqueue(request.into(), WhenFull::Refuse)
+        self.submit_prepared(self.prepare(request.into())?)
     }
 
     /// As [`submit`](Self::submit), but blocks while the queue is full. Room appears as requests end, whether or not
@@ -112,29 +104,23 @@ impl Engine {
     /// # Errors
     /// As [`submit`](Self::submit), except for a full queue.
     pub fn submit_blocking(&self, request: impl Into<Request>) -> Result<Generation> {
-        self.enqueue(request.into(), WhenFull::Wait)
+        self.enqueue(self.prepare(request.into())?, WhenFull::Wait)
     }
 
-    fn enqueue(&self, request: Request, when_full: WhenFull) -> Result<Generation> {
-        let Shared { worker, defaults, text, limits, .. } = &*self.shared;
-        let Request { prompt, options } = request;
-        let sampling = options.sampling(defaults, limits.vocab_size)?;
-        let stop_tokens = options.stop_tokens(defaults, limits.vocab_size)?;
-        let stops = StopStrings::new(&options.stop_strings)?;
-        #[cfg(feature = "json-schema")]
-        let is_chat = matches!(prompt, request::Prompt::Chat(..));
-        let (ids, decoder) = text.encode(prompt, !stops.is_empty())?;
-        limits.check_prompt(&ids, 1)?;
-        let max_length = limits.max_length(ids.len(), options.max_tokens, defaults.max_new_tokens)?;
-        #[cfg(feature = "json-schema")]
-        let constraint = {
-            let subject = schema::Subject { options: &options, prompt: &ids, is_chat, stop_tokens: &stop_tokens };
-            self.shared.schemas.constraint(subject, text, limits.vocab_size)?
-        };
-        #[cfg(not(feature = "json-schema"))]
-        let constraint = None;
+    /// The first half of [`submit`](Self::submit), which is all the work that it does on the caller's thread.
+    pub(crate) fn prepare(&self, request: Request) -> Result<Prepared> {
+        self.shared.frontend.prepare(request, &self.shared.limits, 1)
+    }
 
-        let drafter = (self.shared.speculate > 0 && !options.never_speculates && constraint.is_none())
+    /// The second half.
+    pub(crate) fn submit_prepared(&self, request: Prepared) -> Result<Generation> {
+        self.enqueue(request, WhenFull::Refuse)
+    }
+
+    fn enqueue(&self, mut request: Prepared, when_full: WhenFull) -> Result<Generation> {
+        let sampler = request.take_sampler();
+        let Prepared { ids, stop_tokens, max_length, text, may_speculate, .. } = request;
+        let drafter = (self.shared.speculate > 0 && may_speculate)
             .then(|| Box::new(Drafter::new(self.shared.speculate, max_length)));
         let ticket = self.shared.queue.enter(when_full)?;
         let place = ticket.place();
@@ -147,17 +133,9 @@ impl Engine {
                 finish_reason: Some(FinishReason::Length),
             }));
         } else {
-            let job = Generating {
-                sampler: Sampler::new(sampling, options.seed, &ids).constrained(constraint),
-                stop_tokens,
-                max_length,
-                text: decoder.map(|decoder| OutputText { decoder, stops }),
-                events,
-                unsent: None,
-                is_over: false,
-            };
+            let job = Generating { sampler, stop_tokens, max_length, text, events, unsent: None, is_over: false };
             let task = Task { ticket, job: Job::Generate(Box::new(job)) };
-            worker.add(ids.clone(), Shortcuts { reuses_prefix: true, drafter }, task)?;
+            self.shared.worker.add(ids.clone(), Shortcuts { reuses_prefix: true, drafter }, task)?;
         }
         Ok(Generation::new(self.clone(), ids, receiver, place))
     }
@@ -169,8 +147,8 @@ impl Engine {
     /// # Errors
     /// As [`submit`](Self::submit), except that the prompt may fill the context; and if the device fails.
     pub fn score(&self, request: impl Into<Request>) -> Result<Score> {
-        let Shared { worker, text, limits, .. } = &*self.shared;
-        let (prompt_ids, _) = text.encode(request.into().prompt, false)?;
+        let Shared { worker, frontend, limits, .. } = &*self.shared;
+        let prompt_ids = frontend.text.encode(request.into().prompt, false)?.ids;
         limits.check_prompt(&prompt_ids, 0)?;
         limits.check_cache(prompt_ids.len())?;
 
@@ -204,7 +182,7 @@ impl Engine {
 
     /// The model's tokenizer. Without one, prompts must be token ids and events have no text.
     pub fn tokenizer(&self) -> Option<&Tokenizer> {
-        self.shared.text.tokenizer()
+        self.shared.frontend.text.tokenizer()
     }
 
     /// The template that chat requests are rendered with.
@@ -212,7 +190,7 @@ impl Engine {
     /// # Errors
     /// If the model has none, or it does not compile.
     pub fn chat_template(&self) -> Result<&ChatTemplate> {
-        self.shared.text.chat_template()
+        self.shared.frontend.text.chat_template()
     }
 
     /// The size of the KV cache, in blocks of 128 tokens.

@@ -185,9 +185,9 @@ fn settings_out_of_range_are_refused_by_name() {
         (request().frequency_penalty(f32::NAN), "frequency_penalty is NaN"),
         (request().logit_bias([(1, 101.0)]), "logit_bias is 101"),
         (request().logit_bias([(768, 1.0)]), "token id 768 in logit_bias"),
-        (request().stop_tokens([768]), "token id 768 in the stop tokens"),
-        (request().stop_strings([""]), "length of a stop string is 0"),
-        (request().stop_strings(["a"; 257]), "number of stop strings is 257"),
+        (request().stop_tokens([768]), "token id 768 in stop_token_ids"),
+        (request().stop_strings([""]), "stop is given a string of 0 bytes"),
+        (request().stop_strings(["a"; 257]), "stop is a list of 257 strings"),
         (request().logprobs(1025), "logprobs is 1025"),
     ] {
         let error = engine.submit(request).unwrap_err().to_string();

@@ -51,7 +51,7 @@ impl Sampling {
         check("presence_penalty", self.presence_penalty, self.presence_penalty.abs() <= 2.0, "from -2 to 2")?;
         check("frequency_penalty", self.frequency_penalty, self.frequency_penalty.abs() <= 2.0, "from -2 to 2")?;
         for &(_, bias) in &self.logit_bias {
-            check("a value in logit_bias", bias, bias.abs() <= 100.0, "from -100 to 100")?;
+            check("logit_bias", bias, bias.abs() <= 100.0, "from -100 to 100 for each token")?;
         }
         match self.logprobs.filter(|&count| count > MAX_DEVICE_TOP_K) {
             Some(count) => {

@@ -6,12 +6,12 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Instant;
 
-use ascend_llm::{Engine, Generation};
+use ascend_llm::{Engine, Generation, Request};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::input::Input;
-use super::{Settings, line, to_json};
+use super::to_json;
 use crate::output::{note, print, rate, tokens};
 use crate::{Error, Result};
 
@@ -31,13 +31,13 @@ struct Running {
     has_logprobs: bool,
 }
 
-pub fn run(engine: Engine, input: Input, max_batch: usize, defaults: Settings, as_chat: bool) -> Result {
+pub fn run(engine: Engine, input: Input, max_batch: usize, defaults: Request) -> Result {
     let (start, bar, has_text) = (Instant::now(), progress_bar(input.total), engine.tokenizer().is_some());
     // The reader may be stuck on a silent stdin when printing fails. It must not keep the device open then.
     let engine = Arc::new(engine);
     let weak = Arc::downgrade(&engine);
     let (sender, pending) = sync_channel((max_batch * BATCHES_AHEAD).min(MAX_AHEAD));
-    let reader = thread::spawn(move || submit_lines(&weak, input, &defaults, as_chat, &sender));
+    let reader = thread::spawn(move || submit_lines(&weak, input, &defaults, &sender));
 
     let (mut total, mut failed, mut first_failure, mut prompt, mut output) = (0, 0, None, 0, 0);
     for Pending { number, outcome } in pending {
@@ -68,25 +68,29 @@ pub fn run(engine: Engine, input: Input, max_batch: usize, defaults: Settings, a
     first_failure.map_or(Ok(()), |first| Err(Error::FailedLines { failed, total, first }))
 }
 
-fn submit_lines(
-    engine: &Weak<Engine>,
-    mut input: Input,
-    defaults: &Settings,
-    as_chat: bool,
-    printer: &SyncSender<Pending>,
-) -> Result {
+fn submit_lines(engine: &Weak<Engine>, mut input: Input, defaults: &Request, printer: &SyncSender<Pending>) -> Result {
     while let Some(line) = input.next_line()? {
         let Some(engine) = engine.upgrade() else { break };
         let outcome = line.content.and_then(move |content| {
-            let (request, settings) = line::parse(&content, defaults, as_chat)?;
+            let request = Request::from_json(parse(&content)?, defaults).map_err(|error| error.to_string())?;
+            let has_logprobs = request.wants_logprobs();
             let generation = engine.submit_blocking(request).map_err(|error| error.to_string())?;
-            Ok(Running { generation, has_logprobs: settings.logprobs.is_some() })
+            Ok(Running { generation, has_logprobs })
         });
         if printer.send(Pending { number: line.number, outcome }).is_err() {
             break;
         }
     }
     Ok(())
+}
+
+fn parse(line: &[u8]) -> std::result::Result<Value, String> {
+    let text = str::from_utf8(line)
+        .map_err(|error| format!("byte {} is not valid UTF-8; save the file as UTF-8", error.valid_up_to() + 1))?;
+    serde_json::from_str(text).map_err(|error| {
+        let cause = error.to_string().replace("line 1 column", "column");
+        format!("not valid JSON ({cause}); each line must hold one whole object")
+    })
 }
 
 /// Off a terminal it draws nothing.

@@ -2,13 +2,12 @@
 
 mod batch;
 mod input;
-mod line;
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use ascend_llm::{Completion, EngineBuilder, FinishReason, Message, Request, TokenLogprobs};
+use ascend_llm::{Completion, FinishReason, Message, Request, TokenLogprobs};
 use clap::ArgGroup;
 use clap::builder::RangedU64ValueParser;
 use serde_json::{Value, json};
@@ -37,7 +36,7 @@ pub struct Args {
 }
 
 /// What a flag sets and a line of `--input` can override.
-#[derive(clap::Args, Clone)]
+#[derive(clap::Args)]
 struct Settings {
     #[command(flatten)]
     sampling: SamplingArgs,
@@ -52,7 +51,8 @@ struct Settings {
 
 impl Settings {
     fn apply(&self, request: Request) -> Request {
-        self.logprobs.into_iter().fold(self.sampling.apply(request).ignore_eos(self.ignore_eos), Request::logprobs)
+        let request = self.sampling.apply(request).ignore_eos(self.ignore_eos);
+        if let Some(count) = self.logprobs { request.logprobs(count) } else { request }
     }
 }
 
@@ -66,12 +66,14 @@ fn run_lines(args: &Args, path: &Path) -> Result {
     // No more can run than there are, and the default cache is sized by the batch.
     let enough = input.total.map_or(DEFAULT_MAX_BATCH, |lines| lines.clamp(1, DEFAULT_MAX_BATCH as u64) as usize);
     let max_batch = args.engine.max_batch.map_or(enough, NonZeroUsize::get);
-    let greeting = args.prompt.chat.then(|| Request::chat([Message::user("Hi")]).max_tokens(0));
+    let (as_chat, greeting) = (args.prompt.chat, Request::chat([Message::user("Hi")]));
     let engine = load::engine(&args.engine, |builder| {
-        greeting.into_iter().fold(builder.max_batch(max_batch), EngineBuilder::precheck)
+        let builder = builder.max_batch(max_batch);
+        if as_chat { builder.precheck(greeting.clone().max_tokens(0)) } else { builder }
     })?;
     let input = input.for_context(engine.config().max_context);
-    batch::run(engine, input, max_batch, args.settings.clone(), args.prompt.chat)
+    let defaults = args.settings.apply(if as_chat { greeting } else { Request::text("") });
+    batch::run(engine, input, max_batch, defaults)
 }
 
 fn run_one(args: &Args) -> Result {

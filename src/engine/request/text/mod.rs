@@ -6,16 +6,25 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 pub(super) use self::stop::StopStrings;
-use super::request::Prompt;
+use super::Prompt;
 use crate::checkpoint::{ChatTemplate, Checkpoint, StreamDecoder, Tokenizer};
 use crate::{Error, Result};
 
 /// A model's tokenizer and chat template. It may lack either, which only matters to a request that needs it.
-pub(super) struct Text {
+pub(in crate::engine) struct Text {
     dir: PathBuf,
     tokenizer: Option<Tokenizer>,
     template: OnceLock<ChatTemplate>,
     max_context: usize,
+}
+
+/// A prompt as the model takes it.
+pub(in crate::engine) struct Encoded {
+    pub ids: Vec<u32>,
+    /// A chat's text.
+    pub rendered: Option<String>,
+    /// For the tokens that follow, if the model has a tokenizer.
+    pub decoder: Option<StreamDecoder>,
 }
 
 impl Text {
@@ -47,11 +56,10 @@ impl Text {
         Ok(self.template.get_or_init(|| template))
     }
 
-    /// The prompt's ids, and a decoder for those that follow if the model has a tokenizer. Without one, it is an
-    /// error for the prompt to be text, or for the request to say that it `needs_text`.
-    pub fn encode(&self, prompt: Prompt, needs_text: bool) -> Result<(Vec<u32>, Option<StreamDecoder>)> {
+    /// Without a tokenizer, it is an error for the prompt to be text, or for the request to say that it `needs_text`.
+    pub fn encode(&self, prompt: Prompt, needs_text: bool) -> Result<Encoded> {
         let (prompt, tokenizer) = match (prompt, &self.tokenizer) {
-            (Prompt::Ids(ids), None) if !needs_text => return Ok((ids, None)),
+            (Prompt::Ids(ids), None) if !needs_text => return Ok(Encoded { ids, rendered: None, decoder: None }),
             (Prompt::Ids(_), None) => {
                 let problem = "stop strings need a working tokenizer.json, which the model lacks; give stop tokens";
                 return Err(Error::InvalidInput(problem.into()));
@@ -71,11 +79,11 @@ impl Text {
                 self.refuse_huge(&tokenizer, &text)?;
                 let ids = tokenizer.encode_chat(&text)?;
                 // An answer is a text of its own, and not the rest of the template's.
-                return Ok((ids, Some(tokenizer.decoder())));
+                return Ok(Encoded { ids, rendered: Some(text), decoder: Some(tokenizer.decoder()) });
             }
         };
         let decoder = tokenizer.decoder_after(&ids);
-        Ok((ids, Some(decoder)))
+        Ok(Encoded { ids, rendered: None, decoder: Some(decoder) })
     }
 
     fn refuse_huge(&self, tokenizer: &Tokenizer, text: &str) -> Result<()> {
@@ -88,7 +96,8 @@ impl Text {
 }
 
 /// A generation's text: whole characters, up to its first stop string.
-pub(super) struct OutputText {
+#[derive(Clone)]
+pub(in crate::engine) struct OutputText {
     pub decoder: StreamDecoder,
     pub stops: StopStrings,
 }

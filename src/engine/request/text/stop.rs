@@ -10,7 +10,7 @@ const MAX_BYTES: usize = 4096;
 ///
 /// The text ends before the stop string that is complete first, and before the longest of several that are complete
 /// at once. So the result does not depend on where tokens begin and end.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(in crate::engine) struct StopStrings {
     matchers: Vec<Matcher>,
     held: String,
@@ -18,12 +18,12 @@ pub(in crate::engine) struct StopStrings {
 
 impl StopStrings {
     pub fn new(strings: &[String]) -> Result<Self> {
-        let refuse = |name, count: usize, expected| Err(Error::BadSetting { name, value: count.to_string(), expected });
+        let refuse = |value, expected| Err(Error::BadSetting { name: "stop", value, expected });
         if strings.len() > MAX_STRINGS {
-            return refuse("the number of stop strings", strings.len(), "at most 256");
+            return refuse(format!("a list of {} strings", strings.len()), "one of at most 256");
         }
         if let Some(string) = strings.iter().find(|string| !(1..=MAX_BYTES).contains(&string.len())) {
-            return refuse("the length of a stop string", string.len(), "from 1 to 4096 bytes");
+            return refuse(format!("given a string of {} bytes", string.len()), "given strings of 1 to 4096 bytes");
         }
         Ok(Self { matchers: strings.iter().map(|string| Matcher::new(string)).collect(), held: String::new() })
     }
@@ -57,7 +57,7 @@ impl StopStrings {
 }
 
 /// Knuth-Morris-Pratt for one string.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Matcher {
     bytes: Box<[u8]>,
     /// How much is still matched when a match of `index + 1` bytes cannot go on.

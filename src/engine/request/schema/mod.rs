@@ -10,9 +10,9 @@ use std::sync::{Arc, OnceLock};
 use llguidance::Matcher;
 
 use self::compile::{Vocabulary, cause};
-use super::request::Options;
-use super::sampler::{Candidate, Constraint};
 use super::text::Text;
+use super::{Prepared, Settings};
+use crate::engine::sampler::{Candidate, Constraint};
 use crate::error::ensure;
 use crate::reply::{self, END_THINK};
 use crate::{Error, Result};
@@ -24,19 +24,11 @@ const NEWLINES_AFTER_THINKING: usize = 2;
 #[derive(Default)]
 pub(super) struct Schemas(OnceLock<std::result::Result<Arc<Vocabulary>, String>>);
 
-/// A request, as far as its schema is concerned.
-pub(super) struct Subject<'a> {
-    pub options: &'a Options,
-    pub prompt: &'a [u32],
-    pub is_chat: bool,
-    pub stop_tokens: &'a [u32],
-}
-
 impl Schemas {
     /// The request's compiled schema, if it has one. The model has `width` logits.
-    pub fn constraint(&self, subject: Subject, text: &Text, width: usize) -> Result<Option<Box<dyn Constraint>>> {
-        let Some(schema) = &subject.options.json_schema else { return Ok(None) };
-        ensure!(!subject.options.ignore_eos, "nothing can follow a JSON schema's value; leave out ignore_eos");
+    pub fn guide(&self, settings: &Settings, request: &Prepared, text: &Text, width: usize) -> Result<Option<Guide>> {
+        let Some(schema) = &settings.json_schema else { return Ok(None) };
+        ensure!(!settings.ignore_eos, "nothing can follow a JSON schema's value; leave out ignore_eos");
         let tokenizer = text.tokenizer().ok_or_else(|| {
             Error::InvalidInput("a JSON schema needs a working tokenizer.json, which the model lacks".into())
         })?;
@@ -45,15 +37,15 @@ impl Schemas {
             .map_err(|cause| Error::Unsupported(format!("JSON schemas do not work with this tokenizer: {cause}")))?;
         let matcher = vocabulary.compile(schema)?;
 
-        let phase = if !subject.is_chat {
-            Phase::after_text(subject.prompt, &vocabulary)
+        let phase = if request.rendered.is_none() {
+            Phase::after_text(&request.ids, &vocabulary)
         } else if reply::thinks(text.chat_template()?) {
-            Phase::after_chat(subject.prompt, &vocabulary)
+            Phase::after_chat(&request.ids, &vocabulary)
         } else {
             Phase::Value
         };
-        let stop_tokens = subject.stop_tokens.iter().copied().filter(|&id| (id as usize) < width).collect();
-        Ok(Some(Box::new(Guide { vocabulary, matcher, phase, stop_tokens })))
+        let stop_tokens = request.stop_tokens.iter().copied().filter(|&id| (id as usize) < width).collect();
+        Ok(Some(Guide { vocabulary, matcher, phase, stop_tokens }))
     }
 }
 
@@ -90,12 +82,20 @@ impl Phase {
 }
 
 /// One request's place in its schema. It sees each token once, so preemption does not concern it.
-struct Guide {
+pub(super) struct Guide {
     vocabulary: Arc<Vocabulary>,
     matcher: Matcher,
     phase: Phase,
     /// In ascending order.
     stop_tokens: Vec<u32>,
+}
+
+/// A clone has a lexer of its own, so that one choice's text does not count against another's limits.
+impl Clone for Guide {
+    fn clone(&self) -> Self {
+        let (vocabulary, matcher) = (self.vocabulary.clone(), self.matcher.deep_clone());
+        Self { vocabulary, matcher, phase: self.phase, stop_tokens: self.stop_tokens.clone() }
+    }
 }
 
 impl Guide {

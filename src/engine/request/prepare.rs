@@ -1,0 +1,97 @@
+//! Renders, tokenises and checks a request. It needs no weights, so it also runs before they are loaded.
+
+use super::Request;
+#[cfg(feature = "json-schema")]
+use super::schema::{Guide, Schemas};
+use super::text::{Encoded, OutputText, StopStrings, Text};
+use crate::Result;
+use crate::checkpoint::{Checkpoint, GenerationConfig};
+use crate::engine::limits::{Limits, MAX_COUNT};
+use crate::engine::sampler::{Sampler, Sampling};
+
+/// What requests are prepared with: a model's tokenizer, chat template and default settings.
+pub(in crate::engine) struct Frontend {
+    pub text: Text,
+    defaults: GenerationConfig,
+    #[cfg(feature = "json-schema")]
+    schemas: Schemas,
+}
+
+/// A request that only a full queue or a stopped engine can still refuse. A clone is another choice for the same
+/// prompt, which costs no second rendering, tokenising or compiling.
+#[derive(Clone)]
+pub(crate) struct Prepared {
+    pub ids: Vec<u32>,
+    /// A chat as its template rendered it. Its end tells a reply's parser whether the model is already thinking.
+    #[cfg_attr(not(feature = "json-schema"), expect(dead_code))]
+    pub rendered: Option<std::sync::Arc<str>>,
+    pub seed: Option<u64>,
+    /// In ascending order.
+    pub(in crate::engine) stop_tokens: Vec<u32>,
+    /// The length, prompt included, at which it ends.
+    pub(in crate::engine) max_length: usize,
+    /// `None` for a model without a tokenizer.
+    pub(in crate::engine) text: Option<OutputText>,
+    pub(in crate::engine) may_speculate: bool,
+    sampling: Sampling,
+    #[cfg(feature = "json-schema")]
+    guide: Option<Guide>,
+}
+
+impl Frontend {
+    pub fn load(checkpoint: &Checkpoint, requires_tokenizer: bool) -> Result<Self> {
+        Ok(Self {
+            text: Text::load(checkpoint, requires_tokenizer)?,
+            defaults: checkpoint.generation().clone(),
+            #[cfg(feature = "json-schema")]
+            schemas: Schemas::default(),
+        })
+    }
+
+    /// The prompt must leave room in the context for `reserved` more tokens.
+    pub fn prepare(&self, request: Request, limits: &Limits, reserved: usize) -> Result<Prepared> {
+        let Request { prompt, settings } = request;
+        settings.check_ids(limits.vocab_size)?;
+        let sampling = settings.sampling(&self.defaults, limits.vocab_size)?;
+        let stops = StopStrings::new(&settings.stop_strings)?;
+        let Encoded { ids, rendered, decoder } = self.text.encode(prompt, !stops.is_empty())?;
+        limits.check_prompt(&ids, reserved)?;
+        let prepared = Prepared {
+            max_length: limits.max_length(ids.len(), settings.max_tokens, self.defaults.max_new_tokens)?,
+            ids,
+            rendered: rendered.map(Into::into),
+            seed: settings.seed,
+            stop_tokens: settings.all_stop_tokens(&self.defaults),
+            text: decoder.map(|decoder| OutputText { decoder, stops }),
+            may_speculate: !settings.never_speculates,
+            sampling,
+            #[cfg(feature = "json-schema")]
+            guide: None,
+        };
+        #[cfg(feature = "json-schema")]
+        if let Some(guide) = self.schemas.guide(&settings, &prepared, &self.text, limits.vocab_size)? {
+            return Ok(Prepared { guide: Some(guide), may_speculate: false, ..prepared });
+        }
+        Ok(prepared)
+    }
+
+    /// Gives the error that submitting `request` would. A cache of no given size is taken to be large enough.
+    pub fn precheck(&self, request: &Request, checkpoint: &Checkpoint, kv_blocks: Option<usize>) -> Result<()> {
+        let (vocab_size, max_context) = (checkpoint.config().vocab_size, checkpoint.config().max_context);
+        let limits = Limits { vocab_size, max_context, kv_blocks: kv_blocks.unwrap_or(MAX_COUNT) };
+        // A prompt that is only scored may fill the context.
+        self.prepare(request.clone(), &limits, usize::from(request.settings.max_tokens != Some(0))).map(drop)
+    }
+}
+
+impl Prepared {
+    /// The request's sampler, which takes its schema along.
+    pub(in crate::engine) fn take_sampler(&mut self) -> Sampler {
+        let sampler = Sampler::new(self.sampling.clone(), self.seed, &self.ids);
+        #[cfg(feature = "json-schema")]
+        if let Some(guide) = self.guide.take() {
+            return sampler.constrained(Some(Box::new(guide)));
+        }
+        sampler.constrained(None)
+    }
+}
