@@ -9,29 +9,32 @@ use futures_util::stream::{SelectAll, Stream, StreamExt};
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
 use super::Shared;
+use super::admission::Submitted;
 use super::error::{ApiError, Result};
-use super::wire::Usage;
 use crate::{Event, GenerationStream};
+
+/// A request's tokens. A prompt counts once, however many choices it has.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Usage {
+    pub prompt: usize,
+    /// Those of the prompt that came from the prefix cache.
+    pub cached: usize,
+    pub generated: usize,
+}
 
 /// Dropping it cancels the choices that have not ended.
 pub(super) struct Choices {
     running: SelectAll<Choice>,
     unfinished: usize,
-    places: OwnedSemaphorePermit,
+    permits: OwnedSemaphorePermit,
     is_overdue: watch::Receiver<bool>,
     shared: Arc<Shared>,
     usage: Usage,
 }
 
 impl Choices {
-    /// `generations` has `n` in a row for each prompt.
-    pub fn new(
-        shared: Arc<Shared>,
-        generations: Vec<GenerationStream>,
-        n: usize,
-        places: OwnedSemaphorePermit,
-        arrived: Instant,
-    ) -> Self {
+    pub fn new(shared: Arc<Shared>, submitted: Submitted, permits: OwnedSemaphorePermit, arrived: Instant) -> Self {
+        let Submitted { generations, n } = submitted;
         let prompt_tokens = generations.iter().step_by(n).map(|generation| generation.prompt_ids().len()).sum();
         shared.metrics.prompt_tokens.inc_by(prompt_tokens as u64);
         let choice = |(index, generation)| Choice {
@@ -46,10 +49,10 @@ impl Choices {
         Self {
             unfinished: generations.len(),
             running: generations.into_iter().enumerate().map(choice).collect(),
-            places,
+            permits,
             is_overdue: shared.is_overdue.subscribe(),
             shared,
-            usage: Usage::of_prompt(prompt_tokens),
+            usage: Usage { prompt: prompt_tokens, cached: 0, generated: 0 },
         }
     }
 
@@ -66,16 +69,17 @@ impl Choices {
             }
         };
         let event = item.event.inspect_err(|_| drop(self.shared.health()))?;
-        self.usage.add(usize::from(event.token_id().is_some()), item.cached_tokens);
+        self.usage.generated += usize::from(event.token_id().is_some());
+        self.usage.cached += item.cached_tokens;
         if event.finish_reason().is_some() {
             self.unfinished -= 1;
             // Before the client can know, so that it always finds room for another.
-            drop(self.places.split(1));
+            drop(self.permits.split(1));
         }
         Ok(Some((item.index, event)))
     }
 
-    /// The tokens so far. A prompt counts once, however many choices it has.
+    /// The tokens so far.
     pub fn usage(&self) -> Usage {
         self.usage
     }

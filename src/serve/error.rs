@@ -1,10 +1,8 @@
-//! Errors in OpenAI's shape.
+//! Why a request failed, in no API's terms. A dialect gives it a shape.
 
-use axum::Json;
-use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
-use axum::response::{IntoResponse, Response};
-use serde_json::{Value, json};
+use axum::http::StatusCode;
 
+use crate::engine::request::json::FieldError;
 use crate::{Error, checkpoint};
 
 pub(super) type Result<T> = std::result::Result<T, ApiError>;
@@ -12,32 +10,45 @@ pub(super) type Result<T> = std::result::Result<T, ApiError>;
 /// Its message may quote the request, so it goes to the client and never to a log.
 #[derive(Debug)]
 pub(super) struct ApiError {
-    status: StatusCode,
-    message: String,
-    param: Option<String>,
-    code: Option<&'static str>,
+    pub status: StatusCode,
+    pub message: String,
+    /// The path to the field that is to blame.
+    pub field: Option<String>,
+    pub reason: Option<Reason>,
+}
+
+/// A cause that clients act on, and that APIs therefore have a code for.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Reason {
+    MissingField,
+    UnknownField,
+    Unsupported,
+    TooLong,
+    QueueFull,
+    WrongKey,
+    UnknownModel,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, code: None }
+        Self { status, message: message.into(), field: None, reason: None }
     }
 
-    pub fn invalid(param: impl Into<String>, message: impl Into<String>) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, message).param(param)
+    pub fn invalid(field: impl Into<String>, message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message).field(field)
     }
 
-    pub fn unsupported(param: impl Into<String>, message: impl Into<String>) -> Self {
-        Self::invalid(param, message).code("unsupported_parameter")
+    pub fn unsupported(field: impl Into<String>, message: impl Into<String>) -> Self {
+        Self::invalid(field, message).reason(Reason::Unsupported)
     }
 
-    pub fn too_long(param: &str, message: String) -> Self {
-        Self::invalid(param, message).code("context_length_exceeded")
+    pub fn missing(field: &str) -> Self {
+        Self::invalid(field, format!("`{field}` is required")).reason(Reason::MissingField)
     }
 
     pub fn queue_full(capacity: usize) -> Self {
         let message = format!("the queue is full: the server takes {capacity} requests at once; try again later");
-        Self::new(StatusCode::TOO_MANY_REQUESTS, message).code("rate_limit_exceeded")
+        Self::new(StatusCode::TOO_MANY_REQUESTS, message).reason(Reason::QueueFull)
     }
 
     pub fn unavailable(message: impl Into<String>) -> Self {
@@ -52,14 +63,16 @@ impl ApiError {
     pub fn refused(error: Error, prompt: &str, schema: Option<&str>) -> Self {
         let message = error.to_string();
         match error {
-            Error::BadSetting { name, .. } => {
-                let param = ["stop", "logit_bias"].into_iter().find(|param| name.contains(param));
-                Self::invalid(param.unwrap_or(name), message)
+            Error::BadSetting { name, .. } => Self::invalid(name, message),
+            Error::PromptTooLong { tokens: None, max_context, .. } => {
+                let message = format!("the prompt is over the model's context of {max_context} tokens; shorten it");
+                Self::invalid(prompt, message).reason(Reason::TooLong)
             }
-            Error::PromptTooLong { .. } | Error::CacheTooSmall { .. } => Self::too_long(prompt, message),
+            Error::PromptTooLong { .. } | Error::CacheTooSmall { .. } => {
+                Self::invalid(prompt, message).reason(Reason::TooLong)
+            }
             Error::EmptyPrompt | Error::TokenOutOfRange { .. } => Self::invalid(prompt, message),
             Error::InvalidInput(_) | Error::Unsupported(_) => Self::invalid(schema.unwrap_or(prompt), message),
-            Error::QueueFull { max_batch, max_queue } => Self::queue_full(max_batch.saturating_add(max_queue)),
             // These two name a file of the server's, which is nothing to a client.
             Error::Checkpoint(checkpoint::Error::Render { reason, .. }) => {
                 Self::invalid(prompt, format!("the model's chat template cannot render these messages: {reason}"))
@@ -72,31 +85,23 @@ impl ApiError {
         }
     }
 
-    pub fn param(mut self, param: impl Into<String>) -> Self {
-        self.param = Some(param.into());
+    pub fn field(mut self, field: impl Into<String>) -> Self {
+        self.field = Some(field.into());
         self
     }
 
-    pub fn code(mut self, code: &'static str) -> Self {
-        self.code = Some(code);
+    pub fn reason(mut self, reason: Reason) -> Self {
+        self.reason = Some(reason);
         self
-    }
-
-    pub fn body(&self) -> Value {
-        let kind = match self.status {
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            status if status.is_server_error() => "server_error",
-            _ => "invalid_request_error",
-        };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
     }
 }
 
-/// A failure of a request that was accepted.
+/// A failure that is no field's fault.
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         match error {
             Error::EngineStopped { .. } | Error::StepFailed { .. } => Self::unavailable(error.to_string()),
+            Error::QueueFull { max_batch, max_queue } => Self::queue_full(max_batch.saturating_add(max_queue)),
             // A schema can prove too hard only on the way, and sending it again will not help.
             Error::InvalidInput(message) => Self::new(StatusCode::BAD_REQUEST, message),
             _ => Self::internal(error.to_string()),
@@ -104,24 +109,8 @@ impl From<Error> for ApiError {
     }
 }
 
-impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
-        let mut response = (self.status, Json(self.body())).into_response();
-        let extra = match self.status {
-            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
-            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, "1")),
-            _ => None,
-        };
-        response.headers_mut().extend(extra.map(|(name, value)| (name, HeaderValue::from_static(value))));
-        response
+impl From<FieldError> for ApiError {
+    fn from(FieldError { path, message, is_unsupported }: FieldError) -> Self {
+        Self { reason: is_unsupported.then_some(Reason::Unsupported), ..Self::invalid(path, message) }
     }
-}
-
-pub(super) async fn wrong_method(method: Method, uri: Uri) -> ApiError {
-    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
-}
-
-pub(super) async fn no_route(uri: Uri) -> ApiError {
-    let routes = "/v1/chat/completions, /v1/completions, /v1/models, /health and /metrics";
-    ApiError::new(StatusCode::NOT_FOUND, format!("there is no {}; this server has {routes}", uri.path()))
 }

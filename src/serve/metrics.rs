@@ -54,6 +54,12 @@ impl Metrics {
         }
     }
 
+    pub fn render(&self) -> Result<Response> {
+        let mut page = String::new();
+        text::encode(&mut page, &self.registry).map_err(|_| ApiError::internal("cannot write the metrics"))?;
+        Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], page).into_response())
+    }
+
     pub fn count_finished(&self, reason: &'static str) {
         self.finished.get_or_create(&[("reason", reason)]).inc();
     }
@@ -97,10 +103,4 @@ impl Collector for Load {
 pub(super) async fn count_response(State(shared): State<Arc<Shared>>, response: Response) -> Response {
     shared.metrics.responses.get_or_create(&[("status", response.status().as_u16())]).inc();
     response
-}
-
-pub(super) async fn render(State(shared): State<Arc<Shared>>) -> Result<Response> {
-    let mut page = String::new();
-    text::encode(&mut page, &shared.metrics.registry).map_err(|_| ApiError::internal("cannot write the metrics"))?;
-    Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], page).into_response())
 }

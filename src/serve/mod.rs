@@ -17,45 +17,47 @@
 //! # }
 //! ```
 
-// A request's `body` is read, and on a blocking thread `chat` or `completions` takes its `fields` apart and submits its
-// `choices` (`admit`). Each choice's events go into a draft, which `respond` empties after every event or once at the
-// end. So a stream cannot differ from the plain answer.
-mod admit;
-mod auth;
-mod body;
+// The `transport` reads a request's body. Once past `admission`, on a blocking thread, a `dialect` such as `openai`
+// takes its fields apart and submits its `choices`. Their events go into the dialect's answer, which `respond` empties
+// after every event or once at the end.
+mod admission;
 mod chat;
 mod choices;
-mod completions;
-mod connection;
+mod dialect;
 mod error;
-mod fields;
 mod metrics;
-mod models;
+mod openai;
 mod respond;
-mod run;
-mod settings;
-mod tools;
-mod wire;
+mod transport;
 
 use std::sync::{Arc, Once};
 use std::time::{Duration, SystemTime};
 
 use axum::extract::State;
-use axum::routing::{get, post};
+use axum::http::{Method, StatusCode, Uri};
+use axum::response::Response;
+use axum::routing::get;
 use axum::{Router, middleware};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use self::admit::Admission;
-use self::auth::ApiKey;
-use self::error::ApiError;
+use self::admission::Admission;
+use self::dialect::Dialect;
+use self::error::{ApiError, Reason};
 use self::metrics::Metrics;
+use self::openai::OpenAi;
+use self::transport::auth::{self, ApiKey};
 use crate::Engine;
 
 /// The default body limit is this, for tools and schemas, and [`BODY_BYTES_PER_TOKEN`] for the context.
 const BASE_BODY_BYTES: usize = 4 << 20;
 /// A token is about four characters, and JSON may escape each into six bytes.
 const BODY_BYTES_PER_TOKEN: usize = 32;
+
+const DEFAULT_MODEL_NAME: &str = "default";
+
+/// Spells the errors of routes that belong to no dialect.
+type DefaultDialect = OpenAi;
 
 /// The settings of a server. How many requests it takes at once is the engine's [`capacity`](Engine::capacity).
 #[derive(Debug, Clone)]
@@ -123,7 +125,8 @@ impl Server {
     /// Serves HTTP/1.1 until `shutdown` completes. Then it closes the listener, and returns once the open requests
     /// have ended. Those that outlast the [`drain_timeout`](Self::drain_timeout) end with an error.
     pub async fn run(self, listener: TcpListener, shutdown: impl Future<Output = ()>) {
-        run::run(Shared::new(self), listener, shutdown).await;
+        let shared = Shared::new(self);
+        transport::run(&shared, routes(shared.clone()).fallback(no_route), listener, shutdown).await;
     }
 }
 
@@ -154,6 +157,17 @@ impl Shared {
         &self.server.engine
     }
 
+    /// The name to answer under, for a request that `asked` for this one.
+    fn model_name(&self, asked: Option<String>) -> error::Result<String> {
+        match (&self.server.model_name, asked.filter(|name| !name.is_empty())) {
+            (Some(served), Some(asked)) if *served != asked => {
+                let message = format!("the model {asked:?} does not exist; this server has {served:?}");
+                Err(ApiError::new(StatusCode::NOT_FOUND, message).field("model").reason(Reason::UnknownModel))
+            }
+            (served, asked) => Ok(asked.or_else(|| served.clone()).unwrap_or_else(|| DEFAULT_MODEL_NAME.into())),
+        }
+    }
+
     /// Logs the engine's failure the first time that it is seen.
     fn health(&self) -> crate::Result<()> {
         self.engine().health().inspect_err(|error| self.failure_logged.call_once(|| tracing::error!("{error}")))
@@ -161,22 +175,36 @@ impl Shared {
 }
 
 fn routes<S: Clone + Send + Sync + 'static>(shared: Arc<Shared>) -> Router<S> {
-    Router::new()
-        .route("/v1/chat/completions", post(respond::handle::<chat::ChatDraft>))
-        .route("/v1/completions", post(respond::handle::<completions::TextDraft>))
-        .route("/v1/models", get(models::list))
-        .route("/v1/models/{*name}", get(models::retrieve))
-        .route_layer(middleware::from_fn_with_state(shared.clone(), auth::check))
+    openai::routes()
+        .route_layer(middleware::from_fn_with_state(shared.clone(), auth::check::<OpenAi>))
         .route_layer(middleware::map_response_with_state(shared.clone(), metrics::count_response))
         .route("/health", get(health))
-        .route("/metrics", get(metrics::render))
-        .method_not_allowed_fallback(error::wrong_method)
+        .route("/metrics", get(render_metrics))
+        .method_not_allowed_fallback(wrong_method)
         .with_state(shared)
 }
 
-async fn health(State(shared): State<Arc<Shared>>) -> Result<(), ApiError> {
+async fn health(State(shared): State<Arc<Shared>>) -> Response {
     // This route needs no key, so it keeps the cause to itself.
-    shared.health().map_err(|_| ApiError::unavailable("the engine has stopped; the server's log says why"))
+    match shared.health() {
+        Ok(()) => Response::default(),
+        Err(_) => DefaultDialect::refuse(ApiError::unavailable("the engine has stopped; the server's log says why")),
+    }
+}
+
+async fn render_metrics(State(shared): State<Arc<Shared>>) -> Response {
+    shared.metrics.render().unwrap_or_else(DefaultDialect::refuse)
+}
+
+async fn wrong_method(method: Method, uri: Uri) -> Response {
+    let message = format!("{} does not take {method}", uri.path());
+    DefaultDialect::refuse(ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message))
+}
+
+async fn no_route(uri: Uri) -> Response {
+    let routes = "/v1/chat/completions, /v1/completions, /v1/models, /health and /metrics";
+    let message = format!("there is no {}; this server has {routes}", uri.path());
+    DefaultDialect::refuse(ApiError::new(StatusCode::NOT_FOUND, message))
 }
 
 fn unix_time() -> u64 {

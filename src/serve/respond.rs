@@ -1,155 +1,64 @@
 //! From a request to its answer, whole or as server-sent events.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Instant;
 
 use axum::Json;
 use axum::extract::{Request, State};
-use axum::response::sse::{self, KeepAlive, Sse};
+use axum::http::StatusCode;
+use axum::response::sse::{KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use futures_util::stream;
-use serde::Serialize;
+use futures_util::{StreamExt, stream};
 
-use super::admit::{self, Entry};
 use super::choices::Choices;
-use super::error::Result;
-use super::fields::Fields;
-use super::settings::Delivery;
-use super::wire::{Envelope, Usage, random_id};
-use super::{Shared, body, models, unix_time};
-use crate::{Event, GenerationStream};
-
-/// What a choice has produced and its client has not been sent, in the form of one route.
-pub(super) trait Draft: Sized + Send + 'static {
-    const ID_PREFIX: &str;
-    const OBJECT: &str;
-    const CHUNK_OBJECT: &str;
-    type Choice: Serialize;
-
-    /// Reads the route's fields and submits its choices. It may block.
-    fn start(fields: Fields, entry: &mut Entry) -> Result<Started<Self>>;
-
-    fn push(&mut self, event: &Event);
-
-    /// Everything, after the last event.
-    fn into_whole(self, index: usize) -> Self::Choice;
-
-    /// What is new since the last call, if anything is.
-    fn take_delta(&mut self, index: usize) -> Option<Self::Choice>;
-}
-
-/// A draft for each generation, with `n` in a row for each prompt.
-pub(super) struct Started<D> {
-    pub drafts: Vec<D>,
-    pub generations: Vec<GenerationStream>,
-    pub n: usize,
-    /// To send beside the choices.
-    pub prompt_token_ids: Option<Vec<u32>>,
-}
+use super::dialect::{Answer, Dialect};
+use super::error::{ApiError, Result};
+use super::transport::body;
+use super::{Shared, admission};
+use crate::engine::request::json::Fields;
 
 /// The server drops this future, or the stream that it returns, when the client disconnects. That cancels the choices.
-pub(super) async fn handle<D: Draft>(State(shared): State<Arc<Shared>>, request: Request) -> Result<Response> {
+pub(super) async fn handle<D: Dialect, A: Answer>(State(shared): State<Arc<Shared>>, request: Request) -> Response {
+    respond::<A>(shared, request).await.unwrap_or_else(D::refuse)
+}
+
+async fn respond<A: Answer>(shared: Arc<Shared>, request: Request) -> Result<Response> {
     let body = body::read(request, &shared.server).await?;
     let arrived = Instant::now();
-    let start = move |entry: &mut Entry| {
-        let mut fields = Fields::parse(&body)?;
-        let model = models::resolve(entry.shared(), fields.take("model")?)?;
-        Ok((model, Delivery::take(&mut fields)?, D::start(fields, entry)?))
-    };
-    let ((model, delivery, started), places) = admit::enter(shared.clone(), start).await?;
-    let Started { drafts, generations, n, prompt_token_ids } = started;
-    let answer = Answer {
-        heading: Heading { id: random_id(D::ID_PREFIX), created: unix_time(), model, prompt_token_ids },
-        drafts,
-        choices: Choices::new(shared, generations, n, places, arrived),
-    };
-    match delivery {
-        Delivery::Whole => answer.whole().await,
-        Delivery::Streamed { final_usage, running_usage } => Ok(answer.streamed(final_usage, running_usage)),
-    }
+    let ((answer, submitted), permits) =
+        admission::admit(shared.clone(), move |admitted| A::start(parse(&body)?, admitted)).await?;
+    let choices = Choices::new(shared, submitted, permits, arrived);
+    if answer.is_streamed() { Ok(streamed(answer, choices)) } else { whole(answer, choices).await }
 }
 
-struct Heading {
-    id: String,
-    created: u64,
-    model: String,
-    prompt_token_ids: Option<Vec<u32>>,
+fn parse(body: &[u8]) -> Result<Fields> {
+    let refuse = |cause| ApiError::new(StatusCode::BAD_REQUEST, format!("the body must be a JSON object: {cause}"));
+    serde_json::from_slice(body).map(Fields::new).map_err(refuse)
 }
 
-impl Heading {
-    /// Only the first envelope has the prompt's ids.
-    fn envelope<C>(&mut self, object: &'static str, choices: Vec<C>, usage: Option<Usage>) -> Envelope<'_, C> {
-        let prompt_token_ids = self.prompt_token_ids.take();
-        Envelope { id: &self.id, object, created: self.created, model: &self.model, choices, usage, prompt_token_ids }
+async fn whole(mut answer: impl Answer, mut choices: Choices) -> Result<Response> {
+    while let Some((index, event)) = choices.next().await? {
+        answer.push(index, &event);
     }
+    Ok(Json(answer.into_whole(choices.usage())).into_response())
 }
 
-struct Answer<D> {
-    heading: Heading,
-    drafts: Vec<D>,
-    choices: Choices,
-}
-
-impl<D: Draft> Answer<D> {
-    async fn whole(mut self) -> Result<Response> {
-        while let Some((index, event)) = self.choices.next().await? {
-            self.drafts[index].push(&event);
-        }
-        let choices = self.drafts.into_iter().enumerate().map(|(index, draft)| draft.into_whole(index)).collect();
-        Ok(Json(self.heading.envelope(D::OBJECT, choices, Some(self.choices.usage()))).into_response())
-    }
-
-    fn streamed(mut self, final_usage: bool, running_usage: bool) -> Response {
-        let ready = (0..self.drafts.len()).filter_map(|index| self.delta(index, running_usage)).collect();
-        let chunks = Chunks { answer: Some(self), ready, final_usage, running_usage };
-        let events = stream::unfold(chunks, |mut chunks| async move {
-            chunks.next().await.map(|event| (Ok::<_, Infallible>(event), chunks))
-        });
-        // Comments keep proxies from closing a stream that waits in the queue, and the header keeps nginx from
-        // holding pieces back.
-        ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default())).into_response()
-    }
-
-    fn delta(&mut self, index: usize, with_usage: bool) -> Option<sse::Event> {
-        let choice = self.drafts[index].take_delta(index)?;
-        Some(self.chunk(vec![choice], with_usage))
-    }
-
-    fn chunk(&mut self, choices: Vec<D::Choice>, with_usage: bool) -> sse::Event {
-        data(&self.heading.envelope(D::CHUNK_OBJECT, choices, with_usage.then(|| self.choices.usage())))
-    }
-}
-
-struct Chunks<D> {
-    /// `None` once it has ended.
-    answer: Option<Answer<D>>,
-    ready: VecDeque<sse::Event>,
-    final_usage: bool,
-    running_usage: bool,
-}
-
-impl<D: Draft> Chunks<D> {
-    async fn next(&mut self) -> Option<sse::Event> {
-        while self.ready.is_empty() {
-            let answer = self.answer.as_mut()?;
-            let last = match answer.choices.next().await {
-                Ok(Some((index, event))) => {
-                    answer.drafts[index].push(&event);
-                    self.ready.extend(answer.delta(index, self.running_usage));
-                    continue;
-                }
-                Ok(None) => self.final_usage.then(|| answer.chunk(Vec::new(), true)),
-                Err(error) => Some(data(&error.body())),
-            };
-            self.ready.extend(last.into_iter().chain([sse::Event::default().data("[DONE]")]));
-            self.answer = None;
-        }
-        self.ready.pop_front()
-    }
-}
-
-fn data(value: &impl Serialize) -> sse::Event {
-    sse::Event::default().data(serde_json::to_string(value).expect("the wire types have only strings as keys"))
+fn streamed(mut answer: impl Answer, choices: Choices) -> Response {
+    let opening = answer.open_stream(choices.usage());
+    let rest = stream::unfold(Some((answer, choices)), |running| async move {
+        let (mut answer, mut choices) = running?;
+        Some(match choices.next().await {
+            Ok(Some((index, event))) => {
+                answer.push(index, &event);
+                (answer.continue_stream(index, choices.usage()), Some((answer, choices)))
+            }
+            Ok(None) => (answer.close_stream(Ok(choices.usage())), None),
+            Err(error) => (answer.close_stream(Err(error)), None),
+        })
+    });
+    let events = stream::iter(opening).chain(rest.flat_map(stream::iter)).map(Ok::<_, Infallible>);
+    // Comments keep proxies from closing a stream that waits in the queue, and the header keeps nginx from holding
+    // pieces back.
+    ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default())).into_response()
 }

@@ -79,6 +79,17 @@ fn a_schema_comes_from_a_line_or_a_flag() {
 }
 
 #[test]
+fn a_line_takes_roles_and_an_empty_stop_as_the_server_does() {
+    let chat = |role| json!([{ "role": role, "content": "Be brief." }, { "role": "user", "content": "Hi" }]);
+    let lines = ["system", "developer", "User"].map(|role| json!({ "messages": chat(role), "max_tokens": 0 }));
+    let input = jsonl(lines.into_iter().chain([json!({ "prompt": FRANCE, "stop": "" })]));
+    let (_, lines) = run_file(TINY, input, &["--temperature", "0", "--stop", "."]);
+    assert!(lines[0]["prompt_ids"].is_array() && lines[0]["prompt_ids"] == lines[1]["prompt_ids"]);
+    assert!(lines[2]["error"].as_str().unwrap().contains(r#"`messages[0].role` is "User""#), "{}", lines[2]);
+    assert_eq!(lines[3]["text"], " Paris.");
+}
+
+#[test]
 fn a_bad_line_fails_alone() {
     let bad: [(&[u8], &str); 13] = [
         (b"{\"prompt\": \"\xFF\"}", "byte 13 is not valid UTF-8"),

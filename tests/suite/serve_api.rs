@@ -83,6 +83,20 @@ fn completions_are_the_librarys_with_a_seed_for_each_choice() {
 }
 
 #[test]
+fn each_choice_follows_the_schema_on_its_own_and_a_count_may_have_a_point() {
+    serving(std::convert::identity, |client, _| {
+        let words = ["one", "two", "three", "four"];
+        let format = json!({"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": words}}});
+        let fields = json!({"prompt": [5], "n": 8.0, "max_tokens": 16.0, "temperature": 100, "top_k": 0, "seed": 1});
+        let answer = client.post(TEXT, &with(fields, json!({"response_format": format}))).json();
+        let word = |choice: &Value| serde_json::from_str::<String>(choice["text"].as_str().unwrap()).unwrap();
+        let chosen: Vec<_> = answer["choices"].as_array().unwrap().iter().map(word).collect();
+        assert!(chosen.len() == 8 && chosen.iter().all(|word| words.contains(&word.as_str())), "{chosen:?}");
+        assert!(chosen.iter().any(|word| *word != chosen[0]), "{chosen:?}");
+    });
+}
+
+#[test]
 fn usage_and_metrics_count_tokens_and_prefix_hits() {
     serving(std::convert::identity, |client, _| {
         let body = with(counted(3, false), json!({"prompt": Vec::from_iter(0..130)}));

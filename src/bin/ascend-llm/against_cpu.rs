@@ -36,7 +36,10 @@ pub fn run(
     layers: &[RangeInclusive<usize>],
     json: bool,
 ) -> Result {
-    let mut comparison = args.prompt.iter().fold(AgainstCpu::new().save_case(&args.save_case), AgainstCpu::prompt);
+    let mut comparison = AgainstCpu::new().save_case(&args.save_case);
+    if let Some(text) = &args.prompt {
+        comparison = comparison.prompt(text);
+    }
     if !args.prompt_ids.is_empty() {
         comparison = comparison.prompt_ids(args.prompt_ids.clone());
     }

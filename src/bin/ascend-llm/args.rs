@@ -117,9 +117,17 @@ impl PromptArgs {
 }
 
 pub fn overrides(context: Option<NonZeroUsize>, rope_scaling: Option<&Value>, quantize: Option<IntType>) -> Overrides {
-    let overrides = context.map(NonZeroUsize::get).into_iter().fold(Overrides::new(), Overrides::max_context);
-    let overrides = rope_scaling.cloned().into_iter().fold(overrides, Overrides::rope_scaling);
-    quantize.into_iter().fold(overrides, Overrides::quantize)
+    let mut overrides = Overrides::new();
+    if let Some(tokens) = context {
+        overrides = overrides.max_context(tokens.get());
+    }
+    if let Some(scaling) = rope_scaling {
+        overrides = overrides.rope_scaling(scaling.clone());
+    }
+    if let Some(int_type) = quantize {
+        overrides = overrides.quantize(int_type);
+    }
+    overrides
 }
 
 pub fn token_id(text: &str) -> Result<u32, &'static str> {

@@ -4,7 +4,6 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use ascend_llm::EngineBuilder;
 use ascend_llm::bench::{Bench, Profile};
 use serde_json::json;
 
@@ -40,8 +39,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result {
-    let builder = load::builder(&args.model, args.eager)?;
-    let builder = args.max_step_tokens.map(NonZeroUsize::get).into_iter().fold(builder, EngineBuilder::max_step_tokens);
+    let mut builder = load::builder(&args.model, args.eager)?;
+    if let Some(tokens) = args.max_step_tokens {
+        builder = builder.max_step_tokens(tokens.get());
+    }
     let bench = Bench::new().prompt_tokens(args.prompt_tokens.get()).new_tokens(args.new_tokens.get());
     let report = bench.batch(args.batch.get()).profile(args.profile.is_some()).run(builder)?;
 

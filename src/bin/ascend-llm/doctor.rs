@@ -30,7 +30,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result {
-    let mut doctor = args.cases.iter().fold(Doctor::new(), Doctor::cases);
+    let mut doctor = Doctor::new();
+    if let Some(dir) = &args.cases {
+        doctor = doctor.cases(dir);
+    }
     if let Some(dir) = &args.model {
         let config = Config::from_file(dir.join("config.json")).map_err(ascend_llm::Error::from)?;
         doctor = doctor.model(dir.display().to_string(), config);

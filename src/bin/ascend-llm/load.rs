@@ -51,10 +51,15 @@ pub fn follow_if_launched(args: &ModelArgs, eager: bool) -> ascend_llm::Result<(
 }
 
 fn launched(args: &ModelArgs, launch: Launch) -> EngineBuilder {
-    let builder = Engine::builder(&args.model).launch(launch).devices(args.devices().iter().copied());
-    let builder = count(args.tp).fold(builder, EngineBuilder::tensor_parallel);
+    let mut builder = Engine::builder(&args.model).launch(launch).devices(args.devices().iter().copied());
+    if let Some(ranks) = args.tp {
+        builder = builder.tensor_parallel(ranks.get());
+    }
+    if let Some(threads) = args.threads {
+        builder = builder.threads(threads.get());
+    }
     // The main thread may be waiting for input or a download, or be stuck in the driver.
-    count(args.threads).fold(builder, EngineBuilder::threads).on_rank_failure(|error| {
+    builder.on_rank_failure(|error| {
         let message = format!("error: {error}");
         thread::spawn(move || {
             thread::sleep(TIME_TO_REPORT);
@@ -66,14 +71,17 @@ fn launched(args: &ModelArgs, launch: Launch) -> EngineBuilder {
 
 /// The flags that must be the same on every rank.
 fn with_model_flags(builder: EngineBuilder, args: &ModelArgs, eager: bool) -> EngineBuilder {
-    let builder = builder.expert_parallel(args.expert_parallel).deterministic(args.deterministic).eager(eager);
-    let builder = count(args.max_model_len).fold(builder, EngineBuilder::max_model_len);
-    let builder = args.quantize.into_iter().fold(builder, EngineBuilder::quantize);
-    args.rope_scaling.iter().cloned().fold(builder, EngineBuilder::rope_scaling)
-}
-
-fn count(flag: Option<NonZeroUsize>) -> impl Iterator<Item = usize> {
-    flag.map(NonZeroUsize::get).into_iter()
+    let mut builder = builder.expert_parallel(args.expert_parallel).deterministic(args.deterministic).eager(eager);
+    if let Some(tokens) = args.max_model_len {
+        builder = builder.max_model_len(tokens.get());
+    }
+    if let Some(int_type) = args.quantize {
+        builder = builder.quantize(int_type);
+    }
+    if let Some(scaling) = &args.rope_scaling {
+        builder = builder.rope_scaling(scaling.clone());
+    }
+    builder
 }
 
 /// An engine as the flags describe it, with the last word going to `adjust`. Unless either says otherwise it runs one
@@ -81,10 +89,16 @@ fn count(flag: Option<NonZeroUsize>) -> impl Iterator<Item = usize> {
 pub fn engine(args: &EngineArgs, adjust: impl FnOnce(EngineBuilder) -> EngineBuilder) -> ascend_llm::Result<Engine> {
     let builder = builder(&args.model, args.eager)?;
     let start = Instant::now();
-    let builder = builder.max_batch(args.max_batch.map_or(1, NonZeroUsize::get));
-    let builder = count(args.max_step_tokens).fold(builder, EngineBuilder::max_step_tokens);
-    let builder = count(args.kv_blocks).fold(builder, EngineBuilder::kv_blocks);
-    let builder = args.memory_utilization.into_iter().fold(builder, EngineBuilder::memory_utilization);
+    let mut builder = builder.max_batch(args.max_batch.map_or(1, NonZeroUsize::get));
+    if let Some(tokens) = args.max_step_tokens {
+        builder = builder.max_step_tokens(tokens.get());
+    }
+    if let Some(blocks) = args.kv_blocks {
+        builder = builder.kv_blocks(blocks.get());
+    }
+    if let Some(share) = args.memory_utilization {
+        builder = builder.memory_utilization(share);
+    }
     let builder = builder.prefix_cache(!args.no_prefix_cache).speculate(args.speculate);
     let engine = adjust(builder).build()?;
     let others = if engine.ranks() > 1 { format!(" and {} more", engine.ranks() - 1) } else { String::new() };

@@ -5,62 +5,82 @@ use clap::builder::NonEmptyStringValueParser;
 
 use crate::args::token_id;
 
-#[derive(clap::Args, Clone)]
+#[derive(clap::Args)]
 #[command(next_help_heading = "Sampling (defaults come from the model's generation_config.json)")]
 pub struct SamplingArgs {
     /// Generate at most this many tokens
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    pub max_tokens: Option<usize>,
+    max_tokens: Option<usize>,
     /// Divide the logits by this; 0 is greedy
     #[arg(long, value_name = "T", allow_negative_numbers = true, value_parser = temperature)]
-    pub temperature: Option<f32>,
+    temperature: Option<f32>,
     /// Sample among the K likeliest tokens; 0 or -1 is off
     #[arg(long, value_name = "K", allow_negative_numbers = true, value_parser = clap::value_parser!(i64).range(-1..))]
-    pub top_k: Option<i64>,
+    top_k: Option<i64>,
     /// Sample among the likeliest tokens that hold this share of the probability; 1 is off
     #[arg(long, value_name = "P", allow_negative_numbers = true, value_parser = top_p)]
-    pub top_p: Option<f32>,
+    top_p: Option<f32>,
     /// Drop tokens that are less than P times as likely as the likeliest; 0 is off
     #[arg(long, value_name = "P", allow_negative_numbers = true, value_parser = between(0.0, 1.0))]
-    pub min_p: Option<f32>,
+    min_p: Option<f32>,
     /// Above 1, make the tokens of the prompt and the output less likely; 1 is off
     #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = between(1e-6, 1e6))]
-    pub repetition_penalty: Option<f32>,
+    repetition_penalty: Option<f32>,
     /// Subtract this from the logit of each token that is in the output; -2 to 2
     #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = between(-2.0, 2.0))]
-    pub presence_penalty: Option<f32>,
+    presence_penalty: Option<f32>,
     /// Subtract this from a token's logit for each time that it is in the output; -2 to 2
     #[arg(long, value_name = "X", allow_negative_numbers = true, value_parser = between(-2.0, 2.0))]
-    pub frequency_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
     /// Add a value from -100 to 100 to each of these tokens' logits
     #[arg(long, value_name = "ID=BIAS,...", value_delimiter = ',', value_parser = bias)]
-    pub logit_bias: Vec<(u32, f32)>,
+    logit_bias: Vec<(u32, f32)>,
     /// End the text before this string; can be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
     pub stop: Vec<String>,
     /// End at any of these tokens, as well as at the model's
     #[arg(long, value_name = "1,2,3", value_delimiter = ',', value_parser = token_id)]
-    pub stop_token_ids: Vec<u32>,
+    stop_token_ids: Vec<u32>,
     /// Hold the output to this JSON schema, given as JSON text
     #[arg(long, value_name = "JSON", value_parser = |text: &str| text.parse::<serde_json::Value>())]
-    pub json_schema: Option<serde_json::Value>,
+    json_schema: Option<serde_json::Value>,
     /// Make sampling repeatable
     #[arg(long, value_name = "S", allow_negative_numbers = true)]
-    pub seed: Option<u64>,
+    seed: Option<u64>,
 }
 
 impl SamplingArgs {
-    pub fn apply(&self, request: Request) -> Request {
-        let request = self.max_tokens.into_iter().fold(request, Request::max_tokens);
-        let request = self.temperature.into_iter().fold(request, Request::temperature);
-        let request = self.top_k.map(|k| usize::try_from(k).unwrap_or(0)).into_iter().fold(request, Request::top_k);
-        let request = self.top_p.into_iter().fold(request, Request::top_p);
-        let request = self.min_p.into_iter().fold(request, Request::min_p);
-        let request = self.repetition_penalty.into_iter().fold(request, Request::repetition_penalty);
-        let request = self.presence_penalty.into_iter().fold(request, Request::presence_penalty);
-        let request = self.frequency_penalty.into_iter().fold(request, Request::frequency_penalty);
-        let request = self.json_schema.clone().into_iter().fold(request, Request::json_schema);
-        let request = self.seed.into_iter().fold(request, Request::seed);
+    pub fn apply(&self, mut request: Request) -> Request {
+        if let Some(count) = self.max_tokens {
+            request = request.max_tokens(count);
+        }
+        if let Some(temperature) = self.temperature {
+            request = request.temperature(temperature);
+        }
+        if let Some(k) = self.top_k {
+            request = request.top_k(usize::try_from(k).unwrap_or(0));
+        }
+        if let Some(p) = self.top_p {
+            request = request.top_p(p);
+        }
+        if let Some(p) = self.min_p {
+            request = request.min_p(p);
+        }
+        if let Some(penalty) = self.repetition_penalty {
+            request = request.repetition_penalty(penalty);
+        }
+        if let Some(penalty) = self.presence_penalty {
+            request = request.presence_penalty(penalty);
+        }
+        if let Some(penalty) = self.frequency_penalty {
+            request = request.frequency_penalty(penalty);
+        }
+        if let Some(schema) = &self.json_schema {
+            request = request.json_schema(schema.clone());
+        }
+        if let Some(seed) = self.seed {
+            request = request.seed(seed);
+        }
         request
             .logit_bias(self.logit_bias.iter().copied())
             .stop_strings(&self.stop)

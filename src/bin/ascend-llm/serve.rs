@@ -5,7 +5,6 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 use std::{env, io, process};
 
-use ascend_llm::EngineBuilder;
 use ascend_llm::serve::Server;
 use tokio::net::TcpSocket;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -57,17 +56,26 @@ pub fn run(args: &Args) -> Result {
 
     let max_batch = args.engine.max_batch.map_or(DEFAULT_MAX_BATCH, NonZeroUsize::get);
     let engine = load::engine(&args.engine, |builder| {
-        args.max_queue.into_iter().fold(builder.max_batch(max_batch).require_tokenizer(true), EngineBuilder::max_queue)
+        let builder = builder.max_batch(max_batch).require_tokenizer(true);
+        if let Some(requests) = args.max_queue { builder.max_queue(requests) } else { builder }
     })?;
     if let Err(error) = engine.chat_template() {
         note(format_args!("warning: only /v1/completions will work: {error}"));
     }
     let name = args.served_model_name.clone().unwrap_or_else(|| args.engine.model.model.display().to_string());
-    let server = Server::new(engine.clone()).model_name(&name);
-    let server = key.iter().fold(server, Server::api_key);
-    let server = args.max_body_bytes.map(NonZeroUsize::get).into_iter().fold(server, Server::max_body_bytes);
-    let server = args.client_timeout.map(Duration::from_secs).into_iter().fold(server, Server::client_timeout);
-    let server = args.drain_timeout.map(Duration::from_secs).into_iter().fold(server, Server::drain_timeout);
+    let mut server = Server::new(engine.clone()).model_name(&name);
+    if let Some(key) = &key {
+        server = server.api_key(key);
+    }
+    if let Some(bytes) = args.max_body_bytes {
+        server = server.max_body_bytes(bytes.get());
+    }
+    if let Some(seconds) = args.client_timeout {
+        server = server.client_timeout(Duration::from_secs(seconds));
+    }
+    if let Some(seconds) = args.drain_timeout {
+        server = server.drain_timeout(Duration::from_secs(seconds));
+    }
 
     let serve = async {
         let signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);

@@ -59,10 +59,17 @@ pub fn run(args: &Args) -> Result {
     if !args.layers.is_empty() {
         validation = validation.layers(args.layers.iter().cloned().flatten());
     }
-    let validation = validation.expert_parallel(args.model.expert_parallel);
-    let validation = args.tolerance.into_iter().fold(validation, Validation::tolerance);
-    let validation = args.report.iter().fold(validation, Validation::save_html);
-    let report = args.save.iter().fold(validation, Validation::save_taps).run_sharded(&devices)?;
+    validation = validation.expert_parallel(args.model.expert_parallel);
+    if let Some(tolerance) = args.tolerance {
+        validation = validation.tolerance(tolerance);
+    }
+    if let Some(path) = &args.report {
+        validation = validation.save_html(path);
+    }
+    if let Some(path) = &args.save {
+        validation = validation.save_taps(path);
+    }
+    let report = validation.run_sharded(&devices)?;
 
     let printed = if args.json { print(report.to_json() + "\n") } else { print(format_args!("{report}\n")) };
     // The verdict decides the exit status even if the reader has gone, as `head` does.

@@ -8,13 +8,13 @@ use axum::http::{StatusCode, header};
 use futures_util::StreamExt;
 use tokio::time::timeout;
 
-use super::Server;
-use super::error::{ApiError, Result};
+use crate::serve::Server;
+use crate::serve::error::{ApiError, Result};
 
 /// How long the rest of a refused body is read for.
 const LINGER: Duration = Duration::from_secs(5);
 
-pub(super) async fn read(request: Request, server: &Server) -> Result<Vec<u8>> {
+pub(in crate::serve) async fn read(request: Request, server: &Server) -> Result<Vec<u8>> {
     let limit = server.max_body_bytes;
     let too_large = || {
         let message = format!("the request's body is over the limit of {limit} bytes; shorten it");

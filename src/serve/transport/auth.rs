@@ -10,12 +10,14 @@ use axum::response::Response;
 use hmac_sha256::Hash;
 use subtle::ConstantTimeEq;
 
-use super::error::{ApiError, Result};
-use super::{Shared, body};
+use super::body;
+use crate::serve::Shared;
+use crate::serve::dialect::Dialect;
+use crate::serve::error::{ApiError, Reason};
 
 /// A key's hash. Comparing hashes takes the same time whatever the key's length.
 #[derive(Clone)]
-pub(super) struct ApiKey([u8; 32]);
+pub(in crate::serve) struct ApiKey([u8; 32]);
 
 impl ApiKey {
     pub fn new(key: &str) -> Self {
@@ -35,12 +37,16 @@ impl fmt::Debug for ApiKey {
     }
 }
 
-pub(super) async fn check(State(shared): State<Arc<Shared>>, request: Request, next: Next) -> Result<Response> {
+pub(in crate::serve) async fn check<D: Dialect>(
+    State(shared): State<Arc<Shared>>,
+    request: Request,
+    next: Next,
+) -> Response {
     let given = request.headers().get(header::AUTHORIZATION);
     if shared.server.api_key.as_ref().is_none_or(|key| given.is_some_and(|given| key.accepts(given.as_bytes()))) {
-        return Ok(next.run(request).await);
+        return next.run(request).await;
     }
     body::discard(request);
     let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
-    Err(ApiError::new(StatusCode::UNAUTHORIZED, message).code("invalid_api_key"))
+    D::refuse(ApiError::new(StatusCode::UNAUTHORIZED, message).reason(Reason::WrongKey))
 }

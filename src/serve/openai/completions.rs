@@ -5,13 +5,14 @@ use std::mem;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::admit::Entry;
-use super::error::{ApiError, Result};
-use super::fields::{Fields, convert};
-use super::respond::{Draft, Started};
-use super::settings::{Settings, alternatives};
-use super::wire::{finite, token_name};
+use super::envelope::{ChoiceWriter, Started};
+use super::fields::{allow_only, refuse_rest};
+use super::settings::{take_alternatives, take_settings};
+use super::tokens::{finite, token_name};
 use crate::checkpoint::{StreamDecoder, Tokenizer};
+use crate::engine::request::json::{Fields, convert};
+use crate::serve::admission::Admitted;
+use crate::serve::error::{ApiError, Result};
 use crate::{Event, Request, TokenLogprobs};
 
 /// OpenAI's, for this route alone.
@@ -37,10 +38,10 @@ impl Prompt {
         })
     }
 
-    fn request(&self, entry: &Entry) -> Result<Request> {
+    fn request(&self) -> Request {
         match self {
-            Self::Text(text) => entry.check_length(text, "prompt").map(|()| Request::text(text)),
-            Self::Ids(ids) => Ok(Request::ids(ids.clone())),
+            Self::Text(text) => Request::text(text),
+            Self::Ids(ids) => Request::ids(ids.clone()),
         }
     }
 
@@ -73,7 +74,7 @@ struct Logprobs {
     text_offset: Vec<usize>,
 }
 
-pub(super) struct TextDraft {
+pub(super) struct TextWriter {
     unsent: TextChoice,
     tokenizer: Option<Tokenizer>,
     /// Tells where each token starts, which an event's text does not while a stop string holds some back.
@@ -81,7 +82,7 @@ pub(super) struct TextDraft {
     characters: usize,
 }
 
-impl TextDraft {
+impl TextWriter {
     fn push_logprobs(&mut self, id: u32, token: &TokenLogprobs) {
         let Some(logprobs) = &mut self.unsent.logprobs else { return };
         let name = |id| token_name(self.tokenizer.as_ref(), id);
@@ -96,43 +97,44 @@ impl TextDraft {
     }
 }
 
-impl Draft for TextDraft {
+impl ChoiceWriter for TextWriter {
     const ID_PREFIX: &str = "cmpl-";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
     type Choice = TextChoice;
 
-    fn start(mut fields: Fields, entry: &mut Entry) -> Result<Started<Self>> {
-        let prompts = Prompt::list(fields.require("prompt")?)?;
-        let logprobs = alternatives(&mut fields, "logprobs")?;
+    fn start(mut fields: Fields, admitted: &mut Admitted) -> Result<Started<Self>> {
+        let prompts = Prompt::list(fields.take("prompt")?.ok_or_else(|| ApiError::missing("prompt"))?)?;
+        let logprobs = take_alternatives(&mut fields, "logprobs")?;
         let echoes = fields.take("echo")?.unwrap_or(false);
         if echoes && logprobs.is_some() {
             let message = "`echo` with `logprobs` is not supported; `ascend-llm score` gives those of a prompt";
             return Err(ApiError::unsupported("echo", message));
         }
-        let mut settings = Settings::take(&mut fields, logprobs, entry.engine().config().vocab_size)?;
-        settings.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
-        fields.allow_only("add_special_tokens", &true.into())?;
-        fields.finish()?;
+        let mut settings = take_settings(&mut fields, logprobs)?;
+        settings.each.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+        let returns_token_ids = fields.take("return_token_ids")?.unwrap_or(false);
+        allow_only(&mut fields, "add_special_tokens", &true.into())?;
+        refuse_rest(fields)?;
 
-        entry.reserve(prompts.len() * settings.n, if settings.n > 1 { "n" } else { "prompt" })?;
-        let requests: Vec<_> = prompts.iter().map(|prompt| prompt.request(entry)).collect::<Result<_>>()?;
-        let generations = entry.submit(&requests, &settings, "prompt")?;
-        let tokenizer = entry.engine().tokenizer();
-        let drafts = generations.iter().enumerate().map(|(index, generation)| Self {
+        admitted.reserve(prompts.len() * settings.n, if settings.n > 1 { "n" } else { "prompt" })?;
+        let prepared = prompts.iter().map(|prompt| admitted.prepare(prompt.request(), &settings, "prompt"));
+        let submitted = admitted.submit(prepared.collect::<Result<_>>()?, settings.n)?;
+        let tokenizer = admitted.engine().tokenizer();
+        let writers = submitted.generations.iter().enumerate().map(|(index, generation)| Self {
             unsent: TextChoice {
                 index,
                 text: if echoes { prompts[index / settings.n].text(tokenizer) } else { String::new() },
                 logprobs: logprobs.map(|_| Logprobs::default()),
                 finish_reason: None,
-                prompt_token_ids: settings.returns_token_ids.then(|| generation.prompt_ids().into()),
-                token_ids: settings.returns_token_ids.then(Vec::new),
+                prompt_token_ids: returns_token_ids.then(|| generation.prompt_ids().into()),
+                token_ids: returns_token_ids.then(Vec::new),
             },
             tokenizer: tokenizer.cloned(),
             decoder: tokenizer.map(|tokenizer| tokenizer.decoder_after(generation.prompt_ids())),
             characters: 0,
         });
-        Ok(Started { drafts: drafts.collect(), generations, n: settings.n, prompt_token_ids: None })
+        Ok(Started { writers: writers.collect(), submitted, prompt_token_ids: None })
     }
 
     fn push(&mut self, event: &Event) {

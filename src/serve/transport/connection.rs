@@ -15,13 +15,13 @@ use tokio::sync::watch;
 use tokio::time::{Sleep, sleep};
 
 /// A client that breaks the protocol or the connection is nothing to report.
-pub(super) async fn serve(socket: TcpStream, router: Router, patience: Duration, mut draining: watch::Receiver<bool>) {
+pub(super) async fn serve(socket: TcpStream, router: Router, timeout: Duration, mut draining: watch::Receiver<bool>) {
     // Tokens are small writes, which must not wait for each other.
     let _ = socket.set_nodelay(true);
-    let socket = TokioIo::new(Impatient { socket, patience, stall: None });
+    let socket = TokioIo::new(WriteTimeout { socket, timeout, stall: None });
     let mut builder = http1::Builder::new();
     // It runs from the end of the last answer, so it also closes idle connections.
-    builder.timer(TokioTimer::new()).header_read_timeout(patience);
+    builder.timer(TokioTimer::new()).header_read_timeout(timeout);
     let mut connection = pin!(builder.serve_connection(socket, TowerToHyperService::new(router)));
     tokio::select! {
         biased;
@@ -32,31 +32,31 @@ pub(super) async fn serve(socket: TcpStream, router: Router, patience: Duration,
 }
 
 /// A socket whose writes fail once the peer has taken nothing for too long.
-struct Impatient {
+struct WriteTimeout {
     socket: TcpStream,
-    patience: Duration,
+    timeout: Duration,
     stall: Option<Pin<Box<Sleep>>>,
 }
 
-impl AsyncRead for Impatient {
+impl AsyncRead for WriteTimeout {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         Pin::new(&mut self.socket).poll_read(context, buffer)
     }
 }
 
-impl AsyncWrite for Impatient {
+impl AsyncWrite for WriteTimeout {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(context, &[IoSlice::new(bytes)])
     }
 
     fn poll_write_vectored(self: Pin<&mut Self>, context: &mut Context, parts: &[IoSlice]) -> Poll<io::Result<usize>> {
-        let Self { socket, patience, stall } = self.get_mut();
+        let Self { socket, timeout, stall } = self.get_mut();
         let written = Pin::new(socket).poll_write_vectored(context, parts);
         if written.is_ready() {
             *stall = None;
             return written;
         }
-        let stall = stall.get_or_insert_with(|| Box::pin(sleep(*patience)));
+        let stall = stall.get_or_insert_with(|| Box::pin(sleep(*timeout)));
         stall.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
     }
 

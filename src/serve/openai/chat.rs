@@ -1,28 +1,28 @@
 //! `/v1/chat/completions`.
 
-mod conversation;
-
 use std::mem;
 
 use serde::Serialize;
 
-use self::conversation::Conversation;
-use super::admit::Entry;
-use super::error::{ApiError, Result};
-use super::fields::Fields;
-use super::respond::{Draft, Started};
-use super::settings::{Settings, alternatives};
-use super::tools::{Tools, forced_calls};
-use super::wire::{finite, random_id, token_name};
+use super::envelope::{ChoiceWriter, Started};
+use super::fields::refuse_rest;
+use super::random_id;
+use super::settings::{take_alternatives, take_settings};
+use super::tokens::{finite, token_name};
+use super::tools::take_tools;
 use crate::checkpoint::Tokenizer;
-use crate::reply::{Part, ReplyParser};
-use crate::{Event, FinishReason, Request};
+use crate::engine::request::json::{Fields, take_chat_options, take_messages};
+use crate::reply::{Finish, Turn, TurnEvent};
+use crate::serve::admission::Admitted;
+use crate::serve::chat::Chat;
+use crate::serve::error::{ApiError, Result};
+use crate::{ChatOptions, Event, FinishReason};
 
 #[derive(Serialize)]
 pub(super) struct ChatChoice {
     index: usize,
     #[serde(flatten)]
-    turn: Turn,
+    body: Body,
     logprobs: Option<Logprobs>,
     finish_reason: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -31,7 +31,7 @@ pub(super) struct ChatChoice {
 
 #[derive(Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Turn {
+enum Body {
     Message {
         role: &'static str,
         content: Option<String>,
@@ -88,13 +88,10 @@ struct Token {
 }
 
 #[derive(Default)]
-pub(super) struct ChatDraft {
+pub(super) struct ChatWriter {
     /// `None` after the last event.
-    parser: Option<ReplyParser>,
+    turn: Option<Turn>,
     tokenizer: Option<Tokenizer>,
-    /// The output so far, if a schema makes it calls and not content.
-    forced: Option<String>,
-    max_calls: usize,
     calls_made: usize,
     has_sent_role: bool,
     content: String,
@@ -105,37 +102,23 @@ pub(super) struct ChatDraft {
     finish_reason: Option<&'static str>,
 }
 
-impl ChatDraft {
-    fn add(&mut self, parts: Vec<Part>) {
-        for part in parts {
-            match part {
-                Part::Reasoning(text) => self.reasoning += &text,
-                Part::Content(text) => *self.forced.as_mut().unwrap_or(&mut self.content) += &text,
-                Part::ToolCall(call) => self.add_call(call.name().into(), call.arguments().into()),
+impl ChatWriter {
+    fn write(&mut self, events: Vec<TurnEvent>) {
+        for event in events {
+            match event {
+                TurnEvent::Reasoning(text) => self.reasoning += &text,
+                TurnEvent::Text(text) => self.content += &text,
+                TurnEvent::Call(call) => {
+                    let function = Function { name: call.name().into(), arguments: call.arguments().into() };
+                    let index = Some(self.calls_made);
+                    self.calls.push(Call { index, id: random_id("call_"), r#type: "function", function });
+                    self.calls_made += 1;
+                }
+                TurnEvent::End(Finish::Stop) => self.finish_reason = Some("stop"),
+                TurnEvent::End(Finish::ToolCalls) => self.finish_reason = Some("tool_calls"),
+                TurnEvent::End(Finish::Length) => self.finish_reason = Some("length"),
             }
         }
-    }
-
-    fn add_call(&mut self, name: String, arguments: String) {
-        if self.calls_made < self.max_calls {
-            let (index, function) = (Some(self.calls_made), Function { name, arguments });
-            self.calls.push(Call { index, id: random_id("call_"), r#type: "function", function });
-            self.calls_made += 1;
-        }
-    }
-
-    fn finish(&mut self, reason: FinishReason) {
-        let rest = self.parser.take().map(ReplyParser::finish);
-        self.add(rest.unwrap_or_default());
-        if let Some(text) = self.forced.take() {
-            match forced_calls(&text) {
-                Some(calls) => calls.into_iter().for_each(|(name, arguments)| self.add_call(name, arguments)),
-                // It was cut short.
-                None => self.content = text,
-            }
-        }
-        let has_called = self.calls_made > 0 && reason == FinishReason::Stop;
-        self.finish_reason = Some(if has_called { "tool_calls" } else { reason.as_str() });
     }
 
     fn token(&self, id: u32, logprob: f32) -> Token {
@@ -144,10 +127,10 @@ impl ChatDraft {
         Token { token: token_name(tokenizer, id), logprob: finite(logprob), bytes }
     }
 
-    fn take_choice(&mut self, index: usize, turn: Turn) -> ChatChoice {
+    fn take_choice(&mut self, index: usize, body: Body) -> ChatChoice {
         ChatChoice {
             index,
-            turn,
+            body,
             logprobs: (!self.logprobs.is_empty()).then(|| Logprobs { content: mem::take(&mut self.logprobs) }),
             finish_reason: self.finish_reason,
             token_ids: self.token_ids.as_mut().map(mem::take),
@@ -155,46 +138,45 @@ impl ChatDraft {
     }
 }
 
-impl Draft for ChatDraft {
+impl ChoiceWriter for ChatWriter {
     const ID_PREFIX: &str = "chatcmpl-";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
     type Choice = ChatChoice;
 
-    fn start(mut fields: Fields, entry: &mut Entry) -> Result<Started<Self>> {
-        let tools = Tools::take(&mut fields)?;
-        let Conversation { messages, options } = Conversation::take(&mut fields, &tools)?;
-        let logprobs = logprobs(&mut fields)?;
-        let mut settings = Settings::take(&mut fields, logprobs, entry.engine().config().vocab_size)?;
-        settings.schema = tools.schema(settings.schema.take())?;
-        fields.finish()?;
-
-        entry.reserve(settings.n, "n")?;
-        let refused = |error| ApiError::refused(error, "messages", None);
-        let template = entry.engine().chat_template().map_err(refused)?;
-        if !tools.to_parse().is_empty() && !ReplyParser::supports_tools(template) {
-            let message = "this model's chat template has no known syntax for tool calls; leave `tools` out, or force a \
-                           call with `tool_choice`";
-            return Err(ApiError::unsupported("tools", message));
+    fn start(mut fields: Fields, admitted: &mut Admitted) -> Result<Started<Self>> {
+        let tools = take_tools(&mut fields)?;
+        let messages = take_messages(&mut fields)?.ok_or_else(|| ApiError::missing("messages"))?;
+        let options = take_reasoning_effort(&mut fields)?;
+        let options = take_chat_options(&mut fields, options)?;
+        let logprobs = take_logprobs(&mut fields)?;
+        let settings = take_settings(&mut fields, logprobs)?;
+        if settings.each.json_schema.is_some() && !tools.to_parse().is_empty() {
+            let message = "`response_format` would keep the model from calling `tools`; send only one of them, or set \
+                           `tool_choice` to \"none\", \"required\" or a function";
+            return Err(ApiError::unsupported("response_format", message));
         }
-        let prompt = template.render(&messages, &options).map_err(|error| refused(error.into()))?;
-        entry.check_length(&prompt, "messages")?;
-        let generations = entry.submit(&[Request::chat_with(messages, options)], &settings, "messages")?;
-        let draft = |_| Self {
-            parser: Some(ReplyParser::new(template, &prompt).tools(tools.to_parse())),
-            tokenizer: entry.engine().tokenizer().cloned(),
-            forced: tools.are_forced().then(String::new),
-            max_calls: if tools.may_be_parallel() { usize::MAX } else { 1 },
-            token_ids: settings.returns_token_ids.then(Vec::new),
+        let returns_token_ids = fields.take("return_token_ids")?.unwrap_or(false);
+        refuse_rest(fields)?;
+
+        let (turn, submitted) = Chat { messages, options, tools, settings }.submit(admitted, "messages")?;
+        let writer = |_| Self {
+            turn: Some(turn.clone()),
+            tokenizer: admitted.engine().tokenizer().cloned(),
+            token_ids: returns_token_ids.then(Vec::new),
             ..Self::default()
         };
-        let prompt_token_ids = settings.returns_token_ids.then(|| generations[0].prompt_ids().into());
-        Ok(Started { drafts: generations.iter().map(draft).collect(), generations, n: settings.n, prompt_token_ids })
+        let prompt_token_ids = returns_token_ids.then(|| submitted.generations[0].prompt_ids().into());
+        Ok(Started { writers: submitted.generations.iter().map(writer).collect(), submitted, prompt_token_ids })
     }
 
     fn push(&mut self, event: &Event) {
-        let parts = self.parser.as_mut().map(|parser| parser.push(event.text()));
-        self.add(parts.unwrap_or_default());
+        let Some(mut turn) = self.turn.take() else { return };
+        self.write(turn.push(event.text()));
+        match event.finish_reason() {
+            Some(reason) => self.write(turn.finish(reason == FinishReason::Length)),
+            None => self.turn = Some(turn),
+        }
         if let Some(ids) = &mut self.token_ids {
             ids.extend(event.token_id());
         }
@@ -202,19 +184,16 @@ impl Draft for ChatDraft {
             let top_logprobs = logprobs.top.iter().map(|&(id, logprob)| self.token(id, logprob)).collect();
             self.logprobs.push(GeneratedToken { token: self.token(id, logprobs.logprob), top_logprobs });
         }
-        if let Some(reason) = event.finish_reason() {
-            self.finish(reason);
-        }
     }
 
     fn into_whole(mut self, index: usize) -> ChatChoice {
-        let turn = Turn::Message {
+        let body = Body::Message {
             role: "assistant",
             content: (!self.content.is_empty() || self.calls.is_empty()).then(|| mem::take(&mut self.content)),
             reasoning_content: mem::take(&mut self.reasoning),
             tool_calls: self.calls.drain(..).map(|call| Call { index: None, ..call }).collect(),
         };
-        self.take_choice(index, turn)
+        self.take_choice(index, body)
     }
 
     fn take_delta(&mut self, index: usize) -> Option<ChatChoice> {
@@ -224,18 +203,29 @@ impl Draft for ChatDraft {
         if !(is_first || has_text || has_tokens || self.finish_reason.is_some()) {
             return None;
         }
-        let turn = Turn::Delta {
+        let body = Body::Delta {
             role: is_first.then_some("assistant"),
             content: (is_first || !self.content.is_empty()).then(|| mem::take(&mut self.content)),
             reasoning_content: mem::take(&mut self.reasoning),
             tool_calls: mem::take(&mut self.calls),
         };
-        Some(self.take_choice(index, turn))
+        Some(self.take_choice(index, body))
     }
 }
 
-fn logprobs(fields: &mut Fields) -> Result<Option<usize>> {
-    match (fields.take("logprobs")?, alternatives(fields, "top_logprobs")?.unwrap_or(0)) {
+fn take_reasoning_effort(fields: &mut Fields) -> Result<ChatOptions> {
+    match fields.take::<String>("reasoning_effort")?.as_deref() {
+        None => Ok(ChatOptions::new()),
+        Some("none") => Ok(ChatOptions::new().variable("enable_thinking", false)),
+        Some(_) => {
+            let message = "`reasoning_effort` can only be \"none\", which turns thinking off; leave it out to think";
+            Err(ApiError::unsupported("reasoning_effort", message))
+        }
+    }
+}
+
+fn take_logprobs(fields: &mut Fields) -> Result<Option<usize>> {
+    match (fields.take("logprobs")?, take_alternatives(fields, "top_logprobs")?.unwrap_or(0)) {
         (Some(true), count) => Ok(Some(count)),
         (_, 0) => Ok(None),
         _ => Err(ApiError::invalid("top_logprobs", "with `top_logprobs`, `logprobs` must be true")),

@@ -1,21 +1,83 @@
-//! Qwen3-Coder's calls. Their values are bare text, so only the tool's schema tells the number 1 from the string "1".
+//! Qwen3-Coder's calls: `<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`. Their values are
+//! bare text, so only the tool's schema tells the number 1 from the string "1".
 
 use std::collections::HashSet;
 
 use serde_json::Value;
 
-pub(super) const FUNCTION: &str = "<function=";
-pub(super) const END_FUNCTION: &str = "</function>";
-pub(super) const PARAMETER: &str = "<parameter=";
-pub(super) const END_PARAMETER: &str = "</parameter>";
+use super::qwen::{CALL, END_CALL, between_tags};
+use super::{CallSyntax, Progress, continue_tag};
+use crate::checkpoint::ChatTemplate;
+use crate::reply::{self, ToolCall};
+
+const FUNCTION: &str = "<function=";
+const END_FUNCTION: &str = "</function>";
+const PARAMETER: &str = "<parameter=";
+const END_PARAMETER: &str = "</parameter>";
 
 /// How many subschemas are searched for a parameter's types. References may form a loop.
 const MAX_SUBSCHEMAS: usize = 64;
 
-/// The function's name, and its arguments as JSON.
-pub(super) fn parse(body: &str, tools: &[Value]) -> Option<(String, String)> {
+#[derive(Debug, Clone, Copy)]
+pub(super) enum QwenCoder {
+    /// This many bytes into the function's tag.
+    InFunctionTag(usize),
+    BeforeParameters,
+    AmongParameters,
+}
+
+impl QwenCoder {
+    pub const START: Self = Self::InFunctionTag(0);
+}
+
+impl CallSyntax for QwenCoder {
+    fn is_used_by(&self, template: &ChatTemplate) -> bool {
+        [CALL, FUNCTION, PARAMETER].into_iter().all(|tag| template.mentions(tag))
+    }
+
+    fn opening(&self) -> &'static str {
+        CALL
+    }
+
+    /// The template trims the text before a call.
+    fn kept_blank<'a>(&self, _: &'a str) -> &'a str {
+        ""
+    }
+
+    fn advance(&mut self, text: &str, symbol: char) -> Progress {
+        *self = match (*self, symbol) {
+            (Self::InFunctionTag(0), _) if symbol.is_whitespace() => Self::InFunctionTag(0),
+            (Self::InFunctionTag(matched), _) => match continue_tag(FUNCTION, matched, symbol) {
+                Some(matched) if matched == FUNCTION.len() => Self::BeforeParameters,
+                Some(matched) => Self::InFunctionTag(matched),
+                None => return Progress::Broken,
+            },
+            (Self::BeforeParameters, '=') if text.ends_with(PARAMETER) => Self::AmongParameters,
+            (Self::BeforeParameters, '>') if text.ends_with(END_CALL) => return Progress::Closed,
+            (Self::AmongParameters, '>') if is_closed_outside_a_value(text) => return Progress::Closed,
+            (unchanged, _) => unchanged,
+        };
+        Progress::Open
+    }
+
+    fn parse(&self, text: &str, tools: &[Value]) -> Option<ToolCall> {
+        parse_function(between_tags(text)?, tools)
+    }
+
+    fn boxed(&self) -> Box<dyn CallSyntax> {
+        Box::new(*self)
+    }
+}
+
+/// Values are not escaped, so a closing tag counts only straight after another.
+fn is_closed_outside_a_value(text: &str) -> bool {
+    let before = text.strip_suffix(END_CALL).map(str::trim_end);
+    before.is_some_and(|text| text.ends_with(END_FUNCTION) || text.ends_with(END_PARAMETER))
+}
+
+fn parse_function(body: &str, tools: &[Value]) -> Option<ToolCall> {
     let (function, rest) = named_tag(body.strip_suffix(END_FUNCTION)?, FUNCTION)?;
-    let mut functions = tools.iter().map(|tool| tool.get("function").unwrap_or(tool));
+    let mut functions = tools.iter().map(reply::function);
     let schema = functions.find(|tool| tool["name"] == function).map_or(&Value::Null, |tool| &tool["parameters"]);
 
     let (mut rest, mut names, mut fields) = (rest.trim_start(), HashSet::new(), Vec::new());
@@ -28,7 +90,7 @@ pub(super) fn parse(body: &str, tools: &[Value]) -> Option<(String, String)> {
         fields.push(format!("{}: {}", Value::from(name), to_json(text, &types(&schema["properties"][name], schema))));
         rest = tail;
     }
-    Some((function.into(), format!("{{{}}}", fields.join(", "))))
+    Some(ToolCall { name: function.into(), arguments: format!("{{{}}}", fields.join(", ")) })
 }
 
 /// The name in the tag that `text` starts with, and what follows the tag.

@@ -1,0 +1,59 @@
+//! OpenAI's API, with vLLM's additions: chats, completions and the list of models.
+
+mod chat;
+mod completions;
+mod envelope;
+mod fields;
+mod models;
+mod settings;
+mod tokens;
+mod tools;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::StatusCode;
+use axum::routing::{get, post};
+use serde_json::{Value, json};
+
+use self::envelope::OpenAiAnswer;
+use super::Shared;
+use super::dialect::Dialect;
+use super::error::{ApiError, Reason};
+use super::respond::handle;
+
+pub(super) struct OpenAi;
+
+impl Dialect for OpenAi {
+    fn error(error: &ApiError) -> Value {
+        let kind = match error.status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        let code = error.reason.map(|reason| match reason {
+            Reason::MissingField => "missing_required_parameter",
+            Reason::UnknownField => "unknown_parameter",
+            Reason::Unsupported => "unsupported_parameter",
+            Reason::TooLong => "context_length_exceeded",
+            Reason::QueueFull => "rate_limit_exceeded",
+            Reason::WrongKey => "invalid_api_key",
+            Reason::UnknownModel => "model_not_found",
+        });
+        json!({"error": {"message": error.message, "type": kind, "param": error.field, "code": code}})
+    }
+}
+
+pub(super) fn routes() -> Router<Arc<Shared>> {
+    Router::new()
+        .route("/v1/chat/completions", post(handle::<OpenAi, OpenAiAnswer<chat::ChatWriter>>))
+        .route("/v1/completions", post(handle::<OpenAi, OpenAiAnswer<completions::TextWriter>>))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*name}", get(models::retrieve))
+}
+
+/// Unique, but no secret.
+fn random_id(prefix: &str) -> String {
+    let mut random: rand_chacha::ChaCha8Rng = rand::make_rng();
+    format!("{prefix}{:032x}", rand::RngExt::random::<u128>(&mut random))
+}

@@ -1,0 +1,31 @@
+//! How tokens and their log-probabilities are spelt.
+
+use crate::checkpoint::Tokenizer;
+
+/// What OpenAI reports for a token that cannot occur. JSON has no infinity.
+const LEAST_LOGPROB: f32 = -9999.0;
+
+pub(super) fn finite(logprob: f32) -> f32 {
+    logprob.max(LEAST_LOGPROB)
+}
+
+/// A token's text. Part of a character is spelt `bytes:\xe4\xb8`, and a token without text `token_id:7`, so that
+/// different tokens have different names.
+pub(super) fn token_name(tokenizer: Option<&Tokenizer>, id: u32) -> String {
+    let bytes = tokenizer.map_or(&[][..], |tokenizer| tokenizer.token_bytes(id));
+    match str::from_utf8(bytes) {
+        Ok("") => format!("token_id:{id}"),
+        Ok(text) => text.into(),
+        Err(_) => bytes.iter().fold("bytes:".into(), |name, byte| format!("{name}\\x{byte:02x}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_impossible_token_has_a_number() {
+        assert_eq!(serde_json::to_string(&[f32::NEG_INFINITY, -0.5].map(finite)).unwrap(), "[-9999.0,-0.5]");
+    }
+}
