@@ -9,7 +9,7 @@ pub(crate) type Result<T> = std::result::Result<T, FieldError>;
 
 /// What is wrong with one field. The message names the field too.
 #[derive(Debug)]
-#[cfg_attr(not(feature = "serve"), expect(dead_code, reason = "only the server reports more than the message"))]
+#[cfg_attr(not(feature = "serve"), allow(dead_code, reason = "only the server reports more than the message"))]
 pub(crate) struct FieldError {
     /// Such as `messages[0].role`.
     pub path: String,

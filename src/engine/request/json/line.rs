@@ -39,11 +39,12 @@ impl Request {
         let mut settings = defaults.settings.clone();
         settings.read(&mut fields)?;
         settings.logprobs = take_logprobs(&mut fields, settings.logprobs)?;
-        if let Some(schema) = fields.take::<Value>("json_schema")? {
-            #[cfg(feature = "json-schema")]
-            settings.json_schema.replace(schema.into());
-            #[cfg(not(feature = "json-schema"))]
-            ensure!(schema.is_null(), "`json_schema` needs the crate's `json-schema` feature");
+        let schema: Option<Value> = fields.take("json_schema")?;
+        #[cfg(not(feature = "json-schema"))]
+        ensure!(schema.is_none(), "`json_schema` needs the crate's `json-schema` feature");
+        #[cfg(feature = "json-schema")]
+        if let Some(schema) = schema {
+            settings.json_schema = Some(schema.into());
         }
         // A misspelt `prompt` is better reported as that than as a missing one.
         if let Some((name, _)) = fields.into_rest().next() {
