@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::kernels::{PagedLatents, UpProjection};
 use super::linear::{Linear, SplitLinear};
 use super::norm::RmsNorm;
-use super::step::{LayerCache, Step};
+use super::step::{LayerCache, Shard, Step};
 use crate::acl::Tensor;
 use crate::checkpoint::LatentConfig;
 use crate::weights::{Loader, Part, Share};
@@ -25,7 +25,7 @@ pub struct LatentAttention {
     kv_a_layernorm: RmsNorm,
     kv_b_proj: UpProjection,
     o_proj: Linear,
-    heads: usize,
+    heads: Share,
     scale: f64,
 }
 
@@ -66,7 +66,7 @@ impl LatentAttention {
                 &[Part::new(name("o_proj"), Share::all(hidden))],
                 heads.times(value_dim),
             )?,
-            heads: heads.len,
+            heads,
             scale: ((plain_dim + rotary_dim) as f64).powf(-0.5) * loader.config().rope.latent_score_factor(),
         })
     }
@@ -74,6 +74,7 @@ impl LatentAttention {
     /// `x` and the result are `[tokens, hidden]`. The tokens' latents and rotary keys are written to `cache`.
     pub fn forward(&self, step: &Step, x: &Tensor, cache: &mut LayerCache) -> Result<Tensor> {
         let tap = |name, tensor| step.tap(&self.path, name, tensor);
+        let tap_q = |name, tensor| step.tap_shard(&self.path, name, Shard::of(self.heads), tensor);
         let [tokens, _] = x.dims()?;
         let into_heads = |x: Tensor, heads: usize| x.reshape(&[tokens, heads, x.shape()[1] / heads]);
 
@@ -81,12 +82,12 @@ impl LatentAttention {
             Some((proj, norm)) => self.q_proj.forward(&norm.forward(step, &tap("q_a_proj", proj.forward(x)?)?)?)?,
             None => self.q_proj.forward(x)?,
         };
-        let q_plain = tap("q_plain", into_heads(q_plain, self.heads)?)?;
+        let q_plain = tap_q("q_plain", into_heads(q_plain, self.heads.len)?)?;
         let [latent, k_rotary] = self.kv_a_proj.forward(x)?;
         let latent = self.kv_a_layernorm.forward(step, &tap("kv_latent", latent)?)?;
         let (q_rotary, k_rotary) =
-            step.kernels().rope.run(into_heads(q_rotary, self.heads)?, into_heads(k_rotary, 1)?, &step.angles)?;
-        let (q_rotary, k_rotary) = (tap("q_rope", q_rotary)?, tap("k_rope", k_rotary)?);
+            step.kernels().rope.run(into_heads(q_rotary, self.heads.len)?, into_heads(k_rotary, 1)?, &step.angles)?;
+        let (q_rotary, k_rotary) = (tap_q("q_rope", q_rotary)?, tap("k_rope", k_rotary)?);
 
         cache.write(step, [&into_heads(latent, 1)?, &k_rotary])?;
         let [latents, rotary_keys] = cache.pages();
@@ -100,7 +101,7 @@ impl LatentAttention {
             mask: &step.backdrop.mask,
             scale: self.scale,
         })?;
-        let heads = tap("attention", heads)?;
+        let heads = tap_q("attention", heads)?;
         let partial = self.o_proj.forward(&heads.reshape(&[tokens, heads.len() / tokens])?)?;
         tap("o_proj", step.sum_over_ranks(partial)?)
     }

@@ -1,7 +1,7 @@
 //! The dense feed-forward layer.
 
 use super::linear::Linear;
-use super::step::Step;
+use super::step::{Shard, Step};
 use crate::Result;
 use crate::acl::{Tensor, ops};
 use crate::weights::{Loader, Part, Share};
@@ -12,6 +12,7 @@ pub struct Mlp {
     path: String,
     gate_up_proj: Linear,
     down_proj: Linear,
+    width: Share,
 }
 
 impl Mlp {
@@ -27,6 +28,7 @@ impl Mlp {
             path: path.into(),
             gate_up_proj: Linear::load_parts(loader, &[part("gate", width), part("up", width)], hidden)?,
             down_proj: Linear::load_parts(loader, &[part("down", hidden)], width)?,
+            width,
         })
     }
 
@@ -37,8 +39,9 @@ impl Mlp {
 
     /// This rank's term of the result.
     pub(super) fn partial(&self, step: &Step, x: &Tensor) -> Result<Tensor> {
-        let gate_up = step.tap(&self.path, "gate_up_proj", self.gate_up_proj.forward(x)?)?;
-        let hidden = step.tap(&self.path, "swiglu", ops::swiglu(&gate_up)?)?;
+        let tap = |name, shard, tensor| step.tap_shard(&self.path, name, shard, tensor);
+        let gate_up = tap("gate_up_proj", Shard::of_fused(self.width, 2), self.gate_up_proj.forward(x)?)?;
+        let hidden = tap("swiglu", Shard::of(self.width), ops::swiglu(&gate_up)?)?;
         self.down_proj.forward(&hidden)
     }
 }

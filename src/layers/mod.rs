@@ -60,6 +60,6 @@ pub use mlp::Mlp;
 pub use moe::SparseMoe;
 pub use norm::RmsNorm;
 pub(crate) use residual::Residual;
-pub use step::{BLOCK_SIZE, Backdrop, Batch, LayerCache, Observer, Step};
+pub use step::{BLOCK_SIZE, Backdrop, Batch, LayerCache, Observer, Shard, Step};
 
 pub use crate::weights::{Loader, Sharding};

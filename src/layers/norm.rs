@@ -1,6 +1,6 @@
 //! RMS normalisation.
 
-use super::step::Step;
+use super::step::{Shard, Step};
 use crate::Result;
 use crate::acl::{Tensor, ops};
 use crate::weights::Loader;
@@ -12,6 +12,8 @@ pub struct RmsNorm {
     weight: Tensor,
     bias: Option<Tensor>,
     epsilon: f64,
+    /// This rank's heads, in a norm of each head.
+    shard: Option<Shard>,
 }
 
 impl RmsNorm {
@@ -20,11 +22,15 @@ impl RmsNorm {
         let weight = loader.tensor(&format!("{path}.weight"), &[width])?;
         let bias = format!("{path}.bias");
         let bias = loader.has(&bias).then(|| loader.tensor(&bias, &[width])).transpose()?;
-        Ok(Self { path: path.into(), weight, bias, epsilon: loader.config().rms_norm_eps })
+        Ok(Self { path: path.into(), weight, bias, epsilon: loader.config().rms_norm_eps, shard: None })
     }
 
     pub(super) fn with_epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
+    }
+
+    pub(super) fn over_heads(self, shard: Option<Shard>) -> Self {
+        Self { shard, ..self }
     }
 
     /// Normalises `x`, whose last axis has the module's width.
@@ -41,8 +47,8 @@ impl RmsNorm {
 
     fn finish(&self, step: &Step, normed: Tensor) -> Result<Tensor> {
         match &self.bias {
-            Some(bias) => step.tap(&self.path, "", ops::add(&normed, bias)?),
-            None => step.tap(&self.path, "", normed),
+            Some(bias) => step.tap_shard(&self.path, "", self.shard, ops::add(&normed, bias)?),
+            None => step.tap_shard(&self.path, "", self.shard, normed),
         }
     }
 }

@@ -3,6 +3,7 @@
 mod backdrop;
 mod batch;
 mod cache;
+mod shard;
 
 use std::cell::RefCell;
 
@@ -10,6 +11,7 @@ pub use backdrop::Backdrop;
 pub use batch::Batch;
 use batch::StepIndices;
 pub use cache::{BLOCK_SIZE, LayerCache};
+pub use shard::Shard;
 
 use crate::Result;
 use crate::acl::Tensor;
@@ -25,6 +27,12 @@ pub trait Observer {
     /// Returns the tensor to carry on with: `tensor`, or a replacement of the same shape and dtype. Later operators may
     /// overwrite it, so to keep its values call [`Tensor::download`] here.
     fn tap(&mut self, name: &str, tensor: Tensor) -> Result<Tensor>;
+
+    /// Like [`tap`](Self::tap), which it calls by default, for a tensor of which other ranks compute the rest.
+    fn tap_shard(&mut self, name: &str, shard: Shard, tensor: Tensor) -> Result<Tensor> {
+        let _ = shard;
+        self.tap(name, tensor)
+    }
 }
 
 impl<F: FnMut(&str, Tensor) -> Result<Tensor>> Observer for F {
@@ -74,10 +82,16 @@ impl<'a> Step<'a> {
 
     /// Passes `tensor` through the observer as `path.name`, or as `path` if `name` is empty.
     pub(crate) fn tap(&self, path: &str, name: &str, tensor: Tensor) -> Result<Tensor> {
-        match &self.observer {
-            None => Ok(tensor),
-            Some(observer) if name.is_empty() => observer.borrow_mut().tap(path, tensor),
-            Some(observer) => observer.borrow_mut().tap(&format!("{path}.{name}"), tensor),
+        self.tap_shard(path, name, None, tensor)
+    }
+
+    /// Like [`tap`](Self::tap), for a `tensor` that may be only this rank's `shard` of the intermediate.
+    pub(crate) fn tap_shard(&self, path: &str, name: &str, shard: Option<Shard>, tensor: Tensor) -> Result<Tensor> {
+        let Some(observer) = &self.observer else { return Ok(tensor) };
+        let name = if name.is_empty() { path } else { &format!("{path}.{name}") };
+        match shard {
+            Some(shard) => observer.borrow_mut().tap_shard(name, shard, tensor),
+            None => observer.borrow_mut().tap(name, tensor),
         }
     }
 }
