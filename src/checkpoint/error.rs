@@ -111,7 +111,7 @@ impl Error {
         Self::BadFile { path: path.into(), problem: problem.into(), fix: fix.into() }
     }
 
-    pub(super) fn unsupported(path: &Path, what: impl Into<String>, fix: &'static str) -> Self {
+    pub(super) fn unsupported(path: &Path, what: impl Into<String>, fix: impl Into<String>) -> Self {
         Self::Unsupported { path: path.into(), what: what.into(), fix: fix.into() }
     }
 }

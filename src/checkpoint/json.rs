@@ -117,7 +117,7 @@ impl Object {
         }
     }
 
-    pub fn unsupported(&self, key: &str, fix: &'static str) -> Error {
+    pub fn unsupported(&self, key: &str, fix: impl Into<String>) -> Error {
         let value = self.get(key).map_or_else(|| "null".into(), quote);
         Error::unsupported(&self.path, format!("`{}{}` = {value}", self.prefix, key.escape_debug()), fix)
     }

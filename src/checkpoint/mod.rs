@@ -17,25 +17,32 @@
 mod chat;
 mod config;
 mod error;
+mod family;
 mod files;
+mod float;
 mod generation;
 mod json;
-mod layout;
 mod locate;
+mod module;
 pub(crate) mod quant;
+mod quantize;
+mod reconcile;
 mod rope;
+pub(crate) mod spec;
 mod tokenizer;
 mod weights;
 
 use std::path::{Path, PathBuf};
 
 pub use chat::{ChatOptions, ChatTemplate, Message};
-pub use config::{Architecture, Config, FloatType, LatentConfig, MoeConfig, Overrides, Router};
+pub use config::{Architecture, Config, LatentConfig, MoeConfig, Overrides, Router};
 pub use error::{Error, Result};
 pub(crate) use files::LFS_POINTER_START;
+pub use float::FloatType;
 pub use generation::GenerationConfig;
 pub use locate::{locate, locate_with_progress};
-pub use quant::{IntType, Quantization};
+pub use quant::IntType;
+pub use quantize::Quantization;
 pub use rope::RopeConfig;
 pub use tokenizer::{StreamDecoder, Tokenizer};
 pub(crate) use weights::read_header;
@@ -55,6 +62,7 @@ pub struct Checkpoint {
     config: Config,
     generation: GenerationConfig,
     weights: Weights,
+    float_type: FloatType,
 }
 
 impl Checkpoint {
@@ -86,8 +94,8 @@ impl Checkpoint {
         let mut config = Config::read(&config_path, overrides)?;
         let generation = GenerationConfig::read(&dir.join(files::GENERATION_CONFIG), &config)?;
         let mut weights = Weights::open(dir)?;
-        layout::reconcile(&mut config, &mut weights)?;
-        Ok(Self { dir: dir.into(), config, generation, weights })
+        let float_type = reconcile::reconcile(&mut config, &mut weights)?;
+        Ok(Self { dir: dir.into(), config, generation, weights, float_type })
     }
 
     /// The folder that was opened.
@@ -116,13 +124,9 @@ impl Checkpoint {
         &self.weights
     }
 
-    /// The linear module at `path`, of shape `[outputs, inputs]`, unless it is to be loaded as stored floats.
-    pub(crate) fn quantized(&self, path: &str, shape: [usize; 2]) -> Result<Option<quant::Module<'_>>> {
-        let Some(scheme) = &self.config.quantization else { return Ok(None) };
-        if let Some(int) = scheme.while_loading() {
-            return Ok(quant::Quantizer::new(&self.weights, int)?.module(path, shape)?.map(quant::Module::Int));
-        }
-        quant::Stored::find(scheme, &self.weights, path, shape)?.map(quant::Stored::into_module).transpose()
+    /// The type of the stored embedding. It is believed over the config's, which some releases get wrong.
+    pub(crate) fn float_type(&self) -> FloatType {
+        self.float_type
     }
 
     /// Whether the folder has a tokenizer. Without one, a model can still be run on token ids.

@@ -11,6 +11,7 @@ use safetensors::tensor::Metadata;
 
 use super::files::{self, DOWNLOAD_AGAIN, Listing};
 use super::json::Object;
+use super::module::Module;
 use super::{Error, FloatType, Result};
 
 /// The format's own limit.
@@ -134,6 +135,16 @@ impl Weights {
         Ok(tensor)
     }
 
+    /// The floats of `module`, whether it is stored alone or among stacked experts.
+    pub(crate) fn matrix(&self, module: &Module) -> Result<Matrix<'_>> {
+        let (tensor, index) = match module.stacked.as_ref().filter(|stacked| self.contains(&stacked.tensor)) {
+            Some(stacked) => (self.get_shaped(&stacked.tensor, &stacked.shape)?, stacked.index),
+            None => (self.get_shaped(&module.weight_name(), &module.shape)?, 0),
+        };
+        let len = module.shape[0] * module.shape[1] * tensor.dtype().bitsize() / 8;
+        Ok(Matrix { tensor, bytes: &tensor.bytes()[index * len..][..len] })
+    }
+
     /// Hides a tensor that is of no use.
     pub(super) fn remove(&mut self, name: &str) {
         self.tensors.remove(name);
@@ -150,6 +161,13 @@ impl fmt::Debug for Weights {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Weights").field("listing", &self.listing).field("tensors", &self.tensors.len()).finish()
     }
+}
+
+/// One module's weights, row by row, and the tensor that they are all or part of.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a> {
+    pub tensor: StoredTensor<'a>,
+    pub bytes: &'a [u8],
 }
 
 /// A tensor as it lies in its file.

@@ -2,12 +2,13 @@
 
 use super::kernels::PagedAttention;
 use super::linear::{Linear, SplitLinear};
+use super::lookup::no_such_block;
 use super::norm::RmsNorm;
 use super::step::{LayerCache, Shard, Step};
-use crate::Result;
 use crate::acl::Tensor;
-use crate::error::ensure;
+use crate::checkpoint::spec::{AttentionSpec, MixerSpec};
 use crate::weights::{Loader, Part, Share};
+use crate::{Error, Result};
 
 /// Causal self-attention with rotary positions and, as in Qwen3, an optional norm on each query and key head.
 #[derive(Debug)]
@@ -17,6 +18,7 @@ pub struct Attention {
     qk_norm: Option<(RmsNorm, RmsNorm)>,
     o_proj: Linear,
     head_dim: usize,
+    scale: f64,
     q_shard: Option<Shard>,
     kv_shard: Option<Shard>,
 }
@@ -27,24 +29,32 @@ impl Attention {
     /// # Errors
     /// Also if the model's attention is latent, which is [`LatentAttention`](super::LatentAttention).
     pub fn load(loader: &Loader, path: &str) -> Result<Self> {
-        let (config, shares) = (loader.config(), loader.shares());
-        ensure!(config.latent.is_none(), "{path} is latent attention; load it as LatentAttention");
-        let (hidden, head_dim) = (Share::all(config.hidden_size), config.head_dim);
+        match loader.spec().mixer(path) {
+            Some(MixerSpec::Grouped(spec)) => Self::from_spec(loader, spec),
+            Some(MixerSpec::Latent(_)) => {
+                Err(Error::InvalidInput(format!("{path} is latent attention; load it as LatentAttention")))
+            }
+            None => Err(no_such_block(loader, path)),
+        }
+    }
+
+    pub(crate) fn from_spec(loader: &Loader, spec: &AttentionSpec) -> Result<Self> {
+        let &AttentionSpec { qkv: [ref q, ref k, ref v], head_dim, scale, .. } = spec;
+        let (shares, hidden) = (loader.shares(), Share::all(loader.config().hidden_size));
         let (q_width, kv_width) = (shares.heads.times(head_dim), shares.kv_heads.times(head_dim));
-        let part = |name, outputs| Part::new(format!("{path}.{name}_proj"), outputs);
         let (q_shard, kv_shard) = (Shard::of(shares.heads), Shard::of(shares.kv_heads));
-        let norm =
-            |name, shard| RmsNorm::load(loader, &format!("{path}.{name}"), head_dim).map(|norm| norm.over_heads(shard));
+        let norm = |spec, shard| RmsNorm::from_spec(loader, spec).map(|norm| norm.over_heads(shard));
+        let parts = [Part::new(q, q_width), Part::new(k, kv_width), Part::new(v, kv_width)];
         Ok(Self {
-            path: path.into(),
-            qkv_proj: SplitLinear::load(
-                loader,
-                [part("q", q_width), part("k", kv_width), part("v", kv_width)],
-                hidden,
-            )?,
-            qk_norm: if config.qk_norm { Some((norm("q_norm", q_shard)?, norm("k_norm", kv_shard)?)) } else { None },
-            o_proj: Linear::load_parts(loader, &[part("o", hidden)], q_width)?,
+            path: spec.path.clone(),
+            qkv_proj: SplitLinear::load(loader, parts, hidden)?,
+            qk_norm: match &spec.qk_norms {
+                Some([q_norm, k_norm]) => Some((norm(q_norm, q_shard)?, norm(k_norm, kv_shard)?)),
+                None => None,
+            },
+            o_proj: Linear::load_parts(loader, &[Part::new(&spec.output, hidden)], q_width)?,
             head_dim,
+            scale,
             q_shard,
             kv_shard,
         })
@@ -75,7 +85,7 @@ impl Attention {
             values,
             sequences: step.sequences(),
             mask: &step.backdrop.mask,
-            scale: (self.head_dim as f64).powf(-0.5),
+            scale: self.scale,
         })?;
         let heads = tap_q("attention", heads)?;
         let partial = self.o_proj.forward(&heads.reshape(&[tokens, heads.len() / tokens])?)?;

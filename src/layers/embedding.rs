@@ -1,23 +1,40 @@
 //! The token embedding and the output head, of which a rank holds the rows for its share of the vocabulary.
 
 use super::linear::Linear;
+use super::multiplier::Multiplier;
+use super::residual::Residual;
 use super::step::Step;
 use crate::Result;
 use crate::acl::{Communicator, Tensor, ops};
-use crate::weights::{EMBEDDING as PATH, Loader, Part, Share};
+use crate::checkpoint::spec::ModelSpec;
+use crate::weights::{Loader, Part, Share};
 
 /// One row per token id.
 #[derive(Debug)]
 pub struct Embedding {
+    path: String,
     table: Tensor,
+    multiplier: Multiplier,
+    /// The same, in the units of a [`Residual`].
+    residual_multiplier: Multiplier,
 }
 
 impl Embedding {
     /// Loads `model.embed_tokens`.
     pub fn load(loader: &Loader) -> Result<Self> {
-        let (vocab, hidden) = (loader.shares().vocab, loader.config().hidden_size);
-        let (rows, slice) = (Self::rows(vocab), (format!("{PATH}.weight"), vec![vocab, Share::all(hidden)]));
-        Ok(Self { table: loader.padded(&[rows, hidden], [slice], rows - vocab.range().len())? })
+        let (module, vocab, multipliers) =
+            (&loader.spec().embedding, loader.shares().vocab, loader.config().multipliers);
+        let (rows, hidden) = (Self::rows(vocab), module.shape[1]);
+        let table = loader.filled(&[rows, hidden], loader.dtype(), |fill| {
+            fill.matrix(module, [vocab, Share::all(hidden)], None)?;
+            fill.zeros((rows - vocab.range().len()) * hidden)
+        })?;
+        Ok(Self {
+            path: module.path.clone(),
+            table,
+            multiplier: Multiplier::load(loader, multipliers.embedding)?,
+            residual_multiplier: Multiplier::load(loader, multipliers.embedding / multipliers.residual)?,
+        })
     }
 
     /// A share of the table ends in a row of zeros, which stands for every other rank's tokens.
@@ -25,10 +42,18 @@ impl Embedding {
         vocab.len + usize::from(!vocab.is_all())
     }
 
-    /// The step's tokens as `[tokens, hidden]`.
+    /// The step's tokens as `[tokens, hidden]`, times the model's multiplier if it has one.
     pub fn forward(&self, step: &Step) -> Result<Tensor> {
-        let partial = ops::index_select(&self.table, 0, &step.embedding_rows)?;
-        step.tap(PATH, "", step.sum_over_ranks(partial)?)
+        step.tap(&self.path, "", self.multiplier.apply(self.look_up(step)?)?)
+    }
+
+    /// Like [`forward`](Self::forward), as the start of the residual stream.
+    pub(crate) fn start(&self, step: &Step) -> Result<Residual<'static>> {
+        Residual::start(step, self.residual_multiplier.apply(self.look_up(step)?)?, &self.path)
+    }
+
+    fn look_up(&self, step: &Step) -> Result<Tensor> {
+        step.sum_over_ranks(ops::index_select(&self.table, 0, &step.embedding_rows)?)
     }
 }
 
@@ -36,25 +61,27 @@ impl Embedding {
 #[derive(Debug)]
 pub(crate) struct Head {
     linear: Linear,
+    /// Applied to the input, which is far narrower than the logits and spares them a second rounding.
+    multiplier: Multiplier,
     vocab_size: usize,
     communicator: Option<Communicator>,
 }
 
 impl Head {
-    /// Loads `lm_head`. A model that ties it to the embedding shares the memory of `embedding`, if one is loaded.
+    /// A model that ties its head to the embedding shares the memory of `embedding`, if one is loaded.
     pub(crate) fn load(loader: &Loader, embedding: Option<&Embedding>) -> Result<Self> {
-        let (config, vocab) = (loader.config(), loader.shares().vocab);
-        let path = if config.tie_word_embeddings { PATH } else { "lm_head" };
-        let linear = match embedding.filter(|_| config.tie_word_embeddings) {
+        let (ModelSpec { head, is_tied, .. }, vocab) = (loader.spec(), loader.shares().vocab);
+        let linear = match embedding.filter(|_| *is_tied) {
             Some(embedding) => Linear::from_weight(&embedding.table.narrow(0, 0, vocab.len)?)?,
-            None => Linear::load_parts(loader, &[Part::new(path, vocab)], Share::all(config.hidden_size))?,
+            None => Linear::load_parts(loader, &[Part::new(head, vocab)], Share::all(head.shape[1]))?,
         };
-        Ok(Self { linear, vocab_size: vocab.whole, communicator: loader.communicator().cloned() })
+        let multiplier = Multiplier::load(loader, loader.config().multipliers.logits)?;
+        Ok(Self { linear, multiplier, vocab_size: vocab.whole, communicator: loader.communicator().cloned() })
     }
 
     /// `[rows, hidden]` to a contiguous `[rows, vocabulary]`, the same on every rank.
     pub(crate) fn forward(&self, hidden: &Tensor) -> Result<Tensor> {
-        let own = self.linear.forward(hidden)?;
+        let own = self.linear.forward(&self.multiplier.apply(hidden.clone())?)?;
         let Some(communicator) = &self.communicator else { return Ok(own) };
         let [rows, width] = own.dims()?;
         // One row needs neither copy, and a vocabulary that divides not the second.

@@ -4,10 +4,12 @@ use std::rc::Rc;
 
 use super::kernels::{PagedLatents, UpProjection};
 use super::linear::{Linear, SplitLinear};
+use super::lookup::no_such_block;
 use super::norm::RmsNorm;
 use super::step::{LayerCache, Shard, Step};
 use crate::acl::Tensor;
 use crate::checkpoint::LatentConfig;
+use crate::checkpoint::spec::{LatentSpec, MixerSpec, Module};
 use crate::weights::{Loader, Part, Share};
 use crate::{Error, Result};
 
@@ -35,39 +37,37 @@ impl LatentAttention {
     /// # Errors
     /// Also if the model's attention is grouped-query, which is [`Attention`](super::Attention).
     pub fn load(loader: &Loader, path: &str) -> Result<Self> {
-        let not_latent = || Error::InvalidInput(format!("{path} is not latent attention; load it as Attention"));
-        let config = loader.config().latent.ok_or_else(not_latent)?;
-        let LatentConfig { query_rank, kv_rank, plain_dim, rotary_dim, value_dim, interleaved } = config;
-        let (hidden, heads) = (loader.config().hidden_size, loader.shares().heads);
-        let name = |module: &str| format!("{path}.{module}");
-        let norm = |module, width| -> Result<_> {
-            Ok(RmsNorm::load(loader, &name(module), width)?.with_epsilon(LatentConfig::NORM_EPSILON))
-        };
+        match loader.spec().mixer(path) {
+            Some(MixerSpec::Latent(spec)) => Self::from_spec(loader, spec),
+            Some(MixerSpec::Grouped(_)) => {
+                Err(Error::InvalidInput(format!("{path} is not latent attention; load it as Attention")))
+            }
+            None => Err(no_such_block(loader, path)),
+        }
+    }
 
-        let q_down = query_rank.map(|rank| -> Result<_> {
-            Ok((Linear::load(loader, &name("q_a_proj"), hidden, rank)?, norm("q_a_layernorm", rank)?))
+    pub(crate) fn from_spec(loader: &Loader, spec: &LatentSpec) -> Result<Self> {
+        let LatentConfig { query_rank, kv_rank, plain_dim, rotary_dim, value_dim, interleaved } = spec.config;
+        let (hidden, heads) = (loader.config().hidden_size, loader.shares().heads);
+        let q_down = spec.query_down.as_ref().map(|(module, norm)| -> Result<_> {
+            Ok((Linear::load_whole(loader, module)?, RmsNorm::from_spec(loader, norm)?))
         });
-        let q_name = name(if query_rank.is_some() { "q_b_proj" } else { "q_proj" });
-        let q_parts = split_heads(q_name, heads, [plain_dim, rotary_dim], interleaved);
-        let kv_a_parts = split_heads(name("kv_a_proj_with_mqa"), Share::all(1), [kv_rank, rotary_dim], interleaved);
-        let [keys, values] = split_heads(name("kv_b_proj"), heads, [plain_dim, value_dim], false);
+        let q_parts = split_heads(&spec.query, heads, [plain_dim, rotary_dim], interleaved);
+        let kv_a_parts = split_heads(&spec.kv_down, Share::all(1), [kv_rank, rotary_dim], interleaved);
+        let [keys, values] = split_heads(&spec.kv_up, heads, [plain_dim, value_dim], false);
         let per_head = |part: Part, dim| -> Result<_> {
             Ok(Linear::load_as_floats(loader, &part, kv_rank)?.reshape(&[heads.len, dim, kv_rank])?)
         };
         Ok(Self {
-            path: path.into(),
+            path: spec.path.clone(),
             q_down: q_down.transpose()?,
             q_proj: SplitLinear::load(loader, q_parts, Share::all(query_rank.unwrap_or(hidden)))?,
             kv_a_proj: SplitLinear::load(loader, kv_a_parts, Share::all(hidden))?,
-            kv_a_layernorm: norm("kv_a_layernorm", kv_rank)?,
+            kv_a_layernorm: RmsNorm::from_spec(loader, &spec.kv_norm)?,
             kv_b_proj: UpProjection { keys: per_head(keys, plain_dim)?, values: per_head(values, value_dim)? },
-            o_proj: Linear::load_parts(
-                loader,
-                &[Part::new(name("o_proj"), Share::all(hidden))],
-                heads.times(value_dim),
-            )?,
+            o_proj: Linear::load_parts(loader, &[Part::new(&spec.output, Share::all(hidden))], heads.times(value_dim))?,
             heads,
-            scale: ((plain_dim + rotary_dim) as f64).powf(-0.5) * loader.config().rope.latent_score_factor(),
+            scale: spec.scale,
         })
     }
 
@@ -111,7 +111,7 @@ impl LatentAttention {
 ///
 /// If the second run holds `interleaved` rotary pairs, its even rows are put before its odd ones. That is the only
 /// pairing that the card's fused RoPE takes, and scores do not change when queries and keys are permuted alike.
-fn split_heads(path: String, heads: Share, widths @ [first, second]: [usize; 2], interleaved: bool) -> [Part; 2] {
+fn split_heads(module: &Module, heads: Share, widths @ [first, second]: [usize; 2], interleaved: bool) -> [Part; 2] {
     let row = |index: usize| if interleaved { index % (second / 2) * 2 + index / (second / 2) } else { index };
     let starts = (0..heads.whole).map(|head| head * (first + second));
     let firsts = starts.clone().flat_map(|start| start..start + first);
@@ -120,6 +120,6 @@ fn split_heads(path: String, heads: Share, widths @ [first, second]: [usize; 2],
     [0, 1].map(|run| {
         let Share { start, len, .. } = heads.times(widths[run]);
         let outputs = Share { whole: order.len(), start: run * heads.whole * first + start, len };
-        Part::new(path.clone(), outputs).reordered(order.clone())
+        Part::new(module, outputs).reordered(order.clone())
     })
 }

@@ -1,10 +1,12 @@
 //! The dense feed-forward layer.
 
 use super::linear::Linear;
+use super::lookup::no_such_block;
 use super::step::{Shard, Step};
-use crate::Result;
 use crate::acl::{Tensor, ops};
+use crate::checkpoint::spec::{DenseSpec, MlpSpec};
 use crate::weights::{Loader, Part, Share};
+use crate::{Error, Result};
 
 /// `down(silu(gate(x)) * up(x))`
 #[derive(Debug)]
@@ -18,16 +20,21 @@ pub struct Mlp {
 impl Mlp {
     /// Loads the module at `path`, such as `model.layers.0.mlp`.
     pub fn load(loader: &Loader, path: &str) -> Result<Self> {
-        Self::load_share(loader, path, loader.shares().mlp_width)
+        match loader.spec().mlp(path) {
+            Some(MlpSpec::Dense(spec)) => Self::from_spec(loader, spec, loader.shares().mlp_width),
+            Some(MlpSpec::Sparse(_)) => Err(Error::InvalidInput(format!("{path} has experts; load it as SparseMoe"))),
+            None => Err(no_such_block(loader, path)),
+        }
     }
 
-    pub(super) fn load_share(loader: &Loader, path: &str, width: Share) -> Result<Self> {
+    /// `width` is the rank's share of the inner width.
+    pub(crate) fn from_spec(loader: &Loader, spec: &DenseSpec, width: Share) -> Result<Self> {
         let hidden = Share::all(loader.config().hidden_size);
-        let part = |name, outputs| Part::new(format!("{path}.{name}_proj"), outputs);
+        let gate_up = spec.gate_up.each_ref().map(|module| Part::new(module, width));
         Ok(Self {
-            path: path.into(),
-            gate_up_proj: Linear::load_parts(loader, &[part("gate", width), part("up", width)], hidden)?,
-            down_proj: Linear::load_parts(loader, &[part("down", hidden)], width)?,
+            path: spec.path.clone(),
+            gate_up_proj: Linear::load_parts(loader, &gate_up, hidden)?,
+            down_proj: Linear::load_parts(loader, &[Part::new(&spec.down, hidden)], width)?,
             width,
         })
     }

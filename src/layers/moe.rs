@@ -1,10 +1,12 @@
 //! The sparse mixture-of-experts layer.
 
 use super::linear::ExpertLinear;
+use super::lookup::no_such_block;
 use super::mlp::Mlp;
 use super::router::Gate;
 use super::step::Step;
 use crate::acl::{Tensor, ops};
+use crate::checkpoint::spec::{MlpSpec, SparseSpec};
 use crate::weights::{Loader, Share, Shares};
 use crate::{Error, Result};
 
@@ -21,18 +23,25 @@ pub struct SparseMoe {
 impl SparseMoe {
     /// Loads the module at `path`, such as `model.layers.0.mlp`.
     pub fn load(loader: &Loader, path: &str) -> Result<Self> {
-        let no_experts = || Error::InvalidInput(format!("{path} cannot be loaded as experts: the model is dense"));
-        let config = loader.config().moe.as_ref().ok_or_else(no_experts)?;
+        match loader.spec().mlp(path) {
+            Some(MlpSpec::Sparse(spec)) => Self::from_spec(loader, spec),
+            Some(MlpSpec::Dense(_)) => Err(Error::InvalidInput(format!("{path} is dense; load it as Mlp"))),
+            None => Err(no_such_block(loader, path)),
+        }
+    }
+
+    pub(crate) fn from_spec(loader: &Loader, spec: &SparseSpec) -> Result<Self> {
         let Shares { experts, expert_width: width, shared_width, .. } = *loader.shares();
         let hidden = Share::all(loader.config().hidden_size);
-        let load = |fused, parts, shares| ExpertLinear::load(loader, &format!("{path}.experts"), fused, parts, shares);
         Ok(Self {
-            path: path.into(),
-            gate: Gate::load(loader, format!("{path}.gate"), config)?,
-            gate_up_proj: load("gate_up_proj", &["gate_proj", "up_proj"][..], [experts, width, hidden])?,
-            down_proj: load("down_proj", &["down_proj"], [experts, hidden, width])?,
-            shared_experts: (shared_width.whole > 0)
-                .then(|| Mlp::load_share(loader, &format!("{path}.shared_experts"), shared_width))
+            path: spec.path.clone(),
+            gate: Gate::load(loader, spec)?,
+            gate_up_proj: ExpertLinear::load(loader, &spec.gate_up, [experts, width, hidden])?,
+            down_proj: ExpertLinear::load(loader, &spec.down, [experts, hidden, width])?,
+            shared_experts: spec
+                .shared
+                .as_ref()
+                .map(|shared| Mlp::from_spec(loader, shared, shared_width))
                 .transpose()?,
         })
     }

@@ -3,6 +3,7 @@
 use super::step::{Shard, Step};
 use crate::Result;
 use crate::acl::{Tensor, ops};
+use crate::checkpoint::spec::NormSpec;
 use crate::weights::Loader;
 
 /// `x / rms(x) * weight` over the last axis, plus the bias that a quantiser's smoothing may have added.
@@ -19,14 +20,14 @@ pub struct RmsNorm {
 impl RmsNorm {
     /// Loads the module at `path`, such as `model.layers.0.input_layernorm`.
     pub fn load(loader: &Loader, path: &str, width: usize) -> Result<Self> {
-        let weight = loader.tensor(&format!("{path}.weight"), &[width])?;
-        let bias = format!("{path}.bias");
-        let bias = loader.has(&bias).then(|| loader.tensor(&bias, &[width])).transpose()?;
-        Ok(Self { path: path.into(), weight, bias, epsilon: loader.config().rms_norm_eps, shard: None })
+        Self::from_spec(loader, &NormSpec { path: path.into(), width, epsilon: loader.config().rms_norm_eps })
     }
 
-    pub(super) fn with_epsilon(self, epsilon: f64) -> Self {
-        Self { epsilon, ..self }
+    pub(crate) fn from_spec(loader: &Loader, spec: &NormSpec) -> Result<Self> {
+        let weight = loader.tensor(&spec.weight_name(), &[spec.width])?;
+        let bias = spec.bias_name();
+        let bias = loader.has(&bias).then(|| loader.tensor(&bias, &[spec.width])).transpose()?;
+        Ok(Self { path: spec.path.clone(), weight, bias, epsilon: spec.epsilon, shard: None })
     }
 
     pub(super) fn over_heads(self, shard: Option<Shard>) -> Self {
@@ -35,13 +36,24 @@ impl RmsNorm {
 
     /// Normalises `x`, whose last axis has the module's width.
     pub fn forward(&self, step: &Step, x: &Tensor) -> Result<Tensor> {
-        self.finish(step, ops::rms_norm(x, &self.weight, self.epsilon)?)
+        self.forward_in_units(step, x, 1.0)
     }
 
-    /// Returns `(norm(x + y), x + y)` from one kernel, and taps the sum as `sum_name`.
-    pub(super) fn forward_sum(&self, step: &Step, x: &Tensor, y: &Tensor, sum_name: &str) -> Result<(Tensor, Tensor)> {
-        let (normed, sum) = ops::add_rms_norm(x, y, &self.weight, self.epsilon)?;
-        let sum = step.tap(sum_name, "", sum)?;
+    /// `norm(x * unit)`. Only the epsilon sees the scale of a norm's input, so the product is never computed.
+    pub(super) fn forward_in_units(&self, step: &Step, x: &Tensor, unit: f64) -> Result<Tensor> {
+        self.finish(step, ops::rms_norm(x, &self.weight, self.epsilon / (unit * unit))?)
+    }
+
+    /// Returns `(norm((x + y) * unit), tap_sum(x + y))`, with one kernel for both.
+    pub(super) fn forward_sum(
+        &self,
+        step: &Step,
+        [x, y]: [&Tensor; 2],
+        unit: f64,
+        tap_sum: impl FnOnce(Tensor) -> Result<Tensor>,
+    ) -> Result<(Tensor, Tensor)> {
+        let (normed, sum) = ops::add_rms_norm(x, y, &self.weight, self.epsilon / (unit * unit))?;
+        let sum = tap_sum(sum)?;
         Ok((self.finish(step, normed)?, sum))
     }
 

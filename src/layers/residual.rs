@@ -1,12 +1,15 @@
 //! The residual stream.
 
 use super::norm::RmsNorm;
-use super::step::Step;
+use super::step::{Backdrop, Step};
 use crate::Result;
-use crate::acl::{Tensor, ops};
+use crate::acl::{DType, Tensor, ops};
 
 /// The running sum of the layers' outputs. An addition is put off until the next norm, which does both in one kernel.
-#[derive(Debug)]
+///
+/// Where a model multiplies what its layers add by a constant, the sum is held in units of that constant. Outputs are then
+/// added as they are, which saves a call and a rounding each, and only norms read the sum, which undo any scale.
+#[derive(Clone, Debug)]
 pub(crate) struct Residual<'a> {
     sum: Tensor,
     /// Still to be added, with the tap name that the new sum will have.
@@ -14,8 +17,17 @@ pub(crate) struct Residual<'a> {
 }
 
 impl<'a> Residual<'a> {
-    pub(crate) fn new(x: Tensor) -> Self {
-        Self { sum: x, pending: None }
+    /// A stream that begins with `x`, which is in its units and is tapped as `name`.
+    pub(super) fn start(step: &Step, x: Tensor, name: &str) -> Result<Self> {
+        Ok(Self { sum: tap_sum(step, name, x)?, pending: None })
+    }
+
+    /// A stream whose sum so far has these `values`, `[tokens, hidden]`, as a tap shows them.
+    pub(crate) fn from_f32(backdrop: &Backdrop, values: &[f32]) -> Result<Self> {
+        let (hidden, unit) = (backdrop.config().hidden_size, unit(backdrop) as f32);
+        let values: Vec<_> = values.iter().map(|value| value / unit).collect();
+        let sum = Tensor::from_f32(backdrop.stream(), &values, &[values.len() / hidden, hidden], backdrop.dtype())?;
+        Ok(Self { sum, pending: None })
     }
 
     pub(crate) fn add(&mut self, step: &Step, x: Tensor, sum_name: &'a str) -> Result<()> {
@@ -25,18 +37,19 @@ impl<'a> Residual<'a> {
     }
 
     pub(crate) fn normed(&mut self, step: &Step, norm: &RmsNorm) -> Result<Tensor> {
-        let Some((x, sum_name)) = self.pending.take() else { return norm.forward(step, &self.sum) };
+        let unit = unit(step.backdrop);
+        let Some((x, sum_name)) = self.pending.take() else { return norm.forward_in_units(step, &self.sum, unit) };
         let normed;
-        (normed, self.sum) = norm.forward_sum(step, &x, &self.sum, sum_name)?;
+        (normed, self.sum) = norm.forward_sum(step, [&x, &self.sum], unit, |sum| tap_sum(step, sum_name, sum))?;
         Ok(normed)
     }
 
-    /// The sum so far, with an addition of its own if one is pending.
-    pub(crate) fn settle(&mut self, step: &Step) -> Result<&Tensor> {
+    /// Makes a pending addition with a call of its own.
+    pub(crate) fn settle(&mut self, step: &Step) -> Result<()> {
         if let Some((x, sum_name)) = self.pending.take() {
-            self.sum = step.tap(sum_name, "", ops::add(&x, &self.sum)?)?;
+            self.sum = tap_sum(step, sum_name, ops::add(&x, &self.sum)?)?;
         }
-        Ok(&self.sum)
+        Ok(())
     }
 
     /// The same stream with its pending sum called `sum_name`, so that it can outlive the layer that added to it.
@@ -53,4 +66,20 @@ impl<'a> Residual<'a> {
         }
         Ok(())
     }
+}
+
+fn unit(backdrop: &Backdrop) -> f64 {
+    backdrop.config().multipliers.residual
+}
+
+/// Shows an observer the true values of `sum`. They are scaled in f32, so that if it leaves them alone `sum` comes back
+/// bit for bit.
+fn tap_sum(step: &Step, name: &str, sum: Tensor) -> Result<Tensor> {
+    let unit = unit(step.backdrop);
+    if unit == 1.0 || !step.is_observed() {
+        return step.tap(name, "", sum);
+    }
+    let unit = Tensor::from_slice(sum.stream(), &[unit as f32], &[1])?;
+    let shown = step.tap(name, "", ops::mul(&ops::cast(&sum, DType::F32)?, &unit)?)?;
+    Ok(ops::cast(&ops::div(&shown, &unit)?, sum.dtype())?)
 }

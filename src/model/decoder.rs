@@ -1,6 +1,7 @@
 //! One decoder layer.
 
 use crate::Result;
+use crate::checkpoint::spec::{LayerSpec, MixerSpec, MlpSpec};
 use crate::layers::{Attention, LatentAttention, LayerCache, Loader, Mlp, Residual, RmsNorm, SparseMoe, Step};
 
 #[derive(Debug)]
@@ -31,23 +32,20 @@ pub(crate) struct DecoderLayer {
 
 impl DecoderLayer {
     pub(crate) fn load(loader: &Loader, index: usize) -> Result<Self> {
-        let path = format!("model.layers.{index}");
-        let norm = |name| RmsNorm::load(loader, &format!("{path}.{name}"), loader.config().hidden_size);
-        let (self_attn, mlp) = (format!("{path}.self_attn"), format!("{path}.mlp"));
+        let LayerSpec { path, norms: [input_norm, post_attention_norm], mixer, mlp } = &loader.spec().layers[index];
         Ok(Self {
+            path: path.clone(),
             attention_residual_name: format!("{path}.attention_residual"),
-            input_layernorm: norm("input_layernorm")?,
-            self_attn: match loader.config().latent {
-                Some(_) => SelfAttention::Latent(LatentAttention::load(loader, &self_attn)?),
-                None => SelfAttention::Grouped(Attention::load(loader, &self_attn)?),
+            input_layernorm: RmsNorm::from_spec(loader, input_norm)?,
+            self_attn: match mixer {
+                MixerSpec::Grouped(spec) => SelfAttention::Grouped(Attention::from_spec(loader, spec)?),
+                MixerSpec::Latent(spec) => SelfAttention::Latent(LatentAttention::from_spec(loader, spec)?),
             },
-            post_attention_layernorm: norm("post_attention_layernorm")?,
-            mlp: if loader.config().is_sparse(index) {
-                FeedForward::Sparse(SparseMoe::load(loader, &mlp)?)
-            } else {
-                FeedForward::Dense(Mlp::load(loader, &mlp)?)
+            post_attention_layernorm: RmsNorm::from_spec(loader, post_attention_norm)?,
+            mlp: match mlp {
+                MlpSpec::Dense(spec) => FeedForward::Dense(Mlp::from_spec(loader, spec, loader.shares().mlp_width)?),
+                MlpSpec::Sparse(spec) => FeedForward::Sparse(SparseMoe::from_spec(loader, spec)?),
             },
-            path,
         })
     }
 

@@ -32,7 +32,7 @@ use crate::acl::{Stream, Tensor};
 use crate::checkpoint::{Checkpoint, Config};
 use crate::error::ensure;
 pub use crate::layers::{BLOCK_SIZE, Batch, Sharding};
-use crate::layers::{Backdrop, Embedding, Head, LayerCache, Loader, Observer, Residual, RmsNorm, Step};
+use crate::layers::{Backdrop, Embedding, Head, LayerCache, Loader, Observer, RmsNorm, Step};
 use crate::weights::Shares;
 use crate::{Error, Result};
 
@@ -162,7 +162,7 @@ impl Model {
 
     fn run(&self, step: &Step, cache: &mut KvCache) -> Result<Tensor> {
         ensure!(cache.layers.len() == self.layers.len(), "the KV cache was made by another model");
-        let mut hidden = Residual::new(self.embed_tokens.forward(step)?);
+        let mut hidden = self.embed_tokens.start(step)?;
         for (index, (layer, cache)) in self.layers.iter().zip(&mut cache.layers).enumerate() {
             layer.attend(step, &mut hidden, cache)?;
             // Past the last attention no row affects another, so those that nobody wants can go.
@@ -199,7 +199,7 @@ fn load_weights(loader: &Loader) -> Result<(Embedding, Vec<DecoderLayer>, (RmsNo
 
 /// The final norm and the output head, which shares the memory of `embedding` if the model ties them.
 pub(crate) fn load_head(loader: &Loader, embedding: Option<&Embedding>) -> Result<(RmsNorm, Head)> {
-    Ok((RmsNorm::load(loader, "model.norm", loader.config().hidden_size)?, Head::load(loader, embedding)?))
+    Ok((RmsNorm::from_spec(loader, &loader.spec().norm)?, Head::load(loader, embedding)?))
 }
 
 fn check_fit(loader: &Loader, weights: usize) -> Result<()> {

@@ -80,7 +80,7 @@ pub(super) fn run(
     if plan.whole_model {
         let embedding = Embedding::load(loader)?;
         runner.pass(Mode::Isolated, |step| embedding.forward(step))?;
-        carried = runner.pass(Mode::Accumulated, |step| embedding.forward(step).map(Residual::new))?;
+        carried = runner.pass(Mode::Accumulated, |step| embedding.start(step))?;
     }
     for (done, &index) in layers.iter().enumerate() {
         loader.stream().release_cached_memory()?;
@@ -129,13 +129,8 @@ impl Runner<'_> {
 
     /// Each step's residual stream, from the listener's values for the tap `name`.
     fn start(&mut self, mode: Mode, name: &str) -> Result<Vec<Residual<'static>>> {
-        let backdrop = self.backdrop;
-        let steps = self.steps().into_iter().map(|tokens| {
-            let shape = [tokens.len(), backdrop.config().hidden_size];
-            let values = self.listener.input(mode, name, tokens)?;
-            Ok(Residual::new(Tensor::from_f32(backdrop.stream(), &values, &shape, backdrop.dtype())?))
-        });
-        steps.collect()
+        let steps = self.steps().into_iter();
+        steps.map(|tokens| Residual::from_f32(self.backdrop, &self.listener.input(mode, name, tokens)?)).collect()
     }
 
     /// Runs every step through `layer`. With a name to `carry` them under, returns the outputs for the next module.

@@ -6,23 +6,20 @@ use super::Footprint;
 use super::sharding::{Sharding, Share, Shares};
 use crate::Result;
 use crate::acl::{Communicator, DType, Stream, Tensor, Writer};
-use crate::checkpoint::quant::{IntModule, Module};
+use crate::checkpoint::quant::{IntModule, Quantized};
+use crate::checkpoint::spec::{ModelSpec, Module};
 use crate::checkpoint::{Checkpoint, Config, FloatType, Weights};
-
-pub(crate) const EMBEDDING: &str = "model.embed_tokens";
 
 /// Elements converted at a time, when a tensor is not stored in the model's dtype.
 const CONVERSION_CHUNK: usize = 1 << 16;
 
 type Progress<'a> = Box<dyn FnMut(u64) + 'a>;
 
-/// A stored tensor's name, and the share to take of each of its axes.
-pub(crate) type Slice = (String, Vec<Share>);
-
 /// Reads one checkpoint's weights onto one stream, straight from the mapped files.
 pub struct Loader<'a> {
     stream: &'a Stream,
     config: &'a Config,
+    spec: ModelSpec,
     /// `None` if only the config is at hand.
     checkpoint: Option<&'a Checkpoint>,
     /// Whether tensors are only allocated.
@@ -38,9 +35,7 @@ pub struct Loader<'a> {
 impl<'a> Loader<'a> {
     /// Prepares to load; nothing is read yet.
     pub fn new(stream: &'a Stream, checkpoint: &'a Checkpoint) -> Result<Self> {
-        // The header is believed over config.json, which some releases get wrong.
-        let stored = checkpoint.weights().get("model.embed_tokens.weight")?.float_type()?;
-        Ok(Self::over(stream, checkpoint.config(), Some(checkpoint), stored))
+        Ok(Self::over(stream, checkpoint.config(), Some(checkpoint), checkpoint.float_type()))
     }
 
     /// A loader that allocates every tensor and leaves it unwritten, for a device that computes nothing.
@@ -52,6 +47,7 @@ impl<'a> Loader<'a> {
         Self {
             stream,
             config,
+            spec: config.spec(),
             checkpoint,
             is_weightless: checkpoint.is_none(),
             // Attention has no f32 kernel.
@@ -94,6 +90,10 @@ impl<'a> Loader<'a> {
         self.config
     }
 
+    pub(crate) fn spec(&self) -> &ModelSpec {
+        &self.spec
+    }
+
     /// The dtype of weights and activations: f16 for an f16 checkpoint, else bf16.
     pub fn dtype(&self) -> DType {
         self.dtype
@@ -118,52 +118,29 @@ impl<'a> Loader<'a> {
     }
 
     pub(crate) fn tensor_as(&self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
-        self.filled(shape, dtype, |fill| fill.slice(name, &shape.iter().copied().map(Share::all).collect::<Vec<_>>()))
+        self.filled(shape, dtype, |fill| {
+            fill.tensor(name, &shape.iter().copied().map(Share::all).collect::<Vec<_>>(), None)
+        })
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
         self.checkpoint.is_some_and(|checkpoint| checkpoint.weights().contains(name))
     }
 
-    /// Whether the linear module at `path` has a bias.
-    pub(crate) fn has_bias(&self, path: &str) -> bool {
-        match (self.checkpoint, path.split_once(".self_attn.")) {
-            (Some(_), _) => self.has(&format!("{path}.bias")),
-            (None, Some((_, name))) => self.config.has_attention_bias(name),
-            (None, None) => self.config.mlp_bias && path.ends_with("_proj"),
-        }
+    pub(crate) fn has_bias(&self, module: &Module) -> bool {
+        if self.checkpoint.is_some() { self.has(&module.bias_name()) } else { module.bias }
     }
 
-    /// The linear module at `path`, of shape `[outputs, inputs]`, unless it is stored as floats.
-    pub(crate) fn quantized(&self, path: &str, shape: [usize; 2]) -> Result<Option<Module<'a>>> {
+    /// The quantised form of `module`, unless it is stored as floats.
+    pub(crate) fn quantized(&self, module: &Module) -> Result<Option<Quantized<'a>>> {
         Ok(match self.checkpoint {
-            // A head that is the embedding is never quantised.
-            _ if path == EMBEDDING => None,
-            Some(checkpoint) => match checkpoint.quantized(path, shape)? {
-                Some(Module::Int(module)) if self.is_weightless => {
-                    Some(Module::Int(IntModule { source: None, ..module }))
+            Some(checkpoint) => match checkpoint.quantized(module)? {
+                Some(Quantized::Int(integers)) if self.is_weightless => {
+                    Some(Quantized::Int(IntModule { source: None, ..integers }))
                 }
-                module => module,
+                quantized => quantized,
             },
-            None => self.config.quantization.as_ref().and_then(|scheme| scheme.expected(path, shape)).map(Module::Int),
-        })
-    }
-
-    /// One tensor of `shape` that holds the slices one after another.
-    pub(crate) fn joined(&self, shape: &[usize], slices: impl IntoIterator<Item = Slice>) -> Result<Tensor> {
-        self.padded(shape, slices, 0)
-    }
-
-    /// Like [`joined`](Self::joined), with zeros in the last `padding` entries of the first axis.
-    pub(crate) fn padded(
-        &self,
-        shape: &[usize],
-        slices: impl IntoIterator<Item = Slice>,
-        padding: usize,
-    ) -> Result<Tensor> {
-        self.filled(shape, self.dtype, |fill| {
-            slices.into_iter().try_for_each(|(name, shares)| fill.slice(&name, &shares))?;
-            fill.zeros(padding * shape.iter().skip(1).product::<usize>())
+            None => self.config.quantization.as_ref().and_then(|scheme| scheme.expected(module)).map(Quantized::Int),
         })
     }
 
@@ -203,27 +180,33 @@ pub(crate) struct Fill<'a> {
 }
 
 impl Fill<'_> {
-    /// These shares of the axes of the stored tensor called `name`.
-    pub(crate) fn slice(&mut self, name: &str, shares: &[Share]) -> Result<()> {
+    /// These shares of the axes of the stored tensor called `name`. With an `order`, entry `r` on the first axis is the
+    /// stored `order[r]`.
+    pub(crate) fn tensor(&mut self, name: &str, shares: &[Share], order: Option<&[usize]>) -> Result<()> {
         let stored = self.weights.get_shaped(name, &shares.iter().map(|share| share.whole).collect::<Vec<_>>())?;
-        let stored_type = match stored.float_type()? {
+        self.copy(stored.bytes(), stored.float_type()?, shares, order)
+    }
+
+    /// Like [`tensor`](Self::tensor), for the floats of `module`.
+    pub(crate) fn matrix(&mut self, module: &Module, shares: [Share; 2], order: Option<&[usize]>) -> Result<()> {
+        let stored = self.weights.matrix(module)?;
+        self.copy(stored.bytes, stored.tensor.float_type()?, &shares, order)
+    }
+
+    fn copy(&mut self, bytes: &[u8], float: FloatType, shares: &[Share], order: Option<&[usize]>) -> Result<()> {
+        if let (Some(order), Some((outer, inner))) = (order, shares.split_first()) {
+            return order[outer.range()].chunk_by(|a, b| a + 1 == *b).try_for_each(|run| {
+                self.copy(bytes, float, &[&[Share { start: run[0], len: run.len(), ..*outer }], inner].concat(), None)
+            });
+        }
+        let stored_type = match float {
             FloatType::Bf16 => DType::Bf16,
             FloatType::F16 => DType::F16,
             FloatType::F32 => DType::F32,
         };
-        for_each_run(stored.bytes(), shares, &mut |run| self.convert(run, stored_type))?;
+        for_each_run(bytes, shares, &mut |run| self.convert(run, stored_type))?;
         (self.advance)(shares.iter().map(|share| share.range().len()).product::<usize>() * self.dtype.size());
         Ok(())
-    }
-
-    /// Like [`slice`](Self::slice), of the tensor whose entry `r` on the first axis is the stored `order[r]`.
-    pub(crate) fn reordered_slice(&mut self, name: &str, shares: &[Share], order: Option<&[usize]>) -> Result<()> {
-        let (Some(order), Some((outer, inner))) = (order, shares.split_first()) else {
-            return self.slice(name, shares);
-        };
-        order[outer.range()].chunk_by(|a, b| a + 1 == *b).try_for_each(|run| {
-            self.slice(name, &[&[Share { start: run[0], len: run.len(), ..*outer }], inner].concat())
-        })
     }
 
     pub(crate) fn floats(&mut self, values: &[f32]) -> Result<()> {

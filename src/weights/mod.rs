@@ -8,7 +8,6 @@ mod probe;
 mod sharding;
 pub(crate) mod stack;
 
-pub(crate) use loader::EMBEDDING;
 pub use loader::Loader;
 pub use sharding::Sharding;
 pub(crate) use sharding::{Share, Shares};

@@ -160,7 +160,7 @@ impl Upload<'_> {
                 Activations::Static { scale, .. } => ensure!(
                     (..=largest_scale).contains(&scale.recip()),
                     "{}.input_scale is {scale}, whose reciprocal {} cannot hold; calibrate it again",
-                    piece.path,
+                    piece.module.path,
                     self.dtype
                 ),
                 _ => piece.require_no_folded_bias()?,
@@ -170,7 +170,12 @@ impl Upload<'_> {
                 self.put(piece.integers().read(chunk, plan.inputs.clone())?, &mut writer, &mut tables)?;
             }
             let is_sound = tables.scales[earlier..].iter().all(|scale| scale.abs() <= largest_scale);
-            ensure!(is_sound, "a scale of {} is not a finite {} number; quantise it again", piece.path, self.dtype);
+            ensure!(
+                is_sound,
+                "a scale of {} is not a finite {} number; quantise it again",
+                piece.module.path,
+                self.dtype
+            );
 
             writer.put(&vec![0; piece.padding() * plan.int.bytes(plan.width())])?;
             rows += piece.outputs.len;

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use crate::acl::DType;
 use crate::checkpoint::IntType;
-use crate::checkpoint::quant::{Activations, IntModule, Module};
+use crate::checkpoint::quant::{Activations, IntModule, Quantized};
 
 /// The quantised products take no longer axis.
 pub(crate) const MAX_AXIS: usize = 65535;
@@ -77,8 +77,8 @@ pub(crate) struct Columns {
 
 impl Plan {
     /// The plan, or why the module must be held as floats.
-    pub fn of(module: &Module, inputs: Range<usize>, role: Role) -> Result<Self, Widening> {
-        let Module::Int(module) = module else { return Err(Widening::Fp8) };
+    pub fn of(module: &Quantized, inputs: Range<usize>, role: Role) -> Result<Self, Widening> {
+        let Quantized::Int(module) = module else { return Err(Widening::Fp8) };
         let (form, int) = (module.form, module.form.int.widened());
         let columns = Columns::arrange(module, inputs.clone(), role)?;
         let is_plain_int8 = int == IntType::Int8 && !form.zero_points && form.group >= module.shape[1];
@@ -106,9 +106,9 @@ impl Plan {
     }
 
     /// Why a module that stays packed is nevertheless much larger than in its file.
-    pub fn widening(&self, module: &Module) -> Option<Widening> {
+    pub fn widening(&self, module: &Quantized) -> Option<Widening> {
         match module {
-            Module::Int(module) if module.form.int != self.int => Some(Widening::Int2),
+            Quantized::Int(module) if module.form.int != self.int => Some(Widening::Int2),
             _ => (self.width() > self.inputs.len() * 9 / 8 + 1).then_some(Widening::PaddedGroups),
         }
     }

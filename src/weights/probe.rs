@@ -25,11 +25,11 @@ struct Specimen {
 
 impl Specimens {
     pub(crate) fn add(&mut self, stack: &Stack) {
-        let (Form::Packed(plan), [Piece { path, .. }, ..]) = (&stack.form, &stack.pieces[..]) else { return };
+        let (Form::Packed(plan), [Piece { module, .. }, ..]) = (&stack.form, &stack.pieces[..]) else { return };
         let (rows, experts) = (stack.rows(), stack.experts);
         let description = describe(plan, rows, experts);
         if self.0.iter().all(|known| known.description != description) {
-            self.0.push(Specimen { description, path: path.clone(), plan: plan.clone(), rows, experts });
+            self.0.push(Specimen { description, path: module.path.clone(), plan: plan.clone(), rows, experts });
         }
     }
 

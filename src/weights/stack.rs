@@ -10,7 +10,8 @@ use super::plan::{Plan, Role, Widening};
 use super::probe::Specimens;
 use super::sharding::Share;
 use crate::acl::Tensor;
-use crate::checkpoint::quant::{Activations, IntModule, Module};
+use crate::checkpoint::quant::{Activations, IntModule, Quantized};
+use crate::checkpoint::spec::Module;
 use crate::{Error, Result};
 
 /// Weights unpacked at a time.
@@ -24,15 +25,15 @@ pub(crate) fn chunks(rows: Range<usize>, columns: usize) -> impl Iterator<Item =
 
 /// The output rows that a layer wants of a module.
 pub(crate) struct Part {
-    pub path: String,
+    pub module: Module,
     /// Counted after any reordering.
     pub outputs: Share,
     pub order: Option<Rc<[usize]>>,
 }
 
 impl Part {
-    pub fn new(path: impl Into<String>, outputs: Share) -> Self {
-        Self { path: path.into(), outputs, order: None }
+    pub fn new(module: &Module, outputs: Share) -> Self {
+        Self { module: module.clone(), outputs, order: None }
     }
 
     /// Takes row `order[r]` of the stored module for its row `r`.
@@ -44,24 +45,26 @@ impl Part {
 /// A [`Part`] that has been looked up.
 #[derive(Clone)]
 pub(crate) struct Piece<'a> {
-    pub path: String,
+    pub module: Module,
     /// `None` if it is stored as floats.
-    pub module: Option<Rc<Module<'a>>>,
+    pub quantized: Option<Rc<Quantized<'a>>>,
     pub outputs: Share,
-    /// For stored floats. A `module` is already in this order.
+    /// For stored floats. A `quantized` one is already in this order.
     pub order: Option<Rc<[usize]>>,
 }
 
 impl<'a> Piece<'a> {
-    pub fn open(loader: &Loader<'a>, part: &Part, inputs: Share) -> Result<Self> {
-        let Part { path, outputs, order } = part;
-        let module = loader.quantized(path, [outputs.whole, inputs.whole])?;
-        let module = module.map(|module| Rc::new(order.iter().cloned().fold(module, Module::reordered)));
-        Ok(Self { path: path.clone(), module, outputs: *outputs, order: order.clone() })
+    pub fn open(loader: &Loader<'a>, part: &Part) -> Result<Self> {
+        let Part { module, outputs, order } = part;
+        let quantized = loader.quantized(module)?.map(|quantized| match order {
+            Some(order) => Rc::new(quantized.reordered(order.clone())),
+            None => Rc::new(quantized),
+        });
+        Ok(Self { module: module.clone(), quantized, outputs: *outputs, order: order.clone() })
     }
 
     pub fn plan(&self, inputs: Share, role: Role) -> Form {
-        match self.module.as_ref().map(|module| Plan::of(module, inputs.range(), role)) {
+        match self.quantized.as_ref().map(|module| Plan::of(module, inputs.range(), role)) {
             None => Form::Float(None),
             Some(Err(reason)) => Form::Float(Some(reason)),
             Some(Ok(plan)) => Form::Packed(plan),
@@ -74,8 +77,8 @@ impl<'a> Piece<'a> {
 
     /// The module of a piece that has a [`Plan`].
     pub fn integers(&self) -> &IntModule<'a> {
-        match self.module.as_deref() {
-            Some(Module::Int(module)) => module,
+        match self.quantized.as_deref() {
+            Some(Quantized::Int(module)) => module,
             _ => unreachable!("only modules of integers are planned as packed"),
         }
     }
@@ -83,7 +86,7 @@ impl<'a> Piece<'a> {
     /// Refuses a static module whose integer bias holds more than the correction for its input's offset, since that
     /// bias is about to be left out.
     pub fn require_no_folded_bias(&self) -> Result<()> {
-        let Some(Module::Int(module)) = self.module.as_deref() else { return Ok(()) };
+        let Some(Quantized::Int(module)) = self.quantized.as_deref() else { return Ok(()) };
         let Activations::Static { offset, .. } = module.form.activations else { return Ok(()) };
         for rows in chunks(self.outputs.range(), module.shape[1]) {
             let block = module.read(rows, 0..module.shape[1])?;
@@ -95,7 +98,7 @@ impl<'a> Piece<'a> {
                 return Err(Error::Unsupported(format!(
                     "{}.quant_bias holds a bias, which the card cannot add to this module; use a checkpoint in \
                      which it is W8A8_DYNAMIC",
-                    self.path
+                    self.module.path
                 )));
             }
         }
@@ -169,12 +172,8 @@ impl Stack<'_> {
         loader.filled(&shape, loader.dtype(), |fill| {
             for piece in &self.pieces {
                 piece.require_no_folded_bias()?;
-                match &piece.module {
-                    None => fill.reordered_slice(
-                        &format!("{}.weight", piece.path),
-                        &[piece.outputs, inputs],
-                        piece.order.as_deref(),
-                    )?,
+                match &piece.quantized {
+                    None => fill.matrix(&piece.module, [piece.outputs, inputs], piece.order.as_deref())?,
                     Some(module) => chunks(piece.outputs.range(), inputs.len)
                         .try_for_each(|rows| fill.floats(&module.dequantize(rows, inputs.range())?))?,
                 }
@@ -187,14 +186,14 @@ impl Stack<'_> {
     fn note_form(&self, loader: &Loader) {
         let footprint = &mut loader.loaded.borrow_mut();
         footprint.specimens.add(self);
-        for (piece, module) in self.pieces.iter().filter_map(|piece| Some((piece, piece.module.as_deref()?))) {
+        for (piece, module) in self.pieces.iter().filter_map(|piece| Some((piece, piece.quantized.as_deref()?))) {
             let (reason, row_bytes) = match &self.form {
                 Form::Float(reason) => (*reason, self.inputs.len * loader.dtype().size()),
                 Form::Packed(plan) => (plan.widening(module), plan.int.bytes(plan.width())),
             };
             let stored_row_bytes = match module {
-                Module::Int(module) => module.form.int.bytes(self.inputs.len),
-                Module::Fp8(_) => self.inputs.len,
+                Quantized::Int(module) => module.form.int.bytes(self.inputs.len),
+                Quantized::Fp8(_) => self.inputs.len,
             };
             if let Some(reason) = reason {
                 let [stored, held] = footprint.widened.entry(reason).or_default();

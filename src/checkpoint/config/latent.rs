@@ -23,10 +23,7 @@ pub struct LatentConfig {
 }
 
 impl LatentConfig {
-    /// What the norms of the two latents add to the mean square, whatever `rms_norm_eps` is.
-    pub(crate) const NORM_EPSILON: f64 = 1e-6;
-
-    pub(super) fn parse(json: &Object, num_heads: usize) -> Result<Self> {
+    pub(in crate::checkpoint) fn parse(json: &Object, num_heads: usize) -> Result<Self> {
         let key = "num_key_value_heads";
         if json.count(key, 1..=MAX_HEADS)?.is_some_and(|heads| heads != num_heads) {
             return Err(json.bad_value(key, format!("the same as `num_attention_heads` ({num_heads})")));

@@ -1,12 +1,11 @@
 //! Quantised checkpoints, each linear module presented in one form whatever tool wrote it.
 //!
 //! A [`Scheme`] is what the config files say. Whether a module is quantised is decided from its tensors, because
-//! configs list their exceptions unreliably. A [`Module`] reads any block of rows and columns on demand.
+//! configs list their exceptions unreliably. A [`Quantized`] module reads any block of rows and columns on demand.
 
 mod block;
 mod compressed;
 mod fp8;
-mod make;
 mod modelslim;
 mod names;
 mod reorder;
@@ -15,19 +14,21 @@ mod source;
 mod stored;
 #[cfg(test)]
 pub(crate) mod tests;
-mod unpack;
+pub(super) mod unpack;
 
 use std::ops::Range;
 
 pub(crate) use block::{Block, Calibration, Codes};
 pub(crate) use fp8::Fp8Module;
-pub use make::Quantization;
-pub(super) use make::Quantizer;
 pub(crate) use scheme::Scheme;
 pub(crate) use source::raw_rows;
 pub(super) use stored::Stored;
 
 use super::Result;
+use super::module::{Module, Role};
+
+/// Weights that share a scale in the int4 that this crate makes: the smallest group that CANN's operators take.
+pub(super) const INT4_GROUP: usize = 32;
 
 /// The width of a quantised weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -89,6 +90,21 @@ pub(crate) struct Form {
     pub activations: Activations,
 }
 
+impl Form {
+    /// What `module` becomes when a float model is quantised to `int`, unless it stays in float.
+    pub(super) fn quantizing(module: &Module, int: IntType) -> Option<Self> {
+        let is_int4 = match module.role {
+            // The device holds the last of these as floats, so quantising it would only lose precision.
+            Role::Embedding | Role::Router | Role::LatentUp => return None,
+            Role::Head => false,
+            // compressed-tensors has no partial groups.
+            Role::Projection | Role::Expert => int == IntType::Int4 && module.shape[1].is_multiple_of(INT4_GROUP),
+        };
+        let (int, group) = if is_int4 { (IntType::Int4, INT4_GROUP) } else { (IntType::Int8, scheme::WHOLE_ROW) };
+        Some(Self { int, group, zero_points: false, activations: Activations::Float })
+    }
+}
+
 /// Where a module's integers come from: a file, a caller's memory or a quantiser.
 pub(crate) trait Source {
     /// The values in `rows` and `columns`, with the scales and zero points of *all* groups of those rows.
@@ -117,12 +133,12 @@ impl IntModule<'_> {
 }
 
 /// A quantised linear module.
-pub(crate) enum Module<'a> {
+pub(crate) enum Quantized<'a> {
     Int(IntModule<'a>),
     Fp8(Fp8Module<'a>),
 }
 
-impl Module<'_> {
+impl Quantized<'_> {
     /// The weights in `rows` and `columns` as floats, row by row.
     pub fn dequantize(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Vec<f32>> {
         match self {

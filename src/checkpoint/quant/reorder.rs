@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::{Block, Calibration, Codes, IntModule, Module, Source};
+use super::{Block, Calibration, Codes, IntModule, Quantized, Source};
 use crate::checkpoint::Result;
 
-impl Module<'_> {
+impl Quantized<'_> {
     /// The module whose row `r` is row `order[r]` of this one.
     pub fn reordered(self, order: Rc<[usize]>) -> Self {
         match self {

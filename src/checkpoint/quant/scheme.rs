@@ -10,9 +10,10 @@ use serde_json::Value;
 use super::compressed::Compressed;
 use super::modelslim::Description;
 use super::names::Names;
-use super::{Activations, Form, IntModule, IntType, Quantizer};
+use super::{Activations, Form, IntModule, IntType};
 use crate::checkpoint::json::{Object, as_count};
-use crate::checkpoint::{Result, files};
+use crate::checkpoint::module::{Module, Role};
+use crate::checkpoint::{Error, Result, files};
 
 const SUPPORTED: &str = "the supported schemes are msModelSlim, compressed-tensors, gptq, awq and block fp8";
 /// The group size of a module with one scale per row.
@@ -53,8 +54,22 @@ pub(super) struct Gptq {
 }
 
 impl Scheme {
-    /// The scheme of the model whose `config.json` this is, if it has one.
-    pub(in crate::checkpoint) fn find(config: &Object) -> Result<Option<Self>> {
+    /// The scheme of the model whose `config.json` this is, if it has one or is to be quantised to `int` as it loads.
+    pub(in crate::checkpoint) fn find(config: &Object, int: Option<IntType>) -> Result<Option<Self>> {
+        let refuse = |what, fix| Err(Error::unsupported(config.path(), what, fix));
+        match (Self::stored(config)?, int) {
+            (stored, None) => Ok(stored),
+            (Some(_), Some(_)) => {
+                refuse("quantising a quantised checkpoint", "use it as it is, or start from the bf16 release")
+            }
+            (None, Some(IntType::Int2)) => {
+                refuse("quantising to int2", "it needs calibration, so use int8, int4 or a 2-bit GPTQ checkpoint")
+            }
+            (None, Some(int)) => Ok(Some(Self { method: Method::WhileLoading(int), skipped: Names::default() })),
+        }
+    }
+
+    fn stored(config: &Object) -> Result<Option<Self>> {
         // msModelSlim leaves config.json as it was, and describes its work in a file beside it.
         let names = files::list(config.path().parent().unwrap_or(config.path()));
         if let Some(name) = files::modelslim_description(&names) {
@@ -74,10 +89,6 @@ impl Scheme {
             return Ok(None);
         }
         Self::parse(&Object::read(&config.path().with_file_name(files::GPTQ_CONFIG))?).map(Some)
-    }
-
-    pub(in crate::checkpoint) fn quantizing_to(int: IntType) -> Self {
-        Self { method: Method::WhileLoading(int), skipped: Names::default() }
     }
 
     /// The type that float weights are to be quantised to, if the files are not quantised themselves.
@@ -107,34 +118,35 @@ impl Scheme {
         matches!(self.method, Method::ModelSlim(_))
     }
 
-    /// The integers that the config alone leads one to expect at `path`, without values.
-    pub fn expected(&self, path: &str, shape: [usize; 2]) -> Option<IntModule<'static>> {
-        let (is_head, is_router) = (path == "lm_head", path.ends_with(".mlp.gate"));
+    /// The integers that the config alone leads one to expect of `module`, without values.
+    pub fn expected(&self, module: &Module) -> Option<IntModule<'static>> {
+        let &Module { ref path, shape, role, .. } = module;
+        let (is_head, is_router) = (role == Role::Head, role == Role::Router);
         let form = match &self.method {
-            _ if self.skipped.has(path) => None,
+            _ if role == Role::Embedding || self.skipped.has(path) => None,
             Method::Gptq(gptq) => (!is_router && (gptq.head || !is_head)).then_some(gptq.form),
             &Method::Awq { group } => (!is_router && !is_head).then_some(awq_form(group)),
             Method::Fp8 { .. } => None,
             Method::Compressed(compressed) => compressed.target(path).map(|target| target.form),
             Method::ModelSlim(description) => description.expected(path),
-            &Method::WhileLoading(int) => Quantizer::form(int, path, shape[1]),
+            &Method::WhileLoading(int) => Form::quantizing(module, int),
         };
         let act_order = match &self.method {
             Method::Gptq(gptq) => gptq.act_order,
             Method::Compressed(compressed) => compressed.target(path).is_some_and(|target| target.act_order),
             _ => false,
         };
-        let (form, inputs) = (form?, shape[1]);
-        let column_groups = (act_order && form.group < inputs).then(|| typical_order(path, inputs, form.group));
+        let form = form?;
+        let column_groups = (act_order && form.group < shape[1]).then(|| typical_order(module, form.group));
         Some(IntModule { shape, form, column_groups, source: None })
     }
 }
 
 /// Each column's group in an order like a calibration's, so that a rank's groups get about as much padding.
-fn typical_order(path: &str, inputs: usize, group: usize) -> Vec<u32> {
-    let mut groups: Vec<_> = (0..inputs).map(|column| (column / group) as u32).collect();
+fn typical_order(module: &Module, group: usize) -> Vec<u32> {
+    let mut groups: Vec<_> = (0..module.shape[1]).map(|column| (column / group) as u32).collect();
     // Experts are many, and widened whatever their order.
-    if !path.contains(".experts.") {
+    if module.role != Role::Expert {
         groups.shuffle(&mut ChaCha8Rng::seed_from_u64(0));
     }
     groups

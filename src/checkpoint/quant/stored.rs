@@ -6,7 +6,7 @@ use super::modelslim::{Description, Kind};
 use super::scheme::{Gptq, Method, WHOLE_ROW, awq_form};
 use super::source::{Parts, Scales, Zeros};
 use super::unpack::{Floats, Packed, Packing};
-use super::{Activations, Form, Fp8Module, IntType, Module, Scheme};
+use super::{Activations, Form, Fp8Module, IntType, Quantized, Scheme};
 use crate::checkpoint::{FloatType, Result, StoredTensor, Weights};
 
 const FLOATS: &[Dtype] = &[Dtype::BF16, Dtype::F16, Dtype::F32];
@@ -55,10 +55,10 @@ impl<'a> Stored<'a> {
         matches!(&self.contents, Contents::Int(parts) if matches!(parts.scales, Scales::Calibrated { .. }))
     }
 
-    pub fn into_module(self) -> Result<Module<'a>> {
+    pub fn into_module(self) -> Result<Quantized<'a>> {
         match self.contents {
-            Contents::Int(parts) => parts.into_module().map(Module::Int),
-            Contents::Fp8(module) => Ok(Module::Fp8(module)),
+            Contents::Int(parts) => parts.into_module().map(Quantized::Int),
+            Contents::Fp8(module) => Ok(Quantized::Fp8(module)),
         }
     }
 }

@@ -44,7 +44,7 @@ impl Sample {
         Self { name, shape, scheme, weights }
     }
 
-    pub fn module(&self) -> Module<'_> {
+    pub fn module(&self) -> Quantized<'_> {
         Stored::find(&self.scheme, &self.weights, "layer", self.shape).unwrap().unwrap().into_module().unwrap()
     }
 
@@ -80,7 +80,9 @@ fn static_samples_give_the_output_of_their_library() {
     let samples: Vec<_> = Sample::all().into_iter().filter(|sample| sample.name.contains("static")).collect();
     assert_eq!(samples.len(), 2);
     for sample in samples {
-        let ([outputs, inputs], Module::Int(module)) = (sample.shape, sample.module()) else { panic!("not integers") };
+        let ([outputs, inputs], Quantized::Int(module)) = (sample.shape, sample.module()) else {
+            panic!("not integers")
+        };
         let Activations::Static { scale, offset } = module.form.activations else { panic!("not static") };
         let block = module.read(0..outputs, 0..inputs).unwrap();
         let Calibration { scales, biases } = block.calibration.unwrap();

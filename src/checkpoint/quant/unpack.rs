@@ -16,7 +16,7 @@ const TILE: usize = 16;
 
 /// How the values of a matrix `[outputs, inputs]` lie in a file. Fields fill a byte or word from the lowest bits up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Packing {
+pub(in crate::checkpoint) enum Packing {
     /// Rows of two's complement bytes.
     Signed,
     /// Rows of fields that hold the value plus half the range.
@@ -30,7 +30,7 @@ pub(super) enum Packing {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Packed<'a> {
+pub(in crate::checkpoint) struct Packed<'a> {
     pub bytes: &'a [u8],
     /// Bytes in a stored row.
     pub stride: usize,

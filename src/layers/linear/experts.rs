@@ -3,6 +3,7 @@
 use crate::Result;
 use crate::acl::Tensor;
 use crate::acl::ops::{self, GroupedMatmulVersion, Routed, RowForm};
+use crate::checkpoint::spec::ExpertsSpec;
 use crate::layers::step::Step;
 use crate::weights::plan::{Role, Widening};
 use crate::weights::stack::{Form, Part, Piece, Stack, Weight};
@@ -15,31 +16,15 @@ pub struct ExpertLinear {
 }
 
 impl ExpertLinear {
-    /// Loads `{path}.{fused}` if the checkpoint has the experts stacked, else stacks each `{path}.{expert}.{part}`.
-    /// `outputs` is the share of each part.
+    /// Loads these shares of the experts, of each module's outputs, and of its inputs.
     pub(in crate::layers) fn load(
         loader: &Loader,
-        path: &str,
-        fused: &str,
-        parts: &[&str],
-        shares @ [experts, outputs, inputs]: [Share; 3],
+        spec: &ExpertsSpec,
+        [experts, outputs, inputs]: [Share; 3],
     ) -> Result<Self> {
-        if let Some(stack) = quantized(loader, path, parts, shares)? {
-            return Ok(Self { weights: stack.load(loader)? });
-        }
-        let fused = format!("{path}.{fused}");
-        let is_stacked = loader.has(&fused);
-        let slice = |expert: usize, part: usize| {
-            if !is_stacked {
-                return (format!("{path}.{expert}.{}.weight", parts[part]), vec![outputs, inputs]);
-            }
-            let (whole, start) = (parts.len() * outputs.whole, part * outputs.whole + outputs.start);
-            let expert = Share::part(experts.whole, expert, experts.whole);
-            (fused.clone(), vec![expert, Share { whole, start, ..outputs }, inputs])
-        };
-        let slices = experts.range().flat_map(|expert| (0..parts.len()).map(move |part| slice(expert, part)));
-        let stacked = loader.joined(&[experts.len, parts.len() * outputs.len, inputs.len], slices)?;
-        Ok(Self { weights: Weight::Float(stacked.transpose(1, 2)?) })
+        let modules = experts.range().flat_map(|expert| spec.modules(expert));
+        let pieces = modules.map(|module| Piece::open(loader, &Part::new(&module, outputs))).collect::<Result<_>>()?;
+        Ok(Self { weights: stack(pieces, inputs, experts.len).load(loader)? })
     }
 
     /// `[rows, inputs]` to `[rows, outputs]`. The rows are sorted by expert, and `counts` (`[experts]`, i64) says how
@@ -77,22 +62,6 @@ impl ExpertLinear {
             Weight::Packed(packed) => packed.forward_grouped(version, rows, counts),
         }
     }
-}
-
-/// The rank's experts, unless all are to be loaded as stored floats.
-fn quantized<'a>(
-    loader: &Loader<'a>,
-    path: &str,
-    parts: &[&str],
-    [experts, outputs, inputs]: [Share; 3],
-) -> Result<Option<Stack<'a>>> {
-    if loader.config().quantization.is_none() {
-        return Ok(None);
-    }
-    let paths = experts.range().flat_map(|expert| parts.iter().map(move |part| format!("{path}.{expert}.{part}")));
-    let pieces: Vec<_> =
-        paths.map(|path| Piece::open(loader, &Part::new(path, outputs), inputs)).collect::<Result<_>>()?;
-    Ok(pieces.iter().any(|piece| piece.module.is_some()).then(|| stack(pieces, inputs, experts.len)))
 }
 
 /// One product serves all of `pieces`, so they are floats unless they share a packed form.

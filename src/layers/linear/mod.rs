@@ -15,6 +15,7 @@ pub(super) use split::SplitLinear;
 
 use crate::Result;
 use crate::acl::{Tensor, ops};
+use crate::checkpoint::spec::Module;
 use crate::weights::plan::{MAX_AXIS, Role, Widening};
 use crate::weights::stack::{Form, Piece, Stack, Weight};
 use crate::weights::{Loader, Part, Share};
@@ -30,7 +31,13 @@ pub struct Linear {
 impl Linear {
     /// Loads the module at `path`, such as `lm_head`, with its bias if the checkpoint has one.
     pub fn load(loader: &Loader, path: &str, inputs: usize, outputs: usize) -> Result<Self> {
-        Self::load_parts(loader, &[Part::new(path, Share::all(outputs))], Share::all(inputs))
+        Self::load_whole(loader, &loader.spec().module(path, [outputs, inputs]))
+    }
+
+    /// All of `module`, on every rank.
+    pub(super) fn load_whole(loader: &Loader, module: &Module) -> Result<Self> {
+        let [outputs, inputs] = module.shape.map(Share::all);
+        Self::load_parts(loader, &[Part::new(module, outputs)], inputs)
     }
 
     /// Loads parts that read the same input as one layer, whose output is theirs side by side.
@@ -41,18 +48,18 @@ impl Linear {
     /// The weight alone, `[outputs, inputs]`, in the model's dtype however it is stored.
     pub(super) fn load_as_floats(loader: &Loader, part: &Part, inputs: usize) -> Result<Tensor> {
         let (inputs, form) = (Share::all(inputs), Form::Float(Some(Widening::PerHead)));
-        Stack { pieces: vec![Piece::open(loader, part, inputs)?], form, inputs, experts: None }.load_floats(loader)
+        Stack { pieces: vec![Piece::open(loader, part)?], form, inputs, experts: None }.load_floats(loader)
     }
 
     fn load_stacks(loader: &Loader, stacks: &[Stack], parts: &[Part], inputs: Share) -> Result<Self> {
         let weights = stacks.iter().map(|stack| stack.load(loader)).collect::<Result<_>>()?;
         let bias = bias_width(loader, parts, inputs).map(|width| {
             loader.filled(&[width], loader.dtype(), |fill| {
-                parts.iter().try_for_each(|Part { path, outputs, order }| {
-                    if !loader.has_bias(path) {
+                parts.iter().try_for_each(|Part { module, outputs, order }| {
+                    if !loader.has_bias(module) {
                         return fill.zeros(outputs.len);
                     }
-                    fill.reordered_slice(&format!("{path}.bias"), &[*outputs], order.as_deref())?;
+                    fill.tensor(&module.bias_name(), &[*outputs], order.as_deref())?;
                     fill.zeros(outputs.len - outputs.range().len())
                 })
             })
@@ -61,7 +68,7 @@ impl Linear {
     }
 
     fn plan<'a>(loader: &Loader<'a>, parts: &[Part], inputs: Share) -> Result<Vec<Stack<'a>>> {
-        let pieces = parts.iter().map(|part| Piece::open(loader, part, inputs));
+        let pieces = parts.iter().map(|part| Piece::open(loader, part));
         Ok(stacks(pieces.collect::<Result<_>>()?, inputs))
     }
 
@@ -119,7 +126,7 @@ fn stacks(pieces: Vec<Piece>, inputs: Share) -> Vec<Stack> {
 
 /// A sum over ranks must hold the bias once, so it goes with the first input column.
 fn bias_width(loader: &Loader, parts: &[Part], inputs: Share) -> Option<usize> {
-    let has_bias = inputs.start == 0 && parts.iter().any(|part| loader.has_bias(&part.path));
+    let has_bias = inputs.start == 0 && parts.iter().any(|part| loader.has_bias(&part.module));
     has_bias.then(|| parts.iter().map(|part| part.outputs.len).sum())
 }
 

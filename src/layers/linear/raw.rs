@@ -5,7 +5,8 @@ use std::rc::Rc;
 use super::{ExpertLinear, Linear, experts, stacks};
 use crate::acl::{DType, Stream};
 use crate::checkpoint::IntType;
-use crate::checkpoint::quant::{self, Module};
+use crate::checkpoint::quant::{self, Quantized};
+use crate::checkpoint::spec::{Module, Role};
 use crate::error::ensure;
 use crate::weights::Share;
 use crate::weights::packed::Upload;
@@ -66,10 +67,10 @@ impl<'a> PackedRows<'a> {
     }
 
     fn piece(&self) -> Piece<'a> {
-        let module = Module::Int(quant::raw_rows(self.int, self.shape, self.bytes, self.scales));
+        let quantized = Quantized::Int(quant::raw_rows(self.int, self.shape, self.bytes, self.scales));
         Piece {
-            path: "the packed rows".into(),
-            module: Some(Rc::new(module)),
+            module: Module::new("the packed rows", self.shape, Role::Projection),
+            quantized: Some(Rc::new(quantized)),
             outputs: Share::all(self.shape[0]),
             order: None,
         }

@@ -7,13 +7,15 @@ use acl_cpu::{Instance, Options};
 use super::*;
 use crate::acl::{DType, Device, Stream};
 use crate::checkpoint::quant::tests::Sample;
-use crate::checkpoint::quant::{Activations, Module};
+use crate::checkpoint::quant::{Activations, Quantized};
+use crate::checkpoint::spec;
 use crate::weights::packed::Upload;
 
 /// One rank's term of `x @ weightᵀ`, or `None` if the module has no packed form for the role.
 fn partial(stream: &Stream, sample: &Sample, x: &[f32], inputs: Share, role: Role, dtype: DType) -> Option<Vec<f32>> {
-    let module = Some(Rc::new(sample.module()));
-    let piece = Piece { path: sample.name.clone(), module, outputs: Share::all(sample.shape[0]), order: None };
+    let module = spec::Module::new(&sample.name, sample.shape, spec::Role::Projection);
+    let piece =
+        Piece { module, quantized: Some(Rc::new(sample.module())), outputs: Share::all(sample.shape[0]), order: None };
     let Form::Packed(plan) = piece.plan(inputs, role) else { return None };
     let experts = (role == Role::Expert).then_some(1);
     let packed = Upload { stream, dtype, plan: &plan, experts }.run(&[piece]).unwrap();
@@ -33,7 +35,7 @@ fn every_integer_packing_multiplies_like_its_weights_however_its_columns_are_cut
     let instance = Instance::new(Options::default().strict(true));
     let stream = Stream::new(&Device::on_cpu(&instance).unwrap()).unwrap();
     for sample in Sample::all() {
-        let ([_, whole], Module::Int(module)) = (sample.shape, sample.module()) else { continue };
+        let ([_, whole], Quantized::Int(module)) = (sample.shape, sample.module()) else { continue };
         let is_static = matches!(module.form.activations, Activations::Static { .. });
         let (x, expected) = if is_static {
             (sample.floats("input"), sample.floats("expect.output"))

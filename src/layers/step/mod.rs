@@ -60,6 +60,10 @@ impl<'a> Step<'a> {
         Self { observer: Some(RefCell::new(observer)), ..self }
     }
 
+    pub(crate) fn is_observed(&self) -> bool {
+        self.observer.is_some()
+    }
+
     pub(crate) fn wants_results(&self) -> bool {
         !self.wanted_rows.is_empty()
     }

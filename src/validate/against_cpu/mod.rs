@@ -11,11 +11,11 @@ use std::sync::Arc;
 use referee::Referee;
 pub use report::{Agreement, Disagreement, OperatorAgreement};
 
-use crate::acl::{DType, Device, Stream, Tensor, ops};
+use crate::acl::{DType, Device, Stream, ops};
 use crate::checkpoint::{Checkpoint, Config};
 use crate::error::ensure;
-use crate::layers::{BLOCK_SIZE, Backdrop, Batch, Embedding, LayerCache, Linear, Loader, Residual, RmsNorm, Step};
-use crate::model::DecoderLayer;
+use crate::layers::{BLOCK_SIZE, Backdrop, Batch, Embedding, LayerCache, Loader, Residual, Step};
+use crate::model::{DecoderLayer, load_head};
 use crate::{Error, Result};
 
 const DEFAULT_PROMPT: &str =
@@ -122,7 +122,7 @@ impl AgainstCpu {
 struct Pass<'a> {
     name: &'static str,
     step: Step<'a>,
-    hidden: Tensor,
+    hidden: Residual<'static>,
 }
 
 fn run_model(loader: &Loader, referee: &Referee, tokens: &[u32], layers: &[usize]) -> Result<()> {
@@ -138,7 +138,7 @@ fn run_model(loader: &Loader, referee: &Referee, tokens: &[u32], layers: &[usize
             batch.push(new, past, &blocks, new.len());
             referee.watch(Some(("model.embed_tokens".into(), name)));
             let step = backdrop.step(&batch)?;
-            passes.push(Pass { name, hidden: embedding.forward(&step)?, step });
+            passes.push(Pass { name, hidden: embedding.start(&step)?, step });
         }
     }
     drop(embedding);
@@ -151,12 +151,13 @@ fn run_model(loader: &Loader, referee: &Referee, tokens: &[u32], layers: &[usize
             let watch = |module| {
                 referee.watch(layers.contains(&index).then(|| (format!("model.layers.{index}.{module}"), pass.name)));
             };
-            let mut hidden = Residual::new(pass.hidden.clone());
+            let mut hidden = pass.hidden.clone();
             watch("self_attn");
             layer.attend(&pass.step, &mut hidden, &mut cache)?;
             watch("mlp");
             layer.feed_forward(&pass.step, &mut hidden)?;
-            pass.hidden = hidden.settle(&pass.step)?.clone();
+            hidden.settle(&pass.step)?;
+            pass.hidden = hidden.pending_as("");
         }
     }
     match passes.last() {
@@ -167,14 +168,14 @@ fn run_model(loader: &Loader, referee: &Referee, tokens: &[u32], layers: &[usize
 
 /// The logits, and what sampling and scoring do with them.
 fn run_head(loader: &Loader, referee: &Referee, pass: &Pass) -> Result<()> {
-    let Config { hidden_size, vocab_size, tie_word_embeddings, .. } = *loader.config();
+    let vocab_size = loader.config().vocab_size;
     loader.stream().release_cached_memory()?;
+    let (norm, head) = load_head(loader, None)?;
     referee.watch(Some(("model.norm".into(), pass.name)));
-    let hidden = RmsNorm::load(loader, "model.norm", hidden_size)?.forward(&pass.step, &pass.hidden)?;
+    let hidden = pass.hidden.clone().normed(&pass.step, &norm)?;
 
     referee.watch(Some(("lm_head".into(), pass.name)));
-    let weight = if tie_word_embeddings { "model.embed_tokens" } else { "lm_head" };
-    let logits = Linear::load(loader, weight, hidden_size, vocab_size)?.forward(&hidden)?;
+    let logits = head.forward(&hidden)?;
     ops::arg_max(&logits)?;
     ops::top_k(&logits, SAMPLED_TOP_K.min(vocab_size))?;
     ops::log_softmax(&ops::cast(&logits, DType::F32)?)?;

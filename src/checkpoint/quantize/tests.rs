@@ -1,10 +1,9 @@
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::rounding::{GROUP, int4_group, int8_row};
+use super::rounding::{int4_group, int8_row};
 use super::*;
-use crate::checkpoint::Checkpoint;
-use crate::checkpoint::quant::Module;
+use crate::checkpoint::quant::INT4_GROUP as GROUP;
 
 const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/test-data/tiny-qwen3-moe");
 
@@ -77,8 +76,8 @@ fn zeros_and_weights_too_small_for_a_scale_become_zeros() {
 fn a_share_has_the_values_that_it_has_in_the_whole() {
     let checkpoint = Checkpoint::open(TINY).unwrap();
     for int in [IntType::Int8, IntType::Int4] {
-        let quantizer = Quantizer::new(checkpoint.weights(), int).unwrap();
-        let module = Module::Int(quantizer.module("model.layers.1.self_attn.o_proj", [128, 512]).unwrap().unwrap());
+        let o_proj = checkpoint.config().spec().module("model.layers.1.self_attn.o_proj", [128, 512]);
+        let module = Quantized::Int(Quantizer::new(&checkpoint, int).module(&o_proj).unwrap().unwrap());
         let whole = module.dequantize(0..128, 0..512).unwrap();
         let expected: Vec<_> = whole.chunks(512).skip(5).take(9).flat_map(|row| row[49..130].to_vec()).collect();
         assert_eq!(module.dequantize(5..14, 49..130).unwrap(), expected);

@@ -5,9 +5,7 @@
 use half::{bf16, f16};
 
 use crate::checkpoint::FloatType;
-
-/// Weights that share an int4 scale: the smallest group that CANN's operators take.
-pub(super) const GROUP: usize = 32;
+use crate::checkpoint::quant::INT4_GROUP as GROUP;
 
 /// The last place of an int4 scale, in the bits of an f32. It leaves five significant bits, so that the scale's product
 /// with any int4 is exact in bf16 and in f16: no device has to round a weight.

@@ -1,16 +1,18 @@
 //! Writing a float checkpoint out again as compressed-tensors.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 use serde_json::{Map, Value, json};
 
+use super::Quantizer;
 use super::destination::Destination;
-use super::rounding::GROUP;
 use super::shard::{self, Entry, Item};
-use super::{IntType, Quantizer};
 use crate::checkpoint::json::Object;
-use crate::checkpoint::{Checkpoint, Error, Result, files};
+use crate::checkpoint::module::Role;
+use crate::checkpoint::quant::{Form, INT4_GROUP, IntType};
+use crate::checkpoint::{Checkpoint, Error, Overrides, Result, files};
 
 /// What a model needs beside its config and weights, here or in transformers, and its licence.
 const COMPANIONS: [&str; 13] = [
@@ -30,7 +32,7 @@ const COMPANIONS: [&str; 13] = [
 ];
 
 /// Writes a float checkpoint as a quantised one in compressed-tensors' `pack-quantized` format, with the integers that
-/// [`Overrides::quantize`](crate::checkpoint::Overrides::quantize) gives while loading.
+/// [`Overrides::quantize`] gives while loading.
 ///
 /// ```
 /// use ascend_llm::checkpoint::{Checkpoint, IntType, Quantization};
@@ -73,9 +75,8 @@ impl<'a> Quantization<'a> {
     /// If the model cannot be opened, is already quantised or has a weight that is not finite; if the type is int2; if
     /// `out` is anything but absent or an empty folder; or if writing fails. `out` is then as it was.
     pub fn write(mut self, out: impl AsRef<Path>) -> Result<u64> {
-        let checkpoint = Checkpoint::open(&self.model)?;
-        Quantizer::check(&self.model.join(files::CONFIG), checkpoint.config(), self.int)?;
-        let quantizer = Quantizer::new(checkpoint.weights(), self.int)?;
+        let checkpoint = Checkpoint::open_with(&self.model, &Overrides::new().quantize(self.int))?;
+        let quantizer = Quantizer::new(&checkpoint, self.int);
         let items = items(&checkpoint, self.int)?;
         let destination = Destination::begin(out.as_ref(), &self.model)?;
         COMPANIONS.into_iter().try_for_each(|name| self.copy(name, &destination))?;
@@ -126,25 +127,19 @@ impl fmt::Debug for Quantization<'_> {
 
 /// Everything to be written. Stacked experts are taken apart, as the format has no stacked form.
 fn items(checkpoint: &Checkpoint, int: IntType) -> Result<Vec<Item<'_>>> {
-    let quantized = |path: String, shape: [usize; 2]| {
-        Quantizer::form(int, &path, shape[1]).map(|form| Item::Quantized { path, shape, form })
-    };
-    let mut items = Vec::new();
-    for name in checkpoint.weights().names() {
-        let tensor = checkpoint.weights().get(name)?;
-        match (tensor.shape(), name.rsplit_once('.')) {
-            (&[outputs, inputs], Some((path, "weight"))) => {
-                items.push(quantized(path.into(), [outputs, inputs]).unwrap_or(Item::Copied(tensor)));
-            }
-            (&[experts, outputs, inputs], Some((path, stacked))) => {
-                let parts: &[&str] = if stacked == "gate_up_proj" { &["gate_proj", "up_proj"] } else { &[stacked] };
-                let paths =
-                    (0..experts).flat_map(|expert| parts.iter().map(move |part| format!("{path}.{expert}.{part}")));
-                items.extend(paths.filter_map(|path| quantized(path, [outputs / parts.len(), inputs])));
-            }
-            _ => items.push(Item::Copied(tensor)),
+    let weights = checkpoint.weights();
+    let (mut items, mut copied) = (Vec::new(), weights.names().collect::<BTreeSet<_>>());
+    for module in checkpoint.config().spec().modules() {
+        if let Some(form) = Form::quantizing(&module, int) {
+            copied.remove(weights.matrix(&module)?.tensor.name());
+            items.push(Item::Quantized { module, form });
         }
     }
+    for name in copied {
+        items.push(Item::Copied(weights.get(name)?));
+    }
+    // A layer's tensors then share a file.
+    items.sort_by(|a, b| a.name().cmp(b.name()));
     Ok(items)
 }
 
@@ -165,7 +160,7 @@ fn split<T>(items: &[T], limit: u64, size: impl Fn(&T) -> u64) -> Vec<&[T]> {
 /// The model's own `config.json`, with a `quantization_config` that describes `items`.
 fn config(checkpoint: &Checkpoint, items: &[Item], int: IntType) -> Result<Value> {
     let group = |int: IntType, targets: Vec<&str>| {
-        let (strategy, size) = if int == IntType::Int4 { ("group", Some(GROUP)) } else { ("channel", None) };
+        let (strategy, size) = if int == IntType::Int4 { ("group", Some(INT4_GROUP)) } else { ("channel", None) };
         let weights = json!({
             "num_bits": int.bits(), "type": "int", "symmetric": true, "strategy": strategy, "group_size": size, "dynamic": false,
         });
@@ -173,7 +168,7 @@ fn config(checkpoint: &Checkpoint, items: &[Item], int: IntType) -> Result<Value
     };
     // The head is named even where `Linear` would do, because not every engine counts it as one.
     let named = items.iter().filter_map(|item| match item {
-        Item::Quantized { path, form, .. } if form.int != int || path == "lm_head" => Some(path.as_str()),
+        Item::Quantized { module, form } if form.int != int || module.role == Role::Head => Some(module.path.as_str()),
         _ => None,
     });
     let named: Vec<_> = named.collect();
@@ -181,21 +176,20 @@ fn config(checkpoint: &Checkpoint, items: &[Item], int: IntType) -> Result<Value
     if !named.is_empty() {
         groups["group_1"] = group(IntType::Int8, named);
     }
-    let is_tied = checkpoint.config().tie_word_embeddings;
-    let ignored = [
-        checkpoint.config().moe.is_some().then_some(r"re:.*\.mlp\.gate$"),
-        checkpoint.config().latent.map(|_| r"re:.*\.kv_b_proj$"),
-        is_tied.then_some("lm_head"),
-    ];
+    let spec = checkpoint.config().spec();
+    let floats =
+        spec.modules().filter(|module| module.role != Role::Embedding && Form::quantizing(module, int).is_none());
+    let tied_head = spec.is_tied.then(|| checkpoint.config().untied_head());
+    let ignored: Vec<_> = floats.chain(tied_head).map(|module| module.path).collect();
 
     let mut config = Object::read(&checkpoint.dir().join(files::CONFIG))?.into_map();
-    config.insert("tie_word_embeddings".into(), is_tied.into());
+    config.insert("tie_word_embeddings".into(), spec.is_tied.into());
     let quantization = json!({
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": ignored.into_iter().flatten().collect::<Vec<_>>(),
+        "ignore": ignored,
     });
     config.insert("quantization_config".into(), quantization);
     Ok(config.into())

@@ -9,6 +9,7 @@ use safetensors::Dtype;
 use serde_json::json;
 
 use super::{Quantizer, encode_scale};
+use crate::checkpoint::module::Module;
 use crate::checkpoint::quant::{Form, IntType};
 use crate::checkpoint::{Error, FloatType, Result, StoredTensor};
 
@@ -19,7 +20,7 @@ const VERSION: &str = "1";
 /// Something whose tensors stay together in one file.
 pub(super) enum Item<'a> {
     Copied(StoredTensor<'a>),
-    Quantized { path: String, shape: [usize; 2], form: Form },
+    Quantized { module: Module, form: Form },
 }
 
 pub(super) struct Entry {
@@ -35,13 +36,20 @@ impl Entry {
 }
 
 impl Item<'_> {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Copied(tensor) => tensor.name(),
+            Self::Quantized { module, .. } => &module.path,
+        }
+    }
+
     /// `float` is the type of the scales.
     pub fn entries(&self, float: FloatType) -> Vec<Entry> {
         match self {
             Self::Copied(tensor) => {
                 vec![Entry { name: tensor.name().into(), dtype: tensor.dtype(), shape: tensor.shape().into() }]
             }
-            &Self::Quantized { ref path, shape: [outputs, inputs], form } => {
+            &Self::Quantized { module: Module { ref path, shape: [outputs, inputs], .. }, form } => {
                 let entry =
                     |name, dtype, shape: &[usize]| Entry { name: format!("{path}.{name}"), dtype, shape: shape.into() };
                 let float = if float == FloatType::F16 { Dtype::F16 } else { Dtype::BF16 };
@@ -56,11 +64,12 @@ impl Item<'_> {
 
     /// Gives `put` the bytes of each of the [`entries`](Self::entries), in their order.
     fn contents(&self, quantizer: &Quantizer, mut put: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        let (path, shape @ [outputs, inputs]) = match self {
+        let module = match self {
             Self::Copied(tensor) => return put(tensor.bytes()),
-            Self::Quantized { path, shape, .. } => (path, *shape),
+            Self::Quantized { module, .. } => module,
         };
-        let module = quantizer.module(path, shape)?.expect("the item has the quantiser's form");
+        let shape @ [outputs, inputs] = module.shape;
+        let module = quantizer.module(module)?.expect("the item has the quantiser's form");
         let block = module.read(0..outputs, 0..inputs)?;
         // A field holds the value plus half the range, which flips its top bit.
         let top_bits = if module.form.int == IntType::Int8 { 0x80 } else { 0x88 };

@@ -1,15 +1,18 @@
 //! A folder that appears whole or not at all.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::fs::{self, File, Permissions};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+
+use tempfile::TempDir;
 
 use crate::checkpoint::{Error, Result};
 
 /// Files go to a temporary sibling of the folder, which is removed on drop unless it has been renamed.
 pub(super) struct Destination {
     target: PathBuf,
-    partial: PathBuf,
+    partial: TempDir,
 }
 
 impl Destination {
@@ -36,11 +39,15 @@ impl Destination {
         let (parent, name) =
             target.parent().zip(target.file_name()).ok_or_else(|| refuse("has no name", new_or_empty))?;
         fs::create_dir_all(parent).map_err(failed)?;
-        let partial = create_sibling(parent, &name.to_string_lossy()).map_err(failed)?;
+        let prefix = format!("{}.partial-", name.to_string_lossy());
+        // The umask decides who can read the result, as for any new folder.
+        let permissions = Permissions::from_mode(0o777);
+        let partial =
+            tempfile::Builder::new().prefix(&prefix).permissions(permissions).tempdir_in(parent).map_err(failed)?;
         let destination = Self { target, partial };
         // A mount point cannot be replaced, which is better found out before the work than after.
         if exists {
-            let (partial, target) = (&destination.partial, &destination.target);
+            let (partial, target) = (destination.partial.path(), &destination.target);
             fs::rename(target, partial).map_err(|_| refuse("cannot be replaced", "give a new folder inside it"))?;
             fs::rename(partial, target).and_then(|()| fs::create_dir(partial)).map_err(failed)?;
         }
@@ -49,7 +56,7 @@ impl Destination {
 
     /// Makes the file called `name`, has `fill` write it, and waits until it is on disk.
     pub fn create(&self, name: &str, fill: impl FnOnce(&mut File, &Path) -> Result<()>) -> Result<()> {
-        let (path, shown) = (self.partial.join(name), self.target.join(name));
+        let (path, shown) = (self.partial.path().join(name), self.target.join(name));
         let failed = |cause| Error::write(&shown, cause);
         path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
         let mut file = File::create_new(&path).map_err(failed)?;
@@ -64,24 +71,8 @@ impl Destination {
 
     /// Fails, and replaces nothing, if the folder has gained a file in the meantime.
     pub fn finish(self) -> Result<()> {
-        fs::rename(&self.partial, &self.target).map_err(|cause| Error::write(&self.target, cause))
-    }
-}
-
-impl Drop for Destination {
-    fn drop(&mut self) {
-        // After `finish` there is nothing to remove. Otherwise an error is already on its way to the caller.
-        let _ = fs::remove_dir_all(&self.partial);
-    }
-}
-
-fn create_sibling(parent: &Path, name: &str) -> io::Result<PathBuf> {
-    let mut attempt = 0;
-    loop {
-        let path = parent.join(format!("{name}.partial-{}-{attempt}", std::process::id()));
-        match fs::create_dir(&path) {
-            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => attempt += 1,
-            result => return result.map(|()| path),
-        }
+        fs::rename(&self.partial, &self.target).map_err(|cause| Error::write(&self.target, cause))?;
+        let _renamed = self.partial.keep();
+        Ok(())
     }
 }
