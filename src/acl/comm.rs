@@ -220,7 +220,7 @@ impl Drop for Inner {
     fn drop(&mut self) {
         let raw = self.raw.get_mut().unwrap_or_else(PoisonError::into_inner).0;
         // SAFETY: every stream and graph that may still use the communicator holds a clone, so none is left.
-        log_failure(self.device.insist().and_then(|api| unsafe { call_hccl!(api, HcclCommDestroy(raw)) }));
+        log_failure(self.device.bind_for_cleanup().and_then(|api| unsafe { call_hccl!(api, HcclCommDestroy(raw)) }));
     }
 }
 

@@ -162,9 +162,11 @@ impl Device {
         match *specs {
             [DeviceSpec::Npu(first)] => (0..count as u32).map(|rank| npu(first.saturating_add(rank))).collect(),
             [DeviceSpec::Cpu] => {
-                let options = acl_cpu::Options::from_env().map_err(|error| Error::Invalid(error.to_string()))?;
-                let instance =
-                    acl_cpu::Instance::new(threads.into_iter().fold(options, acl_cpu::Options::threads).devices(count));
+                let mut options = acl_cpu::Options::from_env().map_err(|error| Error::Invalid(error.to_string()))?;
+                if let Some(threads) = threads {
+                    options = options.threads(threads);
+                }
+                let instance = acl_cpu::Instance::new(options.devices(count));
                 (0..count).map(|index| Self::on_cpu_index(&instance, index)).collect()
             }
             [DeviceSpec::Auto] => match npu(0) {
@@ -327,7 +329,7 @@ impl Device {
     }
 
     /// [`bind`](Self::bind) with a second try, for a call that releases or ends something and so has no later chance.
-    pub(super) fn insist(&self) -> Result<&Api> {
+    pub(super) fn bind_for_cleanup(&self) -> Result<&Api> {
         self.bind().or_else(|_| self.bind())
     }
 

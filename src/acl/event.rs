@@ -100,6 +100,8 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the event is live, and CANN allows destroying one that is still pending.
-        log_failure(self.device.insist().and_then(|api| unsafe { call!(api, aclrtDestroyEvent(self.raw.0)) }));
+        log_failure(
+            self.device.bind_for_cleanup().and_then(|api| unsafe { call!(api, aclrtDestroyEvent(self.raw.0)) }),
+        );
     }
 }

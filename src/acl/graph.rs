@@ -147,8 +147,9 @@ impl Drop for Graph {
         let is_aborted = matches!(self.stream.synchronize(), Err(Error::Aborted));
         if !is_aborted && !self.stream.health().is_stuck() {
             log_failure(self.recording.update_stream.synchronize());
+            let device = self.stream.device();
             // SAFETY: the graph is live, and CANN waits for a replay that is still running.
-            match self.stream.device().insist().and_then(|api| unsafe { call!(api, aclmdlRIDestroy(self.raw.0)) }) {
+            match device.bind_for_cleanup().and_then(|api| unsafe { call!(api, aclmdlRIDestroy(self.raw.0)) }) {
                 Ok(()) => return self.stream.pool().graph_destroyed(),
                 failed => log_failure(failed),
             }
@@ -203,7 +204,7 @@ impl<'a> Capture<'a> {
         stream.set_workspace_aside(&mut queue);
         stream.pool().end_capture();
         let mut raw = Handle::NULL;
-        let ended = match stream.device().insist() {
+        let ended = match stream.device().bind_for_cleanup() {
             // SAFETY: this thread began the capture, and the pointer is to a local.
             Ok(api) => unsafe { call!(api, aclmdlRICaptureEnd(stream.raw(), &mut raw.0)) },
             // The stream goes on recording, and will run nothing more.

@@ -50,7 +50,7 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         // SAFETY: blocks are dropped only by their stream, after it has been synchronised.
-        log_failure(self.device.insist().and_then(|api| unsafe { call!(api, aclrtFree(self.address.0)) }));
+        log_failure(self.device.bind_for_cleanup().and_then(|api| unsafe { call!(api, aclrtFree(self.address.0)) }));
     }
 }
 

@@ -49,7 +49,9 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: a buffer with a queued copy stays in `Staging::in_flight` until the stream has passed it.
-        log_failure(self.device.insist().and_then(|api| unsafe { call!(api, aclrtFreeHost(self.address.0)) }));
+        log_failure(
+            self.device.bind_for_cleanup().and_then(|api| unsafe { call!(api, aclrtFreeHost(self.address.0)) }),
+        );
     }
 }
 

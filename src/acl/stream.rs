@@ -298,7 +298,7 @@ impl Inner {
         if self.health.is_stuck() {
             return self.health.check();
         }
-        let api = self.device.insist()?;
+        let api = self.device.bind_for_cleanup()?;
         // SAFETY: the stream is live.
         unsafe {
             let Some(watch) = self.watch.get() else { return call!(api, aclrtSynchronizeStream(self.raw.0)) };
@@ -321,7 +321,8 @@ impl Drop for Inner {
             return self.leak();
         }
         // SAFETY: the stream is live, and this is its last owner. Its memory is freed after this, as fields.
-        let destroyed = self.device.insist().and_then(|api| unsafe { call!(api, aclrtDestroyStream(self.raw.0)) });
+        let destroyed =
+            self.device.bind_for_cleanup().and_then(|api| unsafe { call!(api, aclrtDestroyStream(self.raw.0)) });
         // Destroying waits too, so either success shows that the work is over.
         if waited.is_err() && destroyed.is_err() {
             self.leak();

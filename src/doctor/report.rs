@@ -92,8 +92,10 @@ pub struct Sequence {
 impl Sequence {
     pub(super) fn of(decision: Decision) -> Self {
         let refused = decision.refused.into_iter();
-        let refused = refused.map(|(candidate, error)| Refusal { candidate, reason: error.to_string() }).collect();
-        Self { job: decision.job.into(), chosen: decision.chosen, refused }
+        let refused = refused
+            .map(|(candidate, error)| Refusal { candidate: candidate.to_string(), reason: error.to_string() })
+            .collect();
+        Self { job: decision.job.into(), chosen: decision.chosen.map(|kernel| kernel.to_string()), refused }
     }
 }
 

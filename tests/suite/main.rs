@@ -26,6 +26,7 @@ mod graph;
 #[cfg(feature = "json-schema")]
 mod json_schema;
 mod latent_attention;
+mod layering;
 mod plan;
 mod quant_ops;
 mod quantised_fixture;

@@ -1,5 +1,7 @@
 //! Element-wise operators and copies. Operands broadcast as in PyTorch, and results have the first one's dtype.
 
+use std::borrow::Borrow;
+
 use super::{broadcast, last_dim, with_last};
 use crate::acl::launch::{Arg, launch};
 use crate::acl::{DType, Operator, Result, Tensor};
@@ -136,6 +138,18 @@ pub fn cast(x: &Tensor, dtype: DType) -> Result<Tensor> {
 /// As [every operator](crate::acl::ops#errors).
 pub fn copy_into(target: &Tensor, source: &Tensor) -> Result<()> {
     launch(Operator::InplaceCopy, &[("selfRef", Arg::in_place(target)), ("src", Arg::input(source))])
+}
+
+/// `parts` side by side on the last axis, by one copy each. Their other axes are broadcast to `leading`.
+pub(crate) fn concat(leading: &[usize], parts: &[impl Borrow<Tensor>]) -> Result<Tensor> {
+    let (first, axis) = (parts[0].borrow(), leading.len());
+    let width = parts.iter().map(|part| part.borrow().shape()[axis]).sum();
+    let (joined, mut start) = (Tensor::empty(first.stream(), &[leading, &[width]].concat(), first.dtype())?, 0);
+    for part in parts.iter().map(Borrow::borrow) {
+        copy_into(&joined.narrow(axis, start, part.shape()[axis])?, part)?;
+        start += part.shape()[axis];
+    }
+    Ok(joined)
 }
 
 /// `x` itself if it is contiguous, else a packed copy.

@@ -26,6 +26,7 @@ mod quant;
 mod reduce;
 
 pub use attention::{Attend, Attended, AttentionLayout, CausalMask, apply_rotary_pos_emb};
+pub(crate) use elementwise::concat;
 pub use elementwise::{add, add_scalar_in_place, addcmul, cast, contiguous, copy_into, div, mul, neg, silu, swiglu};
 pub use gating::GroupedGating;
 pub use index::{index_select, scatter_rows};

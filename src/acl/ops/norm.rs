@@ -4,7 +4,7 @@ use super::with_last;
 use crate::acl::launch::{Arg, launch};
 use crate::acl::{DType, Operator, Result, Tensor};
 
-/// Both operators insist on writing `1 / rms`, and AddRmsNorm on this very shape for it.
+/// Both operators always write `1 / rms`, and AddRmsNorm takes only this shape for it.
 fn unused_rstd(x: &Tensor) -> Result<Tensor> {
     x.output(&with_last(x, 1)?, DType::F32)
 }

@@ -2,24 +2,25 @@
 
 use std::fmt;
 
-use super::{Sequence, Sequences};
+use super::{Candidate, Kernel, Sequences};
 use crate::acl::ops::{self, Attend, AttentionLayout, CausalMask};
 use crate::acl::{Operator, Result, Tensor};
 use crate::layers::rope::Angles;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::layers) enum RopeSequence {
+pub(crate) enum RopeKernel {
     Fused,
     /// For what the fused kernel refuses: a head dimension other than 128 before 2026, or very many heads.
     Composed,
 }
 
-impl Sequence for RopeSequence {
+impl Candidate for RopeKernel {
+    const KEY: fn(Self) -> Kernel = Kernel::Rope;
     const JOB: &str = "rotary embedding";
     const CANDIDATES: &[Self] = &[Self::Fused, Self::Composed];
 }
 
-impl fmt::Display for RopeSequence {
+impl fmt::Display for RopeKernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Fused => "aclnnApplyRotaryPosEmb",
@@ -28,7 +29,7 @@ impl fmt::Display for RopeSequence {
     }
 }
 
-impl RopeSequence {
+impl RopeKernel {
     /// Rotates `[tokens, heads, head_dim]` queries and keys, in place or not.
     pub(in crate::layers) fn run(self, query: Tensor, key: Tensor, angles: &Angles) -> Result<(Tensor, Tensor)> {
         match self {
@@ -62,40 +63,38 @@ pub(in crate::layers) struct PagedAttention<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::layers) enum AttentionSequence {
+pub(crate) enum AttentionKernel {
     /// One call for any batch, in the TND layout.
-    Packed,
+    Tnd,
     /// One call, in the BSH layout, for each run of sequences that bring equally many tokens.
-    ByLength(Operator),
+    Bsh(Operator),
 }
 
-impl Sequence for AttentionSequence {
+impl Candidate for AttentionKernel {
+    const KEY: fn(Self) -> Kernel = Kernel::Attention;
     const JOB: &str = "attention";
-    const CANDIDATES: &[Self] = &[
-        Self::Packed,
-        Self::ByLength(Operator::FusedInferAttentionScore),
-        Self::ByLength(Operator::FusedInferAttentionScoreV4),
-    ];
+    const CANDIDATES: &[Self] =
+        &[Self::Tnd, Self::Bsh(Operator::FusedInferAttentionScore), Self::Bsh(Operator::FusedInferAttentionScoreV4)];
 }
 
-impl fmt::Display for AttentionSequence {
+impl fmt::Display for AttentionKernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Packed => write!(f, "{}, paged TND", Operator::FusedInferAttentionScoreV4),
-            Self::ByLength(operator) => write!(f, "{operator}, paged BSH"),
+            Self::Tnd => write!(f, "{}, paged TND", Operator::FusedInferAttentionScoreV4),
+            Self::Bsh(operator) => write!(f, "{operator}, paged BSH"),
         }
     }
 }
 
-impl AttentionSequence {
+impl AttentionKernel {
     /// Only V4 tells how large a workspace its captured call may come to need.
     pub(in crate::layers) fn is_capturable(self) -> bool {
-        self != Self::ByLength(Operator::FusedInferAttentionScore)
+        self != Self::Bsh(Operator::FusedInferAttentionScore)
     }
 
     /// The result is shaped like the query.
     pub(in crate::layers) fn run(self, call: &PagedAttention) -> Result<Tensor> {
-        let Self::ByLength(operator) = self else {
+        let Self::Bsh(operator) = self else {
             let table = call.sequences.block_table()?;
             return Ok(call
                 .attend(AttentionLayout::Tnd, call.query, call.sequences)?

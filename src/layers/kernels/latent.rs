@@ -6,7 +6,7 @@
 
 use std::fmt;
 
-use super::{Sequence, Sequences};
+use super::{Candidate, Kernel, Sequences};
 use crate::acl::ops::{self, Attend, AttentionLayout, CausalMask};
 use crate::acl::{Result, Tensor};
 use crate::layers::step::BLOCK_SIZE;
@@ -40,26 +40,27 @@ pub(in crate::layers) struct PagedLatents<'a> {
 
 /// How a longer step hands its rotary parts to the operator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::layers) enum LatentSequence {
+pub(crate) enum LatentKernel {
     /// As tensors of their own, which the card takes beside heads of 128.
     Apart,
     /// Copied to the end of each head.
     Joined,
 }
 
-impl Sequence for LatentSequence {
+impl Candidate for LatentKernel {
+    const KEY: fn(Self) -> Kernel = Kernel::Latent;
     const JOB: &str = "latent attention";
     const CANDIDATES: &[Self] = &[Self::Apart, Self::Joined];
 }
 
-impl fmt::Display for LatentSequence {
+impl fmt::Display for LatentKernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rotary = if *self == Self::Apart { "with rotary tensors" } else { "with whole heads" };
         write!(f, "aclnnFusedInferAttentionScoreV4, paged BSND in latent space and unpaged TND {rotary}")
     }
 }
 
-impl LatentSequence {
+impl LatentKernel {
     /// The result is `[tokens, heads, value_dim]`.
     pub(in crate::layers) fn run(self, call: &PagedLatents) -> Result<Tensor> {
         let is_short = |length| length <= MAX_LATENT_TOKENS;
@@ -99,7 +100,7 @@ impl PagedLatents<'_> {
     }
 
     /// One sequence at a time, which bounds the memory by the model's context.
-    fn expanded(&self, sequence: LatentSequence, one: Sequences) -> Result<Tensor> {
+    fn expanded(&self, kernel: LatentKernel, one: Sequences) -> Result<Tensor> {
         let (length, [_, heads, rotary_dim]) = (one.kv_lengths[0], self.rotary_query.dims()?);
         let blocks = length.div_ceil(BLOCK_SIZE);
         let table = one.block_table()?.narrow(1, 0, blocks)?.reshape(&[blocks])?;
@@ -112,30 +113,23 @@ impl PagedLatents<'_> {
             let flat = weight.reshape(&[heads * dim, rank])?.transpose(0, 1)?;
             ops::matmul(&latents, &flat)?.reshape(&[length, heads, dim])
         };
-        let (mut query, rotary_query) = (one.rows(self.plain_query)?, one.rows(self.rotary_query)?);
-        let (mut key, value) = (project(&self.up.keys)?, project(&self.up.values)?);
-        let mut rotary_key = gather(self.rotary_keys)?.reshape(&[length, 1, rotary_dim])?;
-        match sequence {
-            LatentSequence::Apart => rotary_key = join(heads, &[&rotary_key])?,
-            LatentSequence::Joined => {
-                (query, key) = (join(heads, &[&query, &rotary_query])?, join(heads, &[&key, &rotary_key])?);
+        let (query, rotary_query) = (one.rows(self.plain_query)?, one.rows(self.rotary_query)?);
+        let (key, value) = (project(&self.up.keys)?, project(&self.up.values)?);
+        let rotary_key = gather(self.rotary_keys)?.reshape(&[length, 1, rotary_dim])?;
+        // This also repeats the one rotary key for every head.
+        let join = |parts: &[&Tensor]| ops::concat(&[parts[0].shape()[0], heads], parts);
+        let launch = |attend: Attend| {
+            Ok(attend.lengths(one.query_lengths, one.kv_lengths).causal(self.mask).launch_v4()?.output)
+        };
+        match kernel {
+            LatentKernel::Apart => {
+                let attend = Attend::new(AttentionLayout::Tnd, &query, &key, &value, heads, self.scale);
+                launch(attend.rotary(&rotary_query, &join(&[&rotary_key])?))
+            }
+            LatentKernel::Joined => {
+                let (query, key) = (join(&[&query, &rotary_query])?, join(&[&key, &rotary_key])?);
+                launch(Attend::new(AttentionLayout::Tnd, &query, &key, &value, heads, self.scale))
             }
         }
-        let mut attend = Attend::new(AttentionLayout::Tnd, &query, &key, &value, heads, self.scale);
-        if sequence == LatentSequence::Apart {
-            attend = attend.rotary(&rotary_query, &rotary_key);
-        }
-        Ok(attend.lengths(one.query_lengths, one.kv_lengths).causal(self.mask).launch_v4()?.output)
     }
-}
-
-/// `[tokens, heads, dim]` with `parts` side by side in each head. A part with one head is repeated.
-fn join(heads: usize, parts: &[&Tensor]) -> Result<Tensor> {
-    let (first, dim) = (parts[0], parts.iter().map(|part| part.shape()[2]).sum());
-    let (joined, mut start) = (Tensor::empty(first.stream(), &[first.shape()[0], heads, dim], first.dtype())?, 0);
-    for part in parts {
-        ops::copy_into(&joined.narrow(2, start, part.shape()[2])?, part)?;
-        start += part.shape()[2];
-    }
-    Ok(joined)
 }

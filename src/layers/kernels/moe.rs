@@ -2,14 +2,14 @@
 
 use std::fmt;
 
-use super::Sequence;
+use super::{Candidate, Kernel};
 use crate::acl::ops::{self, Choice, GroupedGating, GroupedMatmulVersion, Routed, RowForm, TopKWeights};
 use crate::acl::{DType, Result, Stream, Tensor};
 use crate::checkpoint::{MoeConfig, Router};
 use crate::weights::Share;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::layers) enum GatingSequence {
+pub(crate) enum GatingKernel {
     V2,
     /// The first version, with the renormalisation as two more calls.
     V1,
@@ -17,12 +17,13 @@ pub(in crate::layers) enum GatingSequence {
     Grouped,
 }
 
-impl Sequence for GatingSequence {
+impl Candidate for GatingKernel {
+    const KEY: fn(Self) -> Kernel = Kernel::Gating;
     const JOB: &str = "expert choice";
     const CANDIDATES: &[Self] = &[Self::V2, Self::V1];
 }
 
-impl fmt::Display for GatingSequence {
+impl fmt::Display for GatingKernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::V2 => "aclnnMoeGatingTopKSoftmaxV2",
@@ -32,11 +33,14 @@ impl fmt::Display for GatingSequence {
     }
 }
 
-impl GatingSequence {
+impl GatingKernel {
     pub(in crate::layers) fn run(self, logits: &Tensor, bias: Option<&Tensor>, config: &MoeConfig) -> Result<Choice> {
         if let Router::GroupedSigmoid { groups, kept_groups, scale } = config.router {
-            let gating = GroupedGating::new(config.top_k).groups(groups, kept_groups).scale(scale);
-            return bias.into_iter().fold(gating, GroupedGating::bias).launch(logits);
+            let mut gating = GroupedGating::new(config.top_k).groups(groups, kept_groups).scale(scale);
+            if let Some(bias) = bias {
+                gating = gating.bias(bias);
+            }
+            return gating.launch(logits);
         }
         self.top_k(
             logits,
@@ -58,17 +62,18 @@ impl GatingSequence {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::layers) enum RoutingSequence {
+pub(crate) enum RoutingKernel {
     V3,
     V2,
 }
 
-impl Sequence for RoutingSequence {
+impl Candidate for RoutingKernel {
+    const KEY: fn(Self) -> Kernel = Kernel::Routing;
     const JOB: &str = "expert routing";
     const CANDIDATES: &[Self] = &[Self::V3, Self::V2];
 }
 
-impl fmt::Display for RoutingSequence {
+impl fmt::Display for RoutingKernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::V3 => "aclnnMoeInitRoutingV3",
@@ -81,7 +86,7 @@ impl fmt::Display for RoutingSequence {
 #[derive(Debug)]
 #[allow(clippy::large_enum_variant, reason = "a model has one")]
 pub(in crate::layers) enum Routing {
-    All(RoutingSequence, usize),
+    All(RoutingKernel, usize),
     /// V3 leaves out other ranks' experts by itself.
     Range(Share),
     /// V2 cannot, so the rank's experts are renumbered to sort first, and the others' weights set to 0.
@@ -95,17 +100,12 @@ pub(in crate::layers) enum Routing {
 }
 
 impl Routing {
-    pub(in crate::layers) fn new(
-        stream: &Stream,
-        sequence: RoutingSequence,
-        experts: Share,
-        dtype: DType,
-    ) -> Result<Self> {
+    pub(in crate::layers) fn new(stream: &Stream, kernel: RoutingKernel, experts: Share, dtype: DType) -> Result<Self> {
         let count = experts.whole;
-        Ok(match sequence {
-            _ if experts.is_all() => Self::All(sequence, count),
-            RoutingSequence::V3 => Self::Range(experts),
-            RoutingSequence::V2 => {
+        Ok(match kernel {
+            _ if experts.is_all() => Self::All(kernel, count),
+            RoutingKernel::V3 => Self::Range(experts),
+            RoutingKernel::V2 => {
                 let ids: Vec<_> = (0..count).map(|id| ((id + count - experts.start) % count) as i32).collect();
                 let mask: Vec<_> = (0..count).map(|id| f32::from(experts.range().contains(&id))).collect();
                 Self::Renumbered {
@@ -129,8 +129,8 @@ impl Routing {
     ) -> Result<(Routed, Tensor)> {
         let v3 = |experts, held| ops::moe_init_routing_v3_for(x, ids, experts, held, form);
         Ok(match self {
-            Self::All(RoutingSequence::V3, experts) => (v3(*experts, 0..*experts)?, weights),
-            Self::All(RoutingSequence::V2, experts) => (ops::moe_init_routing_v2(x, ids, *experts)?, weights),
+            Self::All(RoutingKernel::V3, experts) => (v3(*experts, 0..*experts)?, weights),
+            Self::All(RoutingKernel::V2, experts) => (ops::moe_init_routing_v2(x, ids, *experts)?, weights),
             Self::Range(experts) => (v3(experts.whole, experts.range())?, weights),
             Self::Renumbered { experts, ids: new_ids, mask } => {
                 let slots = ids.reshape(&[ids.len()])?;
@@ -151,7 +151,8 @@ impl Routing {
     }
 }
 
-impl Sequence for GroupedMatmulVersion {
+impl Candidate for GroupedMatmulVersion {
+    const KEY: fn(Self) -> Kernel = Kernel::GroupedMatmul;
     const JOB: &str = "expert matmul";
     const CANDIDATES: &[Self] = &[Self::V4, Self::V5];
 }
@@ -165,12 +166,12 @@ mod tests {
 
     /// No profile of the CPU device refuses V2, so the model tests never reach V1.
     #[test]
-    fn both_gating_sequences_give_the_softmax_of_the_best() {
+    fn both_gating_kernels_give_the_softmax_of_the_best() {
         let stream = Stream::new(&Device::open(DeviceSpec::Cpu).unwrap()).unwrap();
         let logits = Tensor::from_slice(&stream, &[1.0, 4.0, 2.0, 3.0f32].map(f32::ln), &[1, 4]).unwrap();
-        for sequence in GatingSequence::CANDIDATES {
+        for kernel in GatingKernel::CANDIDATES {
             for (weights, total) in [(TopKWeights::AsScored, 10.0), (TopKWeights::Renormalised, 7.0)] {
-                let choice = sequence.top_k(&logits, 2, weights).unwrap();
+                let choice = kernel.top_k(&logits, 2, weights).unwrap();
                 assert_eq!(choice.ids.to_vec::<i32>().unwrap(), [1, 3]);
                 assert_relative_eq!(choice.weights.to_f32().unwrap()[..], [4.0 / total, 3.0 / total], epsilon = 1e-6);
             }

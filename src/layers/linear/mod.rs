@@ -93,7 +93,7 @@ impl Linear {
         };
         let product = match &self.weights[..] {
             [weight] => times(weight)?,
-            several => side_by_side(&several.iter().map(times).collect::<Result<Vec<_>>>()?)?,
+            several => ops::concat(&x.shape()[..1], &several.iter().map(times).collect::<Result<Vec<_>>>()?)?,
         };
         Ok(match &self.bias {
             Some(bias) => ops::add(&product, bias)?,
@@ -128,14 +128,4 @@ fn stacks(pieces: Vec<Piece>, inputs: Share) -> Vec<Stack> {
 fn bias_width(loader: &Loader, parts: &[Part], inputs: Share) -> Option<usize> {
     let has_bias = inputs.start == 0 && parts.iter().any(|part| loader.has_bias(&part.module));
     has_bias.then(|| parts.iter().map(|part| part.outputs.len).sum())
-}
-
-fn side_by_side(parts: &[Tensor]) -> Result<Tensor> {
-    let (first, width) = (&parts[0], parts.iter().map(|part| part.shape()[1]).sum());
-    let (joined, mut start) = (Tensor::empty(first.stream(), &[first.shape()[0], width], first.dtype())?, 0);
-    for part in parts {
-        ops::copy_into(&joined.narrow(1, start, part.shape()[1])?, part)?;
-        start += part.shape()[1];
-    }
-    Ok(joined)
 }

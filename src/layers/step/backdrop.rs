@@ -10,7 +10,7 @@ use crate::layers::kernels::{Kernels, Routing};
 use crate::layers::rope::RopeTables;
 use crate::weights::{Footprint, Loader, Shares};
 
-/// What all the layers of one model share on one stream: the operator sequences that the device accepts for its shapes,
+/// What all the layers of one model share on one stream: the kernels that the device accepts for its shapes,
 /// the rotary tables and the causal mask.
 #[derive(Debug)]
 pub struct Backdrop {
