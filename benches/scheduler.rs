@@ -3,21 +3,14 @@
 // The scheduler is private and needs no device, so its sources are compiled in.
 #![allow(dead_code, unused_imports)]
 
-#[path = "../src/engine/blocks/mod.rs"]
-mod blocks;
-#[path = "../src/engine/drafter.rs"]
-mod drafter;
-#[path = "../src/engine/scheduler/mod.rs"]
-mod scheduler;
-#[path = "../src/engine/stats.rs"]
-mod stats;
+#[path = "../src/engine/schedule/mod.rs"]
+mod schedule;
 
 use std::hint::black_box;
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use blocks::BlockPool;
-use drafter::Drafter;
-use scheduler::{Scheduler, Shortcuts, StepLimits};
+use schedule::{BlockPool, Drafter, Scheduler, SequenceOptions, StepLimits};
 
 const REQUESTS: usize = 256;
 const STEPS: usize = 1024;
@@ -42,26 +35,27 @@ fn time_steps(max_draft: usize) -> Vec<Duration> {
     };
     for request in 0..REQUESTS {
         let drafter = (max_draft > 0).then(|| Box::new(Drafter::new(max_draft, usize::MAX)));
-        scheduler.add((0..1000 + request).map(|_| token()).collect(), Shortcuts { reuses_prefix: true, drafter }, ());
+        scheduler.add(
+            (0..1000 + request).map(|_| token()).collect(),
+            SequenceOptions { reuses_prefix: true, drafter },
+            (),
+        );
     }
-    let (mut plan, mut times) = (Vec::new(), Vec::new());
+    let (mut chunks, mut times) = (Vec::new(), Vec::new());
     while times.len() < STEPS {
-        let is_decode = plan.len() == REQUESTS;
+        let is_decode = chunks.len() == REQUESTS;
         let start = Instant::now();
-        scheduler.plan(&mut plan);
+        scheduler.schedule(&mut chunks);
         black_box(scheduler.stats());
-        for chunk in &plan {
+        for chunk in &chunks {
             black_box(scheduler.get(chunk).blocks());
         }
-        for chunk in &plan {
-            let tokens = &mut scheduler.get_mut(chunk).tokens;
-            for row in (0..=chunk.draft.len()).filter(|_| chunk.is_last) {
-                tokens.push(token());
-                if tokens.last() != chunk.draft.get(row) {
-                    break;
-                }
-            }
-            scheduler.commit(chunk);
+        for chunk in &chunks {
+            let (accepted, _) = chunk.verify(&mut scheduler.get_mut(chunk).tokens, |_, tokens| {
+                tokens.extend(chunk.is_last.then(&mut token));
+                ControlFlow::Continue(())
+            });
+            scheduler.commit(chunk, accepted);
         }
         times.extend(is_decode.then(|| start.elapsed()));
     }

@@ -38,12 +38,16 @@
 //! | `serve` | The `serve` module, and `json-schema` |
 
 pub mod acl;
+pub mod bench;
 pub mod checkpoint;
 pub mod doctor;
 mod engine;
 mod error;
+mod executor;
+mod group;
 pub mod layers;
 pub mod model;
+pub mod plan;
 pub mod reply;
 #[cfg(feature = "serve")]
 pub mod serve;
@@ -53,7 +57,8 @@ mod weights;
 pub use acl::DeviceSpec;
 pub use checkpoint::{ChatOptions, Message};
 pub use engine::{
-    Completion, Engine, EngineBuilder, Event, FinishReason, Generation, GenerationStream, Launch, Request, Score,
-    Stats, TokenLogprobs, bench, plan,
+    Completion, Engine, EngineBuilder, Event, FinishReason, Generation, GenerationStream, Request, Score, Stats,
+    TokenLogprobs,
 };
 pub use error::{Error, Result};
+pub use group::Launch;

@@ -4,44 +4,33 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::blocks::BlockPool;
-use super::limits::{Limits, MAX_COUNT, Sizing};
+use super::limits::Limits;
 use super::placement::Placement;
 use super::queue::Queue;
-use super::ranks::{Rank, Settings, Shard};
 use super::request::Frontend;
-use super::runner::Runner;
-use super::scheduler::{Scheduler, StepLimits};
-use super::worker::WorkerHandle;
+use super::schedule::{BlockPool, Scheduler, StepLimits};
+use super::worker::Worker;
 use super::{Engine, Request, Shared};
-use crate::acl::{Device, Hook, Stream};
+use crate::acl::{self, Device, Stream};
 use crate::checkpoint::{self, Checkpoint, IntType, Overrides};
 use crate::error::catch_panic;
+use crate::executor::{Executor, MAX_COUNT, Settings, Shard, Sizing};
+use crate::group::Group;
 use crate::model::{BLOCK_SIZE, Sharding};
 use crate::{Error, Result};
-
-pub(super) const DEFAULT_STEP_TOKENS: usize = 2048;
-pub(super) const DEFAULT_MEMORY_UTILIZATION: f64 = 0.9;
 
 /// Configures an [`Engine`]. Made by [`Engine::builder`].
 #[must_use]
 pub struct EngineBuilder {
     model: PathBuf,
     pub(super) placement: Placement,
-    /// For rank 0's stream.
-    pub(super) hook: Option<Arc<dyn Hook>>,
-    /// Whether rank 0 takes a handle to its device that nobody else has.
-    pub(super) reopens_device: bool,
     overrides: Overrides,
     requires_tokenizer: bool,
     prechecks: Vec<Request>,
-    kv_blocks: Option<usize>,
-    memory_utilization: f64,
+    sizing: Sizing,
     prefix_cache: bool,
-    speculate: usize,
     eager: bool,
     max_queue: usize,
-    pub(super) step: StepLimits,
     on_load_progress: Box<dyn FnMut(u64, u64) + Send>,
 }
 
@@ -50,18 +39,13 @@ impl EngineBuilder {
         Self {
             model,
             placement: Placement::default(),
-            hook: None,
-            reopens_device: false,
             overrides: Overrides::default(),
             requires_tokenizer: false,
             prechecks: Vec::new(),
-            kv_blocks: None,
-            memory_utilization: DEFAULT_MEMORY_UTILIZATION,
+            sizing: Sizing::default(),
             prefix_cache: true,
-            speculate: 0,
             eager: false,
             max_queue: 4096,
-            step: StepLimits { sequences: 256, tokens: DEFAULT_STEP_TOKENS },
             on_load_progress: Box::new(|_, _| {}),
         }
     }
@@ -121,7 +105,7 @@ impl EngineBuilder {
     /// The default is what [`memory_utilization`](Self::memory_utilization) allows, but no more than
     /// [`max_batch`](Self::max_batch) full contexts.
     pub fn kv_blocks(mut self, blocks: usize) -> Self {
-        self.kv_blocks = Some(blocks);
+        self.sizing.kv_blocks = Some(blocks);
         self
     }
 
@@ -129,7 +113,7 @@ impl EngineBuilder {
     /// take, 0.9 by default. Lower it to leave room for other engines or programs. [`kv_blocks`](Self::kv_blocks)
     /// overrides it.
     pub fn memory_utilization(mut self, share: f64) -> Self {
-        self.memory_utilization = share;
+        self.sizing.memory_utilization = share;
         self
     }
 
@@ -144,7 +128,7 @@ impl EngineBuilder {
     /// forward pass. It speeds up output that repeats its context, and leaves the distribution unchanged. The default
     /// is 0, which is off, and the most is 64.
     pub fn speculate(mut self, tokens: usize) -> Self {
-        self.speculate = tokens;
+        self.sizing.speculate = tokens;
         self
     }
 
@@ -164,14 +148,14 @@ impl EngineBuilder {
 
     /// The most requests that run at once; others wait their turn. The default is 256, and the limit 4,096.
     pub fn max_batch(mut self, requests: usize) -> Self {
-        self.step.sequences = requests;
+        self.sizing.max_batch = requests;
         self
     }
 
     /// The most tokens in one step, 2,048 by default. Longer prompts are run in chunks, so a smaller value means
     /// shorter pauses for running requests and less memory for activations.
     pub fn max_step_tokens(mut self, tokens: usize) -> Self {
-        self.step.tokens = tokens;
+        self.sizing.max_step_tokens = tokens;
         self
     }
 
@@ -187,37 +171,50 @@ impl EngineBuilder {
     /// If a setting is out of range, the device cannot be opened, the checkpoint is missing, damaged or unsupported, or the
     /// weights and cache do not fit the device's memory. With several ranks, if the model cannot be split so or any
     /// rank fails.
-    pub fn build(mut self) -> Result<Engine> {
+    pub fn build(self) -> Result<Engine> {
+        let (engine, worker) = self.load(Stream::new)?;
+        engine.shared.worker.spawn(worker)?;
+        Ok(engine)
+    }
+
+    /// An engine that does nothing until its worker is stepped. `first_stream` makes rank 0's stream.
+    pub(crate) fn load(
+        mut self,
+        first_stream: impl FnOnce(&Device) -> acl::Result<Stream>,
+    ) -> Result<(Engine, Worker)> {
         let on_failure = self.placement.on_failure.take();
-        let (mut rank, (shard, frontend)) = match &self.placement.launch {
+        let (group, (shard, frontend)) = match &self.placement.launch {
             Some(launch) if launch.rank() > 0 => {
                 return Err(Error::Join(format!("this process is rank {}, so it must call follow", launch.rank())));
             }
             // Joining comes first, so that the others hear of whatever goes wrong from here on.
             Some(launch) => {
-                let rank = Rank::join(launch, on_failure)?;
-                let prepared = catch_panic(|| self.with_frontend(self.shards()?.remove(0)));
-                let prepared = prepared.map_err(|error| rank.fail(error))?;
-                (rank, prepared)
+                let group = Group::join(launch, on_failure)?;
+                let prepared = catch_panic(|| self.with_frontend(self.shards(first_stream)?.remove(0)));
+                let prepared = prepared.map_err(|error| group.fail(error))?;
+                (group, prepared)
             }
             None => {
-                let mut shards = self.shards()?;
+                let mut shards = self.shards(first_stream)?;
                 let prepared = self.with_frontend(shards.remove(0))?;
-                (Rank::lead_threads(shards, on_failure)?, prepared)
+                let follower = |shard| move |group: &Arc<_>| Executor::load_and_follow(group, || Ok(shard));
+                (Group::lead(shards.into_iter().map(follower).collect(), on_failure)?, prepared)
             }
         };
-        let (device, ranks) = (shard.stream.device().clone(), rank.count());
+        let (device, ranks) = (shard.stream.device().clone(), group.ranks());
         let config = shard.checkpoint.config().clone();
-        let loaded = catch_panic(|| rank.load(shard, &mut *self.on_load_progress));
-        let (model, replayer) = loaded.map_err(|error| rank.fail(error))?;
+        let loaded = catch_panic(|| Executor::load(shard, &group, &mut *self.on_load_progress));
+        let executor = loaded.map_err(|error| group.fail(error))?;
 
         let limits =
-            Limits { vocab_size: config.vocab_size, max_context: config.max_context, kv_blocks: replayer.blocks() };
+            Limits { vocab_size: config.vocab_size, max_context: config.max_context, kv_blocks: executor.blocks() };
         let pool = BlockPool::new(limits.kv_blocks, BLOCK_SIZE).with_prefix_cache(self.prefix_cache);
-        let (queue, speculate) = (Queue::new(self.step.sequences, self.max_queue), self.speculate);
-        let worker = WorkerHandle::spawn(Scheduler::new(self.step, pool), Runner::new(model, replayer, rank))?;
-        let shared = Shared { worker, queue, speculate, device, ranks, config, frontend, limits };
-        Ok(Engine { shared: Arc::new(shared) })
+        let Sizing { max_batch, max_step_tokens, speculate, .. } = self.sizing;
+        let queue = Queue::new(max_batch, self.max_queue);
+        let scheduler = Scheduler::new(StepLimits { sequences: max_batch, tokens: max_step_tokens }, pool);
+        let (worker, handle) = Worker::new(scheduler, executor);
+        let shared = Shared { worker: handle, queue, speculate, device, ranks, config, frontend, limits };
+        Ok((Engine { shared: Arc::new(shared) }, worker))
     }
 
     /// In place of [`build`](Self::build) on every [launched](Self::launch) rank but 0: loads this rank's part of the
@@ -229,11 +226,11 @@ impl EngineBuilder {
         let on_failure = self.placement.on_failure.take();
         let launch = self.placement.launch.as_ref().filter(|launch| launch.rank() > 0);
         let launch = launch.ok_or_else(|| Error::Join("only a launched rank above 0 can follow; call build".into()))?;
-        Rank::join(launch, on_failure)?.follow(|| Ok(self.shards()?.remove(0)))
+        Executor::load_and_follow(&Group::join(launch, on_failure)?, || Ok(self.shards(Stream::new)?.remove(0)))
     }
 
     /// What each rank of this process is to load.
-    fn shards(&self) -> Result<Vec<Shard>> {
+    fn shards(&self, first_stream: impl FnOnce(&Device) -> acl::Result<Stream>) -> Result<Vec<Shard>> {
         self.check()?;
         let Placement { expert_parallel, deterministic, ref launch, .. } = self.placement;
         // The devices come first, so that their absence is not found out after a long download.
@@ -242,49 +239,33 @@ impl EngineBuilder {
         let ranks = launch.as_ref().map_or(devices.len(), |launch| launch.ranks());
         Sharding::check(checkpoint.config(), ranks, expert_parallel)?;
 
-        let Self { kv_blocks, memory_utilization: utilization, step, speculate, eager, .. } = *self;
-        let sizing = Sizing { kv_blocks, utilization, step, speculate };
-        let settings = Settings { expert_parallel, deterministic, eager, sizing };
-        let mut streams = vec![self.first_stream(&devices[0])?];
+        let settings = Settings { expert_parallel, deterministic, eager: self.eager, sizing: self.sizing };
+        let mut streams = vec![first_stream(&devices[0])?];
         for device in &devices[1..] {
             streams.push(Stream::new(device)?);
         }
         Ok(streams.into_iter().map(|stream| Shard { stream, checkpoint: checkpoint.clone(), settings }).collect())
     }
 
-    fn first_stream(&self, device: &Device) -> Result<Stream> {
-        let device = if self.reopens_device { device.reopen()? } else { device.clone() };
-        Ok(self.hook.clone().map_or_else(|| Stream::new(&device), |hook| Stream::with_hook(&device, hook))?)
-    }
-
     fn with_frontend(&self, shard: Shard) -> Result<(Shard, Frontend)> {
         let frontend = Frontend::load(&shard.checkpoint, self.requires_tokenizer)?;
         for request in &self.prechecks {
-            frontend.precheck(request, &shard.checkpoint, self.kv_blocks)?;
+            frontend.precheck(request, &shard.checkpoint, self.sizing.kv_blocks)?;
         }
         Ok((shard, frontend))
     }
 
-    pub(super) fn check(&self) -> Result<()> {
-        let counts = [
-            ("threads", self.placement.threads),
-            ("max_model_len", self.overrides.max_context),
-            ("kv_blocks", self.kv_blocks),
-        ];
-        for (name, count) in counts {
+    pub(crate) fn sizing(&self) -> Sizing {
+        self.sizing
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        for (name, count) in [("threads", self.placement.threads), ("max_model_len", self.overrides.max_context)] {
             if let Some(count) = count.filter(|count| !(1..=MAX_COUNT).contains(count)) {
                 return Err(Error::BadSetting { name, value: count.to_string(), expected: "from 1 to 16777215" });
             }
         }
-        self.step.check()?;
-        if !(self.memory_utilization > 0.0 && self.memory_utilization <= 1.0) {
-            let value = self.memory_utilization.to_string();
-            return Err(Error::BadSetting { name: "memory_utilization", value, expected: "above 0 and at most 1" });
-        }
-        if self.speculate > 64 {
-            let value = self.speculate.to_string();
-            return Err(Error::BadSetting { name: "speculate", value, expected: "from 0 (off) to 64" });
-        }
+        self.sizing.check()?;
         self.placement.check()
     }
 }

@@ -1,13 +1,15 @@
 //! What the engine's thread keeps for a request, and how a step's answer advances it.
 
 use std::ops::ControlFlow;
+use std::sync::mpsc::Sender;
 
-use super::channel::Sender;
+use futures_channel::mpsc::UnboundedSender;
+
 use super::output::{Event, FinishReason};
 use super::request::OutputText;
-use super::runner::{Answer, Want};
-use super::sampler::{Candidate, Logits, Sampler};
-use super::scheduler::Chunk;
+use super::sample::{Candidate, Sampler};
+use super::schedule::Chunk;
+use crate::executor::{Answer, Logits, Read};
 use crate::{Error, Result};
 
 pub(super) enum Job {
@@ -16,19 +18,16 @@ pub(super) enum Job {
 }
 
 impl Job {
-    pub fn want(&self, chunk: &Chunk) -> Want<'_> {
+    pub fn read(&self, chunk: &Chunk) -> Read {
         match self {
-            Self::Generate(job) if chunk.is_last => Want::Next(job.sampler.need(chunk.draft.len())),
-            Self::Generate(_) => Want::Nothing,
-            Self::Score(job) => Want::Logprobs(&job.targets[chunk.positions.clone()]),
+            Self::Generate(job) if chunk.is_last => job.sampler.read(chunk.draft.len()),
+            Self::Generate(_) => Read::Nothing,
+            Self::Score(job) => Read::Score(job.targets[chunk.positions.clone()].into()),
         }
     }
 
     pub fn is_cancelled(&self) -> bool {
-        match self {
-            Self::Generate(job) => job.events.is_closed(),
-            Self::Score(job) => job.result.is_closed(),
-        }
+        matches!(self, Self::Generate(job) if job.events.is_closed())
     }
 
     /// Sends the event that [`advance`](Self::advance) has left for later, if any.
@@ -43,23 +42,23 @@ impl Job {
         match self {
             Self::Generate(job) if job.is_over => {}
             Self::Generate(job) => job.send(Err(error)),
-            Self::Score(job) => job.result.send(Err(error)),
+            Self::Score(job) => job.finish(Err(error)),
         }
     }
 
-    /// Takes the answer to [`want`](Self::want), appends any new token, and breaks if the request is over.
+    /// Takes the answer to [`read`](Self::read), appends any new token, and breaks if the request is over.
     pub fn advance(
         &mut self,
         chunk: &Chunk,
-        answer: Answer,
+        answer: &Answer,
         tokens: &mut Vec<u32>,
         scratch: &mut Vec<Candidate>,
     ) -> ControlFlow<()> {
         match (self, answer) {
             (_, Answer::Nothing) => ControlFlow::Continue(()),
-            (Self::Generate(job), Answer::Next(logits)) => job.pick(logits, tokens, scratch),
-            (Self::Score(job), Answer::Logprobs(logprobs)) => job.record(chunk, logprobs),
-            _ => unreachable!("an answer is of the kind that was wanted"),
+            (Self::Generate(job), Answer::Logits(logits)) => job.pick(logits, tokens, scratch),
+            (Self::Score(job), Answer::Scores(logprobs)) => job.record(chunk, logprobs),
+            _ => unreachable!("an answer is of the kind that was read"),
         }
     }
 }
@@ -72,7 +71,9 @@ pub(super) struct Generating {
     pub max_length: usize,
     /// `None` for a model without a tokenizer.
     pub text: Option<OutputText>,
-    pub events: Sender<Result<Event>>,
+    /// Sending never waits, so a slow reader stalls nobody. What piles up is bounded by `max_length`. This channel wakes
+    /// its reader with no lock held, so a waker may poll or drop the stream at once.
+    pub events: UnboundedSender<Result<Event>>,
     /// The latest token's event, still without its text.
     pub unsent: Option<Event>,
     /// Whether the last item has been sent.
@@ -81,7 +82,7 @@ pub(super) struct Generating {
 
 impl Generating {
     /// Appends the next token. Its event is left for later, unless it is the last or its text may make it so.
-    fn pick(&mut self, logits: Logits, tokens: &mut Vec<u32>, scratch: &mut Vec<Candidate>) -> ControlFlow<()> {
+    fn pick(&mut self, logits: &Logits, tokens: &mut Vec<u32>, scratch: &mut Vec<Candidate>) -> ControlFlow<()> {
         self.deliver();
         if self.is_over {
             return ControlFlow::Break(());
@@ -122,7 +123,8 @@ impl Generating {
 
     fn send(&mut self, item: Result<Event>) {
         self.is_over = !item.as_ref().is_ok_and(|event| event.finish_reason.is_none());
-        self.events.send(item);
+        // A reader that has gone is removed before the next step.
+        let _ = self.events.unbounded_send(item);
     }
 }
 
@@ -136,7 +138,7 @@ pub(super) struct Scoring {
 impl Scoring {
     fn record(&mut self, chunk: &Chunk, logprobs: &[f32]) -> ControlFlow<()> {
         if let Some(row) = logprobs.iter().position(|logprob| !logprob.is_finite()) {
-            self.result.send(Err(Error::NonFiniteLogits { position: chunk.positions.start + row }));
+            self.finish(Err(Error::NonFiniteLogits { position: chunk.positions.start + row }));
             return ControlFlow::Break(());
         }
         // After a preemption the chunks start over.
@@ -145,7 +147,13 @@ impl Scoring {
         if !chunk.is_last {
             return ControlFlow::Continue(());
         }
-        self.result.send(Ok(std::mem::take(&mut self.logprobs)));
+        let logprobs = std::mem::take(&mut self.logprobs);
+        self.finish(Ok(logprobs));
         ControlFlow::Break(())
+    }
+
+    fn finish(&self, result: Result<Vec<f32>>) {
+        // The caller waits for it, and has no way to cancel.
+        let _ = self.result.send(result);
     }
 }

@@ -1,14 +1,7 @@
-//! Whether a request fits the model and the cache, and how large the cache is.
+//! Whether a request fits the model and the cache.
 
-use serde::{Deserialize, Serialize};
-
-use super::runner::scored_rows;
-use super::scheduler::StepLimits;
-use crate::model::{BLOCK_SIZE, Model};
+use crate::model::BLOCK_SIZE;
 use crate::{Error, Result};
-
-/// The most blocks whose slots an i32 can number, and far more than any other count needs.
-pub(super) const MAX_COUNT: usize = i32::MAX as usize / BLOCK_SIZE;
 
 /// The sizes that no request may exceed.
 #[derive(Debug, Clone, Copy)]
@@ -57,102 +50,9 @@ impl Limits {
     }
 }
 
-impl StepLimits {
-    /// Refuses steps that a card's attention operator would refuse only once the engine is that busy.
-    pub(super) fn check(self) -> Result<()> {
-        for (name, count, most, expected) in [
-            ("max_batch", self.sequences, 4096, "from 1 to 4096"),
-            ("max_step_tokens", self.tokens, 1 << 20, "from 1 to 1048576"),
-        ] {
-            if !(1..=most).contains(&count) {
-                return Err(Error::BadSetting { name, value: count.to_string(), expected });
-            }
-        }
-        Ok(())
-    }
-}
-
-/// The settings that the size of the cache follows from.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Sizing {
-    pub kv_blocks: Option<usize>,
-    pub utilization: f64,
-    pub step: StepLimits,
-    pub speculate: usize,
-}
-
-impl Sizing {
-    /// The size of the cache on the device that `model` was just loaded on.
-    pub fn blocks(&self, model: &Model) -> Result<usize> {
-        let (sequences, max_context) = (self.step.sequences.min(self.step.tokens), model.config().max_context);
-        let budget = CacheBudget {
-            free: model.stream().device().memory()?.free as u64,
-            activations: activation_reserve(model, self.step, self.speculate) as u64,
-            block: model.cache_block_bytes() as u64,
-            utilization: self.utilization,
-        };
-        budget.blocks(self.kv_blocks, (sequences * max_context.div_ceil(BLOCK_SIZE)).min(MAX_COUNT))
-    }
-}
-
-/// The device memory that is kept out of the cache for the largest step.
-pub(super) fn activation_reserve(model: &Model, step: StepLimits, speculate: usize) -> usize {
-    let tokens = step.tokens.min(step.sequences * model.config().max_context);
-    // A step's sampled rows are done with before its scored ones begin.
-    let logit_rows = (step.sequences * (1 + speculate)).max(scored_rows(model.config().vocab_size)).min(tokens);
-    model.activation_bytes(tokens, logit_rows)
-}
-
-/// Device memory after the weights are loaded, in bytes.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct CacheBudget {
-    pub free: u64,
-    pub activations: u64,
-    pub block: u64,
-    /// The share of `free` that activations and a cache of no given size take together.
-    pub utilization: f64,
-}
-
-impl CacheBudget {
-    /// The blocks that the cache's share of the memory holds.
-    pub fn share(&self) -> u64 {
-        ((self.free as f64 * self.utilization) as u64).saturating_sub(self.activations) / self.block
-    }
-
-    /// The blocks that were `asked` for, or else a share of the memory, but no more than could ever be `used`.
-    pub fn blocks(&self, asked: Option<usize>, used: usize) -> Result<usize> {
-        let room = self.free.saturating_sub(self.activations) / self.block;
-        let blocks = asked.unwrap_or(self.share().min(used as u64).max(1) as usize);
-        if blocks as u64 > room {
-            let bytes = self.block.saturating_mul(blocks as u64);
-            return Err(Error::NoRoomForCache { blocks, bytes, activations: self.activations, free: self.free });
-        }
-        Ok(blocks)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_cache_takes_its_share_of_what_is_left_and_no_more_than_can_be_used() {
-        let budget = CacheBudget { free: 1100, activations: 100, block: 10, utilization: 0.5 };
-        assert_eq!(budget.blocks(None, 1000).unwrap(), 45);
-        assert_eq!(budget.blocks(None, 7).unwrap(), 7);
-        assert_eq!(budget.blocks(Some(100), 7).unwrap(), 100);
-        assert!(matches!(budget.blocks(Some(101), 7), Err(Error::NoRoomForCache { bytes: 1010, .. })));
-        assert_eq!(CacheBudget { free: 110, ..budget }.blocks(None, 7).unwrap(), 1);
-        assert!(matches!(CacheBudget { free: 50, ..budget }.blocks(None, 7), Err(Error::NoRoomForCache { .. })));
-    }
-
-    #[test]
-    fn a_step_is_no_larger_than_one_attention_call() {
-        let check = |sequences, tokens| StepLimits { sequences, tokens }.check();
-        check(4096, 1 << 20).unwrap();
-        assert!(matches!(check(4097, 1), Err(Error::BadSetting { name: "max_batch", .. })));
-        assert!(matches!(check(1, (1 << 20) + 1), Err(Error::BadSetting { name: "max_step_tokens", .. })));
-    }
 
     #[test]
     fn a_generation_ends_at_the_nearest_limit() {

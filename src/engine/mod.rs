@@ -1,47 +1,36 @@
 //! Turns requests into steps, and steps into tokens.
 //!
-//! The caller's thread tokenizes and checks a request, so a bad one never reaches the engine's thread. That thread,
-//! the `worker`, owns the device. Each step, the `scheduler` picks tokens and cache `blocks`, the `runner` sends them
-//! through the model and downloads as little as each request's `sampler` needs, and each `job` passes its new token
-//! down its own `channel`. On several devices all that is rank 0, and the other `ranks` repeat its model calls.
+//! The caller's thread tokenizes and checks a request, so a bad one never reaches the engine's thread. That thread runs
+//! the `worker`. Each step, `schedule` picks tokens and cache blocks, the executor runs them and reads back as little
+//! as `sample` needs, and each `job` passes its new token down a channel of its own. On several devices all that is
+//! rank 0, and the other ranks' executors follow its steps.
 
-pub mod bench;
-mod blocks;
 mod builder;
-mod channel;
-mod drafter;
 mod job;
 mod limits;
 mod output;
 mod placement;
-pub mod plan;
 mod queue;
-mod ranks;
 pub(crate) mod request;
-mod runner;
-mod sampler;
-mod scheduler;
-mod stats;
-mod watch;
+mod sample;
+mod schedule;
 mod worker;
 
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 pub use builder::EngineBuilder;
 pub use output::{Completion, Event, FinishReason, Generation, GenerationStream, Score, TokenLogprobs};
-pub use ranks::Launch;
 pub use request::Request;
-pub use stats::Stats;
+pub use schedule::Stats;
+pub(crate) use worker::Worker;
 
-use self::channel::channel;
-use self::drafter::Drafter;
 use self::job::{Generating, Job, Scoring};
 use self::limits::Limits;
 use self::queue::{Queue, WhenFull};
 use self::request::{Frontend, Prepared};
-use self::scheduler::Shortcuts;
+use self::schedule::{Drafter, SequenceOptions};
 use self::worker::{Task, WorkerHandle};
 use crate::Result;
 use crate::acl::Device;
@@ -123,10 +112,10 @@ impl Engine {
         let drafter = (self.shared.speculate > 0 && may_speculate)
             .then(|| Box::new(Drafter::new(self.shared.speculate, max_length)));
         let ticket = self.shared.queue.enter(when_full)?;
-        let place = ticket.place();
-        let (events, receiver) = channel();
+        let entry = ticket.entry();
+        let (events, receiver) = futures_channel::mpsc::unbounded();
         if max_length == ids.len() {
-            events.send(Ok(Event {
+            let _ = events.unbounded_send(Ok(Event {
                 token_id: None,
                 text: String::new(),
                 logprobs: None,
@@ -135,9 +124,9 @@ impl Engine {
         } else {
             let job = Generating { sampler, stop_tokens, max_length, text, events, unsent: None, is_over: false };
             let task = Task { ticket, job: Job::Generate(Box::new(job)) };
-            self.shared.worker.add(ids.clone(), Shortcuts { reuses_prefix: true, drafter }, task)?;
+            self.shared.worker.add(ids.clone(), SequenceOptions { reuses_prefix: true, drafter }, task)?;
         }
-        Ok(Generation::new(self.clone(), ids, receiver, place))
+        Ok(Generation::new(self.clone(), ids, receiver, entry))
     }
 
     /// Computes the log-probability of each token of a request's prompt, and blocks until that is done. The request's
@@ -156,12 +145,12 @@ impl Engine {
         if targets.is_empty() {
             return Ok(Score { prompt_ids, logprobs: Vec::new() });
         }
-        let (result, receiver) = channel();
+        let (result, receiver) = mpsc::channel();
         let ticket = self.shared.queue.enter(WhenFull::Wait)?;
-        let (place, job) = (ticket.place(), Job::Score(Scoring { targets, logprobs: Vec::new(), result }));
-        worker.add(inputs, Shortcuts::default(), Task { ticket, job })?;
-        let logprobs = receiver.receive().unwrap_or_else(|| Err(worker.failure()));
-        place.leave();
+        let (entry, job) = (ticket.entry(), Job::Score(Scoring { targets, logprobs: Vec::new(), result }));
+        worker.add(inputs, SequenceOptions::default(), Task { ticket, job })?;
+        let logprobs = receiver.recv().unwrap_or_else(|_| Err(worker.failure()));
+        entry.leave();
         Ok(Score { prompt_ids, logprobs: logprobs? })
     }
 

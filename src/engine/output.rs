@@ -1,14 +1,17 @@
 //! What a request gives back.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::iter::FusedIterator;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
+
+use futures_channel::mpsc::UnboundedReceiver;
+use futures_core::Stream;
 
 use super::Engine;
-use super::channel::Receiver;
-use super::queue::Place;
+use super::queue::Entry;
 use crate::{Error, Result};
 
 /// Why a generation ended.
@@ -125,9 +128,9 @@ impl Score {
 #[must_use = "dropping a generation cancels it"]
 pub struct Generation {
     prompt_ids: Vec<u32>,
-    events: Receiver<Result<Event>>,
+    events: UnboundedReceiver<Result<Event>>,
     has_ended: bool,
-    place: Arc<Place>,
+    entry: Arc<Entry>,
     engine: Engine,
 }
 
@@ -135,10 +138,10 @@ impl Generation {
     pub(super) fn new(
         engine: Engine,
         prompt_ids: Vec<u32>,
-        events: Receiver<Result<Event>>,
-        place: Arc<Place>,
+        events: UnboundedReceiver<Result<Event>>,
+        entry: Arc<Entry>,
     ) -> Self {
-        Self { prompt_ids, events, has_ended: false, place, engine }
+        Self { prompt_ids, events, has_ended: false, entry, engine }
     }
 
     /// The prompt as the model sees it, after any chat template.
@@ -148,7 +151,7 @@ impl Generation {
 
     /// How many of the prompt's tokens came from the prefix cache. It is known once an event has been read.
     pub fn cached_tokens(&self) -> usize {
-        self.place.cached_tokens()
+        self.entry.cached_tokens()
     }
 
     /// Blocks until the end, and gathers the events that have not been read yet.
@@ -170,19 +173,23 @@ impl Generation {
         Err(Error::InvalidInput("the generation has already been read to its end".into()))
     }
 
-    /// The same events as a [`Stream`](futures_core::Stream), which works with any async runtime.
+    /// The same events as a [`Stream`], which works with any async runtime.
     pub fn into_stream(self) -> GenerationStream {
         GenerationStream(self)
     }
 
-    /// A channel that closes before its last item means that the engine has failed.
-    fn accept(&mut self, received: Option<Result<Event>>) -> Result<Event> {
+    fn poll(&mut self, context: &mut Context) -> Poll<Option<Result<Event>>> {
+        if self.has_ended {
+            return Poll::Ready(None);
+        }
+        let received = ready!(Pin::new(&mut self.events).poll_next(context));
+        // A channel that closes before its last item means that the engine has failed.
         let item = received.unwrap_or_else(|| Err(self.engine.shared.worker.failure()));
         self.has_ended = item.as_ref().map_or(true, |event| event.finish_reason.is_some());
         if self.has_ended {
-            self.place.leave();
+            self.entry.leave();
         }
-        item
+        Poll::Ready(Some(item))
     }
 }
 
@@ -190,7 +197,7 @@ impl Iterator for Generation {
     type Item = Result<Event>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        (!self.has_ended).then(|| self.accept(self.events.receive()))
+        pollster::block_on(poll_fn(|context| self.poll(context)))
     }
 }
 
@@ -231,14 +238,10 @@ impl GenerationStream {
     }
 }
 
-impl futures_core::Stream for GenerationStream {
+impl Stream for GenerationStream {
     type Item = Result<Event>;
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
-        let generation = &mut self.get_mut().0;
-        if generation.has_ended {
-            return Poll::Ready(None);
-        }
-        generation.events.poll(context).map(|received| Some(generation.accept(received)))
+        self.get_mut().0.poll(context)
     }
 }

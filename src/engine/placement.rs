@@ -1,9 +1,9 @@
 //! The builder's settings for which devices run the model.
 
 use super::EngineBuilder;
-use super::ranks::{Launch, OnFailure};
 use crate::acl::{Device, DeviceSpec};
 use crate::error::ensure;
+use crate::group::{Launch, OnFailure};
 use crate::{Error, Result};
 
 #[derive(Default)]

@@ -41,21 +41,21 @@ impl Queue {
             }
         }
         *open += 1;
-        Ok(Ticket(Arc::new(Place { queue: self.clone(), has_left: false.into(), cached_tokens: 0.into() })))
+        Ok(Ticket(Arc::new(Entry { queue: self.clone(), has_left: false.into(), cached_tokens: 0.into() })))
     }
 }
 
-/// A request's place, shared by the engine's thread and the reader. Whichever sees the request end first gives it up,
+/// A request's entry in the queue, shared by the engine's thread and the reader. Whichever sees the request end first gives it up,
 /// so a caller that has read a last event can always submit another request.
 #[derive(Debug)]
-pub(super) struct Place {
+pub(super) struct Entry {
     queue: Arc<Queue>,
     has_left: AtomicBool,
     /// Set before the first event is sent, which orders it.
     cached_tokens: AtomicUsize,
 }
 
-impl Place {
+impl Entry {
     pub fn leave(&self) {
         // Under the lock, so that the second to call does not return before the first has made room.
         let mut open = self.queue.open.lock().unwrap_or_else(PoisonError::into_inner);
@@ -70,12 +70,12 @@ impl Place {
     }
 }
 
-/// The engine's hold on a [`Place`]. Dropping it leaves the queue.
+/// The engine's hold on a [`Entry`]. Dropping it leaves the queue.
 #[derive(Debug)]
-pub(super) struct Ticket(Arc<Place>);
+pub(super) struct Ticket(Arc<Entry>);
 
 impl Ticket {
-    pub fn place(&self) -> Arc<Place> {
+    pub fn entry(&self) -> Arc<Entry> {
         self.0.clone()
     }
 

@@ -1,19 +1,17 @@
-//! The engine's thread: it takes in requests, plans a step, runs it and hands out the results, over and over.
+//! The engine's loop: it takes in requests, schedules a step, runs it and hands out the results, over and over.
 //!
 //! The device is idle from a step's one synchronisation until the next launch. So in steady decoding only picking the
-//! tokens is left there: the next step is planned, and this one's tokens are turned to text and sent, while a step runs.
+//! tokens and scheduling are left there: the tokens are turned to text and sent while the next step runs.
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 
 use super::job::Job;
 use super::queue::Ticket;
-use super::runner::{Answers, Launched, Runner, Work};
-use super::sampler::Candidate;
-use super::scheduler::{Chunk, Forecast, Scheduler, Sequence, Shortcuts};
-use super::stats::Stats;
-use super::watch::{Hold, OnStep, Watch};
+use super::sample::Candidate;
+use super::schedule::{Chunk, Scheduler, Sequence, SequenceOptions, Stats};
 use crate::error::catch_panic;
+use crate::executor::{Answer, Executor, StepPlan};
 use crate::{Error, Result};
 
 /// A request while it is in the engine.
@@ -23,50 +21,36 @@ pub(super) struct Task {
 }
 
 enum Command {
-    Add(Vec<u32>, Shortcuts, Task),
+    Add(Vec<u32>, SequenceOptions, Task),
     RemoveCancelled,
-    Watch(Watch),
     Stop,
 }
 
-/// What the thread tells the handles.
+/// What the worker tells the handles.
 struct Status {
     stats: Mutex<Stats>,
     failure: OnceLock<Arc<Error>>,
 }
 
-/// Owns the thread. Dropping it waits for the current step and until the device's memory is freed.
+/// The way to a [`Worker`]. Dropping it waits for the current step and until the device's memory is freed.
 pub(super) struct WorkerHandle {
     commands: mpsc::Sender<Command>,
     status: Arc<Status>,
-    thread: Option<JoinHandle<()>>,
+    thread: OnceLock<JoinHandle<()>>,
 }
 
 impl WorkerHandle {
-    pub fn spawn(scheduler: Scheduler<Task>, runner: Runner) -> Result<Self> {
-        let (commands, inbox) = mpsc::channel();
-        let waker = commands.clone();
-        runner.rank().on_failure(move || drop(waker.send(Command::Stop)));
-        let status = Arc::new(Status { stats: Mutex::new(scheduler.stats()), failure: OnceLock::new() });
-        let worker = Worker {
-            scheduler,
-            inbox,
-            runner,
-            status: status.clone(),
-            plan: Vec::new(),
-            forecast: Forecast::default(),
-            scratch: Vec::new(),
-            has_cancelled: false,
-            is_stopping: false,
-            watch: None,
-        };
+    /// Gives the worker a thread, on which it steps whenever there is work.
+    pub fn spawn(&self, worker: Worker) -> Result<()> {
         let thread = thread::Builder::new().name("ascend-llm-engine".into()).spawn(|| worker.run());
-        Ok(Self { commands, status, thread: Some(thread.map_err(|cause| Error::Thread { cause })?) })
+        let thread = thread.map_err(|cause| Error::Thread { cause })?;
+        self.thread.get_or_init(|| thread);
+        Ok(())
     }
 
-    pub fn add(&self, tokens: Vec<u32>, shortcuts: Shortcuts, task: Task) -> Result<()> {
+    pub fn add(&self, tokens: Vec<u32>, options: SequenceOptions, task: Task) -> Result<()> {
         self.health()?;
-        self.commands.send(Command::Add(tokens, shortcuts, task)).map_err(|_| self.failure())
+        self.commands.send(Command::Add(tokens, options, task)).map_err(|_| self.failure())
     }
 
     pub fn health(&self) -> Result<()> {
@@ -79,19 +63,11 @@ impl WorkerHandle {
         let _ = self.commands.send(Command::RemoveCancelled);
     }
 
-    /// Shows `on_step` the steps of the requests that are submitted before the result is dropped.
-    pub fn watch(&self, on_step: OnStep) -> Hold {
-        let (watch, hold) = Watch::new(on_step);
-        // A thread that has stopped says so to the next request.
-        let _ = self.commands.send(Command::Watch(watch));
-        hold
-    }
-
     pub fn stats(&self) -> Stats {
         *self.status.stats.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Why the thread dropped a request without finishing it.
+    /// Why the worker dropped a request without finishing it.
     pub fn failure(&self) -> Error {
         let unrecorded = || Arc::new(Error::Panic { message: "the request was dropped".into() });
         Error::EngineStopped { cause: self.status.failure.get().cloned().unwrap_or_else(unrecorded) }
@@ -109,142 +85,131 @@ impl Drop for WorkerHandle {
 }
 
 /// Dropping `scheduler` and `inbox` ends the open requests. They come first, since a failed device may be slow to free.
-struct Worker {
+pub(crate) struct Worker {
     scheduler: Scheduler<Task>,
     inbox: mpsc::Receiver<Command>,
-    runner: Runner,
+    executor: Executor,
     status: Arc<Status>,
-    plan: Vec<Chunk>,
-    forecast: Forecast,
+    /// The current step, as the scheduler and the executor see it.
+    chunks: Vec<Chunk>,
+    plan: StepPlan,
     scratch: Vec<Candidate>,
-    /// Both are acted on between steps.
-    has_cancelled: bool,
     is_stopping: bool,
-    watch: Option<Watch>,
 }
 
 impl Worker {
+    pub(super) fn new(scheduler: Scheduler<Task>, executor: Executor) -> (Self, WorkerHandle) {
+        let (commands, inbox) = mpsc::channel();
+        let waker = commands.clone();
+        executor.group().on_failure(move || drop(waker.send(Command::Stop)));
+        let status = Arc::new(Status { stats: Mutex::new(scheduler.stats()), failure: OnceLock::new() });
+        let handle = WorkerHandle { commands, status: status.clone(), thread: OnceLock::new() };
+        let (chunks, plan, scratch) = Default::default();
+        (Self { scheduler, inbox, executor, status, chunks, plan, scratch, is_stopping: false }, handle)
+    }
+
     fn run(mut self) {
-        if let Err(cause) = catch_panic(|| self.serve()) {
-            self.status.failure.get_or_init(|| Arc::new(self.runner.rank().fail(cause)));
-            self.scheduler.remove_if(|_| true);
-            self.publish_stats();
-        }
-    }
-
-    fn serve(&mut self) -> Result<()> {
-        while self.receive() {
-            self.step()?;
-        }
-        self.runner.rank().check()
-    }
-
-    /// Obeys the commands that have arrived, and sleeps until there is work. Returns false when told to stop.
-    fn receive(&mut self) -> bool {
-        loop {
-            self.take_commands();
-            if std::mem::take(&mut self.has_cancelled) {
-                self.scheduler.remove_if(|task| task.job.is_cancelled());
+        while self.step().is_ok() && !self.is_stopping {
+            if self.scheduler.is_idle() {
+                self.publish_stats();
+                self.take_commands(Some(self.inbox.recv().unwrap_or(Command::Stop)));
             }
-            if self.is_stopping || !self.scheduler.is_idle() {
-                return !self.is_stopping;
+        }
+    }
+
+    /// Takes in what has arrived and runs one step. Returns its chunks, or none if there is no work.
+    pub fn step(&mut self) -> Result<&[Chunk]> {
+        match catch_panic(|| self.try_step()) {
+            Ok(()) => Ok(&self.chunks),
+            Err(cause) => Err(self.stop(cause)),
+        }
+    }
+
+    /// Ends every request without a last event.
+    pub fn drop_requests(&mut self) {
+        self.scheduler.remove_if(|_| true);
+        self.publish_stats();
+    }
+
+    /// Stops the engine for good, on every rank.
+    fn stop(&mut self, cause: Error) -> Error {
+        let cause = self.status.failure.get_or_init(|| Arc::new(self.executor.group().fail(cause))).clone();
+        self.drop_requests();
+        Error::EngineStopped { cause }
+    }
+
+    /// Obeys `first`, and then the commands that have arrived.
+    fn take_commands(&mut self, first: Option<Command>) {
+        let mut has_cancelled = false;
+        for command in first.into_iter().chain(self.inbox.try_iter()) {
+            match command {
+                Command::Add(tokens, options, task) => self.scheduler.add(tokens, options, task),
+                Command::RemoveCancelled => has_cancelled = true,
+                Command::Stop => self.is_stopping = true,
             }
-            self.publish_stats();
-            self.watch = None;
-            self.obey(self.inbox.recv().unwrap_or(Command::Stop));
+        }
+        if has_cancelled {
+            self.scheduler.remove_if(|task| task.job.is_cancelled());
         }
     }
 
-    fn take_commands(&mut self) {
-        while let Ok(command) = self.inbox.try_recv() {
-            self.obey(command);
+    fn try_step(&mut self) -> Result<()> {
+        self.take_commands(None);
+        if self.is_stopping || self.scheduler.is_idle() {
+            self.chunks.clear();
+            return self.executor.group().check();
         }
-    }
-
-    /// It leaves the running sequences alone, so a step may be in flight.
-    fn obey(&mut self, command: Command) {
-        match command {
-            Command::Add(tokens, shortcuts, task) => self.scheduler.add(tokens, shortcuts, task),
-            Command::RemoveCancelled => self.has_cancelled = true,
-            Command::Watch(watch) => self.watch = Some(watch.start()),
-            Command::Stop => self.is_stopping = true,
-        }
-    }
-
-    fn step(&mut self) -> Result<()> {
-        let is_steady = self.scheduler.adopt(&mut self.forecast, &mut self.plan);
+        self.schedule();
         // Only a replay is quick enough to go ahead of the readers. An eager launch can take as long as its step.
-        if !(is_steady && self.runner.replays()) {
+        if !self.executor.replays(&self.plan) {
             self.deliver();
         }
-        if !is_steady {
-            self.scheduler.plan(&mut self.plan);
-        }
         self.publish_stats();
-        let launched = self.launch();
-
+        let launched = self.executor.launch(&self.plan, None);
         self.deliver();
-        let launched = match launched {
-            Ok(launched) => launched,
-            Err(error) => return self.abandon_step(error),
-        };
-        self.take_commands();
-        self.scheduler.forecast(&self.plan, &mut self.forecast);
-
-        self.take_answers(&launched.wait()?);
-        if self.watch.as_mut().is_some_and(|watch| (watch.on_step)(&self.plan).is_break()) {
-            self.scheduler.remove_if(|_| true);
+        match launched {
+            Ok(in_flight) => self.take_answers(&in_flight.wait()?),
+            Err(error) => self.abandon_step(error)?,
         }
         Ok(())
+    }
+
+    fn schedule(&mut self) {
+        self.scheduler.schedule(&mut self.chunks);
+        self.plan.clear();
+        for chunk in &self.chunks {
+            let sequence = self.scheduler.get(chunk);
+            let (tokens, read) = (&sequence.tokens[chunk.positions.clone()], sequence.task.job.read(chunk));
+            self.plan.push(tokens, &chunk.draft, chunk.positions.start, sequence.blocks(), read);
+        }
     }
 
     /// Fails only the step's requests, if the engine can go on. What the step wrote is in blocks that are theirs alone,
     /// since nothing of it was committed.
     fn abandon_step(&mut self, error: Error) -> Result<()> {
-        let cause = Arc::new(self.runner.recover(error)?);
-        tracing::warn!("a step failed, and with it {} request(s): {cause}", self.plan.len());
-        for chunk in &self.plan {
-            self.scheduler.get_mut(chunk).job.job.fail(Error::StepFailed { cause: cause.clone() });
+        let cause = Arc::new(self.executor.recover(error)?);
+        tracing::warn!("a step failed, and with it {} request(s): {cause}", self.chunks.len());
+        for chunk in &self.chunks {
+            self.scheduler.get_mut(chunk).task.job.fail(Error::StepFailed { cause: cause.clone() });
             self.scheduler.remove(chunk);
         }
         Ok(())
     }
 
     fn deliver(&mut self) {
-        self.scheduler.running_jobs().for_each(|task| task.job.deliver());
+        self.scheduler.started_tasks().for_each(|task| task.job.deliver());
     }
 
-    fn launch(&mut self) -> Result<Launched> {
-        self.runner.launch(self.plan.iter().map(|chunk| {
-            let sequence = self.scheduler.get(chunk);
-            Work {
-                tokens: &sequence.tokens[chunk.positions.clone()],
-                draft: &chunk.draft,
-                past: chunk.positions.start,
-                blocks: sequence.blocks(),
-                want: sequence.job.job.want(chunk),
-            }
-        }))
-    }
-
-    fn take_answers(&mut self, answers: &Answers) {
-        let mut answers = answers.iter();
-        for chunk in &self.plan {
+    fn take_answers(&mut self, mut answers: &[Answer]) {
+        for chunk in &self.chunks {
+            let own = answers.split_off(..=chunk.draft.len()).expect("every read has its answer");
             let sequence = self.scheduler.get_mut(chunk);
-            sequence.job.ticket.set_cached_tokens(sequence.cached_tokens());
-            let Sequence { tokens, job: Task { job, .. }, .. } = sequence;
-
-            // Each token is sampled as it would be without a draft. The draft only decides whether the next row was
-            // computed from the right context, so it cannot change the distribution, or even a seed's tokens.
-            let (mut is_over, mut is_on_track) = (false, true);
-            for (row, answer) in answers.by_ref().take(1 + chunk.draft.len()).enumerate() {
-                if is_on_track && !is_over {
-                    is_over = job.advance(chunk, answer, tokens, &mut self.scratch).is_break();
-                    is_on_track = tokens.last() == chunk.draft.get(row);
-                }
-            }
-            self.scheduler.commit(chunk);
-            if is_over {
+            sequence.task.ticket.set_cached_tokens(sequence.cached_tokens());
+            let Sequence { tokens, task: Task { job, .. }, .. } = sequence;
+            let (accepted, flow) =
+                chunk.verify(tokens, |row, tokens| job.advance(chunk, &own[row], tokens, &mut self.scratch));
+            self.scheduler.commit(chunk, accepted);
+            if flow.is_break() {
                 self.scheduler.remove(chunk);
             }
         }

@@ -23,10 +23,8 @@
 //! ```
 
 mod decoder;
-mod replay;
 
 pub(crate) use decoder::DecoderLayer;
-pub(crate) use replay::Replayer;
 
 use crate::acl::{Stream, Tensor};
 use crate::checkpoint::{Checkpoint, Config};
@@ -102,6 +100,10 @@ impl Model {
         self.backdrop.config()
     }
 
+    pub(crate) fn backdrop(&self) -> &Backdrop {
+        &self.backdrop
+    }
+
     /// The stream that it runs on.
     pub fn stream(&self) -> &Stream {
         self.backdrop.stream()
@@ -160,7 +162,7 @@ impl Model {
         self.run(&self.backdrop.step(batch)?.observed_by(observer), cache)
     }
 
-    fn run(&self, step: &Step, cache: &mut KvCache) -> Result<Tensor> {
+    pub(crate) fn run(&self, step: &Step, cache: &mut KvCache) -> Result<Tensor> {
         ensure!(cache.layers.len() == self.layers.len(), "the KV cache was made by another model");
         let mut hidden = self.embed_tokens.start(step)?;
         for (index, (layer, cache)) in self.layers.iter().zip(&mut cache.layers).enumerate() {

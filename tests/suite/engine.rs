@@ -3,13 +3,15 @@
 use std::fs;
 use std::path::Path;
 use std::pin::Pin;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use ascend_llm::acl::{self, DType, Device, Tensor};
-use ascend_llm::{ChatOptions, Completion, Engine, EngineBuilder, Error, FinishReason, Generation, Message, Request};
+use ascend_llm::{
+    ChatOptions, Completion, Engine, EngineBuilder, Error, FinishReason, Generation, GenerationStream, Message, Request,
+};
 use futures_core::Stream;
 use serde_json::Value;
 
@@ -388,6 +390,35 @@ fn streams_without_a_runtime() {
         }
     }
     assert_eq!(text, " Paris.");
+}
+
+/// A task whose runtime has gone, so that waking it drops it.
+struct Abandoned {
+    stream: Mutex<Option<GenerationStream>>,
+    dropped: mpsc::Sender<()>,
+}
+
+impl Wake for Abandoned {
+    fn wake(self: Arc<Self>) {
+        self.stream.lock().unwrap().take();
+        self.dropped.send(()).unwrap();
+    }
+}
+
+#[test]
+fn a_waker_may_drop_its_stream() {
+    let device = common::device();
+    let engine = &builder(TINY, &device).max_batch(1).build().unwrap();
+    // The second request waits behind the first, so its first poll is pending.
+    let (first, second) = (endless(engine), engine.submit(greedy(FRANCE, 50)).unwrap());
+    let (dropped, has_dropped) = mpsc::channel();
+    let task = Arc::new(Abandoned { stream: Mutex::new(Some(second.into_stream())), dropped });
+    let waker = Waker::from(task.clone());
+    let polled = Pin::new(task.stream.lock().unwrap().as_mut().unwrap()).poll_next(&mut Context::from_waker(&waker));
+    assert!(polled.is_pending());
+    drop(first);
+    has_dropped.recv_timeout(Duration::from_secs(120)).unwrap();
+    assert_eq!(run(engine, FRANCE).text, " Paris.");
 }
 
 struct Panics;

@@ -27,6 +27,7 @@ mod graph;
 mod json_schema;
 mod latent_attention;
 mod layering;
+mod observer;
 mod plan;
 mod quant_ops;
 mod quantised_fixture;

@@ -6,8 +6,9 @@ use super::schema::{Guide, Schemas};
 use super::text::{Encoded, OutputText, StopStrings, Text};
 use crate::Result;
 use crate::checkpoint::{Checkpoint, GenerationConfig};
-use crate::engine::limits::{Limits, MAX_COUNT};
-use crate::engine::sampler::{Sampler, Sampling};
+use crate::engine::limits::Limits;
+use crate::engine::sample::{Sampler, Sampling};
+use crate::executor::MAX_COUNT;
 
 /// What requests are prepared with: a model's tokenizer, chat template and default settings.
 pub(in crate::engine) struct Frontend {

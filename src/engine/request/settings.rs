@@ -3,7 +3,7 @@
 use super::json::FieldError;
 use crate::Result;
 use crate::checkpoint::GenerationConfig;
-use crate::engine::sampler::Sampling;
+use crate::engine::sample::Sampling;
 
 /// Everything in a request but its prompt. `None` leaves a setting to the model.
 #[derive(Debug, Clone, Default)]

@@ -12,7 +12,7 @@ use llguidance::Matcher;
 use self::compile::{Vocabulary, cause};
 use super::text::Text;
 use super::{Prepared, Settings};
-use crate::engine::sampler::{Candidate, Constraint};
+use crate::engine::sample::{Candidate, Constraint};
 use crate::error::ensure;
 use crate::reply::{self, END_THINK};
 use crate::{Error, Result};

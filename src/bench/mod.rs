@@ -1,0 +1,127 @@
+//! Measures an engine's speed, and what a decode step costs the host.
+//!
+//! ```
+//! use ascend_llm::Engine;
+//! use ascend_llm::bench::Bench;
+//!
+//! let report = Bench::new().prompt_tokens(16).new_tokens(4).run(Engine::builder("test-data/tiny-qwen3-moe"))?;
+//! assert_eq!(report.per_decode_step.unwrap().synchronizations, 1.0);
+//! # Ok::<(), ascend_llm::Error>(())
+//! ```
+
+mod profile;
+mod report;
+mod round;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use self::profile::{OperatorTime, Phase, Profile};
+pub use self::report::{Report, StepCost};
+use self::round::Round;
+use crate::acl::{Device, Stream, Timeline};
+use crate::executor::MAX_COUNT;
+use crate::model::BLOCK_SIZE;
+use crate::{EngineBuilder, Error, Result};
+
+/// Enough to capture a graph and replay it, and for the pools to settle.
+const WARM_UP_TOKENS: usize = 4;
+/// More would only make the trace large.
+const PROFILED_TOKENS: usize = 33;
+
+/// A batch of greedy requests with random prompts, all submitted at once.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Bench {
+    prompt_tokens: usize,
+    new_tokens: usize,
+    batch: usize,
+    profile: bool,
+}
+
+impl Default for Bench {
+    fn default() -> Self {
+        Self { prompt_tokens: 512, new_tokens: 128, batch: 1, profile: false }
+    }
+}
+
+impl Bench {
+    /// One request with 512 tokens of prompt and 128 of output.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The length of each prompt.
+    pub fn prompt_tokens(self, prompt_tokens: usize) -> Self {
+        Self { prompt_tokens, ..self }
+    }
+
+    /// The tokens that each request generates. The first comes out of the prefill, so 1 measures prefill alone.
+    pub fn new_tokens(self, new_tokens: usize) -> Self {
+        Self { new_tokens, ..self }
+    }
+
+    /// How many requests run together.
+    pub fn batch(self, batch: usize) -> Self {
+        Self { batch, ..self }
+    }
+
+    /// Adds a further run that times each operator. The engine is then eager throughout, as a graph hides its operators.
+    pub fn profile(self, profile: bool) -> Self {
+        Self { profile, ..self }
+    }
+
+    /// Builds an engine, warms it up, measures it and drops it.
+    ///
+    /// The builder's batch and cache sizes are replaced by what the requests need, a step is allowed at least two tokens
+    /// per request, and the prefix cache and speculation are turned off.
+    ///
+    /// # Errors
+    /// If a count is 0, the requests do not fit the model's context or the device, or the engine fails.
+    pub fn run(&self, builder: EngineBuilder) -> Result<Report> {
+        let Self { prompt_tokens, new_tokens, batch, .. } = *self;
+        for (name, count) in [("prompt_tokens", prompt_tokens), ("new_tokens", new_tokens), ("batch", batch)] {
+            if !(1..=MAX_COUNT).contains(&count) {
+                return Err(Error::BadSetting { name, value: count.to_string(), expected: "from 1 to 16777215" });
+            }
+        }
+        builder.check()?;
+        let step_tokens = builder.sizing().max_step_tokens.max(2 * batch).min(MAX_COUNT);
+        let timed = Round::new(batch, prompt_tokens, new_tokens, step_tokens);
+        let warm_up_prompt = prompt_tokens.min(step_tokens.div_ceil(batch));
+        let warm_up = Round::new(batch, warm_up_prompt, new_tokens.min(WARM_UP_TOKENS), step_tokens);
+
+        let start = Instant::now();
+        let timeline = self.profile.then(Arc::<Timeline>::default);
+        let first_stream = |device: &Device| {
+            // A handle of its own: nobody else's calls are counted, and nobody else's are emptied below.
+            let device = device.reopen()?;
+            match &timeline {
+                Some(timeline) => Stream::with_hook(&device, timeline.clone()),
+                None => Stream::new(&device),
+            }
+        };
+        let blocks = batch.saturating_mul(timed.longest().div_ceil(BLOCK_SIZE)).min(MAX_COUNT);
+        let builder = builder.max_batch(batch).max_step_tokens(step_tokens).kv_blocks(blocks);
+        // This thread takes the place of the engine's own, so that it sees every step.
+        let (engine, mut worker) = builder.prefix_cache(false).speculate(0).load(first_stream)?;
+        let (load, device) = (start.elapsed(), engine.device().clone());
+
+        timed.check_fit(engine.config().max_context)?;
+        warm_up.run(&engine, &mut worker, 0, None)?;
+        let measured = timed.run(&engine, &mut worker, 1, None)?;
+        let profile = timeline.map(|timeline| {
+            let profiled = Round::new(batch, prompt_tokens, new_tokens.min(PROFILED_TOKENS), step_tokens);
+            timeline.switch(true);
+            let steps = profiled.run(&engine, &mut worker, 1, Some(&timeline));
+            timeline.switch(false);
+            steps.map(Profile::new)
+        });
+        let profile = profile.transpose()?;
+        // The engine's last step has been waited for, so the device is idle. Other ranks would wait for emptied calls.
+        let noop = (new_tokens > 1 && engine.ranks() == 1)
+            .then(|| device.with_noop_calls(|| timed.run(&engine, &mut worker, 1, None)))
+            .transpose()?;
+        Ok(Report::new(self, &device, load, &measured, &noop.unwrap_or_default(), profile))
+    }
+}

@@ -1,0 +1,201 @@
+//! Decides which tokens each step runs. It touches no device.
+//!
+//! There is no prefill phase and no decode phase: a sequence has tokens, some of them cached, and a step runs some of
+//! the rest. Sequences are served in order of arrival, which gives three guarantees:
+//!
+//! - A sequence is admitted only if those before it left some of the token budget. So only the youngest running one
+//!   can be part-way through its prompt, and a long prompt never delays a decode by more than one step.
+//! - When blocks run out, the youngest running sequence gives up its own and is recomputed later.
+//! - The oldest sequence therefore always advances, and nobody starves.
+//!
+//! [`Scheduler::schedule`] needs no result of an earlier step. [`Scheduler::commit`] takes the results in, and only then
+//! can other sequences find the blocks that the step filled.
+
+mod blocks;
+mod drafter;
+mod sequence;
+mod stats;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+
+pub(super) use self::blocks::BlockPool;
+use self::blocks::BlockTable;
+pub(super) use self::drafter::Drafter;
+pub(crate) use self::sequence::Chunk;
+use self::sequence::SequenceId;
+pub(super) use self::sequence::{Sequence, SequenceOptions};
+pub use self::stats::Stats;
+
+/// What one step may hold.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct StepLimits {
+    pub sequences: usize,
+    pub tokens: usize,
+}
+
+/// Both queues are in order of arrival, and every running sequence is older than every waiting one.
+#[derive(Debug)]
+pub(super) struct Scheduler<Task> {
+    limits: StepLimits,
+    pool: BlockPool,
+    running: Vec<Sequence<Task>>,
+    waiting: VecDeque<Sequence<Task>>,
+    arrivals: u64,
+    totals: Stats,
+}
+
+impl<Task> Scheduler<Task> {
+    pub fn new(limits: StepLimits, pool: BlockPool) -> Self {
+        Self { limits, pool, running: Vec::new(), waiting: VecDeque::new(), arrivals: 0, totals: Stats::default() }
+    }
+
+    /// Queues a sequence. It must not be empty, and must be removed before it outgrows the whole cache.
+    pub fn add(&mut self, tokens: Vec<u32>, mut options: SequenceOptions, task: Task) {
+        options.reuses_prefix &= self.pool.has_prefix_cache();
+        let (id, table) = (SequenceId(self.arrivals), BlockTable::default());
+        self.waiting.push_back(Sequence { id, tokens, planned: 0, table, options, reused: None, task });
+        self.arrivals += 1;
+    }
+
+    /// Replaces `chunks` with those of the next step, one-token ones first.
+    pub fn schedule(&mut self, chunks: &mut Vec<Chunk>) {
+        chunks.clear();
+        let mut budget = self.limits.tokens;
+        let mut index = 0;
+        while budget > 0 && (index < self.running.len() || self.admit()) {
+            let sequence = &mut self.running[index];
+            if sequence.tokens.len() <= self.pool.reach(&sequence.table) {
+                self.pool.grow(&mut sequence.table, sequence.tokens.len());
+                chunks.extend(sequence.next_chunk(index, &mut budget));
+                index += 1;
+            } else {
+                self.preempt_youngest();
+            }
+        }
+        self.add_drafts(chunks, budget);
+        // Where attention takes one length per call, neighbours of equal length share it.
+        chunks.sort_unstable_by_key(|chunk| (chunk.positions.len() > 1, chunk.draft.len(), chunk.id));
+    }
+
+    /// Starts the oldest waiting sequence if all its tokens fit, so that no prompt runs out of blocks half-way.
+    fn admit(&mut self) -> bool {
+        let Some(next) = self.waiting.front_mut() else { return false };
+        if self.running.len() == self.limits.sequences || next.tokens.len() > self.pool.reach(&next.table) {
+            return false;
+        }
+        if next.options.reuses_prefix {
+            // The last token is always run, since its logits are not cached.
+            let reusable = &next.tokens[..next.tokens.len() - 1];
+            let reused = self.pool.share_prefix(&mut next.table, reusable);
+            // A block that another sequence is computing in this very step is worth the wait.
+            let is_computing_it = |other: &Sequence<Task>| {
+                self.pool.have_same_next_block((&next.table, reusable), (&other.table, &other.tokens))
+            };
+            if self.running.iter().any(is_computing_it) {
+                self.pool.shrink(&mut next.table, 0);
+                return false;
+            }
+            next.planned = reused;
+            if next.reused.is_none() {
+                self.totals.prefix_queried_tokens += next.tokens.len() as u64;
+                self.totals.prefix_hit_tokens += reused as u64;
+            }
+        }
+        next.reused.get_or_insert(next.planned);
+        self.running.extend(self.waiting.pop_front());
+        true
+    }
+
+    fn preempt_youngest(&mut self) {
+        let mut sequence = self.running.pop().expect("the sequence that needs a block is running");
+        self.pool.shrink(&mut sequence.table, 0);
+        sequence.planned = 0;
+        self.waiting.push_front(sequence);
+        self.totals.preemptions += 1;
+    }
+
+    /// Guesses get only the tokens and blocks that are left over, so they never keep a sequence out of a step.
+    fn add_drafts(&mut self, chunks: &mut [Chunk], mut budget: usize) {
+        for chunk in chunks.iter_mut().filter(|chunk| chunk.is_last) {
+            let Sequence { tokens, table, options, .. } = &mut self.running[chunk.index];
+            if let Some(drafter) = &mut options.drafter {
+                chunk.draft = drafter.propose(tokens, budget.min(self.pool.reach(table) - tokens.len()));
+                self.pool.grow(table, tokens.len() + chunk.draft.len());
+                budget -= chunk.draft.len();
+            }
+        }
+    }
+
+    /// Records that a chunk has run. The owner has appended the tokens that it yielded, through [`Chunk::verify`],
+    /// which tells how much of its draft was `accepted`.
+    pub fn commit(&mut self, chunk: &Chunk, accepted: usize) {
+        let index = self.index_of(chunk);
+        let Sequence { tokens, planned, table, options, .. } = &mut self.running[index];
+        let mut computed = chunk.positions.end;
+        if let Some(drafter) = options.drafter.as_mut().filter(|_| !chunk.draft.is_empty()) {
+            drafter.record(chunk.draft.len(), accepted);
+            self.totals.drafted_tokens += chunk.draft.len() as u64;
+            self.totals.accepted_tokens += accepted as u64;
+            // The rejected rows stay in the cache, past the sequence's end, until later steps overwrite them.
+            computed += accepted;
+            *planned = computed;
+            self.pool.shrink(table, computed);
+        }
+        self.pool.publish(table, &tokens[..computed]);
+    }
+
+    /// A chunk's sequence, which must still be running.
+    pub fn get(&self, chunk: &Chunk) -> &Sequence<Task> {
+        &self.running[self.index_of(chunk)]
+    }
+
+    /// A chunk's sequence, which must still be running.
+    pub fn get_mut(&mut self, chunk: &Chunk) -> &mut Sequence<Task> {
+        let index = self.index_of(chunk);
+        &mut self.running[index]
+    }
+
+    /// The tasks that have been in a step: those running, and those preempted, which wait at the front.
+    pub fn started_tasks(&mut self) -> impl Iterator<Item = &mut Task> {
+        let preempted = self.waiting.iter_mut().take_while(|sequence| sequence.reused.is_some());
+        self.running.iter_mut().chain(preempted).map(|sequence| &mut sequence.task)
+    }
+
+    /// Ends a chunk's sequence and frees its blocks.
+    pub fn remove(&mut self, chunk: &Chunk) {
+        let mut sequence = self.running.remove(self.index_of(chunk));
+        self.pool.shrink(&mut sequence.table, 0);
+    }
+
+    /// Ends every sequence, running or waiting, whose task `is_over`.
+    pub fn remove_if(&mut self, is_over: impl Fn(&Task) -> bool) {
+        self.waiting.retain(|sequence| !is_over(&sequence.task));
+        for mut sequence in self.running.extract_if(.., |sequence| is_over(&sequence.task)) {
+            self.pool.shrink(&mut sequence.table, 0);
+        }
+    }
+
+    fn index_of(&self, chunk: &Chunk) -> usize {
+        if self.running.get(chunk.index).is_some_and(|sequence| sequence.id == chunk.id) {
+            return chunk.index;
+        }
+        self.running.binary_search_by_key(&chunk.id, |sequence| sequence.id).expect("a planned sequence is running")
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    pub fn stats(&self) -> Stats {
+        Stats {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            used_blocks: self.pool.used_blocks(),
+            free_blocks: self.pool.free_blocks(),
+            cached_blocks: self.pool.idle_blocks(),
+            ..self.totals
+        }
+    }
+}

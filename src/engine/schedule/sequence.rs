@@ -1,0 +1,89 @@
+//! A request as the scheduler sees it, and its share of a step.
+
+use std::ops::{ControlFlow, Range};
+
+use super::blocks::BlockTable;
+use super::drafter::Drafter;
+
+/// Names a sequence. Ids rise in order of arrival and are never reused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct SequenceId(pub u64);
+
+/// The speed-ups that a sequence may use. The default is none.
+#[derive(Debug, Default)]
+pub(in super::super) struct SequenceOptions {
+    /// Whether it may start from cached blocks, and so get no answer for their positions.
+    pub reuses_prefix: bool,
+    pub drafter: Option<Box<Drafter>>,
+}
+
+/// A request's tokens and their place in the cache, with whatever its owner keeps beside them.
+#[derive(Debug)]
+pub(in super::super) struct Sequence<Task> {
+    pub(super) id: SequenceId,
+    /// The prompt, then what has been generated. The owner appends each new token. Drafts are never here.
+    pub tokens: Vec<u32>,
+    /// How many tokens are in the cache once every planned step has run.
+    pub(super) planned: usize,
+    pub(super) table: BlockTable,
+    pub(super) options: SequenceOptions,
+    /// How many tokens came from the prefix cache when it was first admitted, and `None` until then.
+    pub(super) reused: Option<usize>,
+    pub task: Task,
+}
+
+impl<Task> Sequence<Task> {
+    pub fn blocks(&self) -> &[u32] {
+        self.table.blocks()
+    }
+
+    pub fn cached_tokens(&self) -> usize {
+        self.reused.unwrap_or(0)
+    }
+
+    /// Plans as many uncached tokens as the budget allows. There are none while a step's result is still awaited.
+    pub(super) fn next_chunk(&mut self, index: usize, budget: &mut usize) -> Option<Chunk> {
+        let positions = self.planned..self.tokens.len().min(self.planned.saturating_add(*budget));
+        *budget -= positions.len();
+        self.planned = positions.end;
+        let is_last = positions.end == self.tokens.len();
+        (!positions.is_empty()).then_some(Chunk { id: self.id, index, positions, is_last, draft: Vec::new() })
+    }
+}
+
+/// One sequence's share of a step.
+#[derive(Debug, Clone)]
+pub(crate) struct Chunk {
+    pub(super) id: SequenceId,
+    /// Where the sequence was among the running ones, which usually saves a search.
+    pub(super) index: usize,
+    pub positions: Range<usize>,
+    /// Whether it reaches the sequence's last token, and so predicts a new one.
+    pub is_last: bool,
+    /// Guesses to run after the last token. Each predicts one more, which counts if the guesses so far were right.
+    pub draft: Vec<u32>,
+}
+
+impl Chunk {
+    /// Takes the chunk's answers in turn. `advance` appends the token that one yields, if any, and breaks if the sequence
+    /// is over. Returns how much of the draft was right, and whether `advance` broke.
+    ///
+    /// Each token is sampled as it would be without a draft. The draft only decides whether the next answer was computed
+    /// from the right context, so it cannot change the distribution, or even a seed's tokens.
+    pub fn verify(
+        &self,
+        tokens: &mut Vec<u32>,
+        mut advance: impl FnMut(usize, &mut Vec<u32>) -> ControlFlow<()>,
+    ) -> (usize, ControlFlow<()>) {
+        let mut accepted = 0;
+        loop {
+            let flow = advance(accepted, tokens);
+            let guess = self.draft.get(accepted);
+            let is_right = guess.is_some() && guess == tokens.get(self.positions.end + accepted);
+            accepted += usize::from(is_right);
+            if flow.is_break() || !is_right {
+                return (accepted, flow);
+            }
+        }
+    }
+}

@@ -1,0 +1,206 @@
+use std::collections::BTreeSet;
+use std::ops::{ControlFlow, Range};
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+const BLOCK: usize = 4;
+
+fn scheduler<Task>(blocks: usize, sequences: usize, tokens: usize) -> Scheduler<Task> {
+    Scheduler::new(StepLimits { sequences, tokens }, BlockPool::new(blocks, BLOCK).with_prefix_cache(true))
+}
+
+fn reusing() -> SequenceOptions {
+    SequenceOptions { reuses_prefix: true, drafter: None }
+}
+
+/// Runs a step that gives a 0 to each sequence that predicts a token, and returns who ran which positions.
+fn step(scheduler: &mut Scheduler<char>) -> Vec<(char, Range<usize>)> {
+    let mut chunks = Vec::new();
+    scheduler.schedule(&mut chunks);
+    for chunk in &chunks {
+        scheduler.get_mut(chunk).tokens.extend(chunk.is_last.then_some(0));
+        scheduler.commit(chunk, 0);
+    }
+    chunks.into_iter().map(|chunk| (scheduler.get(&chunk).task, chunk.positions)).collect()
+}
+
+/// Runs a prompt alone, and returns how much of it was cached.
+fn visit(scheduler: &mut Scheduler<char>, prompt: &[u32]) -> usize {
+    scheduler.add(prompt.into(), reusing(), 'v');
+    let start = step(scheduler)[0].1.start;
+    scheduler.remove_if(|_| true);
+    start
+}
+
+#[test]
+fn a_long_prompt_is_chunked_beside_a_running_decode() {
+    let mut scheduler = scheduler(16, 4, 5);
+    scheduler.add(vec![1; 2], reusing(), 'a');
+    scheduler.add(vec![2; 9], reusing(), 'b');
+    scheduler.add(vec![3; 1], reusing(), 'c');
+    assert_eq!(step(&mut scheduler), [('a', 0..2), ('b', 0..3)]);
+    assert_eq!(step(&mut scheduler), [('a', 2..3), ('b', 3..7)]);
+    assert_eq!(step(&mut scheduler), [('a', 3..4), ('c', 0..1), ('b', 7..9)]);
+}
+
+#[test]
+fn the_youngest_is_preempted_and_recomputed() {
+    let mut scheduler = scheduler(2, 4, 16);
+    scheduler.add(vec![1; 4], reusing(), 'a');
+    scheduler.add(vec![2; 2], reusing(), 'b');
+    assert_eq!(step(&mut scheduler), [('a', 0..4), ('b', 0..2)]);
+    assert_eq!(step(&mut scheduler), [('a', 4..5)]);
+    let Stats { running, waiting, free_blocks, preemptions, .. } = scheduler.stats();
+    assert_eq!((running, waiting, free_blocks, preemptions), (1, 1, 0, 1));
+    scheduler.add(vec![3], reusing(), 'c');
+    assert_eq!(String::from_iter(scheduler.started_tasks().map(|task| *task)), "ab");
+    scheduler.remove_if(|&task| task != 'b');
+    assert_eq!(step(&mut scheduler), [('b', 0..3)]);
+    assert_eq!(scheduler.stats().prefix_queried_tokens, 6);
+}
+
+#[test]
+fn a_step_that_has_not_run_is_neither_planned_again_nor_reused() {
+    let mut scheduler = scheduler(8, 4, 16);
+    scheduler.add(vec![1; 5], reusing(), 'a');
+    scheduler.schedule(&mut Vec::new());
+    scheduler.add(vec![2; 2], reusing(), 'b');
+    assert_eq!(step(&mut scheduler), [('b', 0..2)]);
+    scheduler.remove_if(|_| true);
+    assert_eq!(visit(&mut scheduler, &[1; 5]), 0);
+}
+
+#[test]
+fn equal_prompts_that_arrive_together_are_computed_once() {
+    let mut scheduler = scheduler(16, 4, 64);
+    "abc".chars().for_each(|name| scheduler.add(vec![1; 9], reusing(), name));
+    assert_eq!(step(&mut scheduler), [('a', 0..9)]);
+    assert_eq!(step(&mut scheduler), [('a', 9..10), ('b', 8..9), ('c', 8..9)]);
+    assert_eq!(scheduler.stats().used_blocks, 5);
+}
+
+#[test]
+fn a_block_is_found_only_after_its_own_prefix() {
+    let mut scheduler = scheduler(16, 4, 64);
+    let prompt = |blocks: [u32; 2]| [&[blocks[0]; BLOCK][..], &[blocks[1]; BLOCK], &[9]].concat();
+    let found = [[1, 2], [3, 4], [1, 4], [2, 2], [1, 2]].map(|blocks| visit(&mut scheduler, &prompt(blocks)));
+    assert_eq!(found, [0, 0, 4, 0, 8]);
+    assert_eq!(visit(&mut scheduler, &prompt([1, 2])[..8]), 4, "the last token must be run");
+}
+
+#[test]
+fn the_least_recently_used_prefix_is_evicted_from_its_end() {
+    let mut scheduler = scheduler(5, 4, 64);
+    let prompts: [&[u32]; 6] = [&[1; 9], &[2; 9], &[1; 9], &[3; 5], &[1; 9], &[2; 9]];
+    assert_eq!(prompts.map(|prompt| visit(&mut scheduler, prompt)), [0, 0, 8, 0, 8, 4]);
+}
+
+#[derive(Debug, Clone)]
+struct Visitor {
+    arrives: usize,
+    leaves: Option<usize>,
+    prompt: Vec<u32>,
+    output: usize,
+    reuses_prefix: bool,
+    max_draft: usize,
+}
+
+/// Prompts are mostly zeros, so that they share prefixes and drafts are often right.
+fn visitor() -> impl Strategy<Value = Visitor> {
+    let prompt = prop::collection::vec(prop::bool::weighted(0.15).prop_map(u32::from), 1..20);
+    let leaves = prop::option::weighted(0.3, 0..60_usize);
+    (0..30_usize, leaves, prompt, 1..20_usize, prop::bool::weighted(0.8), 0..7_usize).prop_map(
+        |(arrives, leaves, prompt, output, reuses_prefix, max_draft)| Visitor {
+            arrives,
+            leaves,
+            prompt,
+            output,
+            reuses_prefix,
+            max_draft,
+        },
+    )
+}
+
+/// Stands for a model: the next token depends on the whole context.
+fn predict(context: &[u32]) -> u32 {
+    u32::from(context.iter().fold(1, |hash, token| (hash * 31 + token + 7) % 1009) % 5 == 0)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
+
+    /// Each cache slot records the whole context that it was computed from, so a lost, stale or wrongly shared block
+    /// shows as a wrong read.
+    #[test]
+    fn every_request_ends_with_its_own_history(
+        mut visitors in prop::collection::vec(visitor(), 1..16),
+        blocks in 1..12_usize,
+        max_sequences in 1..6_usize,
+        max_tokens in 1..16_usize,
+    ) {
+        let mut scheduler = scheduler::<usize>(blocks, max_sequences, max_tokens);
+        let capacity = blocks * BLOCK;
+        visitors.iter_mut().for_each(|visitor| visitor.prompt.truncate(capacity));
+        let max_length = |visitor: &Visitor| (visitor.prompt.len() + visitor.output).min(capacity + 1);
+        let mut cache = vec![Vec::new(); capacity];
+        let mut open = BTreeSet::new();
+        let mut chunks = Vec::new();
+        let rows = |chunk: &Chunk| chunk.positions.len() + chunk.draft.len();
+        for now in 0.. {
+            for (name, visitor) in visitors.iter().enumerate().filter(|(_, visitor)| visitor.arrives == now) {
+                let drafter = (visitor.max_draft > 0).then(|| Drafter::new(visitor.max_draft, max_length(visitor)).into());
+                scheduler.add(visitor.prompt.clone(), SequenceOptions { reuses_prefix: visitor.reuses_prefix, drafter }, name);
+                open.insert(name);
+            }
+            scheduler.remove_if(|&name| visitors[name].leaves == Some(now));
+            open.retain(|&name| visitors[name].leaves != Some(now));
+            if now > 30 && scheduler.is_idle() {
+                break;
+            }
+            prop_assert!(now < 2000, "the requests never end");
+
+            let oldest = scheduler.running.first().or(scheduler.waiting.front()).map(|sequence| sequence.id);
+            scheduler.schedule(&mut chunks);
+            prop_assert_eq!(chunks.iter().map(|chunk| chunk.id).min(), oldest);
+            prop_assert!(chunks.len() <= max_sequences);
+            prop_assert!(chunks.iter().map(rows).sum::<usize>() <= max_tokens);
+            prop_assert!(chunks.is_sorted_by_key(|chunk| rows(chunk) > 1));
+            prop_assert_eq!(chunks.len(), scheduler.running.len(), "a running sequence was stalled");
+
+            let held: Vec<u32> = scheduler.running.iter().flat_map(Sequence::blocks).copied().collect();
+            prop_assert!(held.len() <= blocks, "older CANN refuses this step");
+            prop_assert_eq!(BTreeSet::from_iter(&held).len() + scheduler.stats().free_blocks, blocks);
+
+            for chunk in &chunks {
+                let sequence = scheduler.get_mut(chunk);
+                let (name, end) = (sequence.task, chunk.positions.end);
+                let context = [&sequence.tokens[..end], &chunk.draft].concat();
+                prop_assert!(context.len() < max_length(&visitors[name]));
+                for position in 0..context.len() {
+                    let block = sequence.blocks()[position / BLOCK];
+                    let slot = &mut cache[block as usize * BLOCK + position % BLOCK];
+                    if position >= chunk.positions.start {
+                        prop_assert_eq!(held.iter().filter(|&&other| other == block).count(), 1, "a shared block is written");
+                        *slot = context[..=position].to_vec();
+                    }
+                    prop_assert_eq!(&slot[..], &context[..=position]);
+                }
+                let (accepted, flow) = chunk.verify(&mut sequence.tokens, |row, tokens| {
+                    tokens.extend(chunk.is_last.then(|| predict(&context[..end + row])));
+                    if tokens.len() == max_length(&visitors[name]) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                });
+                scheduler.commit(chunk, accepted);
+                if flow.is_break() {
+                    scheduler.remove(chunk);
+                    prop_assert!(open.remove(&name));
+                }
+            }
+        }
+        prop_assert!(open.is_empty(), "requests were lost: {open:?}");
+        prop_assert_eq!(scheduler.stats().free_blocks, blocks);
+        prop_assert_eq!(scheduler.pool.reach(&BlockTable::default()), capacity);
+    }
+}

@@ -1,0 +1,93 @@
+//! A rank's start: agree on the job, make the communicator, load the weights and size the cache.
+
+use std::sync::Arc;
+
+use hmac_sha256::Hash;
+
+use super::{Executor, Order, Sizing};
+use crate::Result;
+use crate::acl::Stream;
+use crate::checkpoint::Checkpoint;
+use crate::group::{Group, out_of_step};
+use crate::model::{Model, Sharding};
+
+/// How much of each tensor goes into the weights' fingerprint, and of how many tensors at most.
+const SAMPLED_BYTES: usize = 256;
+const SAMPLED_TENSORS: usize = 256;
+
+/// The builder's settings that every rank needs.
+#[derive(Clone, Copy)]
+pub(crate) struct Settings {
+    pub expert_parallel: bool,
+    pub deterministic: bool,
+    pub eager: bool,
+    /// Only rank 0's counts.
+    pub sizing: Sizing,
+}
+
+/// What one rank is to load, and where.
+pub(crate) struct Shard {
+    pub stream: Stream,
+    pub checkpoint: Arc<Checkpoint>,
+    pub settings: Settings,
+}
+
+impl Executor {
+    /// Loads this rank's part of the model, and returns once every rank has.
+    pub fn load(shard: Shard, group: &Arc<Group<Order>>, progress: &mut dyn FnMut(u64, u64)) -> Result<Self> {
+        let Shard { stream, checkpoint, settings } = &shard;
+        if settings.deterministic {
+            stream.device().set_deterministic()?;
+        }
+        let sizing = agree(group, &shard)?;
+        // HCCL waits only minutes for a rank to join, and loading can take longer, so this comes first.
+        let model = match group.connect(stream)? {
+            None => Model::load(stream, checkpoint, progress)?,
+            Some(communicator) => {
+                stream.stop_on_fault()?;
+                let sharding = Sharding::new(communicator).expert_parallel(settings.expert_parallel);
+                Model::load_sharded(stream, checkpoint, sharding, progress)?
+            }
+        };
+        let blocks = group.minimum(sizing.blocks(&model)?)?;
+        Self::new(model, blocks, !settings.eager, group)
+    }
+}
+
+/// Checks that all ranks run the same thing, and returns rank 0's sizing once they all have the model at hand.
+fn agree(group: &Group<Order>, shard: &Shard) -> Result<Sizing> {
+    group.agree(|| identity(shard))?;
+    let mut sizing = shard.settings.sizing;
+    group.broadcast(|| Order::Load(sizing));
+    if group.rank() > 0 {
+        let Some(Order::Load(leaders)) = group.next_broadcast()? else { return Err(out_of_step()) };
+        sizing = leaders;
+    }
+    group.all(true)?;
+    Ok(sizing)
+}
+
+/// What must be the same in every process. The version is first, since the rest may differ in form if that does.
+fn identity(Shard { stream, checkpoint, settings }: &Shard) -> Result<Vec<(String, String)>> {
+    let weights = checkpoint.weights();
+    // Two fine-tunes of one model differ in nothing but their values, so a few of those are read.
+    let mut sample = Hash::new();
+    sample.update(weights.total_bytes().to_le_bytes());
+    for name in weights.names().step_by(weights.names().len() / SAMPLED_TENSORS + 1) {
+        let bytes = weights.get(name)?.bytes();
+        sample.update(name);
+        sample.update(&bytes[..bytes.len().min(SAMPLED_BYTES)]);
+    }
+    let digest = |hash: [u8; 32]| hash[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+    let identity = [
+        ("version", concat!(env!("CARGO_PKG_VERSION"), " (", env!("ASCEND_LLM_COMMIT"), ")").into()),
+        ("device", if stream.device().is_card() { "an NPU" } else { "the CPU" }.into()),
+        ("max_model_len", checkpoint.config().max_context.to_string()),
+        ("config's fingerprint", digest(Hash::hash(format!("{:?}", checkpoint.config()).as_bytes()))),
+        ("weights' fingerprint", digest(sample.finalize())),
+        ("expert_parallel", settings.expert_parallel.to_string()),
+        ("deterministic", settings.deterministic.to_string()),
+        ("eager", settings.eager.to_string()),
+    ];
+    Ok(identity.map(|(name, value): (&str, String)| (name.into(), value)).into())
+}

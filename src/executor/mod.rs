@@ -1,0 +1,115 @@
+//! One rank's model and cache, and the one way to run a step on them. It knows tokens and blocks, but nothing of
+//! requests or scheduling.
+//!
+//! Rank 0 is given a [`StepPlan`] and broadcasts it. Every rank then runs it through [`Executor::launch`], so ranks
+//! cannot drift apart. That only queues work, and [`InFlight::wait`] is the step's one wait.
+
+mod graphs;
+mod load;
+mod readback;
+mod sizing;
+mod step;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use self::graphs::Replayer;
+pub(crate) use self::load::{Settings, Shard};
+pub(crate) use self::readback::InFlight;
+pub(crate) use self::sizing::{MAX_COUNT, Sizing};
+pub(crate) use self::step::{Answer, Logits, Read, StepPlan};
+use crate::acl::Tensor;
+use crate::error::catch_panic;
+use crate::group::{Group, out_of_step};
+use crate::layers::Observer;
+use crate::model::Model;
+use crate::{Error, Result};
+
+/// What rank 0's executor tells the others.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Order {
+    Load(Sizing),
+    Step { plan: StepPlan, is_observed: bool },
+}
+
+/// One rank's model, cache and graphs.
+pub(crate) struct Executor {
+    model: Model,
+    replayer: Replayer,
+    /// Last, so that the job ends after this rank's work has.
+    group: Arc<Group<Order>>,
+}
+
+impl Executor {
+    /// Gives `model` a cache of `blocks` blocks, and returns once every rank of `group` has done so.
+    pub fn new(model: Model, blocks: usize, use_graphs: bool, group: &Arc<Group<Order>>) -> Result<Self> {
+        let replayer = Replayer::new(&model, blocks, use_graphs)?;
+        model.stream().synchronize()?;
+        let mut executor = Self { model, replayer, group: group.clone() };
+        executor.agree_on_graphs()?;
+        Ok(executor)
+    }
+
+    pub fn group(&self) -> &Group<Order> {
+        &self.group
+    }
+
+    /// The cache blocks that a plan may use.
+    pub fn blocks(&self) -> usize {
+        self.replayer.blocks()
+    }
+
+    /// Whether `plan` is of the kind that is replayed as a graph.
+    pub fn replays(&self, plan: &StepPlan) -> bool {
+        self.replayer.is_on() && plan.batch.is_pure_decode()
+    }
+
+    /// Queues a step, and on rank 0 its downloads. With `taps`, every rank runs it eagerly, since a graph hides its
+    /// intermediates.
+    pub fn launch(&mut self, plan: &StepPlan, taps: Option<&mut dyn Observer>) -> Result<InFlight> {
+        self.group.broadcast(|| Order::Step { plan: plan.clone(), is_observed: taps.is_some() });
+        if self.replayer.take_capture_attempt() {
+            self.agree_on_graphs()?;
+        }
+        let hidden = self.replayer.forward(&self.model, &plan.batch, taps)?;
+        InFlight::queue(&self.model, &hidden, &plan.reads, self.group.rank() == 0)
+    }
+
+    /// On a follower, runs rank 0's steps until it ends. `taps` sees those that rank 0 observes.
+    pub fn follow(&mut self, taps: &mut dyn Observer) -> Result<()> {
+        while let Some(order) = self.group.next_broadcast()? {
+            let Order::Step { plan, is_observed } = order else { return Err(out_of_step()) };
+            self.launch(&plan, if is_observed { Some(&mut *taps) } else { None })?.wait()?;
+        }
+        Ok(())
+    }
+
+    /// A follower's whole life: loads what `prepare` gives, and follows.
+    pub fn load_and_follow(group: &Arc<Group<Order>>, prepare: impl FnOnce() -> Result<Shard>) -> Result<()> {
+        let loaded = catch_panic(|| Self::load(prepare()?, group, &mut |_, _| {}));
+        let mut executor = loaded.map_err(|error| group.fail(error))?;
+        // The others are told before the model is dropped, which a failed device may be slow to do.
+        catch_panic(|| executor.follow(&mut |_: &str, tensor: Tensor| Ok(tensor))).map_err(|error| group.fail(error))
+    }
+
+    /// Hands back the `error` of a launch if further steps can run, and fails if not. Other ranks would be left in the
+    /// middle of the step's collectives.
+    pub fn recover(&self, error: Error) -> Result<Error> {
+        if self.group.ranks() > 1 || !matches!(&error, Error::Device(error) if error.is_refusal()) {
+            return Err(error);
+        }
+        self.model.stream().synchronize()?;
+        Ok(error)
+    }
+
+    /// A replay is padded, so its collectives would not match those of a rank that cannot capture.
+    fn agree_on_graphs(&mut self) -> Result<()> {
+        if !self.group.all(self.replayer.is_on())? {
+            self.replayer.turn_off();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,123 @@
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::*;
+use crate::acl::{Device, Stream};
+use crate::checkpoint::Checkpoint;
+use crate::group::run_ranks;
+
+/// Runs `drive` on rank 0's executor. Returns its result, the graphs replayed and the taps that followers saw.
+fn on_ranks<T: Default + Send>(
+    ranks: usize,
+    settings: Settings,
+    drive: impl FnOnce(&mut Executor) -> Result<T>,
+) -> (T, u64, usize) {
+    let checkpoint = Arc::new(Checkpoint::open("test-data/tiny-qwen3-moe").unwrap());
+    let instance = acl_cpu::Instance::new(acl_cpu::Options::default().strict(true).memory(256 << 20).devices(2));
+    let devices: Vec<_> = (0..ranks).map(|index| Device::on_cpu_index(&instance, index).unwrap()).collect();
+    let load = |stream: &Stream, group: &Arc<Group<Order>>| {
+        Executor::load(
+            Shard { stream: stream.clone(), checkpoint: checkpoint.clone(), settings },
+            group,
+            &mut |_, _| {},
+        )
+    };
+    let taps = AtomicUsize::new(0);
+    let follow = |stream: &Stream, group: &Arc<Group<Order>>| {
+        load(stream, group)?.follow(&mut |_: &str, tensor: Tensor| {
+            taps.fetch_add(1, Relaxed);
+            Ok(tensor)
+        })?;
+        Ok(T::default())
+    };
+    let mut results = run_ranks(&devices, |stream, group| drive(&mut load(stream, group)?), follow).unwrap();
+    assert!(instance.violations().is_empty(), "{:?}", instance.violations());
+    (results.remove(0), instance.counters().graph_replays, taps.into_inner())
+}
+
+fn settings() -> Settings {
+    let sizing = Sizing { kv_blocks: Some(8), max_batch: 8, max_step_tokens: 32, ..Sizing::default() };
+    Settings { expert_parallel: false, deterministic: false, eager: false, sizing }
+}
+
+fn row(answer: &Answer) -> Vec<f32> {
+    let Answer::Logits(Logits::Row(row)) = answer else { panic!("{answer:?} is no row") };
+    row.to_vec()
+}
+
+/// The logits after each of four decode steps, whose tokens alternate between two ranks' shares of the embedding.
+fn decode(executor: &mut Executor, mut taps: Option<&mut dyn Observer>) -> Result<Vec<Vec<f32>>> {
+    let mut rows = Vec::new();
+    for (past, token) in [5, 700, 9, 600].into_iter().enumerate() {
+        let mut plan = StepPlan::default();
+        plan.push(&[token], &[], past, &[0], Read::Row);
+        let taps = taps.as_mut().map(|taps| &mut **taps as &mut dyn Observer);
+        rows.push(row(&executor.launch(&plan, taps)?.wait()?[0]));
+    }
+    Ok(rows)
+}
+
+#[test]
+fn ranks_replay_their_sums_inside_the_graph() {
+    for expert_parallel in [false, true] {
+        let run =
+            |eager| on_ranks(2, Settings { expert_parallel, eager, ..settings() }, |executor| decode(executor, None));
+        let ((replayed, replays, _), (eager, eager_replays, _)) = (run(false), run(true));
+        assert_eq!((replayed, replays, eager_replays), (eager, 2 * 3, 0));
+    }
+}
+
+#[test]
+fn an_observed_step_is_eager_and_tapped_on_every_rank() {
+    let mut taps = 0;
+    let ((), replays, followers_taps) = on_ranks(2, settings(), |executor| {
+        let replayed = decode(executor, None)?;
+        let mut count = |_: &str, tensor: Tensor| {
+            taps += 1;
+            Ok(tensor)
+        };
+        assert_eq!(decode(executor, Some(&mut count))?, replayed);
+        Ok(())
+    });
+    assert!(taps > 0);
+    assert_eq!((replays, followers_taps), (2 * 3, taps));
+}
+
+/// The same two tokens in every sequence, so each answer can be worked out from the whole rows of the last.
+#[test]
+fn reads_of_every_kind_share_a_step() {
+    let top = |k, normalised| Read::Top { k, normalised };
+    let reads = [top(2, false), Read::Best, Read::Score(vec![9, 40]), Read::Nothing, top(3, true), Read::Best];
+    let mut plan = StepPlan::default();
+    for (block, read) in (0..).zip(reads) {
+        plan.push(&[5, 9], &[], 0, &[block], read);
+    }
+    plan.push(&[5], &[9], 0, &[7], Read::Row);
+    let plan: StepPlan = serde_json::from_str(&serde_json::to_string(&plan).unwrap()).unwrap();
+
+    for ranks in [1, 2] {
+        let (answers, ..) = on_ranks(ranks, settings(), |executor| executor.launch(&plan, None)?.wait());
+        let [
+            Answer::Logits(Logits::Top { tokens: plain, best_logprob: None }),
+            Answer::Logits(Logits::Best(best)),
+            Answer::Scores(scores),
+            Answer::Nothing,
+            Answer::Logits(Logits::Top { tokens, best_logprob: Some(best_logprob) }),
+            Answer::Logits(Logits::Best(best_again)),
+            first,
+            second,
+        ] = &answers[..]
+        else {
+            panic!("{answers:?}")
+        };
+        let (first, second) = (row(first), row(second));
+        let mut sorted = second.clone();
+        sorted.sort_by(|a, b| b.total_cmp(a));
+        assert_eq!((second[*best as usize], best_again, plain), (sorted[0], best, tokens));
+        assert!(tokens.iter().map(|&(id, logit)| [second[id as usize], logit]).eq(sorted[..3].iter().map(|&x| [x, x])));
+
+        let logprob = |row: &[f32], id: u32| row[id as usize] - row.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+        let (got, expected) =
+            ([&scores[..], &[*best_logprob]].concat(), [(&first, 9), (&second, 40), (&second, *best)]);
+        approx::assert_abs_diff_eq!(got[..], expected.map(|(row, id)| logprob(row, id))[..], epsilon = 1e-4);
+    }
+}
