@@ -3,12 +3,14 @@
 use std::path::Path;
 
 use acl_cpu::Profile;
+use ascend_llm::Engine;
 use ascend_llm::acl::{DType, Device, Stream, ops};
 use ascend_llm::checkpoint::{self, Checkpoint};
 use ascend_llm::model::{BLOCK_SIZE, Batch, Model};
 use serde::Deserialize;
 
 use crate::checkpoint_fixture::assert_refused;
+use crate::engine::{TIE, greedy, run_together};
 use crate::{common, deepseek};
 
 #[derive(Deserialize)]
@@ -27,6 +29,8 @@ struct Case {
 struct Continuation {
     token_ids: Vec<u32>,
     logprobs: Runs,
+    /// Between the two best logits.
+    gaps: Vec<f32>,
 }
 
 #[derive(Deserialize)]
@@ -137,6 +141,28 @@ pub fn check_model(model: &Model, reference: impl AsRef<Path>, longest: usize, l
     prefilled.assert_within_twice_the_noise(&format!("{label}, prefill"));
     chunked.assert_within_twice_the_noise(&format!("{label}, chunks"));
     decoded.assert_within_twice_the_noise(&format!("{label}, decode"));
+}
+
+/// Scores the reference's prompts and continues them greedily, which may part from transformers only at a tie.
+pub fn check_engine(engine: &Engine, reference: impl AsRef<Path>, label: &str) {
+    let Reference { cases } = serde_json::from_slice(&std::fs::read(reference).unwrap()).unwrap();
+    let [mut scored, mut decoded] = [(); 2].map(|()| Errors::default());
+    for case in &cases {
+        scored.add(&engine.score(case.prompt_ids.clone()).unwrap().logprobs, &case.logprobs);
+    }
+    scored.assert_within_twice_the_noise(&format!("{label}, score"));
+
+    let request = |case: &Case| greedy(case.prompt_ids.clone(), case.continuation.token_ids.len()).logprobs(1);
+    for (case, ours) in cases.iter().zip(run_together(engine, &Vec::from_iter(cases.iter().map(request)))) {
+        let Continuation { token_ids, logprobs, gaps } = &case.continuation;
+        let same = token_ids.iter().zip(&ours.token_ids).take_while(|(a, b)| a == b).count();
+        assert!(gaps.get(same).is_none_or(|&gap| gap <= TIE), "{label}: {:?} parts from {token_ids:?}", ours.token_ids);
+        let runs = Runs { f32: logprobs.f32[..same].into(), bf16: logprobs.bf16[..same].into() };
+        decoded.add(&Vec::from_iter(ours.logprobs[..same].iter().map(|token| token.logprob)), &runs);
+    }
+    let total: usize = cases.iter().map(|case| case.continuation.token_ids.len()).sum();
+    assert!(2 * decoded.count >= total, "{label}: ties leave only {} of {total} tokens to compare", decoded.count);
+    decoded.assert_within_twice_the_noise(&format!("{label}, {} of {total} greedy tokens", decoded.count));
 }
 
 fn check_tiny(device: &Device, label: &str) {

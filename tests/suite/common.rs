@@ -10,6 +10,7 @@ use ascend_llm::acl::{Device, DeviceSpec};
 use ascend_llm::validate::Difference;
 
 pub const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/test-data/tiny-qwen3-moe");
+pub const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// The folders that `scripts/make_fixtures.py random-models` wrote.

@@ -69,7 +69,7 @@ struct Reference {
 }
 
 /// A gap between the two best logits that bf16 rounding can close. Logits near 16 are 0.125 apart.
-const TIE: f32 = 0.25;
+pub const TIE: f32 = 0.25;
 
 impl Reference {
     /// The prompt crosses a block boundary.
@@ -182,17 +182,6 @@ fn greedy_output_of_random_models_is_the_same_alone_batched_and_preempted() {
         let copy = has_latent_attention(model).then(|| without_expert_ties(model));
         check_batching_changes_nothing(copy.as_ref().map_or(model.as_path(), |copy| copy.path()));
     }
-}
-
-/// Its vocabulary is wide enough that a step's rows are scored in several pieces.
-#[test]
-#[ignore = "downloads HuggingFaceTB/SmolLM2-135M-Instruct"]
-fn smollm2_scores_a_long_prompt_and_answers_a_question() {
-    let device = common::device_with_memory(2 << 30);
-    let engine = builder(common::SMOLLM2, &device).kv_blocks(17).build().unwrap();
-    Reference::load("SmolLM2-135M-Instruct", 2100).assert_scored_by(&engine);
-    let answer = run(&engine, Request::chat([Message::user("What is the capital of Australia?")]).max_tokens(30));
-    assert!(answer.text.contains("Canberra"), "{}", answer.text);
 }
 
 #[test]

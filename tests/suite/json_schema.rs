@@ -230,10 +230,10 @@ fn wide_deep_and_recursive_schemas_compile_from_a_small_stack() {
 }
 
 #[test]
-#[ignore = "downloads HuggingFaceTB/SmolLM2-135M-Instruct"]
-fn smollm2_answers_within_a_schema() {
-    let device = common::device_with_memory(2 << 30);
-    let engine = builder(common::SMOLLM2, &device).build().unwrap();
+#[ignore = "downloads ibm-granite/granite-3.1-1b-a400m-instruct"]
+fn granite_answers_within_a_schema() {
+    let device = common::device_with_memory(4 << 30);
+    let engine = builder(common::GRANITE, &device).max_model_len(512).build().unwrap();
     let question = vec![Message::user("What is the capital of France? Answer in JSON.")];
     let capital = object(json!({ "capital": { "type": "string" } }));
     let answer = run(&engine, held(question.clone()).json_schema(capital).temperature(0.0).max_tokens(40));

@@ -22,6 +22,7 @@ mod doctor;
 mod engine;
 mod fault_sweep;
 mod faults;
+mod granite;
 mod graph;
 #[cfg(feature = "json-schema")]
 mod json_schema;

@@ -30,13 +30,16 @@ fn names(dir: impl AsRef<Path>) -> Vec<String> {
 
 fn logprobs(model: impl AsRef<Path>, quantize: Option<IntType>) -> Vec<f32> {
     let device = common::device_with_memory(common::ROOMY);
-    let builder = Engine::builder(model.as_ref()).on_device(device.clone()).kv_blocks(1);
-    let engine = quantize.into_iter().fold(builder, |builder, int| builder.quantize(int)).build().unwrap();
+    let mut builder = Engine::builder(model.as_ref()).on_device(device.clone()).kv_blocks(1);
+    if let Some(int) = quantize {
+        builder = builder.quantize(int);
+    }
+    let engine = builder.build().unwrap();
     engine.score(Request::ids((0..48).map(|at| at * at * 31 % 500).collect::<Vec<u32>>())).unwrap().logprobs
 }
 
 /// Checks that the files give what quantising while loading gives, and that this is near the float model.
-fn check_round_trip(model: &Path) {
+pub fn check_round_trip(model: &Path) {
     let float = logprobs(model, None);
     let [int8, int4] = [IntType::Int8, IntType::Int4].map(|int| {
         let out = tempfile::tempdir().unwrap();

@@ -5,7 +5,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::checkpoint_fixture::Folder;
 
@@ -17,12 +17,7 @@ pub fn random_model(vocab: usize, spread: f32) -> Folder {
     let mut random = ChaCha8Rng::seed_from_u64(0);
     let mut tensors = Vec::new();
     let mut add = |name: &str, shape: &[usize], gain: f32| {
-        let mut value = || match *shape {
-            [_, inputs] => gain * (3.0 / inputs as f32).sqrt() * random.random_range(-1.0..1.0),
-            _ => gain,
-        };
-        let bytes: Vec<u8> = (0..shape.iter().product()).flat_map(|_| bf16::from_f32(value()).to_le_bytes()).collect();
-        tensors.push((format!("{name}.weight"), shape.to_vec(), bytes));
+        tensors.push((format!("{name}.weight"), shape.to_vec(), random_weights(&mut random, shape, gain)));
     };
     add("model.embed_tokens", &[vocab, HIDDEN], 2.0);
     add("model.norm", &[HIDDEN], 1.0);
@@ -45,16 +40,32 @@ pub fn random_model(vocab: usize, spread: f32) -> Folder {
             add(&format!("model.layers.{layer}.{name}"), shape, gain);
         }
     }
-    let views =
-        tensors.iter().map(|(name, shape, data)| (name, TensorView::new(Dtype::BF16, shape.clone(), data).unwrap()));
     let config = json!({
         "model_type": "qwen3", "vocab_size": vocab, "hidden_size": HIDDEN, "intermediate_size": HIDDEN,
         "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": HEAD,
         "max_position_embeddings": 4096, "tie_word_embeddings": false,
     });
+    write_model(&config, tensors)
+}
+
+/// A matrix that scales a vector's length by about `gain`, or a norm's weight of `gain` throughout.
+pub fn random_weights(random: &mut ChaCha8Rng, shape: &[usize], gain: f32) -> Vec<f32> {
+    let mut value = || match *shape {
+        [_, inputs] => gain * (3.0 / inputs as f32).sqrt() * random.random_range(-1.0..1.0),
+        _ => gain,
+    };
+    (0..shape.iter().product()).map(|_| value()).collect()
+}
+
+/// Writes tensors, each a name, a shape and values, in bf16.
+pub fn write_model(config: &Value, tensors: Vec<(String, Vec<usize>, Vec<f32>)>) -> Folder {
+    let encode = |values: &[f32]| Vec::from_iter(values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()));
+    let tensors = Vec::from_iter(tensors.into_iter().map(|(name, shape, values)| (name, shape, encode(&values))));
+    let views =
+        tensors.iter().map(|(name, shape, data)| (name, TensorView::new(Dtype::BF16, shape.clone(), data).unwrap()));
     let folder = Folder::new();
     folder.write("model.safetensors", safetensors::serialize(views, None).unwrap());
-    folder.write_json("config.json", &config);
+    folder.write_json("config.json", config);
     folder
 }
 

@@ -12,4 +12,6 @@ pub enum Architecture {
     Llama,
     /// DeepSeek-V3 and R1, Kimi K2 and Moonlight.
     DeepseekV3,
+    /// IBM's Granite 3 with mixture-of-experts layers.
+    GraniteMoe,
 }

@@ -3,6 +3,7 @@
 
 mod decoder;
 mod deepseek_v3;
+mod granitemoe;
 mod llama;
 mod qwen3;
 mod qwen3_moe;
@@ -14,7 +15,8 @@ use super::config::MoeNames;
 use super::json::Object;
 use super::{Architecture, Config, Result};
 
-const FAMILIES: &[&Family] = &[&qwen3_moe::FAMILY, &qwen3::FAMILY, &llama::FAMILY, &deepseek_v3::FAMILY];
+const FAMILIES: &[&Family] =
+    &[&qwen3_moe::FAMILY, &qwen3::FAMILY, &llama::FAMILY, &deepseek_v3::FAMILY, &granitemoe::FAMILY];
 
 /// What sets a family apart.
 struct Family {
