@@ -14,6 +14,8 @@ use std::sync::Arc;
 use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
+use rand::RngExt;
+use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
 use self::envelope::OpenAiAnswer;
@@ -54,6 +56,5 @@ pub(super) fn routes() -> Router<Arc<Shared>> {
 
 /// Unique, but no secret.
 fn random_id(prefix: &str) -> String {
-    let mut random: rand_chacha::ChaCha8Rng = rand::make_rng();
-    format!("{prefix}{:032x}", rand::RngExt::random::<u128>(&mut random))
+    format!("{prefix}{:032x}", rand::make_rng::<ChaCha8Rng>().random::<u128>())
 }
