@@ -40,6 +40,7 @@
 pub mod acl;
 pub mod bench;
 pub mod checkpoint;
+mod difference;
 pub mod doctor;
 mod engine;
 mod error;

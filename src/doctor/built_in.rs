@@ -1,14 +1,17 @@
 //! The cases that are built into the binary: those of `test-data/vectors` nearest to the engine's own calls.
 
-use crate::acl::Operator;
 use Need::{Always, By, Never};
+
+use crate::acl::Operator;
+use crate::acl::ops::GroupedMatmulVersion;
+use crate::layers::{AttentionKernel, GatingKernel, Kernel, RopeKernel, RoutingKernel};
 
 /// When a device must be able to run a case.
 #[derive(Clone, Copy)]
 pub(super) enum Need {
     Always,
-    /// If this sequence is chosen.
-    By(&'static str),
+    /// If this kernel is chosen.
+    By(Kernel),
     Never,
 }
 
@@ -33,14 +36,14 @@ macro_rules! cases {
     };
 }
 
-const COMPOSED_ROPE: Need = By("aclnnNeg, aclnnInplaceCopy, aclnnMul and aclnnAddcmul");
-const BSH_V1: Need = By("aclnnFusedInferAttentionScore, paged BSH");
-const BSH_V4: Need = By("aclnnFusedInferAttentionScoreV4, paged BSH");
-const GATING_V1: Need = By("aclnnMoeGatingTopKSoftmax, aclnnReduceSum and aclnnDiv");
-const GROUPED_GATING: Need = By("aclnnMoeGatingTopK");
-const ROUTING_V2: Need = By("aclnnMoeInitRoutingV2 and aclnnCast");
-const GROUPED_V4: Need = By("aclnnGroupedMatmulV4");
-const GROUPED_V5: Need = By("aclnnGroupedMatmulV5");
+const COMPOSED_ROPE: Need = By(Kernel::Rope(RopeKernel::Composed));
+const BSH_V1: Need = By(Kernel::Attention(AttentionKernel::Bsh(Operator::FusedInferAttentionScore)));
+const BSH_V4: Need = By(Kernel::Attention(AttentionKernel::Bsh(Operator::FusedInferAttentionScoreV4)));
+const GATING_V1: Need = By(Kernel::Gating(GatingKernel::V1));
+const GROUPED_GATING: Need = By(Kernel::Gating(GatingKernel::Grouped));
+const ROUTING_V2: Need = By(Kernel::Routing(RoutingKernel::V2));
+const GROUPED_V4: Need = By(Kernel::GroupedMatmul(GroupedMatmulVersion::V4));
+const GROUPED_V5: Need = By(Kernel::GroupedMatmul(GroupedMatmulVersion::V5));
 
 pub(super) static BUILT_IN: &[&[BuiltIn]] = cases! {
     "aclnnIndexSelect.bf16-embedding": Always;
@@ -52,23 +55,23 @@ pub(super) static BUILT_IN: &[&[BuiltIn]] = cases! {
     "aclnnSwiGlu.gate-first": Always;
     "aclnnInplaceCopy.bf16-strided-source": Always;
 
-    "aclnnApplyRotaryPosEmb.bf16-gqa": By("aclnnApplyRotaryPosEmb");
+    "aclnnApplyRotaryPosEmb.bf16-gqa": By(Kernel::Rope(RopeKernel::Fused));
     "aclnnNeg.strided-half": COMPOSED_ROPE;
     "aclnnMul.broadcast": COMPOSED_ROPE;
     "aclnnAddcmul.broadcast": COMPOSED_ROPE;
     "aclnnScatterNdUpdate.value-slice-into-cache-rows": Always;
-    "aclnnFusedInferAttentionScoreV4.tnd-paged-mixed-mqa-bf16": By("aclnnFusedInferAttentionScoreV4, paged TND");
+    "aclnnFusedInferAttentionScoreV4.tnd-paged-mixed-mqa-bf16": By(Kernel::Attention(AttentionKernel::Tnd));
     "aclnnFusedInferAttentionScore.bsh-paged-chunk-mqa-bf16": BSH_V1, FusedInferAttentionScoreV4: BSH_V4;
     "aclnnFusedInferAttentionScore.bsh-paged-decode-gqa-bf16": BSH_V1, FusedInferAttentionScoreV4: BSH_V4;
     "aclnnFusedInferAttentionScoreV4.mla-paged-decode-bf16": Never;
 
-    "aclnnMoeGatingTopKSoftmaxV2.renorm": By("aclnnMoeGatingTopKSoftmaxV2");
+    "aclnnMoeGatingTopKSoftmaxV2.renorm": By(Kernel::Gating(GatingKernel::V2));
     "aclnnMoeGatingTopKSoftmax.not-renormalised": GATING_V1;
     "aclnnMoeGatingTopK.sigmoid-8-groups": GROUPED_GATING;
     "aclnnMoeGatingTopK.sigmoid-1-group": GROUPED_GATING;
     "aclnnReduceSum.keep-dims": Always;
     "aclnnDiv.broadcast": GATING_V1;
-    "aclnnMoeInitRoutingV3.row-idx-0": By("aclnnMoeInitRoutingV3");
+    "aclnnMoeInitRoutingV3.row-idx-0": By(Kernel::Routing(RoutingKernel::V3));
     "aclnnMoeInitRoutingV2.counts": ROUTING_V2;
     "aclnnCast.moe-counts-to-int64": ROUTING_V2;
     "aclnnGroupedMatmulV4.counts-empty-experts-spare-rows": GROUPED_V4, GroupedMatmulV5: GROUPED_V5;

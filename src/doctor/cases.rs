@@ -8,19 +8,21 @@ use super::{Check, Outcome, Subject, guarded};
 use crate::acl::{self, Case, Device, Error, Operator, Stream};
 
 pub(super) fn built_in(subject: &Subject) -> Vec<Check> {
-    let is_chosen = |name| subject.sequences.iter().any(|sequence| sequence.chosen.as_deref() == Some(name));
     let mut checks = Vec::new();
     for entry in BUILT_IN.iter().copied().flatten() {
         let needed = match entry.need {
             Need::Always => true,
-            Need::By(sequence) => is_chosen(sequence),
+            Need::By(kernel) => subject.kernels.contains(&kernel),
             Need::Never => false,
         };
         let name = match (entry.version, entry.name.split_once('.')) {
             (Some(operator), Some((_, covers))) => format!("{operator}.{covers}"),
             _ => entry.name.into(),
         };
-        let case = Case::from_bytes(entry.bytes).map(|case| entry.version.into_iter().fold(case, Case::for_version));
+        let case = Case::from_bytes(entry.bytes).map(|case| match entry.version {
+            Some(version) => case.for_version(version),
+            None => case,
+        });
         let expects_refusal = case.as_ref().is_ok_and(Case::expects_refusal);
         let check = run(subject.device, &name, case, |error| match error {
             Error::Mismatch(_) if expects_refusal => Outcome::Note,

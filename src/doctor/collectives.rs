@@ -1,32 +1,32 @@
 //! The collectives that a sharded model uses, on a thread for each device.
 
-use std::sync::mpsc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak, mpsc};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::report::{Check, Outcome};
 use super::{Subject, guarded};
-use crate::acl::{
-    AbortSignal, Communicator, DType, Device, DeviceSpec, Error, Graph, Result, RootInfo, Stream, Tensor, ops,
-};
+use crate::acl::{Communicator, DType, Device, DeviceSpec, Error, Graph, Result, Stream, Tensor, ops};
+use crate::group::{Group, run_ranks};
 
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 const LEN: usize = 4096;
 
 /// Which NPUs take part. The CPU device is always checked as a pair.
-pub(super) enum Group<'a> {
+pub(super) enum Participants<'a> {
     AllVisible,
     Listed(&'a [DeviceSpec]),
     /// Other cards may be someone else's.
     Alone,
 }
 
-pub(super) fn checks(&Subject { device, group, .. }: &Subject) -> Vec<Check> {
+pub(super) fn checks(&Subject { device, participants, .. }: &Subject) -> Vec<Check> {
     vec![guarded("collectives", |name| {
-        if let (Err(why), Group::AllVisible | Group::Alone) = (device.require_hccl(), group) {
+        if let (Err(why), Participants::AllVisible | Participants::Alone) = (device.require_hccl(), participants) {
             return Check { outcome: Outcome::NotOffered, ..Check::failed(name, why) };
         }
-        match open(device, group) {
+        match open(device, participants) {
             Ok(devices) => {
                 let name = format!("{name} across {} device(s)", devices.len());
                 Check::of(name, within(TIME_LIMIT, &devices, run_rank).map(|()| None))
@@ -36,52 +36,51 @@ pub(super) fn checks(&Subject { device, group, .. }: &Subject) -> Vec<Check> {
     })]
 }
 
-fn open(device: &Device, group: &Group) -> Result<Vec<Device>> {
-    match group {
-        Group::Listed(specs) => Device::open_group(specs, specs.len(), None),
+fn open(device: &Device, participants: &Participants) -> Result<Vec<Device>> {
+    match participants {
+        Participants::Listed(specs) => Device::open_group(specs, specs.len(), None),
         _ if !device.is_installed_cann() => Device::open_group(&[DeviceSpec::Cpu], 2, Some(1)),
-        Group::AllVisible => Device::open_group(&[DeviceSpec::Npu(0)], device.visible_devices()? as usize, None),
-        Group::Alone => Ok(vec![device.clone()]),
+        Participants::AllVisible => Device::open_group(&[DeviceSpec::Npu(0)], device.visible_devices()? as usize, None),
+        Participants::Alone => Ok(vec![device.clone()]),
     }
 }
 
-/// Runs `test` on every rank. The threads are not joined: nothing can interrupt one that is stuck in HCCL's set-up.
+/// Runs `test` on every rank. The job is not waited for beyond `limit`: nothing can interrupt a call that is stuck in the
+/// driver.
 fn within(
     limit: Duration,
     devices: &[Device],
     test: fn(&Stream, &Communicator) -> Result<()>,
 ) -> std::result::Result<(), String> {
-    let root = RootInfo::new(&devices[0]).map_err(|error| error.to_string())?;
-    let (signal, ranks, deadline) = (AbortSignal::new(), devices.len(), Instant::now() + limit);
-    let (done, outcomes) = mpsc::channel();
-    for (rank, device) in devices.iter().cloned().enumerate() {
-        let (root, signal, done) = (root.clone(), signal.clone(), done.clone());
-        thread::spawn(move || {
-            let run = || {
-                let (communicator, stream) = (Communicator::new(&device, &root, rank, ranks)?, Stream::new(&device)?);
-                stream.set_abort_signal(&signal)?;
-                test(&stream, &communicator)
+    let running = Arc::new(Mutex::new(BTreeSet::from_iter(0..devices.len())));
+    let (done, outcome) = mpsc::channel();
+    let any_rank = Arc::new(OnceLock::<Weak<Group>>::new());
+    let job = {
+        let (devices, running, any_rank) = (devices.to_vec(), running.clone(), any_rank.clone());
+        move || {
+            let work = |stream: &Stream, group: &Arc<Group>| {
+                any_rank.get_or_init(|| Arc::downgrade(group));
+                test(stream, &group.new_communicator(stream)?)?;
+                running.lock().unwrap_or_else(PoisonError::into_inner).remove(&group.rank());
+                Ok(())
             };
-            let outcome = run();
-            drop(device);
-            let _ = done.send((rank, outcome));
-        });
-    }
-    drop(done);
-    let mut running: Vec<usize> = (0..ranks).collect();
-    while !running.is_empty() {
-        let failure = match outcomes.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-            Ok((rank, Ok(()))) => {
-                running.retain(|&other| other != rank);
-                continue;
+            run_ranks(&devices, work, work)
+        }
+    };
+    thread::spawn(move || drop(done.send(job())));
+    match outcome.recv_timeout(limit) {
+        Ok(Ok(_)) => Ok(()),
+        Ok(Err(crate::Error::RankFailed { rank, cause })) => Err(format!("rank {rank} on {}: {cause}", devices[rank])),
+        Ok(Err(error)) => Err(error.to_string()),
+        Err(_) => {
+            let running = Vec::from_iter(running.lock().unwrap_or_else(PoisonError::into_inner).clone());
+            let message = format!("ranks {running:?} did not finish within {limit:?}; see HCCL's log in ~/ascend/log");
+            if let Some(group) = any_rank.get().and_then(Weak::upgrade) {
+                group.fail(crate::Error::Unsupported(message.clone()));
             }
-            Ok((rank, Err(error))) => format!("rank {rank} on {}: {error}", devices[rank]),
-            Err(_) => format!("ranks {running:?} did not finish within {limit:?}; see HCCL's log in ~/ascend/log"),
-        };
-        signal.abort();
-        return Err(failure);
+            Err(message)
+        }
     }
-    Ok(())
 }
 
 /// Zeros and ones, so that every partial sum is exact in bf16 in whatever order the ranks are added.

@@ -70,7 +70,9 @@ impl Display for Report {
         entry(f, "host", &self.host)?;
         entries(f, "environment", self.environment.iter().map(|(name, value)| format!("{name}={value}")))?;
         installation(f, &self.cann)?;
-        self.device.iter().try_for_each(|facts| device(f, facts))?;
+        if let Some(facts) = &self.device {
+            device(f, facts)?;
+        }
 
         if let Some(model) = &self.probed_with {
             writeln!(f, "\nSequences")?;

@@ -21,19 +21,20 @@ mod zero_points;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 
-use collectives::Group;
+use collectives::Participants;
 pub use report::{Check, DeviceFacts, Installation, Outcome, Refusal, Report, Sequence};
 
 use crate::acl::{DType, Device, DeviceSpec, Stream, Tensor};
 use crate::checkpoint::{Config, FloatType};
-use crate::layers::Kernels;
+use crate::layers::{Kernel, Kernels};
 use crate::weights::Shares;
 
 /// What a group of checks may look at.
 struct Subject<'a> {
     device: &'a Device,
-    group: &'a Group<'a>,
-    sequences: &'a [Sequence],
+    participants: &'a Participants<'a>,
+    /// Those that the engine would choose.
+    kernels: &'a [Kernel],
 }
 
 /// The self-test, in order.
@@ -71,10 +72,10 @@ impl Doctor {
 
     /// Examines the first of these devices, and tests the collectives across all of them.
     pub fn run_group(&self, specs: &[DeviceSpec]) -> Report {
-        let (spec, group) = match *specs {
-            [] | [DeviceSpec::Auto] => (DeviceSpec::Auto, Group::AllVisible),
-            [only] => (only, Group::Alone),
-            [first, ..] => (first, Group::Listed(specs)),
+        let (spec, participants) = match *specs {
+            [] | [DeviceSpec::Auto] => (DeviceSpec::Auto, Participants::AllVisible),
+            [only] => (only, Participants::Alone),
+            [first, ..] => (first, Participants::Listed(specs)),
         };
         let mut report = facts::of_host();
         let has_cann = report.cann.searched.is_empty();
@@ -90,7 +91,7 @@ impl Doctor {
         // The engine would fall back too, but CANN without a working card is what its owner wants to hear of.
         let falls_back = spec == DeviceSpec::Auto && has_cann;
         if let Some(device) = open(first_choice).or_else(|| falls_back.then(|| open(DeviceSpec::Cpu))?) {
-            self.examine(&device, &group, &mut report);
+            self.examine(&device, &participants, &mut report);
         }
         report.concluded()
     }
@@ -98,11 +99,11 @@ impl Doctor {
     /// Examines a device that is already open.
     pub fn run_on(&self, device: &Device) -> Report {
         let mut report = facts::of_host();
-        self.examine(device, &Group::Alone, &mut report);
+        self.examine(device, &Participants::Alone, &mut report);
         report.concluded()
     }
 
-    fn examine(&self, device: &Device, group: &Group, report: &mut Report) {
+    fn examine(&self, device: &Device, participants: &Participants, report: &mut Report) {
         report.device = Some(facts::of_device(device, &mut report.checks));
 
         let (name, config) = self.model.clone().unwrap_or_else(|| ("Qwen3-30B-A3B".into(), Config::qwen3_30b_a3b()));
@@ -115,9 +116,10 @@ impl Doctor {
             )
         }));
         report.probed_with = Some(format!("{name} in {dtype}"));
+        let kernels: Vec<_> = decisions.iter().filter_map(|decision| decision.chosen).collect();
         report.sequences = decisions.into_iter().map(Sequence::of).collect();
 
-        let subject = Subject { device, group, sequences: &report.sequences };
+        let subject = Subject { device, participants, kernels: &kernels };
         match &self.cases {
             Some(path) => report.checks.extend(cases::in_path(device, path)),
             None => report.checks.extend(SELF_TEST.iter().flat_map(|checks| checks(&subject))),

@@ -4,8 +4,8 @@ use super::report::{Check, Outcome};
 use super::{Subject, guarded};
 use crate::acl::ops::{self, Attend, AttentionLayout, CausalMask};
 use crate::acl::{DType, Device, Error, Graph, Result, Stream, Tensor};
+use crate::difference::Difference;
 use crate::layers::BLOCK_SIZE;
-use crate::validate::Difference;
 
 const HEADS: usize = 8;
 const HEAD_DIM: usize = 128;

@@ -4,6 +4,7 @@
 use super::{Check, Outcome, Subject, guarded};
 use crate::acl::ops::{self, GroupedMatmulVersion, QuantisedWeight};
 use crate::acl::{DType, Device, Error, Result, Stream, Tensor};
+use crate::difference::Difference;
 
 const NAME: &str = "zero points per group for int4 experts";
 const COUNTS: [usize; 3] = [1, 0, 7];
@@ -45,15 +46,12 @@ fn error_on(device: &Device) -> Result<f64> {
 
     let weight = |at: usize| (values[at] + offsets[at / GROUP_SIZE]) * scales[at / GROUP_SIZE];
     let expert_of_rows = COUNTS.iter().enumerate().flat_map(|(expert, &count)| std::iter::repeat_n(expert, count));
-    let (mut difference, mut norm) = (0.0, 0.0);
-    for ((x, got), expert) in x.chunks(K).zip(got.chunks(N)).zip(expert_of_rows) {
-        for (&got, channel) in got.iter().zip(expert * N..) {
-            let expected: f64 = x.iter().zip(channel * K..).map(|(x, at)| f64::from(x * weight(at))).sum();
-            difference += (f64::from(got) - expected).powi(2);
-            norm += expected.powi(2);
-        }
+    let mut expected = Vec::new();
+    for (x, expert) in x.chunks(K).zip(expert_of_rows) {
+        let output = |channel| x.iter().zip(channel * K..).map(|(x, at)| f64::from(x * weight(at))).sum::<f64>() as f32;
+        expected.extend((expert * N..(expert + 1) * N).map(output));
     }
-    let error = (difference / norm).sqrt();
+    let error = Difference::between(&got, &expected).relative_l2();
     if error <= LIMIT {
         return Ok(error);
     }

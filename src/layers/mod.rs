@@ -55,7 +55,7 @@ mod step;
 pub use attention::Attention;
 pub use embedding::Embedding;
 pub(crate) use embedding::Head;
-pub(crate) use kernels::{Decision, Kernels};
+pub(crate) use kernels::{AttentionKernel, Decision, GatingKernel, Kernel, Kernels, RopeKernel, RoutingKernel};
 pub use latent::LatentAttention;
 pub use linear::{ExpertLinear, Linear, PackedRows};
 pub use mlp::Mlp;

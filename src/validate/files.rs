@@ -3,9 +3,9 @@
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use memmap2::Mmap;
+use tempfile::NamedTempFile;
 
 use crate::checkpoint::LFS_POINTER_START;
 use crate::{Error, Result};
@@ -38,41 +38,61 @@ pub(super) fn resolve(path: &Path) -> PathBuf {
 
 /// A file that takes its name on [`commit`](Self::commit), and leaves nothing behind if dropped before.
 pub(super) struct PendingFile {
-    file: File,
-    temporary: PathBuf,
+    file: NamedTempFile,
     path: PathBuf,
 }
 
 impl PendingFile {
     pub(super) fn create(path: &Path) -> Result<Self> {
-        static COUNT: AtomicUsize = AtomicUsize::new(0);
         let failed = |cause| Error::Write { path: path.into(), cause };
-        if path.metadata().is_ok_and(|existing| !existing.is_file()) {
+        let existing = path.metadata().ok();
+        if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
             return Err(failed(io::Error::other("it exists and is not a regular file")));
         }
         let path = resolve(path);
-        let suffix = format!("{}-{}.partial", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
-        let temporary = path.with_added_extension(suffix);
-        Ok(Self { file: File::create(&temporary).map_err(failed)?, temporary, path })
+        // `tempfile` would make it private. It gets the permissions of any new file, or of the one that it replaces.
+        let create = |temporary: &Path| File::create_new(temporary);
+        let folder = path.parent().unwrap_or(&path);
+        let file = tempfile::Builder::new().suffix(".partial").make_in(folder, create).map_err(failed)?;
+        if let Some(existing) = existing {
+            file.as_file().set_permissions(existing.permissions()).map_err(failed)?;
+        }
+        Ok(Self { file, path })
     }
 
     pub(super) fn write_at(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let written = self.file.seek(SeekFrom::Start(offset as u64)).and_then(|_| self.file.write_all(bytes));
-        written.map_err(|cause| self.failure(cause))
+        let file = self.file.as_file_mut();
+        let written = file.seek(SeekFrom::Start(offset as u64)).and_then(|_| file.write_all(bytes));
+        written.map_err(|cause| Error::Write { path: self.path.clone(), cause })
     }
 
     pub(super) fn commit(self) -> Result<()> {
-        self.file.sync_all().and_then(|()| fs::rename(&self.temporary, &self.path)).map_err(|cause| self.failure(cause))
-    }
-
-    fn failure(&self, cause: io::Error) -> Error {
-        Error::Write { path: self.path.clone(), cause }
+        let Self { file, path } = self;
+        let renamed = file.as_file().sync_all().and_then(|()| Ok(file.persist(&path)?));
+        renamed.map(drop).map_err(|cause| Error::Write { path, cause })
     }
 }
 
-impl Drop for PendingFile {
-    fn drop(&mut self) {
-        // After a commit there is nothing to remove.
-        let _ = fs::remove_file(&self.temporary);
+#[cfg(all(test, unix))]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn a_file_appears_only_when_committed_and_with_ordinary_permissions() {
+        let folder = tempfile::tempdir().unwrap();
+        let [path, ordinary] = ["report.html", "ordinary"].map(|name| folder.path().join(name));
+        let mode = |path: &Path| path.metadata().unwrap().permissions().mode() & 0o777;
+        drop(PendingFile::create(&path).unwrap());
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+
+        File::create(&ordinary).unwrap();
+        PendingFile::create(&path).unwrap().commit().unwrap();
+        assert_eq!(mode(&path), mode(&ordinary));
+
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o640)).unwrap();
+        PendingFile::create(&path).unwrap().commit().unwrap();
+        assert_eq!((mode(&path), folder.path().read_dir().unwrap().count()), (0o640, 2));
     }
 }

@@ -48,7 +48,6 @@ pub fn edit_config(model: &Path, key: &str, value: impl Into<serde_json::Value>)
 }
 
 pub fn relative_l2(got: &[f32], expected: &[f32]) -> f64 {
-    assert_eq!(got.len(), expected.len());
     Difference::between(got, expected).relative_l2()
 }
 

@@ -8,6 +8,7 @@ use crate::common;
 
 /// Lowest first. A folder may import from its own level and those before it.
 const LEVELS: &[&[&str]] = &[
+    &["difference"],
     &["acl"],
     &["checkpoint"],
     &["error"],

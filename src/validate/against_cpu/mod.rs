@@ -1,21 +1,21 @@
 //! A device against the CPU device, operator by operator, on a real model's tensors.
 
 mod referee;
-mod report;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use referee::Referee;
-pub use report::{Agreement, Disagreement, OperatorAgreement};
+use referee::{CallSite, Referee};
 
-use crate::acl::{DType, Device, Stream, ops};
+use super::drive::{self, Route, Stage, Visitor};
+use super::report::Agreement;
+use crate::acl::{DType, Device, Stream, Tensor, ops};
 use crate::checkpoint::{Checkpoint, Config};
 use crate::error::ensure;
-use crate::layers::{BLOCK_SIZE, Backdrop, Batch, Embedding, LayerCache, Loader, Residual, Step};
-use crate::model::{DecoderLayer, load_head};
+use crate::weights::Loader;
 use crate::{Error, Result};
 
 const DEFAULT_PROMPT: &str =
@@ -88,9 +88,21 @@ impl AgainstCpu {
         let last = *layers.iter().max().ok_or_else(|| Error::InvalidInput("no layer was named".into()))?;
         ensure!(last < count, "there is no layer {last}: the model has layers 0 to {}", count - 1);
 
+        let end = if last + 1 == count { Stage::Head } else { Stage::Layer(last) };
+        let steps = if tokens.len() > 1 { &[tokens.len() - 1, 1][..] } else { &[1] };
+        let decode_step = steps.len() - 1;
+        let route = Route {
+            token_ids: &tokens,
+            steps,
+            stages: Stage::all(count).filter(|&stage| stage <= end).collect(),
+            isolated: BTreeSet::new(),
+            fuses_stages: false,
+            logits_from: decode_step,
+        };
         let referee = Arc::new(Referee::new(device, self.case_path.clone())?);
         let stream = Stream::with_hook(device, referee.clone())?;
-        let result = run_model(&Loader::new(&stream, checkpoint)?, &referee, &tokens, &layers);
+        let mut visitor = Refereed { referee: &referee, layers: &layers, decode_step };
+        let result = drive::walk(&Loader::new(&stream, checkpoint)?, &route, &mut visitor);
         referee.conclude(tokens, result)
     }
 
@@ -118,66 +130,27 @@ impl AgainstCpu {
     }
 }
 
-/// One step on its way through the layers.
-struct Pass<'a> {
-    name: &'static str,
-    step: Step<'a>,
-    hidden: Residual<'static>,
+/// Tells the referee whose calls it sees.
+struct Refereed<'a> {
+    referee: &'a Referee,
+    /// Those that are compared.
+    layers: &'a [usize],
+    decode_step: usize,
 }
 
-fn run_model(loader: &Loader, referee: &Referee, tokens: &[u32], layers: &[usize]) -> Result<()> {
-    let backdrop = Backdrop::new(loader)?;
-    let blocks: Vec<u32> = (0..tokens.len().div_ceil(BLOCK_SIZE) as u32).collect();
-    let (prefill, decode) = tokens.split_at(tokens.len() - 1);
-
-    let embedding = Embedding::load(loader)?;
-    let mut passes = Vec::new();
-    for (name, new, past) in [("prefill", prefill, 0), ("decode", decode, prefill.len())] {
-        if !new.is_empty() {
-            let mut batch = Batch::new();
-            batch.push(new, past, &blocks, new.len());
-            referee.watch(Some(("model.embed_tokens".into(), name)));
-            let step = backdrop.step(&batch)?;
-            passes.push(Pass { name, hidden: embedding.start(&step)?, step });
-        }
+impl Visitor for Refereed<'_> {
+    fn enter(&mut self, stage: Stage, module: &str, step: usize) {
+        let is_skipped = matches!(stage, Stage::Layer(index) if !self.layers.contains(&index));
+        let step = if step == self.decode_step { "decode" } else { "prefill" };
+        self.referee.watch((!is_skipped).then(|| CallSite { module: module.into(), step }));
     }
-    drop(embedding);
 
-    for index in 0..=layers.iter().copied().max().unwrap_or(0) {
-        loader.stream().release_cached_memory()?;
-        let layer = DecoderLayer::load(loader, index)?;
-        let mut cache = LayerCache::new(&backdrop, blocks.len())?;
-        for pass in &mut passes {
-            let watch = |module| {
-                referee.watch(layers.contains(&index).then(|| (format!("model.layers.{index}.{module}"), pass.name)));
-            };
-            let mut hidden = pass.hidden.clone();
-            watch("self_attn");
-            layer.attend(&pass.step, &mut hidden, &mut cache)?;
-            watch("mlp");
-            layer.feed_forward(&pass.step, &mut hidden)?;
-            hidden.settle(&pass.step)?;
-            pass.hidden = hidden.pending_as("");
-        }
+    /// Adds the calls that sampling and scoring make on the logits.
+    fn logits(&mut self, logits: &Tensor) -> Result<()> {
+        let [_, vocab_size] = logits.dims()?;
+        ops::arg_max(logits)?;
+        ops::top_k(logits, SAMPLED_TOP_K.min(vocab_size))?;
+        ops::log_softmax(&ops::cast(logits, DType::F32)?)?;
+        Ok(())
     }
-    match passes.last() {
-        Some(pass) if layers.contains(&(loader.config().num_layers - 1)) => run_head(loader, referee, pass),
-        _ => Ok(()),
-    }
-}
-
-/// The logits, and what sampling and scoring do with them.
-fn run_head(loader: &Loader, referee: &Referee, pass: &Pass) -> Result<()> {
-    let vocab_size = loader.config().vocab_size;
-    loader.stream().release_cached_memory()?;
-    let (norm, head) = load_head(loader, None)?;
-    referee.watch(Some(("model.norm".into(), pass.name)));
-    let hidden = pass.hidden.clone().normed(&pass.step, &norm)?;
-
-    referee.watch(Some(("lm_head".into(), pass.name)));
-    let logits = head.forward(&hidden)?;
-    ops::arg_max(&logits)?;
-    ops::top_k(&logits, SAMPLED_TOP_K.min(vocab_size))?;
-    ops::log_softmax(&ops::cast(&logits, DType::F32)?)?;
-    Ok(())
 }

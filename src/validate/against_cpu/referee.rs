@@ -1,28 +1,32 @@
-//! The hook that repeats each call on the CPU device and keeps the score.
+//! The hook that repeats each call on the CPU device and counts the outcomes.
 
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use acl_cpu::{Instance, Options, Profile};
 
-use super::{Agreement, Disagreement, OperatorAgreement};
 use crate::Result;
 use crate::acl::{self, Call, Case, Device, Hook, Stream};
+use crate::validate::report::{Agreement, Disagreement, OperatorAgreement};
 
-/// A module's path, and `prefill` or `decode`.
-type Place = (String, &'static str);
+#[derive(Clone)]
+pub(super) struct CallSite {
+    pub(super) module: String,
+    /// `prefill` or `decode`.
+    pub(super) step: &'static str,
+}
 
 pub(super) struct Referee {
     device: Device,
     reference: Stream,
     case_path: Option<PathBuf>,
-    score: Mutex<Score>,
+    tally: Mutex<Tally>,
 }
 
 #[derive(Default)]
-struct Score {
+struct Tally {
     /// `None` lets calls pass unseen.
-    place: Option<Place>,
+    site: Option<CallSite>,
     operators: Vec<OperatorAgreement>,
     first: Option<Disagreement>,
 }
@@ -31,16 +35,16 @@ impl Referee {
     pub(super) fn new(device: &Device, case_path: Option<PathBuf>) -> Result<Self> {
         // Not from the environment, whose settings are for the device under test.
         let cpu = Device::on_cpu(&Instance::new(Options::default().profile(Profile::Current)))?;
-        Ok(Self { device: device.clone(), reference: Stream::new(&cpu)?, case_path, score: Mutex::default() })
+        Ok(Self { device: device.clone(), reference: Stream::new(&cpu)?, case_path, tally: Mutex::default() })
     }
 
-    pub(super) fn watch(&self, place: Option<Place>) {
-        self.score().place = place;
+    pub(super) fn watch(&self, site: Option<CallSite>) {
+        self.tally().site = site;
     }
 
     /// `run` is how the model's run ended. A failure after a disagreement most likely comes of it, so both are reported.
     pub(super) fn conclude(&self, prompt_ids: Vec<u32>, run: Result<()>) -> Result<Agreement> {
-        let Score { operators, first, .. } = std::mem::take(&mut *self.score());
+        let Tally { operators, first, .. } = std::mem::take(&mut *self.tally());
         let stopped_by = match run {
             Err(error) if first.is_none() => return Err(error),
             run => run.err().map(|error| error.to_string()),
@@ -56,11 +60,17 @@ impl Referee {
         })
     }
 
-    fn score(&self) -> MutexGuard<'_, Score> {
-        self.score.lock().unwrap_or_else(PoisonError::into_inner)
+    fn tally(&self) -> MutexGuard<'_, Tally> {
+        self.tally.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn disagreement(&self, (module, step): Place, call: &Call, reason: String, case: Case) -> Disagreement {
+    fn disagreement(
+        &self,
+        CallSite { module, step }: CallSite,
+        call: &Call,
+        reason: String,
+        case: Case,
+    ) -> Disagreement {
         let saved = self
             .case_path
             .as_ref()
@@ -76,10 +86,10 @@ impl Referee {
 
 impl Hook for Referee {
     fn around(&self, call: &Call, queue: &dyn Fn() -> acl::Result<()>) -> acl::Result<()> {
-        let Some(place) = self.score().place.clone() else { return queue() };
+        let Some(site) = self.tally().site.clone() else { return queue() };
         let mut case = Case::of_call(call)?;
         case.expect_results_of(&self.reference).map_err(|error| {
-            acl::Error::Invalid(format!("the CPU device cannot repeat a call of {}: {error}", place.0))
+            acl::Error::Invalid(format!("the CPU device cannot repeat a call of {}: {error}", site.module))
         })?;
         let results = queue().and_then(|()| call.results());
         let verdict = match &results {
@@ -87,15 +97,15 @@ impl Hook for Referee {
             Err(error) => Err(error.to_string()),
         };
 
-        let mut score = self.score();
+        let mut tally = self.tally();
         let name = call.operator.name();
-        let row = score.operators.iter().position(|row| row.operator == name).unwrap_or_else(|| {
-            score.operators.push(OperatorAgreement::new(name));
-            score.operators.len() - 1
+        let row = tally.operators.iter().position(|row| row.operator == name).unwrap_or_else(|| {
+            tally.operators.push(OperatorAgreement::new(name));
+            tally.operators.len() - 1
         });
-        score.operators[row].count(verdict.as_ref().ok().copied(), case.limit(), &place.0);
-        if let (Err(reason), None) = (verdict, &score.first) {
-            score.first = Some(self.disagreement(place, call, reason, case));
+        tally.operators[row].count(verdict.as_ref().ok().copied(), case.limit(), &site.module);
+        if let (Err(reason), None) = (verdict, &tally.first) {
+            tally.first = Some(self.disagreement(site, call, reason, case));
         }
         results.map(drop)
     }

@@ -1,9 +1,10 @@
 //! Real disagreements, from devices that only this crate can make.
 
-use super::{AgainstCpu, Agreement};
+use super::AgainstCpu;
 use crate::acl::{Device, Operator, faulty};
 use crate::checkpoint::Checkpoint;
 use crate::doctor::Doctor;
+use crate::validate::Agreement;
 
 fn tiny() -> Checkpoint {
     Checkpoint::open(concat!(env!("CARGO_MANIFEST_DIR"), "/test-data/tiny-qwen3-moe")).unwrap()

@@ -3,14 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
-use super::difference::{Difference, worst};
 use super::experts::{self, Swap};
-use super::golden::Golden;
-use super::grouped;
-use super::run::{Listener, Mode, Tap};
-use super::save::DumpWriter;
 use crate::Result;
-use crate::weights::Share;
+use crate::difference::{Difference, worst};
+use crate::layers::Shard;
+use crate::validate::reference::{Reference, reweigh};
+use crate::validate::tap::{EXPERT_WEIGHTS, Listener, Mode, ROUTER_LOGITS, Tap, block_of_ids};
 
 /// One token's share of one tap.
 #[derive(Clone, Debug, Default)]
@@ -42,16 +40,16 @@ impl TokenRecord {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Records {
+pub(crate) struct Records {
     pub(super) taps: HashMap<(Mode, String), Vec<TokenRecord>>,
     /// Taps of checked modules that the dump does not have.
-    pub(super) unchecked: BTreeSet<String>,
+    pub(crate) unchecked: BTreeSet<String>,
 }
 
 impl Records {
     /// Judges each token by its worst rank, so that a fault is seen where ranks should all compute the same. `ranks`
     /// is not empty, and all ran the same taps.
-    pub(super) fn merge(ranks: &[Self]) -> Self {
+    pub(crate) fn merge(ranks: &[Self]) -> Self {
         let taps = ranks[0].taps.iter().map(|(key, tokens)| {
             let of_token = |token| ranks.iter().map(|rank| &rank.taps[key][token]).collect::<Vec<_>>();
             (key.clone(), (0..tokens.len()).map(|token| TokenRecord::worst_of(&of_token(token))).collect())
@@ -60,9 +58,8 @@ impl Records {
     }
 }
 
-pub(super) struct Recorder<'a, 'g> {
-    golden: &'g Golden,
-    dump: Option<&'a mut DumpWriter<'g>>,
+pub(crate) struct Recorder<'a> {
+    reference: &'a dyn Reference,
     records: Records,
     /// The order that puts the weights of the latest choice of experts beside the golden ids.
     weight_order: Vec<usize>,
@@ -72,11 +69,10 @@ pub(super) struct Recorder<'a, 'g> {
     overruled: Vec<(usize, Vec<f32>)>,
 }
 
-impl<'a, 'g> Recorder<'a, 'g> {
-    pub(super) fn new(golden: &'g Golden, dump: Option<&'a mut DumpWriter<'g>>) -> Self {
+impl<'a> Recorder<'a> {
+    pub(crate) fn new(reference: &'a dyn Reference) -> Self {
         Self {
-            golden,
-            dump,
+            reference,
             records: Records::default(),
             weight_order: Vec::new(),
             logits: Vec::new(),
@@ -84,54 +80,47 @@ impl<'a, 'g> Recorder<'a, 'g> {
         }
     }
 
-    pub(super) fn finish(self) -> Records {
+    pub(crate) fn finish(self) -> Records {
         self.records
-    }
-
-    fn save(&mut self, mode: Mode, name: &str, first_token: usize, values: &[f32]) -> Result<()> {
-        let dump = self.dump.as_mut().filter(|_| mode == Mode::Accumulated);
-        dump.map_or(Ok(()), |dump| dump.put(name, first_token, values))
     }
 
     /// Makes the router's weights those of the golden experts, with which the run carries on.
     fn align_weights(&mut self, tap: &mut Tap) {
         tap.values = std::mem::take(&mut self.weight_order).into_iter().map(|slot| tap.values[slot]).collect();
         // Under softmax, experts that nearly tie have nearly the same weight.
-        if self.golden.routing.is_some() {
+        if self.reference.grouped_routing().is_some() {
             let experts = self.logits.len() / tap.tokens.len();
             for (token, ids) in &self.overruled {
                 let weights = &mut tap.values[token * ids.len()..][..ids.len()];
-                grouped::reweigh(weights, ids, &self.logits[token * experts..][..experts]);
+                reweigh(weights, ids, &self.logits[token * experts..][..experts]);
             }
         }
     }
 
     fn golden_rows(&self, tap: &Tap) -> Result<Option<Vec<f32>>> {
-        match self.golden.stored(tap.name) {
-            Some(stored) if stored.shape != tap.shape => Err(self.golden.refusal(format!(
-                "holds {:?} for each token of {}, but the model computes {:?}; dump this model",
-                stored.shape, tap.name, tap.shape
+        match self.reference.shape(tap.name) {
+            Some(shape) if shape != tap.shape => Err(self.reference.refusal(format!(
+                "holds {shape:?} for each token of {}, but the model computes {:?}; dump this model",
+                tap.name, tap.shape
             ))),
-            _ => Ok(self.golden.rows(tap.name, tap.tokens.clone())),
+            _ => Ok(self.reference.rows(tap.name, tap.tokens.clone())),
         }
     }
 }
 
-impl Listener for Recorder<'_, '_> {
-    fn input(&mut self, mode: Mode, name: &str, tokens: Range<usize>) -> Result<Vec<f32>> {
-        let missing = || self.golden.refusal(format!("lacks {name}, the input of a layer; dump it again"));
-        let values = self.golden.rows(name, tokens.clone()).ok_or_else(missing)?;
-        self.save(mode, name, tokens.start, &values)?;
-        Ok(values)
+impl Listener for Recorder<'_> {
+    fn input(&mut self, _: Mode, name: &str, tokens: Range<usize>) -> Result<Vec<f32>> {
+        let missing = || self.reference.refusal(format!("lacks {name}, the input of a layer; dump it again"));
+        self.reference.rows(name, tokens).ok_or_else(missing)
     }
 
     fn tap(&mut self, mut tap: Tap) -> Result<Option<Vec<f32>>> {
-        let reordered = tap.name.ends_with(experts::WEIGHTS) && self.weight_order.len() == tap.values.len();
+        let reordered = tap.name.ends_with(EXPERT_WEIGHTS) && self.weight_order.len() == tap.values.len();
         if reordered {
             self.align_weights(&mut tap);
         }
         let golden = self.golden_rows(&tap)?;
-        if tap.name.ends_with(experts::LOGITS) {
+        if tap.name.ends_with(ROUTER_LOGITS) {
             self.logits.clone_from(golden.as_ref().filter(|_| tap.mode == Mode::Isolated).unwrap_or(&tap.values));
         }
         let Some(golden) = golden else {
@@ -144,7 +133,7 @@ impl Listener for Recorder<'_, '_> {
         let width = golden.len() / tap.tokens.len();
         let rows = tap.values.chunks(width).zip(golden.chunks(width));
         let records = self.records.taps.entry((tap.mode, tap.name.into())).or_default();
-        let is_choice = experts::block_of_ids(tap.name).is_some();
+        let is_choice = block_of_ids(tap.name).is_some();
         if is_choice {
             self.weight_order.clear();
             self.overruled.clear();
@@ -158,21 +147,20 @@ impl Listener for Recorder<'_, '_> {
                 records.push(record);
             }
         } else {
-            records.extend(rows.map(|(ours, golden)| measure(ours, golden, width / tap.shape[0], tap.own)));
+            records.extend(rows.map(|(ours, golden)| measure(ours, golden, width / tap.shape[0], tap.shard)));
         }
 
         // The floors were measured with the golden experts, and one flipped near-tie would swamp every later tap.
         let forced = is_choice || tap.mode == Mode::Isolated;
         let values = if forced { golden } else { tap.values };
-        self.save(tap.mode, tap.name, tap.tokens.start, &values)?;
         Ok((forced || reordered).then_some(values))
     }
 }
 
-fn measure(ours: &[f32], golden: &[f32], part_len: usize, own: Option<Share>) -> TokenRecord {
+fn measure(ours: &[f32], golden: &[f32], part_len: usize, shard: Option<Shard>) -> TokenRecord {
     let errors = ours.iter().zip(golden).map(|(&ours, &golden)| (f64::from(ours) - f64::from(golden)).powi(2));
     let errors: Vec<_> = errors.collect();
     let worst_part = worst(errors.chunks(part_len).map(|part| part.iter().sum()));
-    let is_foreign = own.is_some_and(|own| !own.range().contains(&(worst_part % own.whole)));
+    let is_foreign = shard.is_some_and(|own| !(own.start..own.start + own.len).contains(&(worst_part % own.whole)));
     TokenRecord { difference: Difference::between(ours, golden), worst_part, is_foreign, ..TokenRecord::default() }
 }

@@ -1,17 +1,19 @@
 //! Writing our own taps as a dump, as they come, so that none is held in memory.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 use std::path::Path;
 
 use serde_json::{Map, json};
 
-use super::files::PendingFile;
 use super::golden::{FORMAT, Golden, TOKEN_IDS, VERSION};
-use super::grouped;
+use super::{Reference, routing};
 use crate::Result;
 use crate::error::ensure;
+use crate::validate::files::PendingFile;
+use crate::validate::tap::{Listener, Mode, Tap};
 
-pub(super) struct DumpWriter<'a> {
+pub(crate) struct DumpWriter<'a> {
     golden: &'a Golden,
     file: PendingFile,
     /// The header is written last, when it is known which taps came, into room left for all of the golden ones.
@@ -21,27 +23,27 @@ pub(super) struct DumpWriter<'a> {
 }
 
 impl<'a> DumpWriter<'a> {
-    pub(super) fn create(path: &Path, golden: &'a Golden) -> Result<Self> {
+    pub(crate) fn create(path: &Path, golden: &'a Golden) -> Result<Self> {
         let copied: usize = golden.metadata.values().map(|value| json!(value).to_string().len()).sum();
-        let entries: usize = golden.taps.iter().map(|tap| tap.name.len() + 256).sum();
+        let entries: usize = golden.taps().iter().map(|tap| tap.name.len() + 256).sum();
         let data_start = (copied + entries + 8192).next_multiple_of(64);
         let mut writer =
             Self { golden, file: PendingFile::create(path)?, data_start, starts: HashMap::new(), data_len: 0 };
-        writer.put(TOKEN_IDS, 0, &golden.token_ids.iter().map(|&id| id as f32).collect::<Vec<_>>())?;
+        writer.put(TOKEN_IDS, 0, &golden.token_ids().iter().map(|&id| id as f32).collect::<Vec<_>>())?;
         Ok(writer)
     }
 
     /// Stores the rows of `name` from `first_token` on, if the golden dump has that tensor.
-    pub(super) fn put(&mut self, name: &str, first_token: usize, values: &[f32]) -> Result<()> {
+    fn put(&mut self, name: &str, first_token: usize, values: &[f32]) -> Result<()> {
         let Some(stored) = self.golden.stored(name) else { return Ok(()) };
         let start = *self.starts.entry(name.into()).or_insert(self.data_len);
-        self.data_len = self.data_len.max(start + stored.offset(self.golden.token_ids.len()));
+        self.data_len = self.data_len.max(start + stored.offset(self.golden.token_ids().len()));
         self.file.write_at(self.data_start + start + stored.offset(first_token), &stored.dtype.encode(values))
     }
 
-    pub(super) fn finish(mut self, layers: &BTreeSet<usize>, device: &str) -> Result<()> {
-        let (golden, tokens) = (self.golden, self.golden.token_ids.len());
-        let taps: Vec<_> = golden.taps.iter().filter(|tap| self.starts.contains_key(&tap.name)).collect();
+    pub(crate) fn finish(mut self, layers: &BTreeSet<usize>, device: &str) -> Result<()> {
+        let (golden, tokens) = (self.golden, self.golden.token_ids().len());
+        let taps: Vec<_> = golden.taps().iter().filter(|tap| self.starts.contains_key(&tap.name)).collect();
         let mut metadata = json!({
             "format": FORMAT,
             "version": VERSION.to_string(),
@@ -52,8 +54,8 @@ impl<'a> DumpWriter<'a> {
             "noise_dtype": golden.metadata["noise_dtype"],
             "producer": format!("ascend-llm {} on {device}", env!("CARGO_PKG_VERSION")),
         });
-        if let Some(routing) = golden.metadata.get(grouped::KEY) {
-            metadata[grouped::KEY] = json!(routing);
+        if let Some(routing) = golden.metadata.get(routing::KEY) {
+            metadata[routing::KEY] = json!(routing);
         }
         let mut header = Map::from_iter([("__metadata__".into(), metadata)]);
         for name in [TOKEN_IDS].into_iter().chain(taps.iter().map(|tap| tap.name.as_str())) {
@@ -68,5 +70,31 @@ impl<'a> DumpWriter<'a> {
         bytes.resize(self.data_start, b' ');
         self.file.write_at(0, &bytes)?;
         self.file.commit()
+    }
+}
+
+/// Writes to `dump` what the accumulated run carries on with, once `listener` has decided that.
+pub(crate) struct Saving<'a, 'g> {
+    pub(crate) dump: &'a mut DumpWriter<'g>,
+    pub(crate) listener: &'a mut dyn Listener,
+}
+
+impl Listener for Saving<'_, '_> {
+    fn input(&mut self, mode: Mode, name: &str, tokens: Range<usize>) -> Result<Vec<f32>> {
+        let values = self.listener.input(mode, name, tokens.clone())?;
+        if mode == Mode::Accumulated {
+            self.dump.put(name, tokens.start, &values)?;
+        }
+        Ok(values)
+    }
+
+    fn tap(&mut self, tap: Tap) -> Result<Option<Vec<f32>>> {
+        if tap.mode == Mode::Isolated {
+            return self.listener.tap(tap);
+        }
+        let (name, first_token, own) = (tap.name, tap.tokens.start, tap.values.clone());
+        let replacement = self.listener.tap(tap)?;
+        self.dump.put(name, first_token, replacement.as_ref().unwrap_or(&own))?;
+        Ok(replacement)
     }
 }

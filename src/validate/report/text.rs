@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use super::difference::worst;
-use super::report::{Location, Measurement, Report, TapReport, Verdict};
+use super::{Location, Measurement, Report, TapReport, Verdict};
+use crate::difference::worst;
 
 pub(super) const COLUMNS: [&str; 4] = ["rel L2", "x floor", "cosine", "max error"];
 
@@ -13,7 +13,7 @@ pub(super) const RUNS: [(&str, RunOf); 2] =
     [("isolated", |tap| tap.isolated.as_ref()), ("accumulated", |tap| tap.accumulated.as_ref())];
 
 /// Such as `0,3-5`.
-pub(super) fn ranges(layers: &BTreeSet<usize>) -> String {
+pub(crate) fn ranges(layers: &BTreeSet<usize>) -> String {
     let layers: Vec<_> = layers.iter().collect();
     let runs = layers.chunk_by(|&&a, &&b| a + 1 == b).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
@@ -39,11 +39,16 @@ pub(super) fn cells(run: Option<&Measurement>) -> [String; 4] {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "token {} (id {}", self.token, self.token_id)?;
-        self.text.iter().try_for_each(|text| write!(f, " {text:?}"))?;
+        if let Some(text) = &self.text {
+            write!(f, " {text:?}")?;
+        }
         if self.step == 0 { f.write_str(", prefill)") } else { write!(f, ", decode step {})", self.step) }?;
-        self.head.iter().try_for_each(|head| write!(f, ", head {head}"))?;
-        self.expert.iter().try_for_each(|expert| write!(f, ", expert {expert}"))?;
-        self.rank.iter().try_for_each(|rank| write!(f, ", rank {rank}"))
+        for (label, index) in [("head", self.head), ("expert", self.expert), ("rank", self.rank)] {
+            if let Some(index) = index {
+                write!(f, ", {label} {index}")?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -11,7 +11,7 @@ pub(super) const KEY: &str = "grouped_routing";
 const SCORE_ERROR: f64 = 1e-5;
 
 #[derive(Debug, Deserialize)]
-pub(super) struct GroupedRouting {
+pub(crate) struct GroupedRouting {
     groups: usize,
     top_groups: usize,
     /// By the name of the block of experts.
@@ -38,7 +38,7 @@ impl GroupedRouting {
 
     /// Whether the router of `block`, which is [covered](Self::covers), could make `choice` from the golden `logits`, if
     /// that row has the relative L2 error `noise`.
-    pub(super) fn could_choose(&self, block: &str, choice: &[f32], logits: &[f32], noise: f64) -> bool {
+    pub(crate) fn could_choose(&self, block: &str, choice: &[f32], logits: &[f32], noise: f64) -> bool {
         let chosen: Vec<_> = (0..logits.len()).filter(|&expert| choice.contains(&(expert as f32))).collect();
         if chosen.len() != choice.len() {
             return false;
@@ -81,7 +81,7 @@ struct Group {
 }
 
 /// Shares out the sum of one token's `weights` among the experts `ids`, as the router would have if it had chosen them.
-pub(super) fn reweigh(weights: &mut [f32], ids: &[f32], logits: &[f32]) {
+pub(crate) fn reweigh(weights: &mut [f32], ids: &[f32], logits: &[f32]) {
     let scores = ids.iter().map(|&id| logits.get(id as usize).map_or(f64::NAN, |&logit| sigmoid(logit.into())));
     let scale = f64::from(weights.iter().sum::<f32>()) / scores.clone().sum::<f64>();
     weights.iter_mut().zip(scores).for_each(|(weight, score)| *weight = (score * scale) as f32);

@@ -1,9 +1,8 @@
 //! A report as one web page, with no script and nothing to fetch.
 
-use super::plot;
-use super::report::{Report, TapReport, Verdict};
-use super::run::split_name;
 use super::text::{COLUMNS, RUNS, cells};
+use super::{Report, TapReport, Verdict, plot};
+use crate::validate::tap::split_name;
 
 const STYLE: &str = include_str!("report.css");
 

@@ -3,15 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-// The taps of one block of experts, after the name of the block's own output.
-pub(super) const LOGITS: &str = ".gate";
-pub(super) const IDS: &str = ".expert_ids";
-pub(super) const WEIGHTS: &str = ".expert_weights";
-
-pub(super) fn block_of_ids(tap: &str) -> Option<&str> {
-    tap.strip_suffix(IDS)
-}
-
 /// For each of one token's golden experts, the slot of ours that stands for it: the same expert if we chose it, else
 /// the best of those that the reference did not choose.
 pub(super) fn match_slots(ours: &[f32], golden: &[f32]) -> Vec<usize> {

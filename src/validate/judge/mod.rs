@@ -1,13 +1,20 @@
 //! Turns measured errors into verdicts. `docs/guide/validation.md` gives the reasons for the limits.
 
-use super::difference::{Difference, worst};
-use super::experts::{self, Blame, Swap};
-use super::golden::{Floors, Golden};
-use super::recorder::{Records, TokenRecord};
-use super::report::{Location, Measurement, Report, TapReport, Verdict};
-use super::run::{Mode, Plan, split_name};
+mod experts;
+mod recorder;
+
+use std::collections::BTreeSet;
+
+use experts::{Blame, Swap};
+use recorder::TokenRecord;
+pub(super) use recorder::{Recorder, Records};
+
+use super::reference::{Floors, Reference};
+use super::report::{Location, Measurement, TapReport, Verdict};
+use super::tap::{EXPERT_IDS, EXPERT_WEIGHTS, Mode, ROUTER_LOGITS, block_of_ids, split_name};
 use crate::Result;
 use crate::acl::DType;
+use crate::difference::{Difference, worst};
 
 /// Independent roundings add in squares, so this leaves room for nine times as many as the reference makes.
 pub(super) const DEFAULT_TOLERANCE: f64 = 3.0;
@@ -23,8 +30,15 @@ fn roundoff(dtype: DType) -> f64 {
     if dtype == DType::F16 { 0.5f64.powi(11) } else { 0.5f64.powi(8) }
 }
 
+/// The taps that are due, and so fail if the model never computes them.
+pub(super) struct Scope {
+    pub(super) layers: BTreeSet<usize>,
+    /// Whether the embedding and the head are due too. The other layers then run, to connect them.
+    pub(super) whole_model: bool,
+}
+
 pub(super) struct Judge<'a> {
-    golden: &'a Golden,
+    reference: &'a dyn Reference,
     dtype: DType,
     tolerance: f64,
 }
@@ -38,18 +52,19 @@ struct Limits {
 }
 
 impl<'a> Judge<'a> {
-    pub(super) fn new(golden: &'a Golden, dtype: DType, tolerance: f64) -> Self {
-        Self { golden, dtype, tolerance }
+    pub(super) fn new(reference: &'a dyn Reference, dtype: DType, tolerance: f64) -> Self {
+        Self { reference, dtype, tolerance }
     }
 
-    pub(super) fn report(&self, plan: &Plan, records: &Records) -> Result<Report> {
+    /// In execution order.
+    pub(super) fn verdicts(&self, scope: &Scope, records: &Records) -> Result<Vec<TapReport>> {
         let mut taps = Vec::new();
-        for floors in &self.golden.taps {
+        for floors in self.reference.taps() {
             let layer = split_name(&floors.name).map(|(layer, _)| layer);
-            let is_due = layer.map_or(plan.whole_model, |layer| plan.checked.contains(&layer));
+            let is_due = layer.map_or(scope.whole_model, |layer| scope.layers.contains(&layer));
             let [isolated, accumulated] = [Mode::Isolated, Mode::Accumulated].map(|mode| {
                 let tokens = records.taps.get(&(mode, floors.name.clone()))?;
-                match experts::block_of_ids(&floors.name) {
+                match block_of_ids(&floors.name) {
                     Some(block) => self.choice(block, mode, tokens),
                     None => Some(self.values(floors, mode, tokens)),
                 }
@@ -58,21 +73,10 @@ impl<'a> Judge<'a> {
                 taps.push(TapReport { name: floors.name.clone(), layer, isolated, accumulated });
             }
         }
-        if let Some(layer) = plan.checked.iter().find(|&&layer| !taps.iter().any(|tap| tap.layer == Some(layer))) {
-            return Err(self.golden.refusal(format!("lists layer {layer} but has no tap of it; dump it again")));
+        if let Some(layer) = scope.layers.iter().find(|&&layer| !taps.iter().any(|tap| tap.layer == Some(layer))) {
+            return Err(self.reference.refusal(format!("lists layer {layer} but has no tap of it; dump it again")));
         }
-        Ok(Report {
-            taps,
-            unchecked: records.unchecked.iter().cloned().collect(),
-            golden: self.golden.path.display().to_string(),
-            producer: self.golden.metadata.get("producer").cloned().unwrap_or_default(),
-            steps: plan.steps.to_vec(),
-            layers: plan.checked.clone(),
-            dtype: self.dtype,
-            tolerance: self.tolerance,
-            model: String::new(),
-            device: String::new(),
-        })
+        Ok(taps)
     }
 
     fn limits(&self, floors: &Floors, mode: Mode) -> Limits {
@@ -83,7 +87,7 @@ impl<'a> Judge<'a> {
             }
         };
         // Where the reference happens to be exact, a device may still round once.
-        let rescale = roundoff(self.dtype) / roundoff(self.golden.noise_dtype);
+        let rescale = roundoff(self.dtype) / roundoff(self.reference.noise_dtype());
         let [floor, token_floor] =
             [floor, token_floor].map(|floor| (floor * rescale).max(ONE_ROUNDING * roundoff(self.dtype)));
         Limits { floor, limit: multiple * floor, token_floor, token_limit: multiple * WORST_TOKEN_MARGIN * token_floor }
@@ -91,11 +95,11 @@ impl<'a> Judge<'a> {
 
     fn locate(&self, token: usize, records: &[TokenRecord]) -> Location {
         let mut end = 0;
-        let step = self.golden.steps.iter().position(|len| {
+        let step = self.reference.steps().iter().position(|len| {
             end += len;
             token < end
         });
-        let (token_id, step) = (self.golden.token_ids[token], step.unwrap_or(0));
+        let (token_id, step) = (self.reference.token_ids()[token], step.unwrap_or(0));
         Location { token, token_id, text: None, step, head: None, expert: None, rank: records[token].rank }
     }
 
@@ -125,12 +129,12 @@ impl<'a> Judge<'a> {
 
         let mut location = self.locate(token, tokens);
         let part = tokens[token].worst_part;
-        let ids_of = |block: &str, token| self.golden.row(&format!("{block}{}", experts::IDS), token);
-        if self.golden.stored(name).is_some_and(|stored| stored.shape.len() > 1) {
+        let ids_of = |block: &str, token| self.reference.row(&format!("{block}{EXPERT_IDS}"), token);
+        if self.reference.shape(name).is_some_and(|shape| shape.len() > 1) {
             location.head = Some(part);
-        } else if name.strip_suffix(experts::LOGITS).is_some_and(|block| ids_of(block, token).is_some()) {
+        } else if name.strip_suffix(ROUTER_LOGITS).is_some_and(|block| ids_of(block, token).is_some()) {
             location.expert = Some(part);
-        } else if let Some(ids) = name.strip_suffix(experts::WEIGHTS).and_then(|block| ids_of(block, token)) {
+        } else if let Some(ids) = name.strip_suffix(EXPERT_WEIGHTS).and_then(|block| ids_of(block, token)) {
             location.expert = ids.get(part).map(|&id| id as usize);
         } else if let Some(problem) = problem.as_mut().filter(|_| mode == Mode::Isolated) {
             // Only with the golden input is a token's error down to the experts that it uses.
@@ -158,16 +162,16 @@ impl<'a> Judge<'a> {
 
     /// Gives no verdict without the golden logits, which a dump holds only for its chosen layers.
     fn choice(&self, block: &str, mode: Mode, tokens: &[TokenRecord]) -> Option<Measurement> {
-        let logits_name = format!("{block}{}", experts::LOGITS);
-        let floors = self.golden.floors(&logits_name)?;
+        let logits_name = format!("{block}{ROUTER_LOGITS}");
+        let floors = self.reference.floors(&logits_name)?;
         // In isolation the router is given the golden logits, so only their rounding can reorder them.
         let noise = if mode == Mode::Isolated { 0.0 } else { self.limits(floors, mode).token_limit };
         let mut differing = Vec::new();
         for (token, record) in tokens.iter().enumerate().filter(|(_, record)| !record.other_choices.is_empty()) {
-            let logits = self.golden.row(&logits_name, token)?;
-            let ids = self.golden.row(&format!("{block}{}", experts::IDS), token)?;
+            let logits = self.reference.row(&logits_name, token)?;
+            let ids = self.reference.row(&format!("{block}{EXPERT_IDS}"), token)?;
             let wrong = record.other_choices.iter().find_map(|choice| {
-                Swap::all(choice, &ids).into_iter().find(|swap| match &self.golden.routing {
+                Swap::all(choice, &ids).into_iter().find(|swap| match self.reference.grouped_routing() {
                     Some(routing) => !routing.could_choose(block, choice, &logits, noise),
                     None => !swap.is_near_tie(&logits, noise, 2.0 * roundoff(self.dtype)),
                 })

@@ -32,7 +32,7 @@ impl Difference {
         sum
     }
 
-    pub(super) fn merge(self, other: Self) -> Self {
+    pub(crate) fn merge(self, other: Self) -> Self {
         Self {
             error_squared: self.error_squared + other.error_squared,
             got_squared: self.got_squared + other.got_squared,
@@ -78,7 +78,7 @@ impl Difference {
 }
 
 /// The index of the first largest value, where NaN is larger than any.
-pub(super) fn worst(values: impl IntoIterator<Item = f64>) -> usize {
+pub(crate) fn worst(values: impl IntoIterator<Item = f64>) -> usize {
     let ranked = values.into_iter().map(|value| if value.is_nan() { f64::INFINITY } else { value }).enumerate();
     ranked.min_by(|(_, a), (_, b)| b.total_cmp(a)).map_or(0, |(index, _)| index)
 }

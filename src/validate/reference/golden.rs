@@ -6,29 +6,20 @@ use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::grouped::{self, GroupedRouting};
-use super::{experts, files};
+use super::routing::{self, GroupedRouting};
+use super::{Floors, Reference};
 use crate::acl::DType;
 use crate::checkpoint::{self, Config, Router};
+use crate::validate::files;
+use crate::validate::tap::{ROUTER_LOGITS, block_of_ids};
 use crate::{Error, Result};
 
 pub(super) const FORMAT: &str = "ascend-llm-golden";
 pub(super) const VERSION: u32 = 1;
 pub(super) const TOKEN_IDS: &str = "token_ids";
 const DUMP_AGAIN: &str = "make it again with scripts/dump_golden.py";
-
-/// The relative L2 errors of the reference's own 16-bit run at one tap.
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Floors {
-    pub(super) name: String,
-    pub(super) isolated: f64,
-    pub(super) isolated_worst_token: f64,
-    pub(super) accumulated: f64,
-    pub(super) accumulated_worst_token: f64,
-}
 
 pub(super) struct Stored {
     pub(super) dtype: DType,
@@ -38,7 +29,7 @@ pub(super) struct Stored {
 }
 
 impl Stored {
-    pub(super) fn width(&self) -> usize {
+    fn width(&self) -> usize {
         self.shape.iter().product()
     }
 
@@ -48,24 +39,23 @@ impl Stored {
     }
 }
 
-pub(super) struct Golden {
-    pub(super) path: PathBuf,
+pub(crate) struct Golden {
+    path: PathBuf,
     pub(super) metadata: HashMap<String, String>,
-    pub(super) token_ids: Vec<u32>,
-    pub(super) steps: Vec<usize>,
-    pub(super) layers: BTreeSet<usize>,
-    /// In execution order.
-    pub(super) taps: Vec<Floors>,
-    pub(super) noise_dtype: DType,
-    /// `None` if experts are chosen by softmax.
-    pub(super) routing: Option<GroupedRouting>,
+    token_ids: Vec<u32>,
+    steps: Vec<usize>,
+    /// Those that it holds in full.
+    pub(crate) layers: BTreeSet<usize>,
+    taps: Vec<Floors>,
+    noise_dtype: DType,
+    routing: Option<GroupedRouting>,
     model: Map<String, Value>,
     tensors: HashMap<String, Stored>,
     map: Mmap,
 }
 
 impl Golden {
-    pub(super) fn open(path: &Path) -> Result<Self> {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
         Self::parse(path, files::map(path)?).map_err(|problem| files::refusal(path, problem))
     }
 
@@ -100,8 +90,7 @@ impl Golden {
         let mut tensors = HashMap::new();
         for name in taps.iter().map(|tap| tap.name.as_str()).chain([TOKEN_IDS]) {
             let info = header.info(name).ok_or_else(|| damaged(format!("lacks the tensor {name}")))?;
-            let dtype =
-                if name == TOKEN_IDS || experts::block_of_ids(name).is_some() { DType::I32 } else { DType::F32 };
+            let dtype = if name == TOKEN_IDS || block_of_ids(name).is_some() { DType::I32 } else { DType::F32 };
             let rank_fits = (info.shape.len() == 1) == (name == TOKEN_IDS);
             if info.dtype != dtype.to_stored()
                 || info.shape.first() != Some(&tokens)
@@ -122,7 +111,7 @@ impl Golden {
             token_ids: ids[..tokens].iter().copied().map(u32::from_le_bytes).collect(),
             layers: field(&metadata, "layers")?,
             model: field(&metadata, "model")?,
-            routing: metadata.contains_key(grouped::KEY).then(|| field(&metadata, grouped::KEY)).transpose()?,
+            routing: metadata.contains_key(routing::KEY).then(|| field(&metadata, routing::KEY)).transpose()?,
             metadata,
             steps,
             taps,
@@ -133,7 +122,7 @@ impl Golden {
     }
 
     /// Refuses a dump of another architecture or shape, and any index in it that a card would follow unchecked.
-    pub(super) fn check_model(&self, config: &Config) -> Result<()> {
+    pub(crate) fn check_model(&self, config: &Config) -> Result<()> {
         let differences: Vec<_> = shape_of(config)
             .into_iter()
             .filter_map(|(key, ours)| {
@@ -153,8 +142,9 @@ impl Golden {
             return out_of_range(format!("token id {}", id as i32));
         }
         let experts = 0.0..config.moe.as_ref().map_or(0, |moe| moe.num_experts) as f32;
-        for tap in self.taps.iter().filter(|tap| experts::block_of_ids(&tap.name).is_some()) {
-            if let Some(id) = self.all(&tap.name).into_iter().flatten().find(|id| !experts.contains(id)) {
+        for tap in self.taps.iter().filter(|tap| block_of_ids(&tap.name).is_some()) {
+            let ids = self.rows(&tap.name, 0..self.token_ids.len());
+            if let Some(id) = ids.into_iter().flatten().find(|id| !experts.contains(id)) {
                 return out_of_range(format!("expert {id} of {}", tap.name));
             }
         }
@@ -164,49 +154,57 @@ impl Golden {
     fn check_routing(&self, config: &Config) -> Result<()> {
         let is_grouped = config.moe.as_ref().is_some_and(|moe| moe.router != Router::Softmax);
         for (name, logits) in &self.tensors {
-            let Some(block) = name.strip_suffix(experts::LOGITS) else { continue };
+            let Some(block) = name.strip_suffix(ROUTER_LOGITS) else { continue };
             if !self.routing.as_ref().map_or(!is_grouped, |routing| is_grouped && routing.covers(block, logits.width()))
             {
-                return Err(self.refusal(format!("has no `{}` that fits {block}; {DUMP_AGAIN}", grouped::KEY)));
+                return Err(self.refusal(format!("has no `{}` that fits {block}; {DUMP_AGAIN}", routing::KEY)));
             }
         }
         Ok(())
     }
 
-    pub(super) fn refusal(&self, problem: String) -> Error {
-        files::refusal(&self.path, problem)
-    }
-
-    pub(super) fn has(&self, name: &str) -> bool {
-        self.tensors.contains_key(name)
+    /// What made it, such as a release of transformers.
+    pub(crate) fn producer(&self) -> &str {
+        self.metadata.get("producer").map_or("", String::as_str)
     }
 
     pub(super) fn stored(&self, name: &str) -> Option<&Stored> {
         self.tensors.get(name)
     }
+}
 
-    pub(super) fn floors(&self, name: &str) -> Option<&Floors> {
-        self.taps.iter().find(|tap| tap.name == name)
+impl Reference for Golden {
+    fn token_ids(&self) -> &[u32] {
+        &self.token_ids
     }
 
-    pub(super) fn rows(&self, name: &str, tokens: Range<usize>) -> Option<Vec<f32>> {
-        let stored = self.stored(name)?;
+    fn steps(&self) -> &[usize] {
+        &self.steps
+    }
+
+    fn taps(&self) -> &[Floors] {
+        &self.taps
+    }
+
+    fn noise_dtype(&self) -> DType {
+        self.noise_dtype
+    }
+
+    fn grouped_routing(&self) -> Option<&GroupedRouting> {
+        self.routing.as_ref()
+    }
+
+    fn shape(&self, tap: &str) -> Option<&[usize]> {
+        Some(&self.stored(tap)?.shape)
+    }
+
+    fn rows(&self, tap: &str, tokens: Range<usize>) -> Option<Vec<f32>> {
+        let stored = self.stored(tap)?;
         Some(stored.dtype.decode(&self.map[stored.start..][stored.offset(tokens.start)..stored.offset(tokens.end)]))
     }
 
-    pub(super) fn row(&self, name: &str, token: usize) -> Option<Vec<f32>> {
-        self.rows(name, token..token + 1)
-    }
-
-    fn all(&self, name: &str) -> Option<Vec<f32>> {
-        self.rows(name, 0..self.token_ids.len())
-    }
-}
-
-impl Floors {
-    fn are_valid(&self) -> bool {
-        let floors = [self.isolated, self.isolated_worst_token, self.accumulated, self.accumulated_worst_token];
-        floors.iter().all(|&floor| floor >= 0.0)
+    fn refusal(&self, problem: String) -> Error {
+        files::refusal(&self.path, problem)
     }
 }
 

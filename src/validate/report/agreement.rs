@@ -1,4 +1,4 @@
-//! The findings. Their field names are those of `validate --against cpu --json`.
+//! The outcome of a comparison with the CPU device. The field names are those of `validate --against cpu --json`.
 
 use std::fmt;
 
@@ -43,12 +43,12 @@ pub struct OperatorAgreement {
 }
 
 impl OperatorAgreement {
-    pub(super) fn new(operator: &str) -> Self {
+    pub(crate) fn new(operator: &str) -> Self {
         Self { operator: operator.into(), calls: 0, disagreements: 0, worst_rel_l2: 0.0, limit: 0.0, worst_in: None }
     }
 
     /// `error` is `None` for a call that disagreed.
-    pub(super) fn count(&mut self, error: Option<f64>, limit: f64, module: &str) {
+    pub(crate) fn count(&mut self, error: Option<f64>, limit: f64, module: &str) {
         self.calls += 1;
         self.disagreements += usize::from(error.is_none());
         if self.worst_in.is_none() {
@@ -108,7 +108,12 @@ impl fmt::Display for Agreement {
         if let Some(path) = &first.case {
             writeln!(f, "  saved as {path:?}; `ascend-llm doctor --cases` runs that file")?;
         }
-        first.save_error.iter().try_for_each(|error| writeln!(f, "  not saved: {}", error.escape_debug()))?;
-        self.stopped_by.iter().try_for_each(|error| writeln!(f, "The run ended early: {error}"))
+        if let Some(error) = &first.save_error {
+            writeln!(f, "  not saved: {}", error.escape_debug())?;
+        }
+        if let Some(error) = &self.stopped_by {
+            writeln!(f, "The run ended early: {error}")?;
+        }
+        Ok(())
     }
 }

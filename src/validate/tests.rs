@@ -4,10 +4,14 @@
 use std::ops::Range;
 use std::path::Path;
 
-use super::run::{Listener, Mode, Tap};
-use super::*;
-use crate::acl::{Operator, faulty};
-use crate::checkpoint::Config;
+use super::judge::Recorder;
+use super::reference::Golden;
+use super::tap::{Listener, Mode, Tap};
+use super::{Report, Validation, drive, validation};
+use crate::acl::{Device, Operator, Stream, faulty};
+use crate::checkpoint::{Checkpoint, Config};
+use crate::weights::Loader;
+use crate::{Result, difference};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -41,12 +45,14 @@ fn validate(edit: impl FnOnce(&mut Config), fault: impl FnMut(&mut Tap, &Carried
     let golden = Golden::open(&Path::new(ROOT).join("test-data/golden/tiny-qwen3-moe.safetensors")).unwrap();
     let mut checkpoint = Checkpoint::open(Path::new(ROOT).join("test-data/tiny-qwen3-moe")).unwrap();
     edit(checkpoint.config_mut());
-    let plan = Validation::new("", "").plan(&golden).unwrap();
-    let mut recorder = Recorder::new(&golden, None);
+    let settings = Validation::new("", "");
+    let scope = settings.scope(&golden).unwrap();
+    let route = validation::route(&golden, &scope, checkpoint.config().num_layers);
+    let mut recorder = Recorder::new(&golden);
     let mut faulty = Faulty { inner: &mut recorder, fault, carried: Carried::new() };
     let loader = Loader::new(&stream, &checkpoint).unwrap();
-    run::run(&loader, &plan, &mut faulty, &mut |_, _| {}).unwrap();
-    Judge::new(&golden, loader.dtype(), judge::DEFAULT_TOLERANCE).report(&plan, &recorder.finish()).unwrap()
+    drive::listen(&loader, &route, &mut faulty, &mut |_, _| {}).unwrap();
+    settings.report(&golden, scope, loader.dtype(), recorder.finish(), &[stream.device().clone()]).unwrap()
 }
 
 fn failing_alone(report: &Report) -> Vec<&str> {

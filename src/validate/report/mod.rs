@@ -1,13 +1,19 @@
 //! The outcome of a validation, and its JSON form.
 
+mod agreement;
+mod html;
+mod plot;
+mod text;
+
 use std::collections::BTreeSet;
-use std::path::Path;
 
+pub use agreement::{Agreement, Disagreement, OperatorAgreement};
 use serde_json::{Value, json};
+pub(super) use text::ranges;
 
-use super::difference::Difference;
 use crate::acl::DType;
 use crate::checkpoint::Checkpoint;
+use crate::difference::Difference;
 
 /// What a [`Validation`](super::Validation) found. It displays as a table with a summary below.
 #[derive(Clone, Debug)]
@@ -138,9 +144,8 @@ impl Report {
         object.to_string()
     }
 
-    /// Adds what the judge does not know: what ran where, and how the failing tokens read.
-    pub(super) fn describe(&mut self, model: &Path, checkpoint: &Checkpoint, device: String) {
-        (self.model, self.device) = (model.display().to_string(), device);
+    /// Adds how the failing tokens read, if the model has a tokenizer.
+    pub(super) fn spell_failing_tokens(&mut self, checkpoint: &Checkpoint) {
         let Some(tokenizer) = (!self.passed()).then(|| checkpoint.tokenizer().ok()).flatten() else { return };
         let measurements = self.taps.iter_mut().flat_map(|tap| tap.isolated.iter_mut().chain(&mut tap.accumulated));
         for worst in measurements.filter(|run| run.verdict == Verdict::Failed).filter_map(|run| run.worst.as_mut()) {
@@ -190,7 +195,7 @@ impl Measurement {
 }
 
 impl Verdict {
-    pub(super) fn key(self) -> &'static str {
+    fn key(self) -> &'static str {
         match self {
             Self::Passed => "passed",
             Self::NearTie => "near_tie",

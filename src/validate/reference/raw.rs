@@ -1,14 +1,14 @@
 //! Raw goldens: little-endian files with no header, as a few lines of NumPy write them.
 //!
-//! They carry no noise floor, so compare them with a [`Difference`](super::Difference) and a limit of your own, as
+//! They carry no noise floor, so compare them with a [`Difference`](crate::validate::Difference) and a limit of your own, as
 //! `examples/layer0_attention.rs` does. A file must not change while it is being read.
 
 use std::path::Path;
 
-use super::files::{map, refusal};
 use crate::Result;
 use crate::acl::DType;
 use crate::error::ensure;
+use crate::validate::files::{map, refusal};
 
 /// Reads a `token_ids.bin`: an int32 count, then that many int32 ids.
 ///

@@ -1,8 +1,8 @@
 //! The plot of error by depth, as inline SVG whose points link to the table.
 
 use super::html::escape;
-use super::report::{TapReport, Verdict};
 use super::text::RunOf;
+use super::{TapReport, Verdict};
 
 // The plotting area, in a picture of 560 by 250.
 const LEFT: f64 = 42.0;

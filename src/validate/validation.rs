@@ -1,0 +1,226 @@
+//! A model against a golden dump: joins the reference, the driver and the judge.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::drive::{self, Route, Stage};
+use super::files::{self, PendingFile};
+use super::judge::{self, Judge, Recorder, Records, Scope};
+use super::reference::{DumpWriter, Golden, Reference, Saving};
+use super::report::{self, Report};
+use super::tap::LOGITS;
+use crate::acl::{DType, Device, Stream};
+use crate::checkpoint::{self, Checkpoint};
+use crate::error::ensure;
+use crate::group::{Group, run_ranks};
+use crate::weights::{Loader, Sharding};
+use crate::{Error, Result};
+
+/// A comparison of one model with one golden dump.
+#[must_use]
+pub struct Validation {
+    model: PathBuf,
+    overrides: checkpoint::Overrides,
+    golden: PathBuf,
+    layers: Option<BTreeSet<usize>>,
+    tolerance: f64,
+    expert_parallel: bool,
+    save: Option<PathBuf>,
+    html: Option<PathBuf>,
+    progress: Box<dyn FnMut(usize, usize) + Send>,
+}
+
+impl Validation {
+    /// `model` is a folder or a hub id. The file `golden` is mapped, and must not change during [`run`](Self::run).
+    pub fn new(model: impl Into<PathBuf>, golden: impl Into<PathBuf>) -> Self {
+        Self {
+            model: model.into(),
+            overrides: checkpoint::Overrides::default(),
+            golden: golden.into(),
+            layers: None,
+            tolerance: judge::DEFAULT_TOLERANCE,
+            expert_parallel: false,
+            save: None,
+            html: None,
+            progress: Box::new(|_, _| {}),
+        }
+    }
+
+    /// Loads and checks only these layers. After a gap, the accumulated run starts again from the golden input.
+    pub fn layers(self, layers: impl IntoIterator<Item = usize>) -> Self {
+        Self { layers: Some(layers.into_iter().collect()), ..self }
+    }
+
+    /// Sets how many times its noise floor a tap's isolated error may be, 3 by default. The other limits follow.
+    pub fn tolerance(self, tolerance: f64) -> Self {
+        Self { tolerance, ..self }
+    }
+
+    /// Gives each rank of [`run_sharded`](Self::run_sharded) whole experts, instead of a part of every expert.
+    pub fn expert_parallel(self, expert_parallel: bool) -> Self {
+        Self { expert_parallel, ..self }
+    }
+
+    /// Changes the model's config, for a dump that was made with the same changes.
+    pub fn overrides(self, overrides: checkpoint::Overrides) -> Self {
+        Self { overrides, ..self }
+    }
+
+    /// Also writes the accumulated run's taps as a dump, which can be the golden one of a later validation.
+    pub fn save_taps(self, path: impl Into<PathBuf>) -> Self {
+        Self { save: Some(path.into()), ..self }
+    }
+
+    /// Also writes the report as one self-contained web page.
+    pub fn save_html(self, path: impl Into<PathBuf>) -> Self {
+        Self { html: Some(path.into()), ..self }
+    }
+
+    /// Calls `progress` with the number of layers done and to do in all.
+    pub fn on_progress(self, progress: impl FnMut(usize, usize) + Send + 'static) -> Self {
+        Self { progress: Box::new(progress), ..self }
+    }
+
+    /// Runs the model on `device`. Wrong numbers are no error, but a report that has not [passed](Report::passed).
+    ///
+    /// # Errors
+    /// If the dump is damaged or of another architecture or shape, the model cannot be run, or a file cannot be
+    /// written.
+    pub fn run(self, device: &Device) -> Result<Report> {
+        self.run_sharded(std::slice::from_ref(device))
+    }
+
+    /// Like [`run`](Self::run), with the model divided among `devices` as [`Sharding`] describes. The limits are the
+    /// same, and every rank is held to them.
+    ///
+    /// # Errors
+    /// Also if the model cannot be divided among that many, or a rank fails, which ends the others.
+    pub fn run_sharded(mut self, devices: &[Device]) -> Result<Report> {
+        ensure!(!devices.is_empty(), "no device is given; give one for each rank");
+        self.check_settings()?;
+        let golden = Golden::open(&self.golden)?;
+        let checkpoint = Checkpoint::open_with(checkpoint::locate(&self.model)?, &self.overrides)?;
+        golden.check_model(checkpoint.config())?;
+        Sharding::check(checkpoint.config(), devices.len(), self.expert_parallel)?;
+        let scope = self.scope(&golden)?;
+        let route = route(&golden, &scope, checkpoint.config().num_layers);
+        // Opened first, so that a wrong path does not cost a run.
+        let page = self.html.as_deref().map(PendingFile::create).transpose()?;
+        let mut dump = self.save.as_deref().map(|path| DumpWriter::create(path, &golden)).transpose()?;
+
+        let expert_parallel = self.expert_parallel;
+        let record = |stream: &Stream,
+                      group: &Arc<Group>,
+                      dump: Option<&mut DumpWriter>,
+                      progress: &mut dyn FnMut(usize, usize)|
+         -> Result<(DType, Records)> {
+            let sharding = group.connect(stream)?.map(|ranks| Sharding::new(ranks).expert_parallel(expert_parallel));
+            let loader = Loader::new(stream, &checkpoint)?.sharded(sharding)?;
+            let mut recorder = Recorder::new(&golden);
+            match dump {
+                Some(dump) => drive::listen(&loader, &route, &mut Saving { dump, listener: &mut recorder }, progress)?,
+                None => drive::listen(&loader, &route, &mut recorder, progress)?,
+            }
+            Ok((loader.dtype(), recorder.finish()))
+        };
+        let ranks = run_ranks(
+            devices,
+            |stream, group| record(stream, group, dump.as_mut(), &mut self.progress),
+            |stream, group| record(stream, group, None, &mut |_, _| {}),
+        )?;
+        let (dtypes, records): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
+
+        let mut report = self.report(&golden, scope, dtypes[0], Records::merge(&records), devices)?;
+        report.spell_failing_tokens(&checkpoint);
+        if let Some(dump) = dump {
+            dump.finish(&report.layers, &report.device)?;
+        }
+        if let Some(mut page) = page {
+            page.write_at(0, report.to_html().as_bytes())?;
+            page.commit()?;
+        }
+        Ok(report)
+    }
+
+    pub(super) fn report(
+        &self,
+        golden: &Golden,
+        scope: Scope,
+        dtype: DType,
+        records: Records,
+        devices: &[Device],
+    ) -> Result<Report> {
+        Ok(Report {
+            taps: Judge::new(golden, dtype, self.tolerance).verdicts(&scope, &records)?,
+            unchecked: records.unchecked.into_iter().collect(),
+            model: self.model.display().to_string(),
+            golden: self.golden.display().to_string(),
+            producer: golden.producer().into(),
+            device: self.describe(devices),
+            dtype,
+            steps: golden.steps().to_vec(),
+            layers: scope.layers,
+            tolerance: self.tolerance,
+        })
+    }
+
+    fn describe(&self, devices: &[Device]) -> String {
+        let mut names: Vec<_> = devices.iter().map(Device::to_string).collect();
+        names.dedup();
+        let (names, kind) = (names.join(", "), if self.expert_parallel { "expert" } else { "tensor" });
+        if devices.len() == 1 { names } else { format!("{names}; {} ranks, {kind} parallel", devices.len()) }
+    }
+
+    fn check_settings(&self) -> Result<()> {
+        if !(self.tolerance > 0.0 && self.tolerance.is_finite()) {
+            let value = self.tolerance.to_string();
+            return Err(Error::BadSetting { name: "tolerance", value, expected: "a number above 0" });
+        }
+        let paths: Vec<_> =
+            [Some(&self.golden), self.save.as_ref(), self.html.as_ref()].into_iter().flatten().collect();
+        for (index, path) in paths.iter().enumerate() {
+            ensure!(
+                !paths[..index].iter().any(|earlier| files::resolve(earlier) == files::resolve(path)),
+                "{} is named twice and would be overwritten; give the golden dump, the saved taps and the report a \
+                 file each",
+                path.display()
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn scope(&self, golden: &Golden) -> Result<Scope> {
+        let layers = self.layers.clone().unwrap_or_else(|| golden.layers.clone());
+        ensure!(!layers.is_empty(), "no layer is chosen; choose at least one");
+        if let Some(layer) = layers.difference(&golden.layers).next() {
+            let held = report::ranges(&golden.layers);
+            return Err(golden.refusal(format!("has no layer {layer}; choose among {held}, or dump it again")));
+        }
+        let whole_model = self.layers.is_none() && golden.shape(LOGITS).is_some();
+        Ok(Scope { layers, whole_model })
+    }
+}
+
+/// The walk through a model of `depth` layers that computes every tap in `scope`.
+pub(super) fn route<'a>(reference: &'a dyn Reference, scope: &Scope, depth: usize) -> Route<'a> {
+    let is_due = |stage: &Stage| match stage {
+        Stage::Layer(index) => scope.layers.contains(index),
+        Stage::Embedding | Stage::Head => scope.whole_model,
+    };
+    Route {
+        token_ids: reference.token_ids(),
+        steps: reference.steps(),
+        stages: Stage::all(depth).filter(|stage| scope.whole_model || is_due(stage)).collect(),
+        isolated: Stage::all(depth).filter(is_due).collect(),
+        fuses_stages: true,
+        logits_from: 0,
+    }
+}
+
+impl fmt::Debug for Validation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Validation").field("model", &self.model).field("golden", &self.golden).finish_non_exhaustive()
+    }
+}
