@@ -53,5 +53,6 @@ mod sharding;
 mod soundness;
 mod validate;
 mod validate_deepseek;
+mod validate_granite;
 mod validate_sharded;
 mod vectors;
