@@ -19,7 +19,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 COMMAND = os.environ.get("ASCEND_LLM_COMMAND", Path(__file__).parents[2] / "target/debug/ascend-llm")
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 KEY = "a-key-for-tests"
 FRANCE: list[Any] = [{"role": "user", "content": "What is the capital of France?"}]
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -56,8 +56,9 @@ class Served:
 
 
 @contextmanager
-def serving(model: str) -> Iterator[Served]:
-    flags = ["--model", model, "--device", "cpu", "--port", "0", "--max-num-seqs", "4", "--max-model-len", "1024"]
+def serving(model: str, max_batch: int = 4) -> Iterator[Served]:
+    flags = ["--model", model, "--device", "cpu", "--port", "0", "--max-model-len", "1024"]
+    flags += ["--max-num-seqs", str(max_batch)]
     environment = os.environ | {"ASCEND_LLM_API_KEY": KEY}
     with subprocess.Popen([COMMAND, "serve", *flags], env=environment, stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -88,12 +89,12 @@ def toy(tiny: Path) -> Iterator[Served]:
 
 
 @pytest.fixture(scope="module")
-def smollm2() -> Iterator[Served]:
-    with serving(SMOLLM2) as server:
+def granite() -> Iterator[Served]:
+    with serving(GRANITE) as server:
         yield server
 
 
-@pytest.fixture(params=["toy", "smollm2"])
+@pytest.fixture(params=["toy", "granite"])
 def served(request: pytest.FixtureRequest) -> Served:
     server: Served = request.getfixturevalue(request.param)
     return server
@@ -155,9 +156,11 @@ def test_stop_strings_and_token_limits(served: Served) -> None:
     assert (cut.usage.completion_tokens, cut.choices[0].finish_reason) == (20, "length")
 
 
-def test_choices_differ_and_a_seed_repeats_them(served: Served) -> None:
+def test_choices_differ_and_a_seed_repeats_them(tiny: Path) -> None:
     fields = {"n": 3, "seed": 7, "temperature": 5, "top_p": 1, "max_completion_tokens": 6}
-    answer = chat_both_ways(served, **fields, extra_body={"top_k": -1, **NO_THINKING})
+    # One at a time: which choices share a step is a race, and a batch's shape moves the last bit of the logits.
+    with serving(str(tiny), max_batch=1) as served:
+        answer = chat_both_ways(served, **fields, extra_body={"top_k": -1, **NO_THINKING})
     assert len({choice.message.content for choice in answer.choices}) == 3
 
 
@@ -265,9 +268,9 @@ def test_the_clients_own_accumulator_reads_a_stream(toy: Served) -> None:
     assert json.loads(call.function.arguments) == {"country": "France"}
 
 
-def test_tools_are_refused_where_the_template_would_ignore_them(smollm2: Served) -> None:
+def test_tools_are_refused_where_the_template_has_another_syntax(granite: Served) -> None:
     with pytest.raises(openai.BadRequestError) as caught:
-        smollm2.chat(tools=[CAPITAL_TOOL])
+        granite.chat(tools=[CAPITAL_TOOL])
     assert caught.value.param == "tools"
 
 
