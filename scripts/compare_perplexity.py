@@ -27,7 +27,7 @@ from tokenizers import Tokenizer
 from bench.contestants import RaceError, run
 from bench.rows import SMOLLM2
 
-TEXT = Path(__file__).parent / "bench/perplexity_text.txt"
+TEXT = Path(__file__).with_name("perplexity_text.txt")
 MOST_INT8_RISE = 0.01
 ROUTERS = (".mlp.gate.weight", ".router.layer.weight")
 

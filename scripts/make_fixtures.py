@@ -1,15 +1,13 @@
 #!/usr/bin/env python3
-"""Make the tests' models, and transformers' results for them. test-data/README.md describes each."""
+"""Make one of the tests' fixtures. test-data/README.md describes each."""
 
 import argparse
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-import transformers
-
-from fixtures import attention, latent_layer, random_models, reference, seeded_deepseek
-from fixtures.quantised import models as quantised_models
+from fixtures import attention, latent_layer, reference, seeded_deepseek
+from fixtures.command import quieten
 from fixtures.tiny import training
 
 
@@ -29,10 +27,6 @@ def parse() -> tuple[Callable[..., None], dict[str, object]]:
         added.set_defaults(write=module.write)
         return added
 
-    for name, module in (("random-models", random_models), ("quantised-models", quantised_models)):
-        command(name, module).add_argument(
-            "--only", dest="names", choices=module.RECIPES, nargs="+", default=module.RECIPES, metavar="NAME"
-        )
     command("reference", reference, model="a model folder or a Hugging Face hub id").add_argument(
         "--random-ids", action="store_true", help="seeded random prompts, which need no tokenizer"
     )
@@ -46,7 +40,5 @@ def parse() -> tuple[Callable[..., None], dict[str, object]]:
 
 if __name__ == "__main__":
     write, arguments = parse()
-    transformers.logging.disable_progress_bar()
-    # `reference.load` reports what does not match, without the token predictor's tensors.
-    transformers.logging.set_verbosity_error()
+    quieten()
     write(**arguments)

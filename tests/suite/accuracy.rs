@@ -197,7 +197,7 @@ fn decoding_token_by_token_agrees_with_one_prefill() {
 }
 
 #[test]
-#[ignore = "needs the output of scripts/make_fixtures.py random-models in ASCEND_LLM_RANDOM_MODELS"]
+#[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn random_models_agree_with_transformers() {
     let models = common::random_models();
     assert!(models.len() >= 12, "{models:?}");

@@ -13,7 +13,7 @@ pub const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/test-data/tiny-qwen
 pub const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 pub const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
-/// The folders that `scripts/make_fixtures.py random-models` wrote.
+/// The folders that `scripts/make_random_models.py` wrote.
 pub fn random_models() -> Vec<PathBuf> {
     folders_in("ASCEND_LLM_RANDOM_MODELS")
 }

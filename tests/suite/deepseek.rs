@@ -164,7 +164,7 @@ fn graphs_give_the_same_tokens_as_eager_steps() {
 }
 
 #[test]
-#[ignore = "needs the output of scripts/make_fixtures.py random-models in ASCEND_LLM_RANDOM_MODELS"]
+#[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn graphs_of_the_random_models_give_the_same_tokens_as_eager_steps() {
     let models = Vec::from_iter(common::random_models().into_iter().filter(|dir| has_latent_attention(dir)));
     assert!(models.len() >= 3, "{models:?}");

@@ -174,7 +174,7 @@ fn greedy_output_is_the_same_alone_batched_and_preempted() {
 
 /// Their output depends on the whole context, as a trained toy's does not.
 #[test]
-#[ignore = "needs the output of scripts/make_fixtures.py random-models in ASCEND_LLM_RANDOM_MODELS"]
+#[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn greedy_output_of_random_models_is_the_same_alone_batched_and_preempted() {
     let models = common::random_models();
     assert!(!models.is_empty());

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::{accuracy, common, deepseek, sharding};
 
-/// Runs `check` on every folder that `scripts/make_fixtures.py quantised-models` wrote, and names all that fail.
+/// Runs `check` on every folder that `scripts/make_quantised_models.py` wrote, and names all that fail.
 fn for_each_model(check: impl Fn(&Path, &str) + std::panic::RefUnwindSafe) {
     let models: Vec<PathBuf> = common::folders_in("ASCEND_LLM_QUANTISED_MODELS");
     assert!(models.len() >= 15, "{models:?}");
@@ -14,7 +14,7 @@ fn for_each_model(check: impl Fn(&Path, &str) + std::panic::RefUnwindSafe) {
 }
 
 #[test]
-#[ignore = "needs the output of scripts/make_fixtures.py quantised-models in ASCEND_LLM_QUANTISED_MODELS"]
+#[ignore = "needs the output of scripts/make_quantised_models.py in ASCEND_LLM_QUANTISED_MODELS"]
 fn every_format_agrees_with_transformers() {
     for_each_model(|dir, name| accuracy::check_on_every_profile(dir, &dir.join("reference.json"), name));
 }
@@ -29,19 +29,19 @@ fn check_ranks(expert_parallel: bool) {
 }
 
 #[test]
-#[ignore = "needs the output of scripts/make_fixtures.py quantised-models in ASCEND_LLM_QUANTISED_MODELS"]
+#[ignore = "needs the output of scripts/make_quantised_models.py in ASCEND_LLM_QUANTISED_MODELS"]
 fn every_format_agrees_on_tensor_parallel_ranks() {
     check_ranks(false);
 }
 
 #[test]
-#[ignore = "needs the output of scripts/make_fixtures.py quantised-models in ASCEND_LLM_QUANTISED_MODELS"]
+#[ignore = "needs the output of scripts/make_quantised_models.py in ASCEND_LLM_QUANTISED_MODELS"]
 fn every_format_agrees_on_expert_parallel_ranks() {
     check_ranks(true);
 }
 
 #[test]
-#[ignore = "needs the output of scripts/make_fixtures.py quantised-models in ASCEND_LLM_QUANTISED_MODELS"]
+#[ignore = "needs the output of scripts/make_quantised_models.py in ASCEND_LLM_QUANTISED_MODELS"]
 fn every_format_gives_the_same_tokens_from_graphs_as_eagerly() {
     for_each_model(|dir, _| deepseek::check_graph_replay(dir, 512));
 }

@@ -62,7 +62,7 @@ fn written_files_and_quantising_while_loading_give_the_same_model() {
 }
 
 #[test]
-#[ignore = "needs the output of scripts/make_fixtures.py random-models in ASCEND_LLM_RANDOM_MODELS"]
+#[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn every_layout_of_float_checkpoint_can_be_quantised() {
     common::random_models().iter().for_each(|model| check_round_trip(model));
 }

@@ -57,7 +57,7 @@ fn greedy_output_is_the_same_cached_chunked_preempted_and_speculated() {
 }
 
 #[test]
-#[ignore = "needs the output of scripts/make_fixtures.py random-models in ASCEND_LLM_RANDOM_MODELS"]
+#[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn greedy_output_of_every_architecture_is_the_same_cached_chunked_preempted_and_speculated() {
     common::random_models()
         .iter()

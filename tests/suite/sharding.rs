@@ -188,7 +188,7 @@ fn sizes_that_do_not_divide_are_refused_with_the_counts_that_would() {
 
 /// `moe` has 8 heads, 2 key-value heads, 8 experts and a vocabulary of 509.
 #[test]
-#[ignore = "needs the output of scripts/make_fixtures.py random-models in ASCEND_LLM_RANDOM_MODELS"]
+#[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn the_random_moe_agrees_with_transformers_on_2_4_and_8_ranks() {
     let dir = common::random_models().into_iter().find(|dir| dir.ends_with("moe")).unwrap();
     for (ranks, expert_parallel) in [2, 4, 8].into_iter().flat_map(|ranks| [(ranks, false), (ranks, true)]) {
@@ -201,7 +201,7 @@ fn the_random_moe_agrees_with_transformers_on_2_4_and_8_ranks() {
 
 /// Between them they have biases, tied heads, stacked experts, dense layers and f32 weights.
 #[test]
-#[ignore = "needs the output of scripts/make_fixtures.py random-models in ASCEND_LLM_RANDOM_MODELS"]
+#[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn the_other_random_models_agree_with_transformers_on_2_ranks() {
     let models = common::random_models();
     assert!(models.len() >= 12, "{models:?}");

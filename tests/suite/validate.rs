@@ -109,7 +109,7 @@ fn every_tap_passes_under_every_profile() {
 }
 
 #[test]
-#[ignore = "needs the output of scripts/make_fixtures.py random-models in ASCEND_LLM_RANDOM_MODELS"]
+#[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn the_random_models_match_their_dumps() {
     let models = common::random_models();
     assert!(!models.is_empty());

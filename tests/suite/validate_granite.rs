@@ -13,7 +13,7 @@ fn granite() -> PathBuf {
 }
 
 #[test]
-#[ignore = "needs the output of scripts/make_fixtures.py random-models in ASCEND_LLM_RANDOM_MODELS"]
+#[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn a_multiplier_that_is_a_tenth_off_is_pinned_to_its_module() {
     let config: Value = serde_json::from_slice(&std::fs::read(granite().join("config.json")).unwrap()).unwrap();
     for (key, tap) in [
@@ -35,7 +35,7 @@ fn a_multiplier_that_is_a_tenth_off_is_pinned_to_its_module() {
 }
 
 #[test]
-#[ignore = "needs the output of scripts/make_fixtures.py random-models in ASCEND_LLM_RANDOM_MODELS"]
+#[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn every_call_agrees_with_the_cpu_device_and_none_is_made_only_to_show_a_tap() {
     let agreement = AgainstCpu::new().run(&Checkpoint::open(granite()).unwrap(), &common::device()).unwrap();
     assert!(agreement.passed, "{agreement}");

@@ -68,7 +68,7 @@ fn the_command_takes_the_layout_flags() {
 }
 
 #[test]
-#[ignore = "needs the output of scripts/make_fixtures.py random-models in ASCEND_LLM_RANDOM_MODELS"]
+#[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn the_random_models_match_their_dumps_in_every_layout() {
     let mut layouts = 0;
     for dir in common::random_models() {
