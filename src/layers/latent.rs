@@ -55,9 +55,8 @@ impl LatentAttention {
         let q_parts = split_heads(&spec.query, heads, [plain_dim, rotary_dim], interleaved);
         let kv_a_parts = split_heads(&spec.kv_down, Share::all(1), [kv_rank, rotary_dim], interleaved);
         let [keys, values] = split_heads(&spec.kv_up, heads, [plain_dim, value_dim], false);
-        let per_head = |part: Part, dim| -> Result<_> {
-            Ok(Linear::load_as_floats(loader, &part, kv_rank)?.reshape(&[heads.len, dim, kv_rank])?)
-        };
+        let per_head =
+            |part: Part, dim| -> Result<_> { Ok(loader.per_head_matrix(part)?.reshape(&[heads.len, dim, kv_rank])?) };
         Ok(Self {
             path: spec.path.clone(),
             q_down: q_down.transpose()?,

@@ -57,11 +57,11 @@ pub use embedding::Embedding;
 pub(crate) use embedding::Head;
 pub(crate) use kernels::{AttentionKernel, Decision, GatingKernel, Kernel, Kernels, RopeKernel, RoutingKernel};
 pub use latent::LatentAttention;
-pub use linear::{ExpertLinear, Linear, PackedRows};
+pub use linear::{ExpertLinear, Linear};
 pub use mlp::Mlp;
 pub use moe::SparseMoe;
 pub use norm::RmsNorm;
 pub(crate) use residual::Residual;
 pub use step::{BLOCK_SIZE, Backdrop, Batch, LayerCache, Observer, Shard, Step};
 
-pub use crate::weights::{Loader, Sharding};
+pub use crate::weights::{Loader, PackedRows, Sharding};

@@ -31,7 +31,7 @@ use crate::checkpoint::{Checkpoint, Config};
 use crate::error::ensure;
 pub use crate::layers::{BLOCK_SIZE, Batch, Sharding};
 use crate::layers::{Backdrop, Embedding, Head, LayerCache, Loader, Observer, RmsNorm, Step};
-use crate::weights::Shares;
+use crate::weights::{Footprint, Shares};
 use crate::{Error, Result};
 
 /// A model's weights on one stream, or one rank's share of them.
@@ -83,14 +83,14 @@ impl Model {
         Self::load_with(Loader::weightless(stream, config).sharded(sharding)?, &mut no_progress)
     }
 
-    fn load_with<'a>(loader: Loader<'a>, progress: &'a mut dyn FnMut(u64, u64)) -> Result<Self> {
-        let footprint = loader.footprint(load_weights)?;
-        let total = footprint.bytes;
-        let loader = loader.on_progress(move |done| progress(done, total as u64));
-        check_fit(&loader, total)?;
-        let backdrop = Backdrop::new(&loader)?;
-        let workspace_bytes = backdrop.probe(&footprint)?;
-        let (embed_tokens, layers, (norm, lm_head)) = load_weights(&loader)?;
+    fn load_with(loader: Loader, progress: &mut dyn FnMut(u64, u64)) -> Result<Self> {
+        let check = |footprint: &Footprint| {
+            check_fit(&loader, footprint.bytes)?;
+            let backdrop = Backdrop::new(&loader)?;
+            Ok((backdrop.probe(footprint)?, backdrop))
+        };
+        let ((workspace_bytes, backdrop), (embed_tokens, layers, (norm, lm_head))) =
+            loader.check_then_load(check, load_weights, progress)?;
         loader.stream().release_cached_memory()?;
         Ok(Self { backdrop, embed_tokens, layers, norm, lm_head, workspace_bytes })
     }
@@ -222,7 +222,8 @@ fn check_fit(loader: &Loader, weights: usize) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::acl::Device;
+    use crate::acl::{Device, Operator, faulty};
+    use crate::checkpoint::{IntType, Overrides};
 
     #[test]
     fn a_weightless_model_allocates_what_a_loaded_one_does() {
@@ -243,5 +244,22 @@ mod tests {
         let device = Device::on_cpu(&acl_cpu::Instance::new(acl_cpu::Options::default().memory(256 << 20))).unwrap();
         let error = Model::load_weightless(&Stream::new(&device).unwrap(), &config, None).unwrap_err().to_string();
         assert!(error.contains("rotary tables 0.537 GB") && error.ends_with("lower --max-model-len"), "{error}");
+    }
+
+    #[test]
+    fn a_refused_form_is_named_before_any_weight_is_uploaded() {
+        let overrides = Overrides { quantize: Some(IntType::Int4), ..Overrides::default() };
+        let checkpoint = Checkpoint::open_with("test-data/tiny-qwen3-moe", &overrides).unwrap();
+        for (device, words) in [
+            (
+                faulty::lacking(&[Operator::WeightQuantBatchMatmulV2]),
+                ["0.self_attn.q_proj (int4", "aclnnWeightQuantBatch"],
+            ),
+            (faulty::no_weight_only_experts(), ["experts.0.gate_proj (int4", "aclnnGroupedMatmulV4"]),
+        ] {
+            let loaded = Model::load(&Stream::new(&device).unwrap(), &checkpoint, &mut |_, _| panic!("uploaded"));
+            let error = loaded.unwrap_err().to_string();
+            assert!(words.iter().all(|words| error.contains(words)) && error.contains("groups of 32"), "{error}");
+        }
     }
 }

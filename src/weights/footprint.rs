@@ -1,29 +1,65 @@
 //! The device memory that a rank's share of a model will take, known before anything is loaded.
 
-use super::Footprint;
-use super::loader::Loader;
-use crate::Result;
-use crate::acl::{Device, Stream};
+use std::collections::BTreeMap;
 
-impl Loader<'_> {
-    /// The device memory that `load` would take for weights, found by running it on a device that holds nothing. The
-    /// first rank also warns of any that the card cannot hold as compactly as the checkpoint does.
-    pub(crate) fn footprint<T>(&self, load: impl FnOnce(&Loader) -> Result<T>) -> Result<Footprint> {
-        let stream = Stream::new(&Device::without_memory()?)?;
-        let rehearsal = self.rehearsing_on(&stream);
-        load(&rehearsal)?;
-        let total = rehearsal.loaded.take();
-        // `plan` loads several cut-down models, whose figures would mislead.
-        let speaks = !self.is_weightless() && self.communicator().is_none_or(|all| all.rank() == 0);
-        if speaks && !total.widened.is_empty() {
-            let costs = total.widened.iter().map(|(reason, bytes)| {
-                let [stored, held] = bytes.map(|bytes| bytes as f64 / 1e9);
-                format!("{} and take {held:.3} GB in place of {stored:.3} GB", reason.describe(self.dtype()))
-            });
-            let share = if self.communicator().is_some() { " on each rank" } else { "" };
-            let costs = costs.collect::<Vec<_>>().join("; ");
-            tracing::warn!("the card has no operator for some weights as they are stored, so{share} {costs}");
+use super::int_format::Widening;
+use super::probe::Trials;
+use super::stack::{Stack, Storage};
+use crate::Result;
+use crate::acl::ops::GroupedMatmulVersion;
+use crate::acl::{DType, Device};
+use crate::checkpoint::quant::Quantized;
+
+/// What weights ask of a device.
+#[derive(Debug, Default)]
+pub(crate) struct Footprint {
+    pub bytes: usize,
+    /// For each reason, the bytes of the weights concerned as stored and on the device.
+    widened: BTreeMap<Widening, [usize; 2]>,
+    trials: Trials,
+}
+
+impl Footprint {
+    pub(super) fn add_bytes(&mut self, bytes: usize) {
+        self.bytes = self.bytes.saturating_add(bytes);
+    }
+
+    pub(super) fn add(&mut self, stack: &Stack, dtype: DType) {
+        self.add_bytes(stack.bytes(dtype));
+        self.trials.add(stack);
+        for (piece, module) in stack.pieces.iter().filter_map(|piece| Some((piece, piece.quantized.as_deref()?))) {
+            let (reason, row_bytes) = match &stack.storage {
+                Storage::Float(reason) => (*reason, stack.inputs.len * dtype.size()),
+                Storage::Int(format) => (format.widening(module), format.int.bytes(format.width())),
+            };
+            let stored_row_bytes = match module {
+                Quantized::Int(module) => module.form.int.bytes(stack.inputs.len),
+                Quantized::Fp8(_) => stack.inputs.len,
+            };
+            if let Some(reason) = reason {
+                let [stored, held] = self.widened.entry(reason).or_default();
+                *stored += piece.outputs.len * stored_row_bytes;
+                *held += piece.outputs.len * row_bytes;
+            }
         }
-        Ok(total)
+    }
+
+    /// Asks the device whether it takes each integer format, and gives the largest workspace that it wants for one.
+    pub fn probe(&self, device: &Device, dtype: DType, version: GroupedMatmulVersion) -> Result<usize> {
+        self.trials.run(device, dtype, version)
+    }
+
+    /// Warns of any weights that the card cannot hold as compactly as the checkpoint does.
+    pub(super) fn warn_if_widened(&self, dtype: DType, is_sharded: bool) {
+        if self.widened.is_empty() {
+            return;
+        }
+        let costs = self.widened.iter().map(|(reason, bytes)| {
+            let [stored, held] = bytes.map(|bytes| bytes as f64 / 1e9);
+            format!("{} and take {held:.3} GB in place of {stored:.3} GB", reason.describe(dtype))
+        });
+        let share = if is_sharded { " on each rank" } else { "" };
+        let costs = costs.collect::<Vec<_>>().join("; ");
+        tracing::warn!("the card has no operator for some weights as they are stored, so{share} {costs}");
     }
 }

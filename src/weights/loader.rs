@@ -1,34 +1,34 @@
-//! Moves one rank's share of a checkpoint's tensors to the device, joining and converting them on the way.
+//! Takes the modules that layers ask for through the stages of loading.
 
 use std::cell::RefCell;
 
-use super::Footprint;
+use super::footprint::Footprint;
+use super::int_format::Widening;
+use super::lookup::Lookup;
+use super::piece::Part;
 use super::sharding::{Sharding, Share, Shares};
+use super::stack::{Stack, Storage};
+use super::upload::{Fill, Upload};
+use super::weight::Weight;
 use crate::Result;
-use crate::acl::{Communicator, DType, Stream, Tensor, Writer};
-use crate::checkpoint::quant::{IntModule, Quantized};
-use crate::checkpoint::spec::{ModelSpec, Module};
+use crate::acl::{Communicator, DType, Device, Stream, Tensor};
+use crate::checkpoint::spec::{ExpertsSpec, ModelSpec};
 use crate::checkpoint::{Checkpoint, Config, FloatType, Weights};
 
-/// Elements converted at a time, when a tensor is not stored in the model's dtype.
-const CONVERSION_CHUNK: usize = 1 << 16;
-
-type Progress<'a> = Box<dyn FnMut(u64) + 'a>;
+type Progress<'a> = Box<dyn FnMut(usize) + 'a>;
 
 /// Reads one checkpoint's weights onto one stream, straight from the mapped files.
 pub struct Loader<'a> {
     stream: &'a Stream,
-    config: &'a Config,
     spec: ModelSpec,
-    /// `None` if only the config is at hand.
-    checkpoint: Option<&'a Checkpoint>,
-    /// Whether tensors are only allocated.
-    is_weightless: bool,
+    lookup: Lookup<'a>,
+    /// `None` if tensors are only allocated.
+    files: Option<&'a Weights>,
     dtype: DType,
     shares: Shares,
     communicator: Option<Communicator>,
-    /// What has been loaded so far.
-    pub(crate) loaded: RefCell<Footprint>,
+    /// Of what has been loaded so far.
+    footprint: RefCell<Footprint>,
     progress: RefCell<Progress<'a>>,
 }
 
@@ -46,38 +46,52 @@ impl<'a> Loader<'a> {
     fn over(stream: &'a Stream, config: &'a Config, checkpoint: Option<&'a Checkpoint>, stored: FloatType) -> Self {
         Self {
             stream,
-            config,
             spec: config.spec(),
-            checkpoint,
-            is_weightless: checkpoint.is_none(),
+            lookup: Lookup::new(config, checkpoint),
+            files: checkpoint.map(Checkpoint::weights),
             // Attention has no f32 kernel.
             dtype: if stored == FloatType::F16 { DType::F16 } else { DType::Bf16 },
             shares: Shares::whole(config),
             communicator: None,
-            loaded: RefCell::default(),
+            footprint: RefCell::default(),
             progress: RefCell::new(Box::new(drop)),
         }
-    }
-
-    /// A loader that allocates on `stream` just what this one would, and reads no weight.
-    pub(crate) fn rehearsing_on<'b>(&self, stream: &'b Stream) -> Loader<'b>
-    where
-        'a: 'b,
-    {
-        let fresh = Loader::over(stream, self.config, self.checkpoint, self.config.dtype);
-        Loader { is_weightless: true, dtype: self.dtype, shares: self.shares, ..fresh }
     }
 
     /// Makes the layers take only this rank's share, and sum their results over all ranks.
     pub(crate) fn sharded(self, sharding: Option<Sharding>) -> Result<Self> {
         let Some(sharding) = sharding else { return Ok(self) };
-        let (shares, communicator) = Shares::of(self.config, sharding)?;
+        let (shares, communicator) = Shares::of(self.config(), sharding)?;
         Ok(Self { shares, communicator, ..self })
     }
 
-    /// Calls `progress` as tensors are filled, with how many bytes of the [`footprint`](Self::footprint) are done.
-    pub(crate) fn on_progress(self, progress: impl FnMut(u64) + 'a) -> Self {
-        Self { progress: RefCell::new(Box::new(progress)), ..self }
+    /// Runs `load` twice: first on a device that holds nothing, to give `check` its footprint, and then for real.
+    /// `progress` is told how many bytes are done, of how many.
+    pub(crate) fn check_then_load<Checked, Loaded>(
+        &self,
+        check: impl FnOnce(&Footprint) -> Result<Checked>,
+        load: impl Fn(&Loader) -> Result<Loaded>,
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<(Checked, Loaded)> {
+        let nowhere = Stream::new(&Device::without_memory()?)?;
+        let fresh = Loader::over(&nowhere, self.config(), self.lookup.checkpoint, self.config().dtype);
+        let dry_run = Loader { files: None, dtype: self.dtype, shares: self.shares, ..fresh };
+        load(&dry_run)?;
+        let footprint = dry_run.footprint.take();
+        // `plan` loads several cut-down models, whose figures would mislead.
+        if !self.is_weightless() && self.communicator().is_none_or(|all| all.rank() == 0) {
+            footprint.warn_if_widened(self.dtype, self.communicator.is_some());
+        }
+        let checked = check(&footprint)?;
+
+        let (mut done, total) = (0u64, footprint.bytes as u64);
+        let advance: Progress = Box::new(move |bytes| {
+            done = done.saturating_add(bytes as u64);
+            progress(done, total);
+        });
+        let (communicator, progress) = (self.communicator.clone(), RefCell::new(advance));
+        let loaded = load(&Loader { stream: self.stream, files: self.files, communicator, progress, ..dry_run })?;
+        Ok((checked, loaded))
     }
 
     /// The stream that the weights go to.
@@ -87,7 +101,7 @@ impl<'a> Loader<'a> {
 
     /// The model's dimensions and options.
     pub fn config(&self) -> &'a Config {
-        self.config
+        self.lookup.config
     }
 
     pub(crate) fn spec(&self) -> &ModelSpec {
@@ -109,7 +123,7 @@ impl<'a> Loader<'a> {
     }
 
     pub(crate) fn is_weightless(&self) -> bool {
-        self.is_weightless
+        self.files.is_none()
     }
 
     /// Uploads the tensor called `name`, which must have `shape`.
@@ -124,24 +138,7 @@ impl<'a> Loader<'a> {
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
-        self.checkpoint.is_some_and(|checkpoint| checkpoint.weights().contains(name))
-    }
-
-    pub(crate) fn has_bias(&self, module: &Module) -> bool {
-        if self.checkpoint.is_some() { self.has(&module.bias_name()) } else { module.bias }
-    }
-
-    /// The quantised form of `module`, unless it is stored as floats.
-    pub(crate) fn quantized(&self, module: &Module) -> Result<Option<Quantized<'a>>> {
-        Ok(match self.checkpoint {
-            Some(checkpoint) => match checkpoint.quantized(module)? {
-                Some(Quantized::Int(integers)) if self.is_weightless => {
-                    Some(Quantized::Int(IntModule { source: None, ..integers }))
-                }
-                quantized => quantized,
-            },
-            None => self.config.quantization.as_ref().and_then(|scheme| scheme.expected(module)).map(Quantized::Int),
-        })
+        self.lookup.has(name)
     }
 
     /// A float tensor of `shape`, whose elements `write` gives in order. Without weights, that is not called.
@@ -151,92 +148,66 @@ impl<'a> Loader<'a> {
         dtype: DType,
         write: impl FnOnce(&mut Fill) -> Result<()>,
     ) -> Result<Tensor> {
-        let tensor = Tensor::resident(self.stream, shape, dtype)?;
-        let Some(checkpoint) = self.checkpoint.filter(|_| !self.is_weightless) else {
-            self.advance(tensor.len() * dtype.size());
-            return Ok(tensor);
-        };
-        let (weights, writer) = (checkpoint.weights(), Writer::new(&tensor)?);
-        let mut fill = Fill { weights, writer, dtype, advance: &|bytes| self.advance(bytes) };
-        write(&mut fill)?;
-        fill.writer.finish()?;
+        let tensor = self.upload(dtype, |upload| upload.filled(shape, write))?;
+        self.footprint.borrow_mut().add_bytes(tensor.len() * dtype.size());
         Ok(tensor)
     }
 
-    /// Reports that `bytes` more are on the device.
-    pub(crate) fn advance(&self, bytes: usize) {
-        let total = self.loaded.borrow().bytes.saturating_add(bytes);
-        self.loaded.borrow_mut().bytes = total;
-        (self.progress.borrow_mut())(total as u64);
-    }
-}
-
-/// Appends to a float tensor that is being loaded.
-pub(crate) struct Fill<'a> {
-    weights: &'a Weights,
-    writer: Writer<'a>,
-    dtype: DType,
-    advance: &'a dyn Fn(usize),
-}
-
-impl Fill<'_> {
-    /// These shares of the axes of the stored tensor called `name`. With an `order`, entry `r` on the first axis is the
-    /// stored `order[r]`.
-    pub(crate) fn tensor(&mut self, name: &str, shares: &[Share], order: Option<&[usize]>) -> Result<()> {
-        let stored = self.weights.get_shaped(name, &shares.iter().map(|share| share.whole).collect::<Vec<_>>())?;
-        self.copy(stored.bytes(), stored.float_type()?, shares, order)
+    /// The fewest weights whose outputs, side by side, are those of `parts`.
+    pub(crate) fn weights(&self, parts: &[Part], inputs: Share) -> Result<Vec<Weight>> {
+        self.stacks(parts, inputs)?.iter().map(|stack| self.load(stack, |upload| upload.weight(stack))).collect()
     }
 
-    /// Like [`tensor`](Self::tensor), for the floats of `module`.
-    pub(crate) fn matrix(&mut self, module: &Module, shares: [Share; 2], order: Option<&[usize]>) -> Result<()> {
-        let stored = self.weights.matrix(module)?;
-        self.copy(stored.bytes, stored.tensor.float_type()?, &shares, order)
+    /// Whether `parts` become a single weight.
+    pub(crate) fn fuses(&self, parts: &[Part], inputs: Share) -> Result<bool> {
+        Ok(self.stacks(parts, inputs)?.len() == 1)
     }
 
-    fn copy(&mut self, bytes: &[u8], float: FloatType, shares: &[Share], order: Option<&[usize]>) -> Result<()> {
-        if let (Some(order), Some((outer, inner))) = (order, shares.split_first()) {
-            return order[outer.range()].chunk_by(|a, b| a + 1 == *b).try_for_each(|run| {
-                self.copy(bytes, float, &[&[Share { start: run[0], len: run.len(), ..*outer }], inner].concat(), None)
-            });
+    /// These shares of the experts, of each module's outputs and of its inputs, as one weight.
+    pub(crate) fn experts(&self, spec: &ExpertsSpec, [experts, outputs, inputs]: [Share; 3]) -> Result<Weight> {
+        let modules = experts.range().flat_map(|expert| spec.modules(expert));
+        let pieces = modules.map(|module| self.lookup.piece(Part { module, outputs, order: None }));
+        let stack = Stack::of_experts(pieces.collect::<Result<_>>()?, inputs, experts.len);
+        self.load(&stack, |upload| upload.weight(&stack))
+    }
+
+    /// `[outputs, inputs]` in the model's dtype however it is stored, for a matrix that is used head by head.
+    pub(crate) fn per_head_matrix(&self, part: Part) -> Result<Tensor> {
+        let (inputs, storage) = (Share::all(part.module.shape[1]), Storage::Float(Some(Widening::PerHead)));
+        let stack = Stack { pieces: vec![self.lookup.piece(part)?], storage, inputs, experts: None };
+        self.load(&stack, |upload| upload.floats(&stack))
+    }
+
+    /// The biases of `parts` side by side, if any has one. A sum over ranks must hold a bias once, so it goes with the
+    /// first input column.
+    pub(crate) fn bias(&self, parts: &[Part], inputs: Share) -> Result<Option<Tensor>> {
+        if inputs.start > 0 || !parts.iter().any(|part| self.lookup.has_bias(&part.module)) {
+            return Ok(None);
         }
-        let stored_type = match float {
-            FloatType::Bf16 => DType::Bf16,
-            FloatType::F16 => DType::F16,
-            FloatType::F32 => DType::F32,
-        };
-        for_each_run(bytes, shares, &mut |run| self.convert(run, stored_type))?;
-        (self.advance)(shares.iter().map(|share| share.range().len()).product::<usize>() * self.dtype.size());
-        Ok(())
+        let bias = self.filled(&[parts.iter().map(|part| part.outputs.len).sum()], self.dtype, |fill| {
+            parts.iter().try_for_each(|Part { module, outputs, order }| {
+                if !self.lookup.has_bias(module) {
+                    return fill.zeros(outputs.len);
+                }
+                fill.tensor(&module.bias_name(), &[*outputs], order.as_deref())?;
+                fill.zeros(outputs.len - outputs.range().len())
+            })
+        });
+        bias.map(Some)
     }
 
-    pub(crate) fn floats(&mut self, values: &[f32]) -> Result<()> {
-        self.writer.put(&self.dtype.encode(values))?;
-        (self.advance)(values.len() * self.dtype.size());
-        Ok(())
+    fn stacks(&self, parts: &[Part], inputs: Share) -> Result<Vec<Stack<'a>>> {
+        let pieces = parts.iter().map(|part| self.lookup.piece(part.clone()));
+        Ok(Stack::fused(pieces.collect::<Result<_>>()?, inputs))
     }
 
-    pub(crate) fn zeros(&mut self, count: usize) -> Result<()> {
-        if count == 0 { Ok(()) } else { self.floats(&vec![0.0; count]) }
+    fn load<T>(&self, stack: &Stack, run: impl FnOnce(Upload) -> Result<T>) -> Result<T> {
+        let loaded = self.upload(self.dtype, run)?;
+        self.footprint.borrow_mut().add(stack, self.dtype);
+        Ok(loaded)
     }
 
-    fn convert(&mut self, bytes: &[u8], stored_type: DType) -> Result<()> {
-        if stored_type == self.dtype {
-            return Ok(self.writer.put(bytes)?);
-        }
-        for chunk in bytes.chunks(CONVERSION_CHUNK * stored_type.size()) {
-            self.writer.put(&self.dtype.encode(&stored_type.decode(chunk)))?;
-        }
-        Ok(())
+    fn upload<T>(&self, dtype: DType, run: impl FnOnce(Upload) -> T) -> T {
+        run(Upload { stream: self.stream, dtype, files: self.files, progress: &mut *self.progress.borrow_mut() })
     }
-}
-
-/// Visits the contiguous runs of a row-major tensor's `bytes` that `shares` select, and touches no others.
-fn for_each_run(bytes: &[u8], shares: &[Share], visit: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
-    let Some((outer, inner)) = shares.split_first().filter(|_| !bytes.is_empty()) else { return visit(bytes) };
-    let (stride, range) = (bytes.len() / outer.whole, outer.range());
-    let selected = &bytes[range.start * stride..range.end * stride];
-    if inner.iter().all(|share| share.is_all()) {
-        return visit(selected);
-    }
-    selected.chunks(stride).try_for_each(|entry| for_each_run(entry, inner, visit))
 }

@@ -1,14 +1,33 @@
 //! Brings one rank's share of a checkpoint's weights to the device. Only this module knows how they are held there.
+//!
+//! Floats and integers, single matrices and experts, all take one route, along which the [`Loader`] moves them:
+//!
+//! | Stage | Is |
+//! |---|---|
+//! | [`Part`] | The rows that a layer wants of a module |
+//! | `Piece` | A part that has been looked up in the files |
+//! | `Stack` | Pieces that one product can serve, and how the device will hold them |
+//! | [`Weight`] | A stack that has been uploaded |
 
 mod footprint;
+mod int_format;
+mod int_weight;
 mod loader;
-pub(crate) mod packed;
-pub(crate) mod plan;
+mod lookup;
+mod piece;
 mod probe;
+mod rows;
 mod sharding;
-pub(crate) mod stack;
+mod stack;
+#[cfg(test)]
+mod tests;
+mod upload;
+mod weight;
 
+pub(crate) use footprint::Footprint;
 pub use loader::Loader;
+pub(crate) use piece::Part;
+pub use rows::PackedRows;
 pub use sharding::Sharding;
 pub(crate) use sharding::{Share, Shares};
-pub(crate) use stack::{Footprint, Part};
+pub(crate) use weight::Weight;

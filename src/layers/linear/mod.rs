@@ -1,24 +1,20 @@
-//! Linear layers: single, fused, and one per expert. Only this module knows how weights are stored.
+//! Linear layers: single, fused, and one per expert.
 //!
 //! A layer asks for a share of a module's output rows and a share of its input columns. With only some of the inputs,
 //! its result is one term of a sum over the ranks.
 
 mod experts;
-mod raw;
 mod split;
-#[cfg(test)]
-mod tests;
+
+use std::ops::Range;
 
 pub use experts::ExpertLinear;
-pub use raw::PackedRows;
 pub(super) use split::SplitLinear;
 
 use crate::Result;
-use crate::acl::{Tensor, ops};
+use crate::acl::{DType, Stream, Tensor, ops};
 use crate::checkpoint::spec::Module;
-use crate::weights::plan::{MAX_AXIS, Role, Widening};
-use crate::weights::stack::{Form, Piece, Stack, Weight};
-use crate::weights::{Loader, Part, Share};
+use crate::weights::{Loader, PackedRows, Part, Share, Weight};
 
 /// `x @ weightᵀ + bias`, with a float or a quantised weight.
 #[derive(Clone, Debug)]
@@ -42,90 +38,42 @@ impl Linear {
 
     /// Loads parts that read the same input as one layer, whose output is theirs side by side.
     pub(super) fn load_parts(loader: &Loader, parts: &[Part], inputs: Share) -> Result<Self> {
-        Self::load_stacks(loader, &Self::plan(loader, parts, inputs)?, parts, inputs)
-    }
-
-    /// The weight alone, `[outputs, inputs]`, in the model's dtype however it is stored.
-    pub(super) fn load_as_floats(loader: &Loader, part: &Part, inputs: usize) -> Result<Tensor> {
-        let (inputs, form) = (Share::all(inputs), Form::Float(Some(Widening::PerHead)));
-        Stack { pieces: vec![Piece::open(loader, part)?], form, inputs, experts: None }.load_floats(loader)
-    }
-
-    fn load_stacks(loader: &Loader, stacks: &[Stack], parts: &[Part], inputs: Share) -> Result<Self> {
-        let weights = stacks.iter().map(|stack| stack.load(loader)).collect::<Result<_>>()?;
-        let bias = bias_width(loader, parts, inputs).map(|width| {
-            loader.filled(&[width], loader.dtype(), |fill| {
-                parts.iter().try_for_each(|Part { module, outputs, order }| {
-                    if !loader.has_bias(module) {
-                        return fill.zeros(outputs.len);
-                    }
-                    fill.tensor(&module.bias_name(), &[*outputs], order.as_deref())?;
-                    fill.zeros(outputs.len - outputs.range().len())
-                })
-            })
-        });
-        Ok(Self { weights, bias: bias.transpose()? })
-    }
-
-    fn plan<'a>(loader: &Loader<'a>, parts: &[Part], inputs: Share) -> Result<Vec<Stack<'a>>> {
-        let pieces = parts.iter().map(|part| Piece::open(loader, part));
-        Ok(stacks(pieces.collect::<Result<_>>()?, inputs))
+        Ok(Self { weights: loader.weights(parts, inputs)?, bias: loader.bias(parts, inputs)? })
     }
 
     /// A layer over `weight` (`[outputs, inputs]`), which is shared and not copied.
     pub fn from_weight(weight: &Tensor) -> Result<Self> {
         weight.dims::<2>()?;
-        Ok(Self { weights: vec![Weight::Float(weight.transpose(0, 1)?)], bias: None })
+        Ok(Self { weights: vec![Weight::over(weight)?], bias: None })
     }
 
-    /// The layer that computes `len` of the outputs from `start` on over the same memory, if the weight is float.
-    fn outputs(&self, start: usize, len: usize) -> Result<Option<Self>> {
-        let [Weight::Float(transposed)] = &self.weights[..] else { return Ok(None) };
-        let bias = self.bias.as_ref().map(|bias| bias.narrow(0, start, len)).transpose()?;
-        Ok(Some(Self { weights: vec![Weight::Float(transposed.narrow(1, start, len)?)], bias }))
+    /// Uploads `rows`, which stay packed, for activations of `dtype`.
+    ///
+    /// # Errors
+    /// If `dtype` is not f16 or bf16, or a scale is not finite in it.
+    pub fn from_packed(stream: &Stream, rows: PackedRows, dtype: DType) -> Result<Self> {
+        Ok(Self { weights: rows.upload(stream, dtype)?, bias: None })
+    }
+
+    /// The layer that computes some of the outputs over the same memory, if the weight has such views.
+    fn outputs(&self, outputs: Range<usize>) -> Result<Option<Self>> {
+        let [weight] = &self.weights[..] else { return Ok(None) };
+        let bias = self.bias.as_ref().map(|bias| bias.narrow(0, outputs.start, outputs.len())).transpose()?;
+        Ok(weight.rows(outputs)?.map(|weight| Self { weights: vec![weight], bias }))
     }
 
     /// `[tokens, inputs]` to `[tokens, outputs]`.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let times = |weight: &Weight| match weight {
-            Weight::Float(transposed) => Ok(ops::matmul(x, transposed)?),
-            Weight::Packed(packed) => packed.forward(x),
-        };
         let product = match &self.weights[..] {
-            [weight] => times(weight)?,
-            several => ops::concat(&x.shape()[..1], &several.iter().map(times).collect::<Result<Vec<_>>>()?)?,
+            [weight] => weight.matmul(x)?,
+            several => {
+                let products: Vec<_> = several.iter().map(|weight| weight.matmul(x)).collect::<Result<_>>()?;
+                ops::concat(&x.shape()[..1], &products)?
+            }
         };
         Ok(match &self.bias {
             Some(bias) => ops::add(&product, bias)?,
             None => product,
         })
     }
-}
-
-/// Joins neighbours that one product can serve, and cuts a packed module that is too wide for one.
-fn stacks(pieces: Vec<Piece>, inputs: Share) -> Vec<Stack> {
-    let mut stacks = Vec::<Stack>::new();
-    for piece in pieces {
-        let (form, Share { whole, start, len }) = (piece.plan(inputs, Role::Single), piece.outputs);
-        let limit = if matches!(form, Form::Packed(_)) { MAX_AXIS } else { usize::MAX };
-        // Cuts fall on round numbers, which suit the card's tiles.
-        let height =
-            if len <= limit { len.max(1) } else { len.div_ceil(len.div_ceil(limit / 256 * 256)).next_multiple_of(256) };
-        for first in (0..len.max(1)).step_by(height) {
-            let outputs = Share { whole, start: start + first, len: height.min(len - first) };
-            let cut = Piece { outputs, ..piece.clone() };
-            let last = stacks.last_mut().filter(|last| last.rows() + outputs.len <= limit);
-            match last.and_then(|last| last.form.absorb(&form).then_some(last)) {
-                Some(last) => last.pieces.push(cut),
-                None => stacks.push(Stack { pieces: vec![cut], form: form.clone(), inputs, experts: None }),
-            }
-        }
-    }
-    stacks
-}
-
-/// A sum over ranks must hold the bias once, so it goes with the first input column.
-fn bias_width(loader: &Loader, parts: &[Part], inputs: Share) -> Option<usize> {
-    let has_bias = inputs.start == 0 && parts.iter().any(|part| loader.has_bias(&part.module));
-    has_bias.then(|| parts.iter().map(|part| part.outputs.len).sum())
 }

@@ -10,7 +10,7 @@ pub(in crate::layers) enum SplitLinear<const N: usize> {
     Fused {
         fused: Linear,
         widths: [usize; N],
-        /// Views of a float weight.
+        /// Views of the fused weight, if it has any.
         parts: Option<[Linear; N]>,
     },
     /// They differ in form, or in how their input is quantised or ordered.
@@ -19,13 +19,13 @@ pub(in crate::layers) enum SplitLinear<const N: usize> {
 
 impl<const N: usize> SplitLinear<N> {
     pub fn load(loader: &Loader, parts: [Part; N], inputs: Share) -> Result<Self> {
-        let stacks = Linear::plan(loader, &parts, inputs)?;
-        if stacks.len() > 1 {
+        if !loader.fuses(&parts, inputs)? {
             return each(|index| Linear::load_parts(loader, &parts[index..=index], inputs)).map(Self::Separate);
         }
-        let fused = Linear::load_stacks(loader, &stacks, &parts, inputs)?;
+        let fused = Linear::load_parts(loader, &parts, inputs)?;
         let widths = parts.map(|part| part.outputs.len);
-        let views = each::<_, N>(|index| fused.outputs(widths[..index].iter().sum(), widths[index]))?;
+        let start = |index: usize| widths[..index].iter().sum();
+        let views = each::<_, N>(|index| fused.outputs(start(index)..start(index + 1)))?;
         let parts = views.into_iter().collect::<Option<Vec<_>>>().and_then(|views| views.try_into().ok());
         Ok(Self::Fused { fused, widths, parts })
     }

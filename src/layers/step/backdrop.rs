@@ -51,7 +51,7 @@ impl Backdrop {
 
     /// Asks the device whether it takes each quantised form, and gives the largest workspace that it wants for one.
     pub(crate) fn probe(&self, weights: &Footprint) -> Result<usize> {
-        weights.specimens.probe(self.stream.device(), self.dtype, self.kernels.grouped_matmul)
+        weights.probe(self.stream.device(), self.dtype, self.kernels.grouped_matmul)
     }
 
     /// `None` for a rank that is alone.

@@ -1,17 +1,15 @@
-//! Quantised layers from a caller's own packed rows.
+//! Quantised weights from a caller's own packed rows.
 
-use std::rc::Rc;
-
-use super::{ExpertLinear, Linear, experts, stacks};
+use super::int_format::MAX_AXIS;
+use super::piece::Piece;
+use super::sharding::Share;
+use super::stack::{Stack, Storage};
+use super::upload::IntUpload;
+use super::weight::Weight;
 use crate::acl::{DType, Stream};
 use crate::checkpoint::IntType;
 use crate::checkpoint::quant::{self, Quantized};
-use crate::checkpoint::spec::{Module, Role};
 use crate::error::ensure;
-use crate::weights::Share;
-use crate::weights::packed::Upload;
-use crate::weights::plan::MAX_AXIS;
-use crate::weights::stack::{Form, Piece, Stack, Weight};
 use crate::{Error, Result};
 
 /// A matrix of packed integers with one scale per row: `weight = value * scale`.
@@ -67,13 +65,24 @@ impl<'a> PackedRows<'a> {
     }
 
     fn piece(&self) -> Piece<'a> {
-        let quantized = Quantized::Int(quant::raw_rows(self.int, self.shape, self.bytes, self.scales));
-        Piece {
-            module: Module::new("the packed rows", self.shape, Role::Projection),
-            quantized: Some(Rc::new(quantized)),
-            outputs: Share::all(self.shape[0]),
-            order: None,
+        let integers = quant::raw_rows(self.int, self.shape, self.bytes, self.scales);
+        Piece::whole("the packed rows", Quantized::Int(integers), self.shape)
+    }
+
+    /// The fewest weights whose outputs, side by side, are those of the rows.
+    pub(crate) fn upload(self, stream: &Stream, dtype: DType) -> Result<Vec<Weight>> {
+        let stacks = Stack::fused(vec![self.piece()], Share::all(self.shape[1]));
+        stacks.iter().map(|stack| upload(stream, stack, dtype)).collect()
+    }
+
+    pub(crate) fn upload_experts(experts: &[Self], stream: &Stream, dtype: DType) -> Result<Weight> {
+        let first = experts.first().ok_or_else(|| Error::InvalidInput("give at least one expert".into()))?;
+        for (index, other) in experts.iter().enumerate() {
+            let is_alike = (other.int, other.shape) == (first.int, first.shape);
+            ensure!(is_alike, "all experts must be alike, but expert 0 is {first:?} and expert {index} is {other:?}");
         }
+        let pieces = experts.iter().map(PackedRows::piece).collect();
+        upload(stream, &Stack::of_experts(pieces, Share::all(first.shape[1]), experts.len()), dtype)
     }
 }
 
@@ -83,42 +92,11 @@ impl std::fmt::Debug for PackedRows<'_> {
     }
 }
 
-impl Linear {
-    /// Uploads `rows`, which stay packed, for activations of `dtype`.
-    ///
-    /// # Errors
-    /// If `dtype` is not f16 or bf16, or a scale is not finite in it.
-    pub fn from_packed(stream: &Stream, rows: PackedRows, dtype: DType) -> Result<Self> {
-        let stacks = stacks(vec![rows.piece()], Share::all(rows.shape[1]));
-        Ok(Self {
-            weights: stacks.iter().map(|stack| upload(stream, stack, dtype)).collect::<Result<_>>()?,
-            bias: None,
-        })
-    }
-}
-
-impl ExpertLinear {
-    /// Uploads one matrix for each expert, as [`Linear::from_packed`] does. For [`swiglu`](crate::acl::ops::swiglu) to
-    /// follow, an expert's gate rows come before its up rows.
-    ///
-    /// # Errors
-    /// Also if there is no expert, or they differ in type or shape.
-    pub fn from_packed(stream: &Stream, experts: &[PackedRows], dtype: DType) -> Result<Self> {
-        let first = experts.first().ok_or_else(|| Error::InvalidInput("give at least one expert".into()))?;
-        for (index, other) in experts.iter().enumerate() {
-            let is_alike = (other.int, other.shape) == (first.int, first.shape);
-            ensure!(is_alike, "all experts must be alike, but expert 0 is {first:?} and expert {index} is {other:?}");
-        }
-        let pieces = experts.iter().map(PackedRows::piece).collect();
-        Ok(Self { weights: upload(stream, &experts::stack(pieces, Share::all(first.shape[1]), experts.len()), dtype)? })
-    }
-}
-
 fn upload(stream: &Stream, stack: &Stack, dtype: DType) -> Result<Weight> {
     ensure!(
         matches!(dtype, DType::F16 | DType::Bf16),
         "a quantised layer's activations must be f16 or bf16, not {dtype}"
     );
-    let Form::Packed(plan) = &stack.form else { unreachable!("rows with one scale each have a packed form") };
-    Ok(Weight::Packed(Box::new(Upload { stream, dtype, plan, experts: stack.experts }.run(&stack.pieces)?)))
+    let Storage::Int(format) = &stack.storage else { unreachable!("rows with one scale each have an integer format") };
+    Ok(IntUpload { stream, dtype, format, experts: stack.experts }.run(&stack.pieces)?.into())
 }

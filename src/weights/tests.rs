@@ -1,30 +1,39 @@
 //! Every packing on the device, whole and with its columns divided among ranks.
 
-use std::rc::Rc;
-
 use acl_cpu::{Instance, Options};
 
-use super::*;
-use crate::acl::{DType, Device, Stream};
+use super::Share;
+use super::int_format::Matmul;
+use super::piece::Piece;
+use super::stack::{Stack, Storage};
+use super::upload::IntUpload;
+use crate::acl::ops::GroupedMatmulVersion;
+use crate::acl::{DType, Device, Stream, Tensor};
 use crate::checkpoint::quant::tests::Sample;
 use crate::checkpoint::quant::{Activations, Quantized};
-use crate::checkpoint::spec;
-use crate::weights::packed::Upload;
 
-/// One rank's term of `x @ weightᵀ`, or `None` if the module has no packed form for the role.
-fn partial(stream: &Stream, sample: &Sample, x: &[f32], inputs: Share, role: Role, dtype: DType) -> Option<Vec<f32>> {
-    let module = spec::Module::new(&sample.name, sample.shape, spec::Role::Projection);
-    let piece =
-        Piece { module, quantized: Some(Rc::new(sample.module())), outputs: Share::all(sample.shape[0]), order: None };
-    let Form::Packed(plan) = piece.plan(inputs, role) else { return None };
-    let experts = (role == Role::Expert).then_some(1);
-    let packed = Upload { stream, dtype, plan: &plan, experts }.run(&[piece]).unwrap();
+/// One rank's term of `x @ weightᵀ`, or `None` if the module has no integer format for that operator.
+fn partial(
+    stream: &Stream,
+    sample: &Sample,
+    x: &[f32],
+    inputs: Share,
+    matmul: Matmul,
+    dtype: DType,
+) -> Option<Vec<f32>> {
+    let pieces = vec![Piece::whole(&sample.name, sample.module(), sample.shape)];
+    let stack = match matmul {
+        Matmul::Single => Stack::fused(pieces, inputs).remove(0),
+        Matmul::Grouped => Stack::of_experts(pieces, inputs, 1),
+    };
+    let Storage::Int(format) = &stack.storage else { return None };
+    let weight = IntUpload { stream, dtype, format, experts: stack.experts }.run(&stack.pieces).unwrap();
     let own: Vec<_> = x.chunks(inputs.whole).flat_map(|row| &row[inputs.range()]).copied().collect();
     let x = Tensor::from_f32(stream, &own, &[own.len() / inputs.len, inputs.len], dtype).unwrap();
     let counts = Tensor::from_slice(stream, &[x.shape()[0] as i64], &[1]).unwrap();
-    let y = match role {
-        Role::Single => packed.forward(&x),
-        Role::Expert => ExpertLinear { weights: Weight::Packed(Box::new(packed)) }.forward(&x, &counts),
+    let y = match matmul {
+        Matmul::Single => weight.matmul(&x),
+        Matmul::Grouped => weight.grouped_matmul(GroupedMatmulVersion::V4, &x, &counts),
     };
     Some(y.unwrap().to_f32().unwrap())
 }
@@ -47,28 +56,28 @@ fn every_integer_packing_multiplies_like_its_weights_however_its_columns_are_cut
             (x, expected)
         };
         let has_groups = module.form.group < whole;
-        for (role, cuts) in [
-            (Role::Single, &[0, 256][..]),
-            (Role::Single, &[0, 96, 192, 256]),
-            (Role::Single, &[0, 37, 150, 256]),
-            (Role::Expert, &[0, 256]),
-            (Role::Expert, &[0, 48, 192, 256]),
+        for (matmul, cuts) in [
+            (Matmul::Single, &[0, 256][..]),
+            (Matmul::Single, &[0, 96, 192, 256]),
+            (Matmul::Single, &[0, 37, 150, 256]),
+            (Matmul::Grouped, &[0, 256]),
+            (Matmul::Grouped, &[0, 48, 192, 256]),
         ] {
             let is_widened = module.column_groups.is_some() || has_groups && module.form.int.bits() == 8;
-            if role == Role::Expert && (is_widened || is_static) {
+            if matmul == Matmul::Grouped && (is_widened || is_static) {
                 continue;
             }
             for dtype in [DType::Bf16, DType::F16] {
                 let mut error = expected.clone();
                 for cut in cuts.windows(2) {
                     let inputs = Share { whole, start: cut[0], len: cut[1] - cut[0] };
-                    let term = partial(&stream, &sample, &x, inputs, role, dtype).expect(&sample.name);
+                    let term = partial(&stream, &sample, &x, inputs, matmul, dtype).expect(&sample.name);
                     error.iter_mut().zip(term).for_each(|(error, term)| *error -= term);
                 }
                 let norm = |values: &[f32]| values.iter().map(|value| value * value).sum::<f32>().sqrt();
                 // Scales, weights and results are each rounded to bf16, and int8 inputs to one part in 127.
                 let error = norm(&error) / norm(&expected);
-                assert!(error < 2.0 / 127.0, "{} as {role:?} in {dtype}, cut at {cuts:?}: {error}", sample.name);
+                assert!(error < 2.0 / 127.0, "{} as {matmul:?} in {dtype}, cut at {cuts:?}: {error}", sample.name);
             }
         }
     }

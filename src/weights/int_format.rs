@@ -1,4 +1,4 @@
-//! Decides in what form the card holds a rank's columns of a quantised module. Nothing here touches a device.
+//! Decides in what format the card holds a rank's columns of a quantised module. Nothing here touches a device.
 
 use std::collections::BTreeMap;
 use std::iter;
@@ -9,22 +9,29 @@ use crate::checkpoint::IntType;
 use crate::checkpoint::quant::{Activations, IntModule, Quantized};
 
 /// The quantised products take no longer axis.
-pub(crate) const MAX_AXIS: usize = 65535;
+pub(super) const MAX_AXIS: usize = 65535;
 /// A single matrix's groups are multiples of this.
 const GROUP_ALIGNMENT: usize = 32;
 /// With smaller groups, an expert's scales and offsets would take more room than its weights.
 const MIN_EXPERT_GROUP: usize = 8;
 
-/// Which operator a module is for.
+/// Which kind of operator multiplies by a weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(super) enum Matmul {
     Single,
-    Expert,
+    /// One matrix for each expert.
+    Grouped,
+}
+
+impl Matmul {
+    pub fn of(experts: Option<usize>) -> Self {
+        if experts.is_some() { Self::Grouped } else { Self::Single }
+    }
 }
 
 /// Why a module takes more device memory than its format implies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Widening {
+pub(super) enum Widening {
     Int2,
     PaddedGroups,
     Fp8,
@@ -37,7 +44,7 @@ pub(crate) enum Widening {
 }
 
 impl Widening {
-    pub(crate) fn describe(self, dtype: DType) -> String {
+    pub(super) fn describe(self, dtype: DType) -> String {
         let what = match self {
             Self::Int2 => return "int2 weights become int4".into(),
             Self::PaddedGroups => return format!("scale groups are padded to multiples of {GROUP_ALIGNMENT}"),
@@ -53,9 +60,9 @@ impl Widening {
     }
 }
 
-/// The form of a packed weight on the device.
+/// How a weight of integers is held on the device.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Plan {
+pub(super) struct IntFormat {
     /// int4 or int8.
     pub int: IntType,
     pub activations: Activations,
@@ -67,7 +74,7 @@ pub(crate) struct Plan {
 
 /// How a rank's columns are arranged into the equal, adjacent groups that the operators want.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Columns {
+pub(super) struct Columns {
     pub group_size: usize,
     /// For each group on the device, the module's group whose scale it has.
     pub groups: Vec<usize>,
@@ -75,25 +82,25 @@ pub(crate) struct Columns {
     pub order: Option<Vec<Option<usize>>>,
 }
 
-impl Plan {
-    /// The plan, or why the module must be held as floats.
-    pub fn of(module: &Quantized, inputs: Range<usize>, role: Role) -> Result<Self, Widening> {
+impl IntFormat {
+    /// The format, or why the module must be held as floats.
+    pub fn of(module: &Quantized, inputs: Range<usize>, matmul: Matmul) -> Result<Self, Widening> {
         let Quantized::Int(module) = module else { return Err(Widening::Fp8) };
         let (form, int) = (module.form, module.form.int.widened());
-        let columns = Columns::arrange(module, inputs.clone(), role)?;
+        let columns = Columns::arrange(module, inputs.clone(), matmul)?;
         let is_plain_int8 = int == IntType::Int8 && !form.zero_points && form.group >= module.shape[1];
         let activations = match form.activations {
             _ if !is_plain_int8 => Activations::Float,
             // Each expert has an input scale of its own, which no operator applies to rows sorted by expert.
-            Activations::Static { .. } if role == Role::Expert => Activations::Dynamic,
+            Activations::Static { .. } if matmul == Matmul::Grouped => Activations::Dynamic,
             as_stored => as_stored,
         };
-        let has_offsets = activations == Activations::Float && (form.zero_points || role == Role::Expert);
-        let plan = Self { int, activations, has_offsets, inputs, columns };
-        if plan.width() > MAX_AXIS { Err(Widening::TooWide) } else { Ok(plan) }
+        let has_offsets = activations == Activations::Float && (form.zero_points || matmul == Matmul::Grouped);
+        let format = Self { int, activations, has_offsets, inputs, columns };
+        if format.width() > MAX_AXIS { Err(Widening::TooWide) } else { Ok(format) }
     }
 
-    /// Takes in a module that is planned as `other`, if one product can serve both.
+    /// Takes in a module that would be held as `other`, if one product can serve both.
     pub fn absorb(&mut self, other: &Self) -> bool {
         let fits = (self.int, self.activations, &self.columns) == (other.int, other.activations, &other.columns);
         self.has_offsets |= fits && other.has_offsets;
@@ -119,17 +126,17 @@ impl Plan {
     }
 
     /// The type that the operator wants its scales in. I64 holds the bits of an f32.
-    pub fn scale_type(&self, role: Role, dtype: DType) -> DType {
-        match (self.activations, role, dtype) {
-            (Activations::Float, ..) | (Activations::Dynamic, Role::Expert, DType::Bf16) => dtype,
+    pub fn scale_type(&self, matmul: Matmul, dtype: DType) -> DType {
+        match (self.activations, matmul, dtype) {
+            (Activations::Float, ..) | (Activations::Dynamic, Matmul::Grouped, DType::Bf16) => dtype,
             (Activations::Static { .. }, _, DType::F16) => DType::I64,
             _ => DType::F32,
         }
     }
 
     /// The device memory that `rows` rows take.
-    pub fn bytes(&self, rows: usize, role: Role, dtype: DType) -> usize {
-        let scales = self.columns.groups.len() * self.scale_type(role, dtype).size();
+    pub fn bytes(&self, rows: usize, matmul: Matmul, dtype: DType) -> usize {
+        let scales = self.columns.groups.len() * self.scale_type(matmul, dtype).size();
         let row = self.int.bytes(self.width())
             + scales * (1 + usize::from(self.has_offsets))
             + usize::from(self.adds_bias()) * size_of::<i32>();
@@ -140,11 +147,11 @@ impl Plan {
 }
 
 impl Columns {
-    fn arrange(module: &IntModule, inputs: Range<usize>, role: Role) -> Result<Self, Widening> {
+    fn arrange(module: &IntModule, inputs: Range<usize>, matmul: Matmul) -> Result<Self, Widening> {
         let (group, len, is_int8) = (module.form.group, inputs.len(), module.form.int == IntType::Int8);
         if module.column_groups.is_some() {
             // Each expert would need its rows gathered in an order of its own.
-            return if role == Role::Single {
+            return if matmul == Matmul::Single {
                 Ok(Self::sorted(module, inputs))
             } else {
                 Err(Widening::ReorderedExperts)
@@ -157,11 +164,13 @@ impl Columns {
         }
         // Where a rank's columns start inside a group, smaller groups that repeat each scale are exact.
         let size = gcd(group, inputs.start);
-        let group_size = if role == Role::Expert { gcd(size, len) } else { size };
-        match role {
-            Role::Single if !(fills_bytes && size.is_multiple_of(GROUP_ALIGNMENT)) => Ok(Self::sorted(module, inputs)),
-            Role::Expert if is_int8 => Err(Widening::GroupedInt8Experts),
-            Role::Expert if group_size < MIN_EXPERT_GROUP || group_size % 2 == 1 => Err(Widening::SmallExpertGroups),
+        let group_size = if matmul == Matmul::Grouped { gcd(size, len) } else { size };
+        match matmul {
+            Matmul::Single if !(fills_bytes && size.is_multiple_of(GROUP_ALIGNMENT)) => {
+                Ok(Self::sorted(module, inputs))
+            }
+            Matmul::Grouped if is_int8 => Err(Widening::GroupedInt8Experts),
+            Matmul::Grouped if group_size < MIN_EXPERT_GROUP || group_size % 2 == 1 => Err(Widening::SmallExpertGroups),
             _ => {
                 let groups = inputs.step_by(group_size).map(|column| column / group).collect();
                 Ok(Self { group_size, groups, order: None })

@@ -1,0 +1,179 @@
+//! Writes integer weights to the device, with their scales, offsets and biases.
+
+use crate::Result;
+use crate::acl::ops::QuantisedWeight;
+use crate::acl::{self, DType, Stream, Tensor, Writer};
+use crate::checkpoint::IntType;
+use crate::checkpoint::quant::{Activations, Block};
+use crate::error::ensure;
+use crate::weights::int_format::{IntFormat, Matmul};
+use crate::weights::int_weight::{FixedInput, IntWeight, Product};
+use crate::weights::piece::{Piece, chunks};
+
+/// Puts quantised modules on the device in one format.
+pub(in crate::weights) struct IntUpload<'a> {
+    pub stream: &'a Stream,
+    /// That of the activations.
+    pub dtype: DType,
+    pub format: &'a IntFormat,
+    /// How many matrices the rows make up, unless they are a single one.
+    pub experts: Option<usize>,
+}
+
+/// What goes with the values, for all rows so far.
+#[derive(Default)]
+struct Tables {
+    /// `[rows, groups]`
+    scales: Vec<f32>,
+    /// Empty until a module has zero points.
+    offsets: Vec<f32>,
+    biases: Vec<i32>,
+}
+
+impl IntUpload<'_> {
+    /// Stacks the rows of `pieces`.
+    pub fn run(&self, pieces: &[Piece]) -> Result<IntWeight> {
+        self.build(pieces.iter().map(|piece| piece.outputs.len).sum(), Some(pieces))
+    }
+
+    /// A weight of `rows` rows that holds nothing.
+    pub fn allocate(&self, rows: usize) -> Result<IntWeight> {
+        self.build(rows, None)
+    }
+
+    fn build(&self, rows: usize, pieces: Option<&[Piece]>) -> Result<IntWeight> {
+        let format = self.format;
+        let outputs = self.experts.map_or(vec![rows], |experts| vec![experts, rows / experts]);
+        let int = if format.int == IntType::Int8 { DType::I8 } else { DType::I4 };
+        let values = Tensor::resident(self.stream, &[&outputs[..], &[format.width()]].concat(), int)?;
+        let tables = pieces.map(|pieces| self.fill(&values, pieces)).transpose()?;
+
+        let matmul = Matmul::of(self.experts);
+        let scales =
+            self.table(&outputs, tables.as_ref().map(|tables| &tables.scales), format.scale_type(matmul, self.dtype))?;
+        let product = match format.activations {
+            Activations::Float => {
+                let offsets = format.has_offsets.then(|| self.offsets(&outputs, tables.as_ref())).transpose()?;
+                Product::WeightOnly(match format.columns.groups.len() {
+                    1 => QuantisedWeight::per_channel(&values, &scales, offsets.as_ref())?,
+                    _ => QuantisedWeight::per_group(&values, &scales, offsets.as_ref(), format.columns.group_size)?,
+                })
+            }
+            Activations::Dynamic => Product::Int8 { values, scales, fixed: None },
+            Activations::Static { scale, offset } => {
+                let for_each_input = |value| {
+                    self.resident(&[format.width()], self.dtype, Some(&self.dtype.encode(&vec![value; format.width()])))
+                };
+                let biases = tables.as_ref().map(|tables| bytemuck::cast_slice(&tables.biases));
+                let bias = format.adds_bias().then(|| self.resident(&outputs, DType::I32, biases)).transpose()?;
+                let fixed =
+                    FixedInput { factor: for_each_input(scale.recip())?, offset: for_each_input(offset)?, bias };
+                Product::Int8 { values, scales, fixed: Some(fixed) }
+            }
+        };
+        let order = format.columns.order.as_ref().map(|order| {
+            let indices: Vec<_> = order.iter().map(|column| column.unwrap_or(0) as i32).collect();
+            self.resident(&[indices.len()], DType::I32, Some(bytemuck::cast_slice(&indices)))
+        });
+        Ok(IntWeight { inputs: format.inputs.len(), order: order.transpose()?, product })
+    }
+
+    fn fill(&self, values: &Tensor, pieces: &[Piece]) -> Result<Tables> {
+        let (format, mut writer, mut tables) = (self.format, Writer::new(values)?, Tables::default());
+        let (largest_scale, mut rows) = (if self.dtype == DType::F16 { half::f16::MAX.into() } else { f32::MAX }, 0);
+        for piece in pieces {
+            match format.activations {
+                Activations::Static { scale, .. } => ensure!(
+                    (..=largest_scale).contains(&scale.recip()),
+                    "{}.input_scale is {scale}, whose reciprocal {} cannot hold; calibrate it again",
+                    piece.module.path,
+                    self.dtype
+                ),
+                _ => piece.require_no_folded_bias()?,
+            }
+            let earlier = tables.scales.len();
+            for chunk in chunks(piece.outputs.range(), format.inputs.len()) {
+                self.put(piece.integers().read(chunk, format.inputs.clone())?, &mut writer, &mut tables)?;
+            }
+            let is_sound = tables.scales[earlier..].iter().all(|scale| scale.abs() <= largest_scale);
+            ensure!(
+                is_sound,
+                "a scale of {} is not a finite {} number; quantise it again",
+                piece.module.path,
+                self.dtype
+            );
+
+            writer.put(&vec![0; piece.padding() * format.int.bytes(format.width())])?;
+            rows += piece.outputs.len;
+            tables.scales.resize(rows * format.columns.groups.len(), 0.0);
+            tables.offsets.resize(usize::from(!tables.offsets.is_empty()) * tables.scales.len(), 0.0);
+            tables.biases.resize(usize::from(format.adds_bias()) * rows, 0);
+        }
+        writer.finish()?;
+        Ok(tables)
+    }
+
+    fn put(&self, block: Block, writer: &mut Writer, tables: &mut Tables) -> acl::Result<()> {
+        let (columns, block) = (&self.format.columns, &block);
+        let cells =
+            || (0..block.codes.rows().len()).flat_map(|row| columns.groups.iter().map(move |&group| (row, group)));
+        match (&block.calibration, self.format.activations) {
+            (Some(calibration), Activations::Static { .. }) => {
+                tables.scales.extend(&calibration.scales);
+                tables.biases.extend(&calibration.biases);
+            }
+            _ => tables.scales.extend(cells().map(|(row, group)| block.scale(row, group))),
+        }
+        if self.format.has_offsets && block.zero_points.is_some() {
+            tables.offsets.resize(tables.scales.len() - block.codes.rows().len() * columns.groups.len(), 0.0);
+            // The operators add their offset.
+            tables.offsets.extend(cells().map(|(row, group)| f32::from(-i16::from(block.zero_point(row, group)))));
+        }
+        let Some(order) = &columns.order else { return writer.put(&block.codes.bytes) };
+        let zero = |row, column: usize| block.zero_point(row, columns.groups[column / columns.group_size]);
+        writer.put(
+            &block.codes.rearranged(order.len(), |row, column| order[column].ok_or_else(|| zero(row, column))).bytes,
+        )
+    }
+
+    /// The grouped operator wants offsets even for symmetric weights. Those are cleared and not uploaded, which on the
+    /// CPU device leaves their pages untouched.
+    fn offsets(&self, outputs: &[usize], tables: Option<&Tables>) -> acl::Result<Tensor> {
+        let entries = tables.map(|tables| &tables.offsets);
+        let offsets = self.table(outputs, entries.filter(|entries| !entries.is_empty()), self.dtype)?;
+        if entries.is_some_and(Vec::is_empty) {
+            offsets.as_strided(&[offsets.len()], &[1], 0)?.zero()?;
+        }
+        Ok(offsets)
+    }
+
+    /// Uploads `[rows, groups]` entries as a tensor of shape `outputs`, with an axis for groups if there are several.
+    fn table(&self, outputs: &[usize], entries: Option<&Vec<f32>>, dtype: DType) -> acl::Result<Tensor> {
+        let encode = |entries: &[f32]| match dtype {
+            DType::I64 => entries.iter().flat_map(|scale| u64::from(scale.to_bits()).to_le_bytes()).collect(),
+            _ => dtype.encode(entries),
+        };
+        let upload = |shape: &[usize], entries: Option<&Vec<f32>>| {
+            self.resident(shape, dtype, entries.map(|entries| encode(entries)).as_deref())
+        };
+        match (outputs, self.format.columns.groups.len()) {
+            (_, 1) => upload(outputs, entries),
+            // The grouped operator reads each expert's table group by group.
+            (&[experts, rows], groups) => {
+                let transposed = entries.map(|entries| {
+                    let by_expert = entries.chunks(rows * groups);
+                    let by_group = by_expert.flat_map(|table| (0..groups).map(move |group| &table[group..]));
+                    by_group.flat_map(|from_group| from_group.iter().step_by(groups)).copied().collect()
+                });
+                upload(&[experts, groups, rows], transposed.as_ref())?.transpose(1, 2)
+            }
+            (_, groups) => upload(&[outputs[0], groups], entries),
+        }
+    }
+
+    fn resident(&self, shape: &[usize], dtype: DType, bytes: Option<&[u8]>) -> acl::Result<Tensor> {
+        let tensor = Tensor::resident(self.stream, shape, dtype)?;
+        bytes.map_or(Ok(()), |bytes| tensor.write_bytes(bytes))?;
+        Ok(tensor)
+    }
+}
