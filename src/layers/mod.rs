@@ -55,6 +55,7 @@ mod step;
 pub use attention::Attention;
 pub use embedding::Embedding;
 pub(crate) use embedding::Head;
+pub use kernels::BLOCK_SIZE;
 pub(crate) use kernels::{AttentionKernel, Decision, GatingKernel, Kernel, Kernels, RopeKernel, RoutingKernel};
 pub use latent::LatentAttention;
 pub use linear::{ExpertLinear, Linear};
@@ -62,6 +63,6 @@ pub use mlp::Mlp;
 pub use moe::SparseMoe;
 pub use norm::RmsNorm;
 pub(crate) use residual::Residual;
-pub use step::{BLOCK_SIZE, Backdrop, Batch, LayerCache, Observer, Shard, Step};
+pub use step::{Backdrop, Batch, LayerCache, Observer, Shard, Step};
 
 pub use crate::weights::{Loader, PackedRows, Sharding};

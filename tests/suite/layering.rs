@@ -17,8 +17,8 @@ const LEVELS: &[&[&str]] = &[
     &["layers"],
     &["model"],
     &["executor"],
-    &["engine"],
     &["reply"],
+    &["engine"],
     &["serve", "validate", "plan", "bench", "doctor"],
 ];
 

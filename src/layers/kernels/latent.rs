@@ -6,10 +6,9 @@
 
 use std::fmt;
 
-use super::{Candidate, Kernel, Sequences};
+use super::{BLOCK_SIZE, Candidate, Kernel, Sequences};
 use crate::acl::ops::{self, Attend, AttentionLayout, CausalMask};
 use crate::acl::{Result, Tensor};
-use crate::layers::step::BLOCK_SIZE;
 
 pub(super) const MAX_LATENT_TOKENS: usize = 16;
 

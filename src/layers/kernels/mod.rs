@@ -20,6 +20,9 @@ pub(super) use sequences::Sequences;
 
 use crate::acl::ops::GroupedMatmulVersion;
 
+/// Tokens per cache block: the only size that every CANN release takes for both prefill and decode.
+pub const BLOCK_SIZE: usize = 128;
+
 /// One of several ways to do the same job.
 trait Candidate: Copy + fmt::Display + 'static {
     /// Its name among the kernels of all jobs.

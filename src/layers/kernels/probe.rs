@@ -7,14 +7,13 @@ use std::cell::RefCell;
 
 use super::latent::MAX_LATENT_TOKENS;
 use super::{
-    AttentionKernel, Candidate, GatingKernel, Kernel, Kernels, LatentKernel, PagedAttention, PagedLatents, RopeKernel,
-    Routing, RoutingKernel, Sequences, UpProjection,
+    AttentionKernel, BLOCK_SIZE, Candidate, GatingKernel, Kernel, Kernels, LatentKernel, PagedAttention, PagedLatents,
+    RopeKernel, Routing, RoutingKernel, Sequences, UpProjection,
 };
 use crate::acl::ops::{self, CausalMask, GroupedMatmulVersion, RowForm};
 use crate::acl::{self, DType, Device, Stream, Tensor};
 use crate::checkpoint::{Config, LatentConfig, MoeConfig, Router};
 use crate::layers::rope::Angles;
-use crate::layers::step::BLOCK_SIZE;
 use crate::weights::Shares;
 use crate::{Error, Result};
 

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::cache::BLOCK_SIZE;
 use crate::Result;
 use crate::error::ensure;
+use crate::layers::kernels::BLOCK_SIZE;
 use crate::weights::Share;
 
 /// The new tokens of any number of sequences, run in one forward pass. Prefill, a chunk of a prefill and decode differ

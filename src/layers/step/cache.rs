@@ -5,9 +5,7 @@ use super::backdrop::Backdrop;
 use crate::Result;
 use crate::acl::{Tensor, ops};
 use crate::error::ensure;
-
-/// Tokens per cache block: the only size that every CANN release takes for both prefill and decode.
-pub const BLOCK_SIZE: usize = 128;
+use crate::layers::kernels::BLOCK_SIZE;
 
 /// What one attention layer keeps of each token, in blocks of [`BLOCK_SIZE`] tokens that a [`Batch`](super::Batch)
 /// assigns.

@@ -10,7 +10,7 @@ use std::cell::RefCell;
 pub use backdrop::Backdrop;
 pub use batch::Batch;
 use batch::StepIndices;
-pub use cache::{BLOCK_SIZE, LayerCache};
+pub use cache::LayerCache;
 pub use shard::Shard;
 
 use crate::Result;
