@@ -47,7 +47,7 @@ pub struct StepCost {
     pub synchronizations: f64,
     /// Allocations that reached the driver.
     pub device_allocations: f64,
-    /// The time of the engine's thread, less its waits for the device.
+    /// The time that the host spends on a step, less its waits for the device.
     pub host_microseconds: f64,
     /// Our side of the ABI alone: the time of the same steps when CANN's functions return at once. It is not
     /// measured with several ranks.

@@ -93,7 +93,6 @@ impl Round {
         if let Some(error) = errors.find(|error| !matches!(error, Error::EngineStopped { .. })) {
             return Err(error);
         }
-        assert!(is_done, "only an error ends a request of a round early");
-        Ok(steps)
+        if is_done { Ok(steps) } else { Err(Error::Panic { message: "a request of the benchmark ended early".into() }) }
     }
 }

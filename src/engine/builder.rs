@@ -14,7 +14,7 @@ use super::{Engine, Request, Shared};
 use crate::acl::{self, Device, Stream};
 use crate::checkpoint::{self, Checkpoint, IntType, Overrides};
 use crate::error::catch_panic;
-use crate::executor::{Executor, MAX_COUNT, Settings, Shard, Sizing};
+use crate::executor::{Executor, LoadOptions, MAX_COUNT, RankSetup, Sizing};
 use crate::group::Group;
 use crate::model::{BLOCK_SIZE, Sharding};
 use crate::{Error, Result};
@@ -183,27 +183,27 @@ impl EngineBuilder {
         first_stream: impl FnOnce(&Device) -> acl::Result<Stream>,
     ) -> Result<(Engine, Worker)> {
         let on_failure = self.placement.on_failure.take();
-        let (group, (shard, frontend)) = match &self.placement.launch {
+        let (group, (setup, frontend)) = match &self.placement.launch {
             Some(launch) if launch.rank() > 0 => {
                 return Err(Error::Join(format!("this process is rank {}, so it must call follow", launch.rank())));
             }
             // Joining comes first, so that the others hear of whatever goes wrong from here on.
             Some(launch) => {
                 let group = Group::join(launch, on_failure)?;
-                let prepared = catch_panic(|| self.with_frontend(self.shards(first_stream)?.remove(0)));
+                let prepared = catch_panic(|| self.with_frontend(self.setups(first_stream)?.remove(0)));
                 let prepared = prepared.map_err(|error| group.fail(error))?;
                 (group, prepared)
             }
             None => {
-                let mut shards = self.shards(first_stream)?;
-                let prepared = self.with_frontend(shards.remove(0))?;
-                let follower = |shard| move |group: &Arc<_>| Executor::load_and_follow(group, || Ok(shard));
-                (Group::lead(shards.into_iter().map(follower).collect(), on_failure)?, prepared)
+                let mut setups = self.setups(first_stream)?;
+                let prepared = self.with_frontend(setups.remove(0))?;
+                let follower = |setup| move |group: &Arc<_>| Executor::load_and_follow(group, || Ok(setup));
+                (Group::lead(setups.into_iter().map(follower).collect(), on_failure)?, prepared)
             }
         };
-        let (device, ranks) = (shard.stream.device().clone(), group.ranks());
-        let config = shard.checkpoint.config().clone();
-        let loaded = catch_panic(|| Executor::load(shard, &group, &mut *self.on_load_progress));
+        let (device, ranks) = (setup.stream.device().clone(), group.ranks());
+        let config = setup.checkpoint.config().clone();
+        let loaded = catch_panic(|| Executor::load(setup, &group, &mut *self.on_load_progress));
         let executor = loaded.map_err(|error| group.fail(error))?;
 
         let limits =
@@ -226,11 +226,11 @@ impl EngineBuilder {
         let on_failure = self.placement.on_failure.take();
         let launch = self.placement.launch.as_ref().filter(|launch| launch.rank() > 0);
         let launch = launch.ok_or_else(|| Error::Join("only a launched rank above 0 can follow; call build".into()))?;
-        Executor::load_and_follow(&Group::join(launch, on_failure)?, || Ok(self.shards(Stream::new)?.remove(0)))
+        Executor::load_and_follow(&Group::join(launch, on_failure)?, || Ok(self.setups(Stream::new)?.remove(0)))
     }
 
     /// What each rank of this process is to load.
-    fn shards(&self, first_stream: impl FnOnce(&Device) -> acl::Result<Stream>) -> Result<Vec<Shard>> {
+    fn setups(&self, first_stream: impl FnOnce(&Device) -> acl::Result<Stream>) -> Result<Vec<RankSetup>> {
         self.check()?;
         let Placement { expert_parallel, deterministic, ref launch, .. } = self.placement;
         // The devices come first, so that their absence is not found out after a long download.
@@ -239,20 +239,20 @@ impl EngineBuilder {
         let ranks = launch.as_ref().map_or(devices.len(), |launch| launch.ranks());
         Sharding::check(checkpoint.config(), ranks, expert_parallel)?;
 
-        let settings = Settings { expert_parallel, deterministic, eager: self.eager, sizing: self.sizing };
+        let options = LoadOptions { expert_parallel, deterministic, eager: self.eager, sizing: self.sizing };
         let mut streams = vec![first_stream(&devices[0])?];
         for device in &devices[1..] {
             streams.push(Stream::new(device)?);
         }
-        Ok(streams.into_iter().map(|stream| Shard { stream, checkpoint: checkpoint.clone(), settings }).collect())
+        Ok(streams.into_iter().map(|stream| RankSetup { stream, checkpoint: checkpoint.clone(), options }).collect())
     }
 
-    fn with_frontend(&self, shard: Shard) -> Result<(Shard, Frontend)> {
-        let frontend = Frontend::load(&shard.checkpoint, self.requires_tokenizer)?;
+    fn with_frontend(&self, setup: RankSetup) -> Result<(RankSetup, Frontend)> {
+        let frontend = Frontend::load(&setup.checkpoint, self.requires_tokenizer)?;
         for request in &self.prechecks {
-            frontend.precheck(request, &shard.checkpoint, self.sizing.kv_blocks)?;
+            frontend.precheck(request, &setup.checkpoint, self.sizing.kv_blocks)?;
         }
-        Ok((shard, frontend))
+        Ok((setup, frontend))
     }
 
     pub(crate) fn sizing(&self) -> Sizing {

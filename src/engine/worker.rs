@@ -109,7 +109,18 @@ impl Worker {
     }
 
     fn run(mut self) {
-        while self.step().is_ok() && !self.is_stopping {
+        if let Err(cause) = catch_panic(|| self.serve()) {
+            self.stop(cause);
+        }
+    }
+
+    /// Steps while there is work and sleeps while there is none, until it is told to stop.
+    fn serve(&mut self) -> Result<()> {
+        loop {
+            self.try_step()?;
+            if self.is_stopping {
+                return self.executor.group().check();
+            }
             if self.scheduler.is_idle() {
                 self.publish_stats();
                 self.take_commands(Some(self.inbox.recv().unwrap_or(Command::Stop)));
@@ -117,7 +128,8 @@ impl Worker {
         }
     }
 
-    /// Takes in what has arrived and runs one step. Returns its chunks, or none if there is no work.
+    /// For a caller that drives the worker itself: takes in what has arrived and runs one step. Returns its chunks, or
+    /// none if there is no work.
     pub fn step(&mut self) -> Result<&[Chunk]> {
         match catch_panic(|| self.try_step()) {
             Ok(()) => Ok(&self.chunks),

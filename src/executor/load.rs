@@ -17,7 +17,7 @@ const SAMPLED_TENSORS: usize = 256;
 
 /// The builder's settings that every rank needs.
 #[derive(Clone, Copy)]
-pub(crate) struct Settings {
+pub(crate) struct LoadOptions {
     pub expert_parallel: bool,
     pub deterministic: bool,
     pub eager: bool,
@@ -26,38 +26,38 @@ pub(crate) struct Settings {
 }
 
 /// What one rank is to load, and where.
-pub(crate) struct Shard {
+pub(crate) struct RankSetup {
     pub stream: Stream,
     pub checkpoint: Arc<Checkpoint>,
-    pub settings: Settings,
+    pub options: LoadOptions,
 }
 
 impl Executor {
     /// Loads this rank's part of the model, and returns once every rank has.
-    pub fn load(shard: Shard, group: &Arc<Group<Order>>, progress: &mut dyn FnMut(u64, u64)) -> Result<Self> {
-        let Shard { stream, checkpoint, settings } = &shard;
-        if settings.deterministic {
+    pub fn load(setup: RankSetup, group: &Arc<Group<Order>>, progress: &mut dyn FnMut(u64, u64)) -> Result<Self> {
+        let RankSetup { stream, checkpoint, options } = &setup;
+        if options.deterministic {
             stream.device().set_deterministic()?;
         }
-        let sizing = agree(group, &shard)?;
+        let sizing = agree(group, &setup)?;
         // HCCL waits only minutes for a rank to join, and loading can take longer, so this comes first.
         let model = match group.connect(stream)? {
             None => Model::load(stream, checkpoint, progress)?,
             Some(communicator) => {
                 stream.stop_on_fault()?;
-                let sharding = Sharding::new(communicator).expert_parallel(settings.expert_parallel);
+                let sharding = Sharding::new(communicator).expert_parallel(options.expert_parallel);
                 Model::load_sharded(stream, checkpoint, sharding, progress)?
             }
         };
         let blocks = group.minimum(sizing.blocks(&model)?)?;
-        Self::new(model, blocks, !settings.eager, group)
+        Self::new(model, blocks, !options.eager, group)
     }
 }
 
 /// Checks that all ranks run the same thing, and returns rank 0's sizing once they all have the model at hand.
-fn agree(group: &Group<Order>, shard: &Shard) -> Result<Sizing> {
-    group.agree(|| identity(shard))?;
-    let mut sizing = shard.settings.sizing;
+fn agree(group: &Group<Order>, setup: &RankSetup) -> Result<Sizing> {
+    group.agree(|| identity(setup))?;
+    let mut sizing = setup.options.sizing;
     group.broadcast(|| Order::Load(sizing));
     if group.rank() > 0 {
         let Some(Order::Load(leaders)) = group.next_broadcast()? else { return Err(out_of_step()) };
@@ -68,7 +68,7 @@ fn agree(group: &Group<Order>, shard: &Shard) -> Result<Sizing> {
 }
 
 /// What must be the same in every process. The version is first, since the rest may differ in form if that does.
-fn identity(Shard { stream, checkpoint, settings }: &Shard) -> Result<Vec<(String, String)>> {
+fn identity(RankSetup { stream, checkpoint, options }: &RankSetup) -> Result<Vec<(String, String)>> {
     let weights = checkpoint.weights();
     // Two fine-tunes of one model differ in nothing but their values, so a few of those are read.
     let mut sample = Hash::new();
@@ -85,9 +85,9 @@ fn identity(Shard { stream, checkpoint, settings }: &Shard) -> Result<Vec<(Strin
         ("max_model_len", checkpoint.config().max_context.to_string()),
         ("config's fingerprint", digest(Hash::hash(format!("{:?}", checkpoint.config()).as_bytes()))),
         ("weights' fingerprint", digest(sample.finalize())),
-        ("expert_parallel", settings.expert_parallel.to_string()),
-        ("deterministic", settings.deterministic.to_string()),
-        ("eager", settings.eager.to_string()),
+        ("expert_parallel", options.expert_parallel.to_string()),
+        ("deterministic", options.deterministic.to_string()),
+        ("eager", options.eager.to_string()),
     ];
     Ok(identity.map(|(name, value): (&str, String)| (name.into(), value)).into())
 }

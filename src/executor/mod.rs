@@ -17,7 +17,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use self::graphs::Replayer;
-pub(crate) use self::load::{Settings, Shard};
+pub(crate) use self::load::{LoadOptions, RankSetup};
 pub(crate) use self::readback::InFlight;
 pub(crate) use self::sizing::{MAX_COUNT, Sizing};
 pub(crate) use self::step::{Answer, Logits, Read, StepPlan};
@@ -88,7 +88,7 @@ impl Executor {
     }
 
     /// A follower's whole life: loads what `prepare` gives, and follows.
-    pub fn load_and_follow(group: &Arc<Group<Order>>, prepare: impl FnOnce() -> Result<Shard>) -> Result<()> {
+    pub fn load_and_follow(group: &Arc<Group<Order>>, prepare: impl FnOnce() -> Result<RankSetup>) -> Result<()> {
         let loaded = catch_panic(|| Self::load(prepare()?, group, &mut |_, _| {}));
         let mut executor = loaded.map_err(|error| group.fail(error))?;
         // The others are told before the model is dropped, which a failed device may be slow to do.

@@ -8,7 +8,7 @@ use crate::group::run_ranks;
 /// Runs `drive` on rank 0's executor. Returns its result, the graphs replayed and the taps that followers saw.
 fn on_ranks<T: Default + Send>(
     ranks: usize,
-    settings: Settings,
+    options: LoadOptions,
     drive: impl FnOnce(&mut Executor) -> Result<T>,
 ) -> (T, u64, usize) {
     let checkpoint = Arc::new(Checkpoint::open("test-data/tiny-qwen3-moe").unwrap());
@@ -16,7 +16,7 @@ fn on_ranks<T: Default + Send>(
     let devices: Vec<_> = (0..ranks).map(|index| Device::on_cpu_index(&instance, index).unwrap()).collect();
     let load = |stream: &Stream, group: &Arc<Group<Order>>| {
         Executor::load(
-            Shard { stream: stream.clone(), checkpoint: checkpoint.clone(), settings },
+            RankSetup { stream: stream.clone(), checkpoint: checkpoint.clone(), options },
             group,
             &mut |_, _| {},
         )
@@ -34,9 +34,9 @@ fn on_ranks<T: Default + Send>(
     (results.remove(0), instance.counters().graph_replays, taps.into_inner())
 }
 
-fn settings() -> Settings {
+fn options() -> LoadOptions {
     let sizing = Sizing { kv_blocks: Some(8), max_batch: 8, max_step_tokens: 32, ..Sizing::default() };
-    Settings { expert_parallel: false, deterministic: false, eager: false, sizing }
+    LoadOptions { expert_parallel: false, deterministic: false, eager: false, sizing }
 }
 
 fn row(answer: &Answer) -> Vec<f32> {
@@ -60,7 +60,7 @@ fn decode(executor: &mut Executor, mut taps: Option<&mut dyn Observer>) -> Resul
 fn ranks_replay_their_sums_inside_the_graph() {
     for expert_parallel in [false, true] {
         let run =
-            |eager| on_ranks(2, Settings { expert_parallel, eager, ..settings() }, |executor| decode(executor, None));
+            |eager| on_ranks(2, LoadOptions { expert_parallel, eager, ..options() }, |executor| decode(executor, None));
         let ((replayed, replays, _), (eager, eager_replays, _)) = (run(false), run(true));
         assert_eq!((replayed, replays, eager_replays), (eager, 2 * 3, 0));
     }
@@ -69,7 +69,7 @@ fn ranks_replay_their_sums_inside_the_graph() {
 #[test]
 fn an_observed_step_is_eager_and_tapped_on_every_rank() {
     let mut taps = 0;
-    let ((), replays, followers_taps) = on_ranks(2, settings(), |executor| {
+    let ((), replays, followers_taps) = on_ranks(2, options(), |executor| {
         let replayed = decode(executor, None)?;
         let mut count = |_: &str, tensor: Tensor| {
             taps += 1;
@@ -95,7 +95,7 @@ fn reads_of_every_kind_share_a_step() {
     let plan: StepPlan = serde_json::from_str(&serde_json::to_string(&plan).unwrap()).unwrap();
 
     for ranks in [1, 2] {
-        let (answers, ..) = on_ranks(ranks, settings(), |executor| executor.launch(&plan, None)?.wait());
+        let (answers, ..) = on_ranks(ranks, options(), |executor| executor.launch(&plan, None)?.wait());
         let [
             Answer::Logits(Logits::Top { tokens: plain, best_logprob: None }),
             Answer::Logits(Logits::Best(best)),
