@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use super::judge::Recorder;
-use super::reference::Golden;
+use super::reference::Dump;
 use super::tap::{Listener, Mode, Tap};
 use super::{Report, Validation, drive, validation};
 use crate::acl::{Device, Operator, Stream, faulty};
@@ -42,7 +42,7 @@ impl<F: FnMut(&mut Tap, &Carried)> Listener for Faulty<'_, F> {
 fn validate(edit: impl FnOnce(&mut Config), fault: impl FnMut(&mut Tap, &Carried)) -> Report {
     let instance = acl_cpu::Instance::new(acl_cpu::Options::from_env().unwrap().strict(true).memory(256 << 20));
     let stream = Stream::new(&Device::on_cpu(&instance).unwrap()).unwrap();
-    let golden = Golden::open(&Path::new(ROOT).join("test-data/golden/tiny-qwen3-moe.safetensors")).unwrap();
+    let golden = Dump::open(&Path::new(ROOT).join("test-data/golden/tiny-qwen3-moe.safetensors")).unwrap();
     let mut checkpoint = Checkpoint::open(Path::new(ROOT).join("test-data/tiny-qwen3-moe")).unwrap();
     edit(checkpoint.config_mut());
     let settings = Validation::new("", "");

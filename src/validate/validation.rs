@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::drive::{self, Route, Stage};
 use super::files::{self, PendingFile};
 use super::judge::{self, Judge, Recorder, Records, Scope};
-use super::reference::{DumpWriter, Golden, Reference, Saving};
+use super::reference::{Dump, DumpWriter, Reference, Saving};
 use super::report::{self, Report};
 use super::tap::LOGITS;
 use crate::acl::{DType, Device, Stream};
@@ -100,7 +100,7 @@ impl Validation {
     pub fn run_sharded(mut self, devices: &[Device]) -> Result<Report> {
         ensure!(!devices.is_empty(), "no device is given; give one for each rank");
         self.check_settings()?;
-        let golden = Golden::open(&self.golden)?;
+        let golden = Dump::open(&self.golden)?;
         let checkpoint = Checkpoint::open_with(checkpoint::locate(&self.model)?, &self.overrides)?;
         golden.check_model(checkpoint.config())?;
         Sharding::check(checkpoint.config(), devices.len(), self.expert_parallel)?;
@@ -146,7 +146,7 @@ impl Validation {
 
     pub(super) fn report(
         &self,
-        golden: &Golden,
+        golden: &Dump,
         scope: Scope,
         dtype: DType,
         records: Records,
@@ -191,7 +191,7 @@ impl Validation {
         Ok(())
     }
 
-    pub(super) fn scope(&self, golden: &Golden) -> Result<Scope> {
+    pub(super) fn scope(&self, golden: &Dump) -> Result<Scope> {
         let layers = self.layers.clone().unwrap_or_else(|| golden.layers.clone());
         ensure!(!layers.is_empty(), "no layer is chosen; choose at least one");
         if let Some(layer) = layers.difference(&golden.layers).next() {

@@ -1,13 +1,13 @@
 //! Where the expected values come from.
 
-mod golden;
+mod dump;
 pub mod raw;
 mod routing;
 mod writer;
 
 use std::ops::Range;
 
-pub(super) use golden::Golden;
+pub(super) use dump::Dump;
 pub(super) use routing::{GroupedRouting, reweigh};
 use serde::{Deserialize, Serialize};
 pub(super) use writer::{DumpWriter, Saving};

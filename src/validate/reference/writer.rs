@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::{Map, json};
 
-use super::golden::{FORMAT, Golden, TOKEN_IDS, VERSION};
+use super::dump::{Dump, FORMAT, TOKEN_IDS, VERSION};
 use super::{Reference, routing};
 use crate::Result;
 use crate::error::ensure;
@@ -14,7 +14,7 @@ use crate::validate::files::PendingFile;
 use crate::validate::tap::{Listener, Mode, Tap};
 
 pub(crate) struct DumpWriter<'a> {
-    golden: &'a Golden,
+    golden: &'a Dump,
     file: PendingFile,
     /// The header is written last, when it is known which taps came, into room left for all of the golden ones.
     data_start: usize,
@@ -23,7 +23,7 @@ pub(crate) struct DumpWriter<'a> {
 }
 
 impl<'a> DumpWriter<'a> {
-    pub(crate) fn create(path: &Path, golden: &'a Golden) -> Result<Self> {
+    pub(crate) fn create(path: &Path, golden: &'a Dump) -> Result<Self> {
         let copied: usize = golden.metadata.values().map(|value| json!(value).to_string().len()).sum();
         let entries: usize = golden.taps().iter().map(|tap| tap.name.len() + 256).sum();
         let data_start = (copied + entries + 8192).next_multiple_of(64);

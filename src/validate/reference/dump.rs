@@ -39,7 +39,7 @@ impl Stored {
     }
 }
 
-pub(crate) struct Golden {
+pub(crate) struct Dump {
     path: PathBuf,
     pub(super) metadata: HashMap<String, String>,
     token_ids: Vec<u32>,
@@ -54,7 +54,7 @@ pub(crate) struct Golden {
     map: Mmap,
 }
 
-impl Golden {
+impl Dump {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         Self::parse(path, files::map(path)?).map_err(|problem| files::refusal(path, problem))
     }
@@ -173,7 +173,7 @@ impl Golden {
     }
 }
 
-impl Reference for Golden {
+impl Reference for Dump {
     fn token_ids(&self) -> &[u32] {
         &self.token_ids
     }
