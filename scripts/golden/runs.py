@@ -3,14 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from golden.taps import observed, observed_parts
+from golden.taps import layer_path, observed, observed_parts
 
 # Over fewer tokens than this, a narrow tap such as the expert weights can round luckily and get too low a floor.
 MIN_NOISE_TOKENS = 16
+
+# The relative L2 error of rounding a tensor once, as a share of its dtype's epsilon.
+ONE_ROUNDING = 0.21
 
 Ids = list[int]
 
@@ -80,13 +85,31 @@ def ratio(squared_error: Tensor, squared_norm: Tensor) -> Tensor:
     return torch.where(squared_norm == 0, 0, squared_error / squared_norm)
 
 
+def rounding_of_terms(before: Tensor, after: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each token's expected squared error in the sum `after`, from rounding `before` and what was added to it."""
+    return (ONE_ROUNDING * torch.finfo(dtype).eps) ** 2 * (squared_norms(before) + squared_norms(after - before))
+
+
+def rescaled_sums(config: PreTrainedConfig) -> dict[str, str]:
+    """The taps of a residual stream that the engine holds in other units, each with the one before it."""
+    if getattr(config, "residual_multiplier", 1) == 1:
+        return {}
+    stream = [layer_path(-1)]
+    for layer in map(layer_path, range(config.num_hidden_layers)):
+        stream += [f"{layer}.attention_residual", layer]
+    return {after: before for before, after in pairwise(stream)}
+
+
 class Noise:
     """How far one low-precision run strays from the golden one."""
 
-    def __init__(self, model: nn.Module, golden: Golden, on_step: Callable[[], object], *, isolated: bool) -> None:
+    def __init__(
+        self, model: PreTrainedModel, golden: Golden, on_step: Callable[[], object], *, isolated: bool
+    ) -> None:
         self._golden, self._isolated = golden, isolated
         self._squared_errors: dict[str, list[Tensor]] = defaultdict(list)
         self._position = 0
+        self._rescaled_sums = rescaled_sums(model.config) if isolated else {}
         decoder = Decoder(model, on_step)
         with observed(model, self._compare):
             for ids in golden.steps:
@@ -96,10 +119,15 @@ class Noise:
     def _compare(self, name: str, x: Tensor) -> Tensor:
         if name not in self._golden.values:
             return x
-        expected = self._golden.values[name][self._position : self._position + len(x)]
+        rows = slice(self._position, self._position + len(x))
+        expected = self._golden.values[name][rows]
         if not x.is_floating_point():
             return expected
-        self._squared_errors[name].append(squared_norms(x.float() - expected))
+        errors = squared_norms(x.float() - expected)
+        # Where two huge terms cancel, the error is how just those two round, and in other units they round otherwise.
+        if (before := self._rescaled_sums.get(name)) in self._golden.values:
+            errors = errors.maximum(rounding_of_terms(self._golden.values[before][rows], expected, x.dtype))
+        self._squared_errors[name].append(errors)
         return expected.to(x.dtype) if self._isolated else x
 
     def floors(self, tap: str) -> tuple[float, float]:

@@ -19,6 +19,7 @@ from fixtures.random_models import RECIPES
 from fixtures.recipe import save
 from golden.dump import Dump, make_dump
 from golden.model import streaming_model
+from golden.runs import rounding_of_terms
 from golden.taps import mlp_of, observed, router_of
 from golden.weights import Weights
 
@@ -170,6 +171,15 @@ def test_one_huge_token_does_not_set_the_floor(tiny: Path, tmp_path: Path) -> No
     model.model.embed_tokens.weight[PROMPT[0]] *= 2**20
     model.save_pretrained(tmp_path)
     assert floors(make_dump(tmp_path, PROMPT, 3))["model.layers.0"]["isolated"] > 1e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_floor_of_a_sum_that_cancels_is_what_rounding_in_other_units_gives(dtype: torch.dtype) -> None:
+    before, after = torch.randn(2, 4, 4096, generator=torch.Generator().manual_seed(0))
+    before = before * 100
+    rounded = sum((term / 0.22).to(dtype).float() * 0.22 for term in (before, after - before))
+    expected = (rounded - after).square().sum(1).tolist()
+    assert rounding_of_terms(before, after, dtype).tolist() == pytest.approx(expected, rel=0.15)
 
 
 def test_near_ties_between_experts_do_not_raise_the_floors(tiny: Path, tmp_path: Path) -> None:

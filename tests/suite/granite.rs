@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use acl_cpu::Instance;
 use ascend_llm::acl::{Device, Stream, Tensor};
 use ascend_llm::checkpoint::{Architecture, Checkpoint, Config};
+use ascend_llm::layers::{Attention, Backdrop, Embedding, LatentAttention, Loader, Mlp, SparseMoe};
 use ascend_llm::model::{Batch, Model};
 use ascend_llm::{Engine, Message, Request};
 use rand::SeedableRng;
@@ -123,6 +124,26 @@ fn the_multipliers_act_as_they_would_in_the_weights_and_taps_show_true_values() 
         }
         assert_eq!(ours["lm_head"], sharding::logits(&granite, &tokens()), "an observer changes nothing");
     }
+}
+
+#[test]
+fn single_layers_load_by_the_paths_of_every_family() {
+    let ([granite, _], device) = (twins(RELEASED), common::device());
+    let expected = taps(&load(&device, &granite));
+    let (checkpoint, stream) = (Checkpoint::open(granite.path()).unwrap(), Stream::new(&device).unwrap());
+    let loader = Loader::new(&stream, &checkpoint).unwrap();
+    let (backdrop, mut batch) = (Backdrop::new(&loader).unwrap(), Batch::new());
+    batch.push(&tokens(), 0, &[0], 1);
+    let embedded = Embedding::load(&loader).unwrap().forward(&backdrop.step(&batch).unwrap()).unwrap();
+    assert!(common::relative_l2(&embedded.to_f32().unwrap(), &expected["model.embed_tokens"]) < ROUNDING);
+
+    SparseMoe::load(&loader, "model.layers.1.mlp").unwrap();
+    assert_refused(Mlp::load(&loader, "model.layers.1.mlp"), &["load it as SparseMoe"]);
+    assert_refused(LatentAttention::load(&loader, "model.layers.1.self_attn"), &["load it as Attention"]);
+    assert_refused(
+        Attention::load(&loader, "model.layers.2.self_attn"),
+        &["model.layers.2", "model.layers.1.self_attn"],
+    );
 }
 
 #[test]

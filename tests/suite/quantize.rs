@@ -90,6 +90,8 @@ fn the_command_writes_a_model_that_can_chat_and_is_not_quantised_again() {
     let out = scratch.path().join("new/tiny-int4");
     assert_eq!(quantize(TINY, "int4", &out).succeeds().stdout, "");
     assert_eq!(names(&out), names(TINY));
+    let permissions = |dir: &Path| fs::metadata(dir).unwrap().permissions();
+    assert_eq!(permissions(&out), permissions(out.parent().unwrap()), "it is as readable as any new folder");
     let question = ["--chat", "--prompt", "What is the capital of Japan?", "--temperature", "0"];
     assert!(cli::run("generate", &out, &question).succeeds().stdout.contains("Tokyo"));
 
