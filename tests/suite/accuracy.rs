@@ -200,7 +200,7 @@ fn decoding_token_by_token_agrees_with_one_prefill() {
 #[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn random_models_agree_with_transformers() {
     let models = common::random_models();
-    assert!(models.len() >= 12, "{models:?}");
+    assert!(models.len() >= 14, "{models:?}");
     for dir in models {
         check_on_every_profile(&dir, &dir.join("reference.json"), &dir.file_name().unwrap().to_string_lossy());
     }

@@ -204,7 +204,7 @@ fn the_random_moe_agrees_with_transformers_on_2_4_and_8_ranks() {
 #[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn the_other_random_models_agree_with_transformers_on_2_ranks() {
     let models = common::random_models();
-    assert!(models.len() >= 12, "{models:?}");
+    assert!(models.len() >= 14, "{models:?}");
     for dir in models.iter().filter(|dir| !dir.ends_with("moe")) {
         let has_experts = Checkpoint::open(dir).unwrap().config().moe.is_some();
         for expert_parallel in [false].into_iter().chain(has_experts.then_some(true)) {

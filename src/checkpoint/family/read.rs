@@ -51,7 +51,7 @@ impl Config {
             ("`vocab_size`", self.vocab_size),
             ("`intermediate_size`", self.intermediate_size),
             ("`num_attention_heads` × `head_dim`", self.num_heads * self.head_dim),
-            ("the experts × `moe_intermediate_size`", experts),
+            ("the experts × their width", experts),
         ];
         for (keys, rows) in heights {
             let weights = rows as u64 * self.hidden_size as u64;
