@@ -65,7 +65,7 @@ impl Round {
         let submit = |_| {
             let prompt: Vec<u32> = (0..self.prompt_tokens).map(|_| random.random_range(0..vocab_size)).collect();
             let request = Request::ids(prompt).max_tokens(self.new_tokens + self.head_start).ignore_eos(true);
-            engine.submit(request.temperature(0.0).repetition_penalty(1.0))
+            engine.submit(request.temperature(0.0).repetition_penalty(1.0).presence_penalty(0.0).frequency_penalty(0.0))
         };
         let generations = (0..self.batch).map(submit).collect::<Result<Vec<_>>>()?;
 

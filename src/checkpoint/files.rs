@@ -40,6 +40,13 @@ pub(super) fn list(dir: &Path) -> BTreeSet<String> {
     entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
 }
 
+/// Whether a file or folder holds terms that go with every copy of the model, such as `LICENSE.txt` or `MODEL_LICENSE`.
+pub(super) fn is_licence(name: &str) -> bool {
+    let name = name.to_ascii_uppercase().replace('-', "_");
+    let words = ["LICENSE", "LICENCE", "COPYING", "COPYRIGHT", "NOTICE", "USE_POLICY", "TERMS"];
+    !name.starts_with('.') && words.iter().any(|word| name.contains(word))
+}
+
 /// The file that marks an msModelSlim checkpoint, among a model's `names`. Some exports add the type to its name.
 pub(super) fn modelslim_description(names: &BTreeSet<String>) -> Option<&str> {
     find(names, MODELSLIM_DESCRIPTION, ".json")

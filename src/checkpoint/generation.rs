@@ -2,23 +2,41 @@
 
 use std::path::Path;
 
-use serde_json::Value;
-
 use super::config::stop_tokens;
 use super::json::Object;
-use super::{Config, Result};
+use super::{Config, Result, files, tokenizer};
 
-/// Decoding options of transformers that are not applied, each with the number that turns it off.
-const NOT_APPLIED: [(&str, f64); 9] = [
-    ("num_beams", 1.0),
-    ("typical_p", 1.0),
-    ("no_repeat_ngram_size", 0.0),
-    ("min_new_tokens", 0.0),
-    ("bad_words_ids", 0.0),
-    ("suppress_tokens", 0.0),
-    ("begin_suppress_tokens", 0.0),
-    ("sequence_bias", 0.0),
-    ("stop_strings", 0.0),
+/// Options of transformers that are not applied, and that 1 turns off. Zero or nothing turns off the others.
+const OFF_AT_ONE: [&str; 7] = [
+    "num_beams",
+    "num_beam_groups",
+    "num_return_sequences",
+    "typical_p",
+    "encoder_repetition_penalty",
+    "guidance_scale",
+    "length_penalty",
+];
+
+/// These change how transformers computes or what it returns, and never which tokens it picks without a beam.
+const INERT: &[&str] = &[
+    "bos_token_id",
+    "cache_config",
+    "cache_implementation",
+    "compile_config",
+    "decoder_start_token_id",
+    "disable_compile",
+    "early_stopping",
+    "low_memory",
+    "max_cache_len",
+    "output_attentions",
+    "output_hidden_states",
+    "output_logits",
+    "output_scores",
+    "pad_token_id",
+    "prefill_chunk_size",
+    "renormalize_logits",
+    "return_dict_in_generate",
+    "use_cache",
 ];
 
 /// How the model's authors suggest that it is sampled. A request can override all of it.
@@ -31,7 +49,7 @@ const NOT_APPLIED: [(&str, f64); 9] = [
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct GenerationConfig {
-    /// Tokens that end a completion: those of `generation_config.json`, then those of `config.json`.
+    /// Tokens that end a completion: those of `generation_config.json`, those of `config.json`, then the tokenizer's.
     pub stop_tokens: Vec<u32>,
     /// Divides the logits. 0 is greedy, which it is unless the file sets `do_sample`.
     pub temperature: f32,
@@ -43,6 +61,10 @@ pub struct GenerationConfig {
     pub min_p: f32,
     /// Makes tokens that have already appeared less likely. 1 is off.
     pub repetition_penalty: f32,
+    /// Taken from the logit of each token that is in the output. 0 is off.
+    pub presence_penalty: f32,
+    /// Taken from a token's logit for each time that it is in the output. 0 is off.
+    pub frequency_penalty: f32,
     /// The most tokens in a completion.
     pub max_new_tokens: Option<usize>,
 }
@@ -57,24 +79,32 @@ impl Default for GenerationConfig {
             top_p: 1.0,
             min_p: 0.0,
             repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
             max_new_tokens: None,
         }
     }
 }
 
 impl GenerationConfig {
-    /// Reads the file, if there is one.
-    pub(super) fn read(path: &Path, config: &Config) -> Result<Self> {
-        let json = Object::read_optional(path)?;
-        for (key, off) in NOT_APPLIED {
-            let is_off = |value: &Value| value.as_f64() == Some(off) || value.as_array().is_some_and(Vec::is_empty);
-            if json.get(key).is_some_and(|value| !is_off(value)) {
-                tracing::warn!("`{key}` in {} is not applied", path.display());
-            }
-        }
+    /// Reads the file in `dir`, if there is one, and warns of each setting that is not applied.
+    pub(super) fn read(dir: &Path, config: &Config) -> Result<Self> {
+        let json = Object::read_optional(&dir.join(files::GENERATION_CONFIG))?;
+        let generation = Self::parse(&json, config, tokenizer::end_token(dir))?;
+        let is_off = |key: &&str| json.entries().any(|(name, value)| name == *key && value == 1.0);
+        // A limit on new tokens overrides this one, and the context already sets it.
+        let is_reached = |(key, value): (&str, &serde_json::Value)| {
+            key == "max_length" && value.as_f64().is_none_or(|tokens| tokens < config.max_context as f64)
+        };
+        let is_unlimited = generation.max_new_tokens.is_some() || !json.entries().any(is_reached);
+        let off = OFF_AT_ONE.into_iter().filter(is_off).chain(is_unlimited.then_some("max_length"));
+        json.warn_of_unread(&INERT.iter().copied().chain(off).collect::<Vec<_>>());
+        Ok(generation)
+    }
 
+    fn parse(json: &Object, config: &Config, end_token: Option<u32>) -> Result<Self> {
         let mut stop = Vec::new();
-        for &id in stop_tokens(&json)?.iter().flatten().chain(&config.stop_tokens) {
+        for &id in stop_tokens(json)?.iter().flatten().chain(&config.stop_tokens).chain(&end_token) {
             // The model cannot produce an id past its vocabulary, which cut-down models often still name.
             if (id as usize) < config.vocab_size && !stop.contains(&id) {
                 stop.push(id);
@@ -83,6 +113,10 @@ impl GenerationConfig {
 
         let number = |key, range, default| json.number(key, range).map(|value| value.map_or(default, |v| v as f32));
         let temperature = number("temperature", 0.0..=1e6, 1.0)?;
+        if json.get("do_sample").is_none() && ![0.0, 1.0].contains(&temperature) {
+            let path = json.path().display();
+            tracing::warn!("{path} has a `temperature` but no `do_sample`, so decoding is greedy, as in transformers");
+        }
         // Files tuned for vLLM turn top-k off with -1, and transformers' with 0.
         let top_k = json.parse("top_k", "a whole number, or 0 for no limit", |value| {
             value.as_f64().filter(|k| k.fract() == 0.0 && *k >= -1.0).map(|k| k as usize)
@@ -95,6 +129,8 @@ impl GenerationConfig {
             top_p: number("top_p", 0.0..=1.0, 1.0)?.max(f32::MIN_POSITIVE),
             min_p: number("min_p", 0.0..=1.0, 0.0)?,
             repetition_penalty: number("repetition_penalty", 1e-6..=1e6, 1.0)?,
+            presence_penalty: number("presence_penalty", -2.0..=2.0, 0.0)?,
+            frequency_penalty: number("frequency_penalty", -2.0..=2.0, 0.0)?,
             max_new_tokens: json.count("max_new_tokens", 1..=u32::MAX as usize)?,
         })
     }

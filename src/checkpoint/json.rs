@@ -1,5 +1,7 @@
 //! Reading a JSON object key by key, with errors that name the file, the key and its value.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
@@ -15,13 +17,19 @@ pub(super) struct Object {
     /// The keys that lead here from the top of the file, each followed by a dot.
     prefix: String,
     map: Map<String, Value>,
+    /// The keys that have been looked up, so that none is passed over in silence.
+    read: RefCell<BTreeSet<String>>,
 }
 
 impl Object {
+    fn new(path: &Path, map: Map<String, Value>) -> Self {
+        Self { path: path.into(), prefix: String::new(), map, read: RefCell::default() }
+    }
+
     pub fn read(path: &Path) -> Result<Self> {
         let fix = "correct it, or download it again";
         match serde_json::from_str(&files::read_text(path)?) {
-            Ok(Value::Object(map)) => Ok(Self { path: path.into(), prefix: String::new(), map }),
+            Ok(Value::Object(map)) => Ok(Self::new(path, map)),
             Ok(other) => Err(Error::bad_file(path, format!("holds {}, not a JSON object", quote(&other)), fix)),
             Err(cause) => Err(Error::bad_file(path, format!("is not valid JSON ({cause})"), fix)),
         }
@@ -31,13 +39,13 @@ impl Object {
     pub fn from_flag(flag: &str, value: &Value) -> Result<Self> {
         let path = Path::new(flag);
         let not_an_object = || Error::bad_file(path, format!("is {}", quote(value)), "give a JSON object");
-        Ok(Self { path: path.into(), prefix: String::new(), map: value.as_object().ok_or_else(not_an_object)?.clone() })
+        Ok(Self::new(path, value.as_object().ok_or_else(not_an_object)?.clone()))
     }
 
     /// An object that no file holds.
     pub fn built_in(entries: impl IntoIterator<Item = (&'static str, Value)>) -> Self {
         let map = entries.into_iter().map(|(key, value)| (key.into(), value)).collect();
-        Self { path: PathBuf::new(), prefix: String::new(), map }
+        Self::new(Path::new(""), map)
     }
 
     /// An absent file reads as an empty object.
@@ -45,7 +53,7 @@ impl Object {
         if files::is_present(path) {
             return Self::read(path);
         }
-        Ok(Self { path: path.into(), prefix: String::new(), map: Map::new() })
+        Ok(Self::new(path, Map::new()))
     }
 
     pub fn into_map(self) -> Map<String, Value> {
@@ -57,7 +65,28 @@ impl Object {
     }
 
     pub fn get(&self, key: &str) -> Option<&Value> {
-        self.map.get(key).filter(|value| !value.is_null())
+        let value = self.map.get(key).filter(|value| !value.is_null())?;
+        self.read.borrow_mut().insert(key.into());
+        Some(value)
+    }
+
+    /// Whether the key is something other than false, zero or empty.
+    pub fn is_set(&self, key: &str) -> bool {
+        self.get(key).is_some_and(is_set)
+    }
+
+    /// Warns of the keys that are set and have not been looked up, unless they are `inert` or record how the file was
+    /// made.
+    pub fn warn_of_unread(&self, inert: &[&str]) {
+        let read = self.read.borrow();
+        let is_record = |key: &str| key.starts_with('_') || key.ends_with("_version");
+        let unread = self
+            .entries()
+            .filter(|&(key, value)| is_set(value) && !read.contains(key) && !inert.contains(&key) && !is_record(key));
+        let names: Vec<_> = unread.map(|(key, _)| format!("`{}`", key.escape_debug())).collect();
+        if !names.is_empty() {
+            tracing::warn!("{} has settings that are not applied: {}", self.path.display(), names.join(", "));
+        }
     }
 
     /// Whether the key is written out as null, which for a few keys means something other than leaving it out.
@@ -71,7 +100,7 @@ impl Object {
 
     /// The spelling of a key that this object uses: `preferred` if it is there.
     pub fn spelling<'k>(&self, preferred: &'k str, other: &'k str) -> &'k str {
-        if self.get(preferred).is_none() && self.get(other).is_some() { other } else { preferred }
+        if let (None, Some(_)) = (self.get(preferred), self.get(other)) { other } else { preferred }
     }
 
     /// The value of `key` as `convert` reads it. If that refuses it, the error says that it must be `expected`.
@@ -87,7 +116,7 @@ impl Object {
     /// The object under `key`, which is empty if the key is absent.
     pub fn object(&self, key: &str) -> Result<Self> {
         let map = self.parse(key, "an object", Value::as_object)?.cloned().unwrap_or_default();
-        Ok(Self { path: self.path.clone(), prefix: format!("{}{key}.", self.prefix), map })
+        Ok(Self { prefix: format!("{}{key}.", self.prefix), ..Self::new(&self.path, map) })
     }
 
     pub fn flag(&self, key: &str) -> Result<Option<bool>> {
@@ -126,6 +155,16 @@ impl Object {
 /// A whole number, also when a tool has written it as `4096.0`.
 pub(super) fn as_count(value: &Value) -> Option<usize> {
     value.as_f64().filter(|number| *number >= 0.0 && number.fract() == 0.0).map(|number| number as usize)
+}
+
+fn is_set(value: &Value) -> bool {
+    match value {
+        Value::Bool(set) => *set,
+        Value::String(text) => !text.is_empty(),
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(entries) => !entries.is_empty(),
+        other => as_count(other) != Some(0),
+    }
 }
 
 fn quote(value: &Value) -> String {

@@ -2,7 +2,7 @@
 //!
 //! [`locate`] turns a folder or a hub id into a folder, and [`Checkpoint::open`] reads and checks it. What
 //! transformers would compute from the files is what they are taken to mean. An option or a tensor that would
-//! change the result is either supported or refused by name.
+//! change the result is either applied or refused by name, and one that is known to play no part is skipped.
 //!
 //! ```
 //! use ascend_llm::checkpoint::{self, ChatOptions, Checkpoint, Message};
@@ -28,6 +28,7 @@ pub(crate) mod quant;
 mod quantize;
 mod reconcile;
 mod rope;
+mod spare;
 pub(crate) mod spec;
 mod tokenizer;
 mod weights;
@@ -92,9 +93,10 @@ impl Checkpoint {
             });
         }
         let mut config = Config::read(&config_path, overrides)?;
-        let generation = GenerationConfig::read(&dir.join(files::GENERATION_CONFIG), &config)?;
+        let generation = GenerationConfig::read(dir, &config)?;
         let mut weights = Weights::open(dir)?;
-        let float_type = reconcile::reconcile(&mut config, &mut weights)?;
+        let stored_type = reconcile::reconcile(&mut config, &mut weights)?;
+        let float_type = config.compute_type(stored_type);
         Ok(Self { dir: dir.into(), config, generation, weights, float_type })
     }
 
@@ -124,7 +126,7 @@ impl Checkpoint {
         &self.weights
     }
 
-    /// The type of the stored embedding. It is believed over the config's, which some releases get wrong.
+    /// The type that the model computes in: bf16 or f16.
     pub(crate) fn float_type(&self) -> FloatType {
         self.float_type
     }

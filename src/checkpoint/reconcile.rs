@@ -2,15 +2,14 @@
 
 use std::collections::HashSet;
 
-use super::family::layer_path;
 use super::quant::{Scheme, Stored};
 use super::spec::{MlpSpec, ModelSpec, Module, NormSpec, Role, SparseSpec};
-use super::{Config, Error, FloatType, Result, Weights};
+use super::{Config, Error, FloatType, Result, Weights, spare};
 
 /// Checks that the weights are those of the config's model, no fewer and no more, and drops the redundant ones. Gives
 /// the type of the embedding.
 pub(super) fn reconcile(config: &mut Config, weights: &mut Weights) -> Result<FloatType> {
-    drop_needless(config, weights);
+    spare::remove(config, weights);
     settle_moe_names(config, weights);
     if config.tie_word_embeddings {
         settle_tie(config, weights);
@@ -31,17 +30,6 @@ pub(super) fn reconcile(config: &mut Config, weights: &mut Weights) -> Result<Fl
     drop(unused);
     check.redundant.into_iter().for_each(|name| weights.remove(&name));
     weights.get(&spec.embedding.weight_name())?.float_type()
-}
-
-fn drop_needless(config: &Config, weights: &mut Weights) {
-    let prediction_layers: Vec<_> =
-        (0..config.prediction_layers).map(|index| layer_path(config.num_layers + index) + ".").collect();
-    // Old versions of transformers saved the RoPE frequencies, which follow from the config.
-    let is_needless = |name: &&str| {
-        name.ends_with(".rotary_emb.inv_freq") || prediction_layers.iter().any(|layer| name.starts_with(layer))
-    };
-    let needless: Vec<_> = weights.names().filter(is_needless).map(String::from).collect();
-    needless.iter().for_each(|name| weights.remove(name));
 }
 
 /// Takes those of the family's names under which the files have a router, else the released ones.

@@ -9,7 +9,30 @@ use super::config::MAX_CONTEXT;
 use super::json::Object;
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
-const COMMON_KEYS: [&str; 4] = ["rope_type", "type", "rope_theta", "partial_rotary_factor"];
+/// Any type of RoPE may have these. The last three only tell how the model was trained, unless the type reads them.
+const COMMON_KEYS: [&str; 7] = [
+    "rope_type",
+    "type",
+    "rope_theta",
+    "partial_rotary_factor",
+    ORIGINAL_CONTEXT,
+    "max_position_embeddings",
+    "finetuned",
+];
+const SCALING_KEYS: [&str; 12] = [
+    "factor",
+    "attention_factor",
+    "attn_factor",
+    "apply_yarn_scaling",
+    "extrapolation_factor",
+    "mscale",
+    "mscale_all_dim",
+    "beta_fast",
+    "beta_slow",
+    "truncate",
+    "low_freq_factor",
+    "high_freq_factor",
+];
 const MAX_FACTOR: f64 = 1e6;
 
 /// How positions become rotations of a head's element pairs.
@@ -45,6 +68,7 @@ struct Yarn {
     beta_fast: f64,
     beta_slow: f64,
     truncate: bool,
+    extrapolation_factor: f64,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -68,7 +92,7 @@ impl RopeConfig {
                 Scaling::None => unscaled,
                 Scaling::Linear { factor } => unscaled / *factor as f32,
                 Scaling::Yarn(yarn) => {
-                    let kept = 1.0 - yarn.ramp(pair, self.dim, self.theta);
+                    let kept = (1.0 - yarn.ramp(pair, self.dim, self.theta)) * yarn.extrapolation_factor as f32;
                     (yarn.factor as f32 * positions_per_radian).recip() * (1.0 - kept) + unscaled * kept
                 }
                 Scaling::Llama3(llama3) => llama3.scale(unscaled),
@@ -108,15 +132,18 @@ impl RopeConfig {
         dim: usize,
         max_positions: usize,
     ) -> Result<Self> {
-        let mut block = config.object("rope_scaling")?;
-        if block.entries().next().is_none() {
-            block = config.object("rope_parameters")?;
+        let (scaling, parameters) = (config.object("rope_scaling")?, config.object("rope_parameters")?);
+        if let Some((kind, _)) = parameters.entries().find(|(_, value)| value.is_object()) {
+            return Err(parameters.unsupported(kind, "give one RoPE for all layers"));
         }
-        // transformers 5 writes theta into the block, and it must outlive the block's replacement.
-        let stored = block;
+        let stored = if scaling.entries().next().is_some() { &scaling } else { &parameters };
         let replacement = replacement.map(|value| Object::from_flag("--rope-scaling", value)).transpose()?;
-        let block = replacement.as_ref().unwrap_or(&stored);
-        let holder = |key| [block, &stored].into_iter().find(|block| block.get(key).is_some()).unwrap_or(config);
+        let block = replacement.as_ref().unwrap_or(stored);
+        // transformers 5 writes theta into `rope_parameters`, and it must outlive that block's replacement.
+        let holder = |key: &str| {
+            let holders = [block, stored, config, &parameters].map(|holder| holder.get(key).map(|_| holder));
+            holders.into_iter().flatten().next().unwrap_or(config)
+        };
 
         let key = "partial_rotary_factor";
         if holder(key).number(key, 0.0..=1.0)?.is_some_and(|part| part != 1.0) {
@@ -130,14 +157,20 @@ impl RopeConfig {
             Ok(config.count(ORIGINAL_CONTEXT, 1..=MAX_CONTEXT)?.or(inner).unwrap_or(max_positions))
         };
         let type_key = block.spelling("rope_type", "type");
-        let (scaling, own_keys): (_, &[&str]) = match block.text(type_key)?.unwrap_or("default") {
-            "default" => (Scaling::None, &[]),
-            "linear" => (Scaling::Linear { factor: required(block, "factor")? }, &["factor"]),
-            "yarn" => (Scaling::Yarn(Yarn::parse(block, original_context()?, max_positions)?), &Yarn::KEYS),
-            "llama3" => (Scaling::Llama3(Llama3::parse(block, original_context()?)?), &Llama3::KEYS),
+        let scaling = match block.text(type_key)?.unwrap_or("default") {
+            "default" => Scaling::None,
+            "linear" => Scaling::Linear { factor: required(block, "factor")? },
+            "yarn" => Scaling::Yarn(Yarn::parse(block, original_context()?, max_positions)?),
+            "llama3" => Scaling::Llama3(Llama3::parse(block, original_context()?)?),
             _ => return Err(block.unsupported(type_key, "the RoPE type must be default, linear, yarn or llama3")),
         };
-        if let Some((key, _)) = block.entries().find(|(key, _)| !COMMON_KEYS.contains(key) && !own_keys.contains(key)) {
+        // Another type's options are left from an edit, and play no part. With no scaling they show a forgotten type.
+        let is_known = |key: &str, value: &Value| match scaling {
+            _ if COMMON_KEYS.contains(&key) => true,
+            Scaling::None => key == "factor" && value == 1.0,
+            _ => SCALING_KEYS.contains(&key),
+        };
+        if let Some((key, _)) = block.entries().find(|(key, value)| !is_known(key, value)) {
             return Err(block.unsupported(key, "this `rope_type` has no such option: correct the type or the key"));
         }
         Ok(Self { theta, dim, scaling })
@@ -145,17 +178,6 @@ impl RopeConfig {
 }
 
 impl Yarn {
-    const KEYS: [&str; 8] = [
-        "factor",
-        ORIGINAL_CONTEXT,
-        "attention_factor",
-        "mscale",
-        "mscale_all_dim",
-        "beta_fast",
-        "beta_slow",
-        "truncate",
-    ];
-
     fn parse(block: &Object, original_context: usize, max_positions: usize) -> Result<Self> {
         let factor = match block.is_null("factor") {
             true => max_positions as f64 / original_context as f64,
@@ -166,8 +188,11 @@ impl Yarn {
         let magnitude = |weight: f64| 0.1 * weight * factor.max(1.0).ln() + 1.0;
         let implied = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
             (Some(rotary), Some(all)) => magnitude(rotary) / magnitude(all),
+            // This key, `attn_factor` and `extrapolation_factor` are read as in vLLM. transformers ignores them.
+            _ if block.flag("apply_yarn_scaling")? == Some(false) => 1.0,
             _ => magnitude(1.0),
         };
+        let implied = implied * block.number("attn_factor", 1e-3..=1e3)?.unwrap_or(1.0);
         Ok(Self {
             factor,
             original_context,
@@ -176,6 +201,7 @@ impl Yarn {
             beta_fast: nonzero("beta_fast")?.unwrap_or(32.0),
             beta_slow: nonzero("beta_slow")?.unwrap_or(1.0),
             truncate: block.flag("truncate")?.unwrap_or(true),
+            extrapolation_factor: block.number("extrapolation_factor", 0.0..=1.0)?.unwrap_or(1.0),
         })
     }
 
@@ -194,8 +220,6 @@ impl Yarn {
 }
 
 impl Llama3 {
-    const KEYS: [&str; 4] = ["factor", ORIGINAL_CONTEXT, "low_freq_factor", "high_freq_factor"];
-
     fn parse(block: &Object, original_context: usize) -> Result<Self> {
         let low_freq_factor = required(block, "low_freq_factor")?;
         let high_freq_factor = required(block, "high_freq_factor")?;

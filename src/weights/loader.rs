@@ -108,7 +108,7 @@ impl<'a> Loader<'a> {
         &self.spec
     }
 
-    /// The dtype of weights and activations: f16 for an f16 checkpoint, else bf16.
+    /// The dtype of weights and activations: f16 if the files hold that and the config names no other, else bf16.
     pub fn dtype(&self) -> DType {
         self.dtype
     }

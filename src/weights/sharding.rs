@@ -24,7 +24,8 @@ impl Sharding {
         Self { communicator, expert_parallel: false }
     }
 
-    /// Gives each rank some whole experts, instead of a part of every expert. All ranks must choose alike.
+    /// Gives each rank some whole experts, instead of a part of every expert. If they do not divide, the first ranks
+    /// hold one more. All ranks must choose alike.
     pub fn expert_parallel(self, expert_parallel: bool) -> Self {
         Self { expert_parallel, ..self }
     }
@@ -62,7 +63,7 @@ fn obstacle(config: &Config, ranks: usize, expert_parallel: bool) -> Option<Stri
     }
     match &config.moe {
         Some(moe) if !divides(moe.shared_width) => Some(format!("shared experts' width of {}", moe.shared_width)),
-        Some(moe) if expert_parallel && !divides(moe.num_experts) => Some(format!("{} experts", moe.num_experts)),
+        Some(moe) if expert_parallel && moe.num_experts < ranks => Some(format!("{} experts", moe.num_experts)),
         Some(moe) if !expert_parallel && !divides(moe.expert_width) => {
             Some(format!("expert width of {}", moe.expert_width))
         }
@@ -87,6 +88,12 @@ impl Share {
     pub(crate) fn part(whole: usize, index: usize, parts: usize) -> Self {
         let len = whole.div_ceil(parts);
         Self { whole, start: index * len, len }
+    }
+
+    /// Part `index` of `parts` without padding, of which the first may be one longer.
+    fn uneven_part(whole: usize, index: usize, parts: usize) -> Self {
+        let (len, longer) = (whole / parts, whole % parts);
+        Self { whole, start: index * len + index.min(longer), len: len + usize::from(index < longer) }
     }
 
     pub(crate) fn is_all(self) -> bool {
@@ -129,7 +136,7 @@ impl Shares {
             heads: part(config.num_heads),
             kv_heads: Share::part(config.num_kv_heads, rank / copies, ranks / copies),
             mlp_width: part(config.intermediate_size),
-            experts: if expert_parallel { part(experts) } else { Share::all(experts) },
+            experts: if expert_parallel { Share::uneven_part(experts, rank, ranks) } else { Share::all(experts) },
             expert_width: if expert_parallel { Share::all(width) } else { part(width) },
             shared_width: part(config.moe.as_ref().map_or(0, |moe| moe.shared_width)),
             vocab: part(config.vocab_size),

@@ -166,7 +166,7 @@ fn other_maths_and_impossible_values_are_refused_by_name() {
         (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "`rope_parameters.partial_rotary_factor`"),
         (json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "`rope_scaling.type` = \"dynamic\""),
         (json!({"rope_scaling": {"rope_type": "longrope"}}), "\"longrope\""),
-        (json!({"rope_scaling": {"type": "yarn", "factor": 2, "attn_factor": 1}}), "`rope_scaling.attn_factor`"),
+        (json!({"rope_scaling": {"type": "yarn", "factor": 2, "mrope_section": [1]}}), "`rope_scaling.mrope_section`"),
         (json!({"rope_scaling": {"factor": 2}}), "`rope_scaling.factor`"),
         (json!({"rope_scaling": {"type": "yarn"}}), "`rope_scaling.factor`"),
         (json!({"rope_theta": 0}), "`rope_theta`"),

@@ -215,12 +215,15 @@ fn other_schemes_are_refused_by_name() {
         (json!({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}), "\"marlin\""),
         (json!({"quant_method": "gptq", "bits": 4, "group_size": 0}), "group_size`"),
         (json!({"quant_method": "awq", "version": "gemv"}), "\"gemv\""),
-        (json!({"quant_method": "fp8"}), "weight_block_size"),
+        (json!({"quant_method": "fp8", "weight_block_size": [128]}), "weight_block_size"),
         (json!({"quant_method": "fp8", "fmt": "e5m2"}), "\"e5m2\""),
         (json!({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}), "nvfp4"),
-        (json!({"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8}}), "kv_cache_scheme"),
+        (
+            json!({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-bitmask"}}),
+            "sparse-bitmask",
+        ),
         (json!({"quant_method": "compressed-tensors", "ignore": ["re:("]}), "ignore`"),
-        (compressed(json!({"num_bits": 8, "type": "float"}), Value::Null), "g.weights.type` = \"float\""),
+        (compressed(json!({"num_bits": 4, "type": "float"}), Value::Null), "g.weights.num_bits` = 4"),
         (compressed(int8(), json!({"num_bits": 4})), "input_activations.num_bits` = 4"),
     ] {
         let config = folder.write_json("config.json", &config_with(json!({"quantization_config": scheme})));
@@ -229,8 +232,8 @@ fn other_schemes_are_refused_by_name() {
     let config = folder.write_json("config.json", &config_with(json!({})));
     for (description, words) in [
         (json!({"lm_head.weight": "W4A4_DYNAMIC"}), "\"W4A4_DYNAMIC\""),
-        (json!({"kv_cache_type": "C8"}), "`kv_cache_type` = \"C8\""),
-        (json!({"optional": {"quarot": {}}}), "quarot"),
+        (json!({"metadata": {"quarot": {"max_tp_size": 4}}}), "`metadata.quarot`"),
+        (json!({"optional": {"quarot": {"online": true}}}), "`optional.quarot`"),
     ] {
         folder.write_json("quant_model_description_w8a8.json", &description);
         assert_refused(Config::from_file(&config), &[words, "is not supported"]);

@@ -178,7 +178,7 @@ fn sizes_that_do_not_divide_are_refused_with_the_counts_that_would() {
         (refusal(|_| {}, 0, false), "among 0 ranks", ": 1, 2, 4"),
         (refusal(|c| (c.num_heads, c.num_kv_heads) = (12, 3), 2, false), "3 key-value heads", ": 1"),
         (refusal(|c| c.moe.as_mut().unwrap().expert_width = 6, 4, false), "expert width of 6", ": 1, 2"),
-        (refusal(|c| c.moe.as_mut().unwrap().num_experts = 6, 4, true), "6 experts", ": 1, 2"),
+        (refusal(|c| c.moe.as_mut().unwrap().num_experts = 3, 4, true), "3 experts", ": 1, 2"),
         (refusal(|c| (c.moe, c.intermediate_size) = (None, 6), 4, false), "MLP width of 6", ": 1, 2"),
         (refusal(|c| c.moe = None, 2, true), "dense", "turn it off"),
     ] {

@@ -76,6 +76,7 @@ pub struct Config {
     pub moe: Option<MoeConfig>,
     /// The rotary position embedding.
     pub rope: RopeConfig,
+    pub(super) declares_dtype: bool,
     pub(crate) multipliers: Multipliers,
     pub(super) moe_names: MoeNames,
     pub(crate) quantization: Option<Scheme>,
@@ -104,6 +105,13 @@ impl Config {
     /// Whether a layer has experts in place of a dense MLP.
     pub fn is_sparse(&self, layer: usize) -> bool {
         self.moe.as_ref().is_some_and(|moe| moe.is_sparse(layer))
+    }
+
+    /// The type to compute in, given that of the stored embedding. It is f16 only if the config agrees, because a
+    /// model that was made in a wider type can overflow it, and else bf16: attention has no f32 kernel.
+    pub(super) fn compute_type(&self, stored: FloatType) -> FloatType {
+        let allows_f16 = !self.declares_dtype || self.dtype == FloatType::F16;
+        if stored == FloatType::F16 && allows_f16 { FloatType::F16 } else { FloatType::Bf16 }
     }
 }
 

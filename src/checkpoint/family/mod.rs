@@ -4,6 +4,7 @@
 mod decoder;
 mod deepseek_v3;
 mod granitemoe;
+mod keys;
 mod llama;
 mod qwen3;
 mod qwen3_moe;

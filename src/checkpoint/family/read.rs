@@ -4,11 +4,12 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::keys::{DUAL_CHUNK, dual_chunk_limit};
 use super::{Defaults, Family};
 use crate::checkpoint::config::{
     MAX_CONTEXT, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_VOCAB, MAX_WIDTH, Multipliers, stop_tokens,
 };
-use crate::checkpoint::json::{Object, as_count};
+use crate::checkpoint::json::Object;
 use crate::checkpoint::quant::Scheme;
 use crate::checkpoint::{Config, Error, FloatType, LatentConfig, Overrides, Result, RopeConfig};
 
@@ -31,6 +32,20 @@ impl Config {
         let json = Object::read(path)?;
         let mut config = Family::named_in(&json)?.parse(&json, overrides.rope_scaling.as_ref())?;
         config.quantization = Scheme::find(&json, overrides.quantize)?;
+        if let Some(limit) = dual_chunk_limit(&json)?.filter(|&limit| limit < config.max_context) {
+            match overrides.max_context {
+                Some(asked) if asked > limit => {
+                    let fix = format!("it changes attention past {limit} tokens, so lower --max-model-len to that");
+                    return Err(json.unsupported(DUAL_CHUNK, fix));
+                }
+                Some(_) => {}
+                None => tracing::warn!(
+                    "`{DUAL_CHUNK}` in {} is not applied, so the context is the {limit} tokens that it leaves unchanged",
+                    path.display()
+                ),
+            }
+            config.max_context = limit;
+        }
         if let Some(asked) = overrides.max_context {
             if !(1..=config.max_context).contains(&asked) {
                 let problem = format!("allows a context of {} tokens, not {asked}", config.max_context);
@@ -39,8 +54,7 @@ impl Config {
             config.max_context = asked;
         }
         config.refuse_absurd_size(path)?;
-        config.refuse_other_maths(&json)?;
-        config.refuse_sliding_window(&json)?;
+        config.settle_other_keys(&json)?;
         Ok(config)
     }
 
@@ -59,54 +73,6 @@ impl Config {
                 let problem = format!("has {keys} × `hidden_size` = {weights}, over the limit of {MAX_WEIGHTS}");
                 return Err(Error::bad_file(path, problem, "correct these keys"));
             }
-        }
-        Ok(())
-    }
-
-    /// Refuses keys that ask for a computation other than the one that this config describes.
-    fn refuse_other_maths(&self, json: &Object) -> Result<()> {
-        if !matches!(json.text("hidden_act")?, None | Some("silu" | "swish")) {
-            return Err(json.unsupported("hidden_act", "the activation must be silu"));
-        }
-        let fixed_flags = [
-            ("is_causal", true, "attention must be causal"),
-            ("rope_interleaved", false, "RoPE must pair element j with j + head_dim / 2"),
-            ("use_qk_norm", self.qk_norm, "Qwen3 always normalises queries and keys, and the other models never do"),
-            ("mlp_bias", self.mlp_bias, "only a llama model can have MLP biases"),
-        ];
-        for (key, fixed, fix) in fixed_flags {
-            if json.flag(key)?.is_some_and(|value| value != fixed) {
-                return Err(json.unsupported(key, fix));
-            }
-        }
-        if json.flag("qkv_bias")? == Some(true) && !self.attention_bias {
-            return Err(json.unsupported("qkv_bias", "`attention_bias` is the key for attention biases"));
-        }
-        let must_be_unset = [
-            ("shared_expert_intermediate_size", "use a model without a gated shared expert"),
-            ("attention_chunk_size", "use a model that attends to its whole context"),
-            ("per_layer_config", "use a model whose layers share one config"),
-        ];
-        for (key, fix) in must_be_unset {
-            if json.get(key).is_some_and(|value| as_count(value) != Some(0) && !is_empty_object(value)) {
-                return Err(json.unsupported(key, fix));
-            }
-        }
-        Ok(())
-    }
-
-    /// Refuses a window only if some layer would use it: released configs name one and leave it off.
-    fn refuse_sliding_window(&self, json: &Object) -> Result<()> {
-        let fix = "use a model whose layers all attend to the whole context";
-        let layer_types = json.parse("layer_types", "a list", Value::as_array)?;
-        if let Some(other) = layer_types.into_iter().flatten().find(|kind| *kind != "full_attention") {
-            return Err(Error::unsupported(json.path(), format!("{other} in `layer_types`"), fix));
-        }
-        if let Some(key) = (self.architecture.family().window_switch)(json, self)?
-            && !json.is_null("sliding_window")
-            && json.count("sliding_window", 1..=u32::MAX as usize)?.unwrap_or(4096) < self.max_context
-        {
-            return Err(json.unsupported(key, fix));
         }
         Ok(())
     }
@@ -129,9 +95,11 @@ impl Family {
         let default_stop = default.stop_token.filter(|_| !json.is_null("eos_token_id")).into_iter().collect();
         let prediction_layers =
             json.count(json.spelling("num_nextn_predict_layers", "num_mtp_layers"), 0..=MAX_LAYERS)?;
+        let dtype = float_type(json)?;
         let mut config = Config {
             architecture: self.architecture,
-            dtype: float_type(json)?,
+            dtype: dtype.unwrap_or(FloatType::Bf16),
+            declares_dtype: dtype.is_some(),
             vocab_size: json.count("vocab_size", 1..=MAX_VOCAB)?.unwrap_or(default.vocab_size),
             hidden_size,
             intermediate_size: json.count("intermediate_size", 0..=MAX_WIDTH)?.unwrap_or(default.intermediate_size),
@@ -178,16 +146,13 @@ fn grouped_heads(json: &Object, default: &Defaults, num_heads: usize, hidden_siz
     Ok((num_kv_heads, head_dim))
 }
 
-fn float_type(json: &Object) -> Result<FloatType> {
+fn float_type(json: &Object) -> Result<Option<FloatType>> {
     let key = json.spelling("dtype", "torch_dtype");
     match json.text(key)?.map(|name| name.trim_start_matches("torch.")) {
-        None | Some("bfloat16" | "auto") => Ok(FloatType::Bf16),
-        Some("float16" | "half") => Ok(FloatType::F16),
-        Some("float32" | "float") => Ok(FloatType::F32),
+        None | Some("auto") => Ok(None),
+        Some("bfloat16") => Ok(Some(FloatType::Bf16)),
+        Some("float16" | "half") => Ok(Some(FloatType::F16)),
+        Some("float32" | "float") => Ok(Some(FloatType::F32)),
         Some(_) => Err(json.unsupported(key, "use a bfloat16, float16 or float32 checkpoint")),
     }
-}
-
-fn is_empty_object(value: &Value) -> bool {
-    value.as_object().is_some_and(|object| object.is_empty())
 }

@@ -1,10 +1,28 @@
-//! FP8 weights with a scale for each block, which Atlas A2 can only run as wider floats.
+//! FP8 weights and their scales, which Atlas A2 can only run as wider floats.
 
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::LazyLock;
 
+use super::scheme::WHOLE_ROW;
 use super::unpack::Floats;
+use crate::checkpoint::Result;
+use crate::checkpoint::json::{Object, as_count};
+
+/// Which weights share a scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fp8Scales {
+    Blocks([usize; 2]),
+    /// All of them or each row's, as the number of scales shows.
+    TensorOrRows,
+}
+
+pub(super) fn block_size(json: &Object, key: &str) -> Result<Option<[usize; 2]>> {
+    json.parse(key, "two positive whole numbers", |value| {
+        let sizes = value.as_array()?.iter().map(|size| as_count(size).filter(|size| (1..=WHOLE_ROW).contains(size)));
+        sizes.collect::<Option<Vec<_>>>()?.try_into().ok()
+    })
+}
 
 /// Every E4M3 code's value: a bias of 7, subnormals, and NaN in place of infinities.
 static E4M3: LazyLock<[f32; 256]> = LazyLock::new(|| {

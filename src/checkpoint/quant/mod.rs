@@ -3,6 +3,7 @@
 //! A [`Scheme`] is what the config files say. Whether a module is quantised is decided from its tensors, because
 //! configs list their exceptions unreliably. A [`Quantized`] module reads any block of rows and columns on demand.
 
+mod auto_round;
 mod block;
 mod compressed;
 mod fp8;

@@ -28,10 +28,15 @@ pub(super) struct Description {
 
 impl Description {
     pub fn parse(json: &Object) -> Result<Self> {
-        let quantised_attention = ["kv_cache_type", "kv_quant_type", "fa_quant_type"];
-        require_unset(json, &quantised_attention, "use a checkpoint whose attention and KV cache are not quantised")?;
-        let rotations = "use a checkpoint without rotations or other additions";
-        require_unset(json, &["optional"], rotations)?;
+        // The matrix of a rotation that is folded into the weights is saved only for draft models.
+        let (optional, rotations) =
+            (json.object("optional")?, "use a checkpoint whose rotations are all folded into its weights");
+        let is_folded = |value: &serde_json::Value| {
+            value.as_object().is_some_and(|keys| keys.keys().all(|key| key == "rotation_map"))
+        };
+        for (key, _) in optional.entries().filter(|&(key, value)| key != "quarot" || !is_folded(value)) {
+            require_unset(&optional, &[key], rotations)?;
+        }
         let metadata = json.object("metadata")?;
         if let Some((key, _)) = metadata.entries().find(|(key, _)| key.to_lowercase().contains("rot")) {
             require_unset(&metadata, &[key], rotations)?;

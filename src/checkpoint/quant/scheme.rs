@@ -5,9 +5,10 @@ use std::sync::Arc;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
-use serde_json::Value;
 
-use super::compressed::Compressed;
+use super::auto_round::AutoRound;
+use super::compressed::{Compressed, Target};
+use super::fp8::{Fp8Scales, block_size};
 use super::modelslim::Description;
 use super::names::Names;
 use super::{Activations, Form, IntModule, IntType};
@@ -15,7 +16,7 @@ use crate::checkpoint::json::{Object, as_count};
 use crate::checkpoint::module::{Module, Role};
 use crate::checkpoint::{Error, Result, files};
 
-const SUPPORTED: &str = "the supported schemes are msModelSlim, compressed-tensors, gptq, awq and block fp8";
+const SUPPORTED: &str = "the supported schemes are msModelSlim, compressed-tensors, gptq, awq, auto-round and fp8";
 /// The group size of a module with one scale per row.
 pub(super) const WHOLE_ROW: usize = 1 << 30;
 
@@ -32,9 +33,8 @@ pub(super) enum Method {
     Awq {
         group: usize,
     },
-    Fp8 {
-        block: [usize; 2],
-    },
+    AutoRound(AutoRound),
+    Fp8(Fp8Scales),
     Compressed(Compressed),
     ModelSlim(Arc<Description>),
     /// The files hold floats, which are quantised as they are read.
@@ -51,6 +51,13 @@ pub(super) struct Gptq {
     /// Whether groups are made of scattered columns.
     pub act_order: bool,
     head: bool,
+}
+
+impl Gptq {
+    /// As AutoRound packs it. Its rules can give any module a form of its own.
+    pub fn of_auto_round(form: Form, zeros_less_one: bool) -> Self {
+        Self { form, zeros_less_one, varies: true, act_order: false, head: false }
+    }
 }
 
 impl Scheme {
@@ -105,7 +112,10 @@ impl Scheme {
         let (method, skipped) = match json.text("quant_method")?.unwrap_or("gptq").to_lowercase().as_str() {
             "gptq" => gptq(json)?,
             "awq" => (awq(json)?, Names::parse(json, "modules_to_not_convert")?),
-            "fp8" => (fp8(json)?, Names::default()),
+            "auto-round" | "auto_round" | "intel/auto-round" => {
+                (Method::AutoRound(AutoRound::parse(json)?), Names::default())
+            }
+            "fp8" | "fbgemm_fp8" => (fp8(json)?, Names::default()),
             "compressed-tensors" => (Method::Compressed(Compressed::parse(json)?), Names::parse(json, "ignore")?),
             _ => return Err(json.unsupported("quant_method", SUPPORTED)),
         };
@@ -126,14 +136,20 @@ impl Scheme {
             _ if role == Role::Embedding || self.skipped.has(path) => None,
             Method::Gptq(gptq) => (!is_router && (gptq.head || !is_head)).then_some(gptq.form),
             &Method::Awq { group } => (!is_router && !is_head).then_some(awq_form(group)),
-            Method::Fp8 { .. } => None,
-            Method::Compressed(compressed) => compressed.target(path).map(|target| target.form),
+            Method::AutoRound(auto_round) => auto_round.form(path),
+            Method::Fp8(_) => None,
+            Method::Compressed(compressed) => match compressed.target(path) {
+                Some(Target::Int { form, .. }) => Some(form),
+                _ => None,
+            },
             Method::ModelSlim(description) => description.expected(path),
             &Method::WhileLoading(int) => Form::quantizing(module, int),
         };
         let act_order = match &self.method {
             Method::Gptq(gptq) => gptq.act_order,
-            Method::Compressed(compressed) => compressed.target(path).is_some_and(|target| target.act_order),
+            Method::Compressed(compressed) => {
+                matches!(compressed.target(path), Some(Target::Int { act_order: true, .. }))
+            }
             _ => false,
         };
         let form = form?;
@@ -178,14 +194,7 @@ pub(super) fn require_one_of(json: &Object, key: &str, allowed: &[&str], fix: &'
 
 /// Refuses any of `keys` that is set to something other than false, zero or nothing.
 pub(super) fn require_unset(json: &Object, keys: &[&str], fix: &'static str) -> Result<()> {
-    let is_set = |value: &Value| match value {
-        Value::Bool(set) => *set,
-        Value::String(text) => !text.is_empty(),
-        Value::Array(items) => !items.is_empty(),
-        Value::Object(entries) => !entries.is_empty(),
-        other => as_count(other) != Some(0),
-    };
-    keys.iter().find(|key| json.get(key).is_some_and(is_set)).map_or(Ok(()), |key| Err(json.unsupported(key, fix)))
+    keys.iter().find(|key| json.is_set(key)).map_or(Ok(()), |key| Err(json.unsupported(key, fix)))
 }
 
 fn gptq(json: &Object) -> Result<(Method, Names)> {
@@ -227,12 +236,6 @@ fn awq(json: &Object) -> Result<Method> {
 }
 
 fn fp8(json: &Object) -> Result<Method> {
-    let fix = "use an FP8 checkpoint with e4m3 weights scaled in blocks, and dynamic activations";
-    require_one_of(json, "fmt", &["e4m3"], fix)?;
-    require_one_of(json, "activation_scheme", &["dynamic"], fix)?;
-    let block = json.parse("weight_block_size", "two positive whole numbers", |value| {
-        let sizes = value.as_array()?.iter().map(|size| as_count(size).filter(|size| (1..=WHOLE_ROW).contains(size)));
-        sizes.collect::<Option<Vec<_>>>()?.try_into().ok()
-    })?;
-    Ok(Method::Fp8 { block: block.ok_or_else(|| json.unsupported("weight_block_size", fix))? })
+    require_one_of(json, "fmt", &["e4m3"], "use an FP8 checkpoint with e4m3 weights")?;
+    Ok(Method::Fp8(block_size(json, "weight_block_size")?.map_or(Fp8Scales::TensorOrRows, Fp8Scales::Blocks)))
 }

@@ -2,6 +2,9 @@
 
 use safetensors::Dtype;
 
+use super::auto_round::Layout;
+use super::compressed::Target;
+use super::fp8::Fp8Scales;
 use super::modelslim::{Description, Kind};
 use super::scheme::{Gptq, Method, WHOLE_ROW, awq_form};
 use super::source::{Parts, Scales, Zeros};
@@ -30,24 +33,34 @@ impl<'a> Stored<'a> {
         let mut finder = Finder { weights, path, shape, tensors: Vec::new() };
         let is = |dtype| finder.peek("weight").is_some_and(|weight| weight.dtype() == dtype);
         let has = |name| finder.peek(name).is_some();
-        let parts = match &scheme.method {
-            Method::Gptq(gptq) if !has("weight") => finder.gptq(gptq)?,
-            &Method::Awq { group } if !has("weight") => finder.awq(group)?,
-            Method::Compressed(compressed) if has("weight_packed") || is(Dtype::I8) => match compressed.target(path) {
-                Some(target) => finder.compressed(target.form, target.act_order)?,
-                None => return Ok(None),
+        let int = |parts| Contents::Int(Box::new(parts));
+        let contents = match &scheme.method {
+            Method::Gptq(gptq) if !has("weight") => int(finder.gptq(gptq)?),
+            &Method::Awq { group } if !has("weight") => int(finder.awq(group)?),
+            Method::AutoRound(auto_round) if !has("weight") => {
+                let form = auto_round.form(path).unwrap_or(auto_round.usual);
+                int(match auto_round.layout {
+                    Layout::Gptq { zeros_less_one } => finder.gptq(&Gptq::of_auto_round(form, zeros_less_one))?,
+                    Layout::Awq => finder.awq(form.group)?,
+                })
+            }
+            Method::Compressed(compressed) => match compressed.target(path) {
+                Some(Target::Int { form, act_order }) if has("weight_packed") || is(Dtype::I8) => {
+                    int(finder.compressed(form, act_order)?)
+                }
+                Some(Target::Fp8(scales)) if is(Dtype::F8_E4M3) => Contents::Fp8(finder.fp8(scales)?),
+                _ => return Ok(None),
             },
             Method::ModelSlim(description) if is(Dtype::I8) => match description.kind(path) {
-                Some(kind) => finder.modelslim(kind, description)?,
+                Some(kind) => int(finder.modelslim(kind, description)?),
                 None => return Ok(None),
             },
-            &Method::Fp8 { block } if is(Dtype::F8_E4M3) => {
-                let contents = Contents::Fp8(finder.fp8(block)?);
-                return Ok(Some(Self { tensors: finder.tensors, contents }));
-            }
+            &Method::Fp8(scales) if is(Dtype::F8_E4M3) => Contents::Fp8(finder.fp8(scales)?),
             _ => return Ok(None),
         };
-        Ok(Some(Self { tensors: finder.tensors, contents: Contents::Int(Box::new(parts)) }))
+        // Outputs stay floats.
+        finder.skip(&["output_scale", "output_zero_point"]);
+        Ok(Some(Self { tensors: finder.tensors, contents }))
     }
 
     /// Whether the module's bias is already among its integers, so that a `.bias` beside them must not be added.
@@ -98,10 +111,20 @@ impl<'a> Finder<'a, '_> {
         Ok(Parts { zeros, ..self.parts(awq_form(group), values, Packing::Awq, scales) })
     }
 
-    fn fp8(&mut self, block: [usize; 2]) -> Result<Fp8Module<'a>> {
+    fn fp8(&mut self, scales: Fp8Scales) -> Result<Fp8Module<'a>> {
         let [outputs, inputs] = self.shape;
         let codes = self.take("weight", &[outputs, inputs], &[Dtype::F8_E4M3])?.bytes();
-        let scales = self.floats("weight_scale_inv", &[outputs.div_ceil(block[0]), inputs.div_ceil(block[1])])?;
+        // Both are factors, whatever the name says.
+        let name = if self.peek("weight_scale").is_some() { "weight_scale" } else { "weight_scale_inv" };
+        let block = match scales {
+            Fp8Scales::Blocks(block) => block,
+            Fp8Scales::TensorOrRows if self.extent(name, 0) > 1 => [1, inputs],
+            Fp8Scales::TensorOrRows => self.shape,
+        };
+        let scales = self.floats(name, &[outputs.div_ceil(block[0]), inputs.div_ceil(block[1])])?;
+        // The weights are widened, so the input is never rounded to FP8.
+        self.skip(&["input_scale", "input_zero_point", "activation_scale"]);
+        self.tensors.extend(self.peek("weight_zero_point").filter(StoredTensor::is_all_zero).map(|zeros| zeros.name()));
         Ok(Fp8Module { codes, inputs, block, scales, order: None })
     }
 
@@ -136,7 +159,7 @@ impl<'a> Finder<'a, '_> {
         let table = [outputs, inputs.div_ceil(form.group)];
         let (values, packing) = if kind == Kind::W4A8Dynamic {
             // Row sums for a kernel with int8 activations, which are no part of the weights.
-            self.tensors.extend(self.peek("scale_bias").map(|sums| sums.name()));
+            self.skip(&["scale_bias"]);
             (self.take("weight", &[outputs.div_ceil(2), inputs], &[Dtype::I8])?, Packing::RowPairs)
         } else {
             (self.take("weight", &[outputs, inputs], &[Dtype::I8])?, Packing::Signed)
@@ -190,6 +213,13 @@ impl<'a> Finder<'a, '_> {
 
     fn peek(&self, name: &str) -> Option<StoredTensor<'a>> {
         self.weights.find(&format!("{}.{name}", self.path))
+    }
+
+    /// Accounts for those of these tensors that are there, without using them.
+    fn skip(&mut self, names: &[&str]) {
+        for name in names {
+            self.tensors.extend(self.peek(name).map(|tensor| tensor.name()));
+        }
     }
 
     fn optional(&mut self, name: &str, shape: &[usize], dtypes: &[Dtype]) -> Result<Option<StoredTensor<'a>>> {

@@ -7,51 +7,48 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use crate::checkpoint::{Error, Result};
+use crate::checkpoint::{Error, Result, files};
 
-/// Files go to a temporary sibling of the folder, which is removed on drop unless it has been renamed.
+const NEW_OR_EMPTY: &str = "give a new or empty folder";
+
+/// Files go to a temporary folder, which is removed on drop. It is the sibling of a new folder, and takes its name. It
+/// is inside one that exists, which so keeps its owner, its permissions and any shell that is in it.
 pub(super) struct Destination {
     target: PathBuf,
     partial: TempDir,
+    exists: bool,
 }
 
 impl Destination {
     /// `out` must be absent or empty, and not `input` under any name.
     pub fn begin(out: &Path, input: &Path) -> Result<Self> {
         let (refuse, failed) = (|problem, fix| Error::bad_file(out, problem, fix), |cause| Error::write(out, cause));
-        let new_or_empty = "give a new or empty folder";
         let exists = out.symlink_metadata().is_ok();
         let target = match out.canonicalize() {
             Ok(target) => target,
             Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(failed(cause)),
-            Err(_) if exists => return Err(refuse("is a link to nothing", new_or_empty)),
+            Err(_) if exists => return Err(refuse("is a link to nothing", NEW_OR_EMPTY)),
             Err(_) => std::path::absolute(out).map_err(failed)?,
         };
         if input.canonicalize().is_ok_and(|input| input == target) {
-            return Err(refuse("is the model being quantised", new_or_empty));
+            return Err(refuse("is the model being quantised", NEW_OR_EMPTY));
         }
         if target.exists() && !target.is_dir() {
-            return Err(refuse("is not a folder", new_or_empty));
+            return Err(refuse("is not a folder", NEW_OR_EMPTY));
         }
-        if target.exists() && target.read_dir().map_err(failed)?.next().is_some() {
-            return Err(refuse("is not empty", new_or_empty));
+        if exists {
+            require_empty(&target, None)?;
         }
         let (parent, name) =
-            target.parent().zip(target.file_name()).ok_or_else(|| refuse("has no name", new_or_empty))?;
+            target.parent().zip(target.file_name()).ok_or_else(|| refuse("has no name", NEW_OR_EMPTY))?;
         fs::create_dir_all(parent).map_err(failed)?;
         let prefix = format!("{}.partial-", name.to_string_lossy());
         // The umask decides who can read the result, as for any new folder.
         let permissions = Permissions::from_mode(0o777);
+        let home = if exists { &target } else { parent };
         let partial =
-            tempfile::Builder::new().prefix(&prefix).permissions(permissions).tempdir_in(parent).map_err(failed)?;
-        let destination = Self { target, partial };
-        // A mount point cannot be replaced, which is better found out before the work than after.
-        if exists {
-            let (partial, target) = (destination.partial.path(), &destination.target);
-            fs::rename(target, partial).map_err(|_| refuse("cannot be replaced", "give a new folder inside it"))?;
-            fs::rename(partial, target).and_then(|()| fs::create_dir(partial)).map_err(failed)?;
-        }
-        Ok(destination)
+            tempfile::Builder::new().prefix(&prefix).permissions(permissions).tempdir_in(home).map_err(failed)?;
+        Ok(Self { target, partial, exists })
     }
 
     /// Makes the file called `name`, has `fill` write it, and waits until it is on disk.
@@ -71,8 +68,29 @@ impl Destination {
 
     /// Fails, and replaces nothing, if the folder has gained a file in the meantime.
     pub fn finish(self) -> Result<()> {
-        fs::rename(&self.partial, &self.target).map_err(|cause| Error::write(&self.target, cause))?;
-        let _renamed = self.partial.keep();
-        Ok(())
+        let failed = |cause| Error::write(&self.target, cause);
+        if !self.exists {
+            fs::rename(&self.partial, &self.target).map_err(failed)?;
+            let _renamed = self.partial.keep();
+            return Ok(());
+        }
+        require_empty(&self.target, Some(self.partial.path()))?;
+        // Without its config, a folder is not taken for a model.
+        let mut names = Vec::from_iter(files::list(self.partial.path()));
+        names.sort_by_key(|name| name == files::CONFIG);
+        names
+            .iter()
+            .try_for_each(|name| fs::rename(self.partial.path().join(name), self.target.join(name)))
+            .map_err(failed)
+    }
+}
+
+fn require_empty(dir: &Path, except: Option<&Path>) -> Result<()> {
+    let mut entries = dir.read_dir().map_err(|cause| Error::write(dir, cause))?.flatten();
+    match entries.find(|entry| Some(entry.path().as_path()) != except) {
+        Some(entry) => {
+            Err(Error::bad_file(dir, format!("is not empty: it holds {:?}", entry.file_name()), NEW_OR_EMPTY))
+        }
+        None => Ok(()),
     }
 }

@@ -47,8 +47,7 @@ struct Quantizer<'a> {
 
 impl<'a> Quantizer<'a> {
     fn new(checkpoint: &'a Checkpoint, int: IntType) -> Self {
-        let float = if checkpoint.float_type() == FloatType::F16 { FloatType::F16 } else { FloatType::Bf16 };
-        Self { weights: checkpoint.weights(), int, float }
+        Self { weights: checkpoint.weights(), int, float: checkpoint.float_type() }
     }
 
     /// `None` for a module that stays in float.

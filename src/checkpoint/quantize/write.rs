@@ -14,21 +14,20 @@ use crate::checkpoint::module::Role;
 use crate::checkpoint::quant::{Form, INT4_GROUP, IntType};
 use crate::checkpoint::{Checkpoint, Error, Overrides, Result, files};
 
-/// What a model needs beside its config and weights, here or in transformers, and its licence.
-const COMPANIONS: [&str; 13] = [
+/// What a model needs beside its config and weights, here or in transformers.
+const COMPANIONS: [&str; 12] = [
     files::GENERATION_CONFIG,
     files::TOKENIZER,
     files::TOKENIZER_CONFIG,
     files::SPECIAL_TOKENS,
     files::CHAT_TEMPLATE,
-    files::TOOL_CHAT_TEMPLATE,
+    "additional_chat_templates",
     "added_tokens.json",
     "chat_template.json",
     "merges.txt",
+    "tiktoken.model",
     "tokenizer.model",
     "vocab.json",
-    "LICENSE",
-    "NOTICE",
 ];
 
 /// Writes a float checkpoint as a quantised one in compressed-tensors' `pack-quantized` format, with the integers that
@@ -67,9 +66,10 @@ impl<'a> Quantization<'a> {
         Self { on_progress: Box::new(callback), ..self }
     }
 
-    /// Writes the weights, config, tokenizer and chat template to the folder `out`, and gives the bytes of the weights.
+    /// Writes the weights, config, tokenizer, chat template and licence to the folder `out`, and gives the bytes of the
+    /// weights.
     ///
-    /// One module is in memory at a time. The files are made in a sibling of `out`, which takes its name at the end.
+    /// One module is in memory at a time. The files appear in `out` at the end. If it exists, it keeps its permissions.
     ///
     /// # Errors
     /// If the model cannot be opened, is already quantised or has a weight that is not finite; if the type is int2; if
@@ -78,8 +78,9 @@ impl<'a> Quantization<'a> {
         let checkpoint = Checkpoint::open_with(&self.model, &Overrides::new().quantize(self.int))?;
         let quantizer = Quantizer::new(&checkpoint, self.int);
         let items = items(&checkpoint, self.int)?;
+        let companions = companions(&self.model);
         let destination = Destination::begin(out.as_ref(), &self.model)?;
-        COMPANIONS.into_iter().try_for_each(|name| self.copy(name, &destination))?;
+        companions.iter().try_for_each(|name| self.copy(name, &destination))?;
 
         let size = |item: &Item| item.entries(quantizer.float).iter().map(Entry::bytes).sum::<u64>();
         let (total, mut done) = (items.iter().map(size).sum(), 0);
@@ -109,11 +110,7 @@ impl<'a> Quantization<'a> {
     }
 
     fn copy(&self, name: &str, destination: &Destination) -> Result<()> {
-        let path = self.model.join(name);
-        if !files::is_present(&path) {
-            return Ok(());
-        }
-        let (mut source, _) = files::open(&path)?;
+        let (mut source, _) = files::open(&self.model.join(name))?;
         destination
             .create(name, |file, path| io::copy(&mut source, file).map(drop).map_err(|cause| Error::write(path, cause)))
     }
@@ -123,6 +120,22 @@ impl fmt::Debug for Quantization<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Quantization").field("model", &self.model).field("int", &self.int).finish_non_exhaustive()
     }
+}
+
+/// The files to copy from `model`: its companions and licences, and the files in a folder of those.
+fn companions(model: &Path) -> Vec<String> {
+    let mut found = Vec::new();
+    for name in
+        files::list(model).into_iter().filter(|name| COMPANIONS.contains(&name.as_str()) || files::is_licence(name))
+    {
+        if model.join(&name).is_dir() {
+            let inside = files::list(&model.join(&name)).into_iter().map(|file| format!("{name}/{file}"));
+            found.extend(inside.filter(|file| !model.join(file).is_dir()));
+        } else {
+            found.push(name);
+        }
+    }
+    found
 }
 
 /// Everything to be written. Stacked experts are taken apart, as the format has no stacked form.

@@ -1,5 +1,6 @@
 //! Text to token ids, and token ids to text as they arrive.
 
+mod ends;
 pub(super) mod settings;
 mod spelling;
 
@@ -10,6 +11,8 @@ use std::{fmt, mem, panic};
 
 use tokenizers::AddedToken;
 
+use self::ends::Frame;
+pub(super) use self::ends::end_token;
 use self::spelling::Spelling;
 use super::config::MAX_VOCAB;
 use super::json::Object;
@@ -19,6 +22,9 @@ use super::{Error, Result, files};
 const PIECE_BYTES: usize = 16 << 10;
 /// More tokens than cutting a text in two can add.
 const TOKENS_PER_CUT: usize = 64;
+/// The pattern that splits words keeps a backtracking step for each character of a run of white space. At a million it
+/// gives up without an error, and the rest of the text would get other ids.
+const MAX_WHITESPACE_RUN: usize = 900_000;
 
 /// A model's tokenizer. Clones share it.
 ///
@@ -37,6 +43,7 @@ struct Shared {
     /// By id. Decoding from this table costs the same for every token, wherever it stands in a text.
     tokens: Vec<Token>,
     drops_first_space: bool,
+    frame: Option<Frame>,
 }
 
 #[derive(Clone, Default)]
@@ -95,23 +102,27 @@ impl Tokenizer {
             }
             tokens[id] = Token { bytes: spelling.bytes(text).into(), special };
         }
-        Ok(Self(Arc::new(Shared { path, encoder, tokens, drops_first_space: spelling.drops_first_space })))
+        let frame = Frame::read(dir, &encoder)?;
+        Ok(Self(Arc::new(Shared { path, encoder, tokens, frame, drops_first_space: spelling.drops_first_space })))
     }
 
     /// The ids of a plain prompt, with whatever the model expects around one, such as Llama's opening token.
     ///
     /// # Errors
-    /// If the vocabulary has no way to write the text.
+    /// If the vocabulary has no way to write the text, or it has over 900,000 characters of white space in a row.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.ids(self.0.encoder.encode_fast(text, true))
+        match &self.0.frame {
+            Some(frame) => Ok(frame.around(self.ids(text, false)?)),
+            None => self.ids(text, true),
+        }
     }
 
     /// The ids of a rendered conversation. Nothing is added, because the template has written every token.
     ///
     /// # Errors
-    /// If the vocabulary has no way to write the text.
+    /// If the vocabulary has no way to write the text, or it has over 900,000 characters of white space in a row.
     pub fn encode_chat(&self, rendered: &str) -> Result<Vec<u32>> {
-        self.ids(self.0.encoder.encode_fast(rendered, false))
+        self.ids(rendered, false)
     }
 
     /// Whether a text is sure to have over `limit` tokens, found by encoding little more than that many. Encoding
@@ -129,10 +140,24 @@ impl Tokenizer {
         at_least > limit
     }
 
-    fn ids(&self, encoded: tokenizers::Result<tokenizers::Encoding>) -> Result<Vec<u32>> {
-        let encoding =
-            encoded.map_err(|cause| Error::Encode { path: self.0.path.clone(), reason: cause.to_string() })?;
-        Ok(encoding.get_ids().to_vec())
+    fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        self.refuse_long_whitespace(text)?;
+        let encoding = self.0.encoder.encode_fast(text, add_special_tokens);
+        Ok(encoding.map_err(|cause| self.cannot_encode(cause.to_string()))?.get_ids().to_vec())
+    }
+
+    fn refuse_long_whitespace(&self, text: &str) -> Result<()> {
+        let is_long = |run: &str| run.len() > MAX_WHITESPACE_RUN && run.chars().count() > MAX_WHITESPACE_RUN;
+        if text.len() > MAX_WHITESPACE_RUN && text.split(|symbol: char| !symbol.is_whitespace()).any(is_long) {
+            let reason =
+                format!("it has over {MAX_WHITESPACE_RUN} characters of white space in a row; shorten that run");
+            return Err(self.cannot_encode(reason));
+        }
+        Ok(())
+    }
+
+    fn cannot_encode(&self, reason: String) -> Error {
+        Error::Encode { path: self.0.path.clone(), reason }
     }
 
     /// The text of these ids. Special tokens and ids past the last give none, and broken UTF-8 becomes U+FFFD.

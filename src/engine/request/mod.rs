@@ -102,13 +102,13 @@ impl Request {
 
     /// Subtracts this, from -2 to 2, from the logit of each token that is in the output so far. 0 is off.
     pub fn presence_penalty(mut self, penalty: f32) -> Self {
-        self.settings.presence_penalty = penalty;
+        self.settings.presence_penalty = Some(penalty);
         self
     }
 
     /// Subtracts this, from -2 to 2, from a token's logit for each time that it is in the output so far. 0 is off.
     pub fn frequency_penalty(mut self, penalty: f32) -> Self {
-        self.settings.frequency_penalty = penalty;
+        self.settings.frequency_penalty = Some(penalty);
         self
     }
 

@@ -21,8 +21,8 @@ pub(crate) struct Settings {
     pub top_p: Option<f32>,
     pub min_p: Option<f32>,
     pub repetition_penalty: Option<f32>,
-    pub presence_penalty: f32,
-    pub frequency_penalty: f32,
+    pub presence_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
     pub logit_bias: Vec<(u32, f32)>,
     pub logprobs: Option<usize>,
 }
@@ -46,8 +46,8 @@ impl Settings {
             top_p: self.top_p.unwrap_or(defaults.top_p),
             min_p: self.min_p.unwrap_or(defaults.min_p),
             repetition_penalty: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
-            presence_penalty: self.presence_penalty,
-            frequency_penalty: self.frequency_penalty,
+            presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
+            frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
             logit_bias: self.logit_bias.clone(),
             logprobs: self.logprobs,
         };

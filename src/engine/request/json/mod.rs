@@ -28,8 +28,8 @@ impl Settings {
         self.top_p = fields.take("top_p")?.or(self.top_p);
         self.min_p = fields.take("min_p")?.or(self.min_p);
         self.repetition_penalty = fields.take("repetition_penalty")?.or(self.repetition_penalty);
-        self.presence_penalty = fields.take("presence_penalty")?.unwrap_or(self.presence_penalty);
-        self.frequency_penalty = fields.take("frequency_penalty")?.unwrap_or(self.frequency_penalty);
+        self.presence_penalty = fields.take("presence_penalty")?.or(self.presence_penalty);
+        self.frequency_penalty = fields.take("frequency_penalty")?.or(self.frequency_penalty);
         self.ignore_eos = fields.take("ignore_eos")?.unwrap_or(self.ignore_eos);
         if let Some(biases) = fields.take::<BTreeMap<u32, f32>>("logit_bias")? {
             self.logit_bias = biases.into_iter().collect();
