@@ -8,8 +8,8 @@
 //! use ascend_llm::checkpoint::{self, ChatOptions, Checkpoint, Message};
 //!
 //! let checkpoint = Checkpoint::open(checkpoint::locate("test-data/tiny-qwen3-moe")?)?;
-//! let prompt = checkpoint.chat_template()?.render(&[Message::user("Hello!")], &ChatOptions::new())?;
-//! let ids = checkpoint.tokenizer()?.encode_chat(&prompt)?;
+//! let (template, tokenizer) = (checkpoint.chat_template()?, checkpoint.tokenizer()?);
+//! let ids = template.encode(&tokenizer, &[Message::user("Hello!")], &ChatOptions::new())?;
 //! assert!(ids.len() < checkpoint.config().max_context);
 //! # Ok::<(), checkpoint::Error>(())
 //! ```

@@ -5,11 +5,12 @@ use std::sync::mpsc::Sender;
 
 use futures_channel::mpsc::UnboundedSender;
 
-use super::output::{Event, FinishReason};
+use super::output::{Event, FinishReason, TokenLogprobs};
 use super::request::OutputText;
 use super::sample::{Candidate, Sampler};
 use super::schedule::Chunk;
-use crate::executor::{Answer, Logits, Read};
+use super::score::Scorer;
+use crate::executor::{Answer, Logits, Read, Scored};
 use crate::{Error, Result};
 
 pub(super) enum Job {
@@ -20,9 +21,12 @@ pub(super) enum Job {
 impl Job {
     pub fn read(&self, chunk: &Chunk) -> Read {
         match self {
-            Self::Generate(job) if chunk.is_last => job.sampler.read(chunk.draft.len()),
-            Self::Generate(_) => Read::Nothing,
-            Self::Score(job) => Read::Score(job.targets[chunk.positions.clone()].into()),
+            Self::Generate(job) => match &job.scorer {
+                Some(scorer) => scorer.read(chunk),
+                None if chunk.is_last => job.sampler.read(chunk.draft.len()),
+                None => Read::Nothing,
+            },
+            Self::Score(job) => job.scorer.read(chunk),
         }
     }
 
@@ -57,7 +61,8 @@ impl Job {
         match (self, answer) {
             (_, Answer::Nothing) => ControlFlow::Continue(()),
             (Self::Generate(job), Answer::Logits(logits)) => job.pick(logits, tokens, scratch),
-            (Self::Score(job), Answer::Scores(logprobs)) => job.record(chunk, logprobs),
+            (Self::Generate(job), Answer::Scores(rows)) => job.record(chunk, rows, tokens),
+            (Self::Score(job), Answer::Scores(rows)) => job.record(chunk, rows),
             _ => unreachable!("an answer is of the kind that was read"),
         }
     }
@@ -65,6 +70,10 @@ impl Job {
 
 pub(super) struct Generating {
     pub sampler: Sampler,
+    /// Set until the prompt has been scored, if it is to be.
+    pub scorer: Option<Scorer>,
+    /// For the first event.
+    pub prompt_logprobs: Vec<TokenLogprobs>,
     /// In ascending order.
     pub stop_tokens: Vec<u32>,
     /// The length, prompt included, at which it ends.
@@ -81,6 +90,23 @@ pub(super) struct Generating {
 }
 
 impl Generating {
+    /// Once the prompt is scored its last token is appended, and the sequence goes on like any other.
+    fn record(&mut self, chunk: &Chunk, rows: &[Scored], tokens: &mut Vec<u32>) -> ControlFlow<()> {
+        let scorer = self.scorer.as_mut().expect("only a scorer reads scores");
+        match scorer.record(chunk, rows) {
+            Ok(None) => {}
+            Ok(Some(prompt_logprobs)) if tokens.len() + 1 == self.max_length => {
+                self.send(Ok(Event { prompt_logprobs, ..Event::end(FinishReason::Length) }));
+            }
+            Ok(Some(logprobs)) => {
+                tokens.push(scorer.last_token());
+                (self.scorer, self.prompt_logprobs) = (None, logprobs);
+            }
+            Err(error) => self.send(Err(error)),
+        }
+        if self.is_over { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+
     /// Appends the next token. Its event is left for later, unless it is the last or its text may make it so.
     fn pick(&mut self, logits: &Logits, tokens: &mut Vec<u32>, scratch: &mut Vec<Candidate>) -> ControlFlow<()> {
         self.deliver();
@@ -96,7 +122,14 @@ impl Generating {
                     Err(_) if self.sampler.is_exhausted() => Some(FinishReason::Stop),
                     Err(_) => (tokens.len() >= self.max_length).then_some(FinishReason::Length),
                 };
-                self.unsent = Some(Event { token_id: Some(token), text: String::new(), logprobs, finish_reason });
+                let prompt_logprobs = std::mem::take(&mut self.prompt_logprobs);
+                self.unsent = Some(Event {
+                    token_id: Some(token),
+                    logprobs,
+                    prompt_logprobs,
+                    finish_reason,
+                    ..Event::end(FinishReason::Stop)
+                });
                 if finish_reason.is_some() || self.text.as_ref().is_some_and(|text| !text.stops.is_empty()) {
                     self.deliver();
                 }
@@ -129,26 +162,14 @@ impl Generating {
 }
 
 pub(super) struct Scoring {
-    /// The token that follows each of the sequence's.
-    pub targets: Vec<u32>,
-    pub logprobs: Vec<f32>,
+    pub scorer: Scorer,
     pub result: Sender<Result<Vec<f32>>>,
 }
 
 impl Scoring {
-    fn record(&mut self, chunk: &Chunk, logprobs: &[f32]) -> ControlFlow<()> {
-        if let Some(row) = logprobs.iter().position(|logprob| !logprob.is_finite()) {
-            self.finish(Err(Error::NonFiniteLogits { position: chunk.positions.start + row }));
-            return ControlFlow::Break(());
-        }
-        // After a preemption the chunks start over.
-        self.logprobs.truncate(chunk.positions.start);
-        self.logprobs.extend_from_slice(logprobs);
-        if !chunk.is_last {
-            return ControlFlow::Continue(());
-        }
-        let logprobs = std::mem::take(&mut self.logprobs);
-        self.finish(Ok(logprobs));
+    fn record(&mut self, chunk: &Chunk, rows: &[Scored]) -> ControlFlow<()> {
+        let Some(result) = self.scorer.record(chunk, rows).transpose() else { return ControlFlow::Continue(()) };
+        self.finish(result.map(|tokens| tokens.iter().map(|token| token.logprob).collect()));
         ControlFlow::Break(())
     }
 

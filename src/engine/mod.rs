@@ -14,6 +14,7 @@ mod queue;
 pub(crate) mod request;
 mod sample;
 mod schedule;
+mod score;
 mod worker;
 
 use std::fmt;
@@ -31,6 +32,7 @@ use self::limits::Limits;
 use self::queue::{Queue, WhenFull};
 use self::request::{Frontend, Prepared};
 use self::schedule::{Drafter, SequenceOptions};
+use self::score::Scorer;
 use self::worker::{Task, WorkerHandle};
 use crate::Result;
 use crate::acl::Device;
@@ -108,23 +110,31 @@ impl Engine {
 
     fn enqueue(&self, mut request: Prepared, when_full: WhenFull) -> Result<Generation> {
         let sampler = request.take_sampler();
-        let Prepared { ids, stop_tokens, max_length, text, may_speculate, .. } = request;
+        let Prepared { ids, stop_tokens, max_length, text, may_speculate, prompt_logprobs, .. } = request;
+        let scorer = prompt_logprobs.and_then(|alternatives| Scorer::new(&ids, alternatives));
         let drafter = (self.shared.speculate > 0 && may_speculate)
             .then(|| Box::new(Drafter::new(self.shared.speculate, max_length)));
         let ticket = self.shared.queue.enter(when_full)?;
         let entry = ticket.entry();
         let (events, receiver) = futures_channel::mpsc::unbounded();
-        if max_length == ids.len() {
-            let _ = events.unbounded_send(Ok(Event {
-                token_id: None,
-                text: String::new(),
-                logprobs: None,
-                finish_reason: Some(FinishReason::Length),
-            }));
+        if max_length == ids.len() && scorer.is_none() {
+            let _ = events.unbounded_send(Ok(Event::end(FinishReason::Length)));
         } else {
-            let job = Generating { sampler, stop_tokens, max_length, text, events, unsent: None, is_over: false };
+            let tokens = ids[..ids.len() - usize::from(scorer.is_some())].to_vec();
+            let options = SequenceOptions { reuses_prefix: scorer.is_none(), drafter };
+            let job = Generating {
+                sampler,
+                scorer,
+                prompt_logprobs: Vec::new(),
+                stop_tokens,
+                max_length,
+                text,
+                events,
+                unsent: None,
+                is_over: false,
+            };
             let task = Task { ticket, job: Job::Generate(Box::new(job)) };
-            self.shared.worker.add(ids.clone(), SequenceOptions { reuses_prefix: true, drafter }, task)?;
+            self.shared.worker.add(tokens, options, task)?;
         }
         Ok(Generation::new(self.clone(), ids, receiver, entry))
     }
@@ -141,13 +151,11 @@ impl Engine {
         limits.check_prompt(&prompt_ids, 0)?;
         limits.check_cache(prompt_ids.len())?;
 
-        let (inputs, targets) = (prompt_ids[..prompt_ids.len() - 1].to_vec(), prompt_ids[1..].to_vec());
-        if targets.is_empty() {
-            return Ok(Score { prompt_ids, logprobs: Vec::new() });
-        }
+        let Some(scorer) = Scorer::new(&prompt_ids, 0) else { return Ok(Score { prompt_ids, logprobs: Vec::new() }) };
+        let inputs = prompt_ids[..prompt_ids.len() - 1].to_vec();
         let (result, receiver) = mpsc::channel();
         let ticket = self.shared.queue.enter(WhenFull::Wait)?;
-        let (entry, job) = (ticket.entry(), Job::Score(Scoring { targets, logprobs: Vec::new(), result }));
+        let (entry, job) = (ticket.entry(), Job::Score(Scoring { scorer, result }));
         worker.add(inputs, SequenceOptions::default(), Task { ticket, job })?;
         let logprobs = receiver.recv().unwrap_or_else(|_| Err(worker.failure()));
         entry.leave();

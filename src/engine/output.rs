@@ -59,10 +59,22 @@ pub struct Event {
     pub(super) token_id: Option<u32>,
     pub(super) text: String,
     pub(super) logprobs: Option<TokenLogprobs>,
+    pub(super) prompt_logprobs: Vec<TokenLogprobs>,
     pub(super) finish_reason: Option<FinishReason>,
 }
 
 impl Event {
+    /// A last event without a token.
+    pub(super) fn end(reason: FinishReason) -> Self {
+        Self {
+            token_id: None,
+            text: String::new(),
+            logprobs: None,
+            prompt_logprobs: Vec::new(),
+            finish_reason: Some(reason),
+        }
+    }
+
     /// The token, or `None` if the generation ends without one, as it does for `max_tokens(0)`.
     pub fn token_id(&self) -> Option<u32> {
         self.token_id
@@ -77,6 +89,12 @@ impl Event {
     /// Set for every token of a request that asks for [`logprobs`](crate::Request::logprobs).
     pub fn logprobs(&self) -> Option<&TokenLogprobs> {
         self.logprobs.as_ref()
+    }
+
+    /// One for each of the prompt's tokens after the first, on the first event of a request that asks for
+    /// [`prompt_logprobs`](crate::Request::prompt_logprobs). Otherwise empty.
+    pub fn prompt_logprobs(&self) -> &[TokenLogprobs] {
+        &self.prompt_logprobs
     }
 
     /// Set on the last event, and only there.
@@ -97,6 +115,8 @@ pub struct Completion {
     pub text: String,
     /// One for each token if the request asked for [`logprobs`](crate::Request::logprobs), else empty.
     pub logprobs: Vec<TokenLogprobs>,
+    /// As [`Event::prompt_logprobs`].
+    pub prompt_logprobs: Vec<TokenLogprobs>,
     /// Why it ended.
     pub finish_reason: FinishReason,
     /// How many of the prompt's tokens came from the prefix cache.
@@ -160,14 +180,24 @@ impl Generation {
     /// If the request or the engine fails, or if the last item was already read.
     pub fn wait(mut self) -> Result<Completion> {
         let (mut token_ids, mut text, mut logprobs) = (Vec::new(), String::new(), Vec::new());
+        let mut prompt_logprobs = Vec::new();
         while let Some(event) = self.next().transpose()? {
             token_ids.extend(event.token_id);
             text += &event.text;
             logprobs.extend(event.logprobs);
+            prompt_logprobs.extend(event.prompt_logprobs);
             if let Some(finish_reason) = event.finish_reason {
                 let prompt_ids = std::mem::take(&mut self.prompt_ids);
                 let cached_tokens = self.cached_tokens();
-                return Ok(Completion { prompt_ids, token_ids, text, logprobs, finish_reason, cached_tokens });
+                return Ok(Completion {
+                    prompt_ids,
+                    token_ids,
+                    text,
+                    logprobs,
+                    prompt_logprobs,
+                    finish_reason,
+                    cached_tokens,
+                });
             }
         }
         Err(Error::InvalidInput("the generation has already been read to its end".into()))

@@ -20,7 +20,7 @@ use self::graphs::Replayer;
 pub(crate) use self::load::{LoadOptions, RankSetup};
 pub(crate) use self::readback::InFlight;
 pub(crate) use self::sizing::{MAX_COUNT, Sizing};
-pub(crate) use self::step::{Answer, Logits, Read, StepPlan};
+pub(crate) use self::step::{Answer, Logits, Read, Scored, StepPlan};
 use crate::acl::Tensor;
 use crate::error::catch_panic;
 use crate::group::{Group, out_of_step};

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::step::{Answer, Logits, Read, SharedRow};
+use super::step::{Answer, Logits, Read, Scored, SharedRow};
 use crate::Result;
 use crate::acl::{DType, Stream, Tensor, ops};
 use crate::model::Model;
@@ -44,7 +44,7 @@ impl InFlight {
         for (answer, read) in reads.iter().enumerate() {
             for offset in 0..read.rows() {
                 let row = Row { index: sampled.len() + scored.len(), read, answer, offset };
-                if matches!(read, Read::Score(_)) { &mut scored } else { &mut sampled }.push(row);
+                if matches!(read, Read::Score { .. }) { &mut scored } else { &mut sampled }.push(row);
             }
         }
         let stream = model.stream();
@@ -73,7 +73,7 @@ impl InFlight {
         queue(top, |read| matches!(read, Read::Top { .. }))?;
         queue(best_logprob, |read| matches!(read, Read::Top { normalised: true, .. }))?;
         queue(whole, |read| matches!(read, Read::Row))?;
-        queue(scores, |read| matches!(read, Read::Score(_)))
+        queue(scores, |read| matches!(read, Read::Score { .. }))
     }
 
     /// One answer for each read, in order. A follower's are all [`Answer::Nothing`].
@@ -132,18 +132,27 @@ fn best(_: &Stream, logits: &Tensor, rows: &[Row]) -> Result<Readback> {
 }
 
 /// Every row gets as many as the one that asks for most.
-fn top(_: &Stream, logits: &Tensor, rows: &[Row]) -> Result<Readback> {
-    let k = rows.iter().map(|row| if let Read::Top { k, .. } = *row.read { k } else { 0 }).fold(0, usize::max);
-    let (values, ids) = ops::top_k(logits, k)?;
+fn widest(rows: &[Row]) -> usize {
+    let k = |row: &Row| if let Read::Top { k, .. } | Read::Score { k, .. } = *row.read { k } else { 0 };
+    rows.iter().map(k).fold(0, usize::max)
+}
+
+/// Tokens and their values, largest first.
+type Ranking = Vec<(u32, f32)>;
+
+/// Queues the download of each row's `k` largest values, and returns the wait for them.
+fn largest(matrix: &Tensor, k: usize) -> Result<impl FnOnce() -> Result<Vec<Ranking>> + use<>> {
+    let (values, ids) = ops::top_k(matrix, k)?;
     let (values, ids) = (values.download()?, ids.download()?);
-    let wait = move || {
-        let mut tokens = ids.wait::<i64>()?.into_iter().map(|id| id as u32).zip(values.wait_f32()?);
-        Ok(std::iter::repeat_with(move || Logits::Top {
-            tokens: tokens.by_ref().take(k).collect(),
-            best_logprob: None,
-        }))
-    };
-    Ok(then(rows, wait, store_logits))
+    Ok(move || {
+        let all: Ranking = ids.wait::<i64>()?.into_iter().map(|id| id as u32).zip(values.wait_f32()?).collect();
+        Ok(all.chunks(k).map(Vec::from).collect())
+    })
+}
+
+fn top(_: &Stream, logits: &Tensor, rows: &[Row]) -> Result<Readback> {
+    let store = |answer: &mut Answer, tokens| store_logits(answer, Logits::Top { tokens, best_logprob: None });
+    Ok(then(rows, largest(logits, widest(rows))?, store))
 }
 
 /// Adds to the answers of [`top`].
@@ -169,13 +178,20 @@ fn whole(_: &Stream, logits: &Tensor, rows: &[Row]) -> Result<Readback> {
 /// A long read is spread over several calls, each of which adds to its answer.
 fn scores(stream: &Stream, logits: &Tensor, rows: &[Row]) -> Result<Readback> {
     let (width, logprobs) = (logits.shape()[1], log_softmax(logits)?);
-    let target = |row: &Row| if let Read::Score(targets) = row.read { targets[row.offset] as usize } else { 0 };
+    let target = |row: &Row| if let Read::Score { targets, .. } = row.read { targets[row.offset] as usize } else { 0 };
     let indices: Vec<i32> = rows.iter().map(target).enumerate().map(|(row, id)| (row * width + id) as i32).collect();
     let indices = Tensor::from_slice(stream, &indices, &[rows.len()])?;
-    let logprobs = ops::index_select(&logprobs.reshape(&[rows.len() * width])?, 0, &indices)?.download()?;
-    let store = |answer: &mut Answer, logprob| match answer {
-        Answer::Scores(scores) => scores.push(logprob),
-        _ => *answer = Answer::Scores(vec![logprob]),
+    let chosen = ops::index_select(&logprobs.reshape(&[rows.len() * width])?, 0, &indices)?.download()?;
+    let k = widest(rows);
+    let tops = (k > 0).then(|| largest(&logprobs, k)).transpose()?;
+    let wait = move || {
+        let mut tops = tops.map(|wait| wait()).transpose()?.unwrap_or_default().into_iter();
+        let scored = move |logprob| Scored { logprob, top: tops.next().unwrap_or_default() };
+        Ok(chosen.wait::<f32>()?.into_iter().map(scored))
     };
-    Ok(then(rows, move || Ok(logprobs.wait::<f32>()?), store))
+    let store = |answer: &mut Answer, scored| match answer {
+        Answer::Scores(scores) => scores.push(scored),
+        _ => *answer = Answer::Scores(vec![scored]),
+    };
+    Ok(then(rows, wait, store))
 }

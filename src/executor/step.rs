@@ -43,8 +43,9 @@ pub(crate) enum Read {
     Top { k: usize, normalised: bool },
     /// Every logit.
     Row,
-    /// The log-probability of each of these after one of the sequence's last tokens, in order.
-    Score(Vec<u32>),
+    /// The log-probability of each of these after one of the sequence's last tokens, in order, with the `k` likeliest
+    /// tokens there.
+    Score { targets: Vec<u32>, k: usize },
 }
 
 impl Read {
@@ -53,7 +54,7 @@ impl Read {
         match self {
             Self::Nothing => 0,
             Self::Best | Self::Top { .. } | Self::Row => 1,
-            Self::Score(targets) => targets.len(),
+            Self::Score { targets, .. } => targets.len(),
         }
     }
 }
@@ -63,7 +64,15 @@ impl Read {
 pub(crate) enum Answer {
     Nothing,
     Logits(Logits),
-    Scores(Vec<f32>),
+    Scores(Vec<Scored>),
+}
+
+/// One row of a [`Read::Score`].
+#[derive(Clone, Debug)]
+pub(crate) struct Scored {
+    pub logprob: f32,
+    /// The likeliest tokens and their log-probabilities, likeliest first: at least as many as were asked for.
+    pub top: Vec<(u32, f32)>,
 }
 
 /// As much of one row of logits as was read.

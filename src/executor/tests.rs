@@ -86,7 +86,14 @@ fn an_observed_step_is_eager_and_tapped_on_every_rank() {
 #[test]
 fn reads_of_every_kind_share_a_step() {
     let top = |k, normalised| Read::Top { k, normalised };
-    let reads = [top(2, false), Read::Best, Read::Score(vec![9, 40]), Read::Nothing, top(3, true), Read::Best];
+    let reads = [
+        top(2, false),
+        Read::Best,
+        Read::Score { targets: vec![9, 40], k: 1 },
+        Read::Nothing,
+        top(3, true),
+        Read::Best,
+    ];
     let mut plan = StepPlan::default();
     for (block, read) in (0..).zip(reads) {
         plan.push(&[5, 9], &[], 0, &[block], read);
@@ -117,7 +124,8 @@ fn reads_of_every_kind_share_a_step() {
 
         let logprob = |row: &[f32], id: u32| row[id as usize] - row.iter().map(|logit| logit.exp()).sum::<f32>().ln();
         let (got, expected) =
-            ([&scores[..], &[*best_logprob]].concat(), [(&first, 9), (&second, 40), (&second, *best)]);
+            ([scores[0].logprob, scores[1].logprob, *best_logprob], [(&first, 9), (&second, 40), (&second, *best)]);
+        assert_eq!(scores[1].top, [(*best, *best_logprob)]);
         approx::assert_abs_diff_eq!(got[..], expected.map(|(row, id)| logprob(row, id))[..], epsilon = 1e-4);
     }
 }

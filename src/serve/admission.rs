@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::{iter, thread};
 
-use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::Shared;
 use super::error::{ApiError, Result};
-use crate::engine::request::{Prepared, Settings};
+use crate::engine::request::{Format, Prepared, Settings};
 use crate::{Engine, GenerationStream, Request};
 
 pub(super) struct Admission {
@@ -47,9 +46,9 @@ impl ChoiceSettings {
         Self { n, each, schema_field: None }
     }
 
-    /// Holds the output to the JSON schema that `field` asks for.
-    pub fn hold_to(&mut self, schema: Value, field: &'static str) {
-        (self.each.json_schema, self.schema_field) = (Some(schema.into()), Some(field));
+    /// Holds the output to the format that `field` asks for.
+    pub fn hold_to(&mut self, format: Format, field: &'static str) {
+        (self.each.format, self.schema_field) = (Some(format.into()), Some(field));
     }
 }
 

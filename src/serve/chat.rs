@@ -2,6 +2,7 @@
 
 use super::admission::{Admitted, ChoiceSettings, Submitted};
 use super::error::{ApiError, Result};
+use crate::engine::request::Format;
 use crate::reply::{ReplyParser, Tools, Turn};
 use crate::{ChatOptions, Message, Request};
 
@@ -22,7 +23,7 @@ impl Chat {
         }
         // A forced call has no content, so any schema for that is void.
         if let Some(schema) = tools.forcing_schema() {
-            settings.hold_to(schema, "tools");
+            settings.hold_to(Format::Json(schema), "tools");
         }
         admitted.reserve(settings.n, "n")?;
         let template = admitted.engine().chat_template().map_err(|error| ApiError::refused(error, field, None))?;

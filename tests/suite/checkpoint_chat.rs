@@ -83,7 +83,7 @@ fn openai_messages_keep_their_fields_and_suit_each_template() {
     for (body, expected) in [
         ("{{ f.arguments if f.arguments is string else 'parsed' }}", r#"{"b":1,"a":2}"#),
         ("{{ 'x' + f.arguments }}", r#"x{"b":1,"a":2}"#),
-        ("{{ f.arguments | tojson }}", r#"{"b": 1, "a": 2}"#),
+        ("{{ f.arguments | tojson }}", r#""{\"b\":1,\"a\":2}""#),
         ("{% for k, v in f.arguments | items %}{{ k }}={{ v }} {% endfor %}", "b=1 a=2 "),
         ("{{ m.content is none }} {{ 'refusal' in m }}", "True False"),
         ("{{ m.content.strip() + m.reasoning_content }}", "hm"),

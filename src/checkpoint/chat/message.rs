@@ -68,6 +68,20 @@ impl Message {
         }
     }
 
+    pub(super) fn with_content(&self, text: String) -> Self {
+        let mut fields = self.0.clone();
+        fields.insert("content".into(), text.into());
+        Self(fields)
+    }
+
+    /// Edits every text that a template could write but the role, with the content's parts joined first.
+    pub(super) fn edit_texts(&mut self, edit: &impl Fn(&mut String)) {
+        if self.0.get("content").is_some_and(Value::is_array) {
+            self.0["content"] = self.content().map(Cow::into_owned).into();
+        }
+        edit_fields(&mut self.0, Some("role"), edit);
+    }
+
     /// The message as a template sees it.
     pub(super) fn in_dialect(&self, dialect: Dialect) -> Value {
         let mut fields = self.0.clone();
@@ -114,8 +128,30 @@ impl<'de> Deserialize<'de> for Message {
     }
 }
 
+fn edit_fields(fields: &mut Map<String, Value>, kept: Option<&str>, edit: &impl Fn(&mut String)) {
+    for (mut key, mut value) in std::mem::take(fields) {
+        if Some(key.as_str()) != kept {
+            edit(&mut key);
+            edit_value(&mut value, edit);
+        }
+        fields.insert(key, value);
+    }
+}
+
+fn edit_value(value: &mut Value, edit: &impl Fn(&mut String)) {
+    match value {
+        Value::String(text) => edit(text),
+        Value::Array(items) => items.iter_mut().for_each(|item| edit_value(item, edit)),
+        Value::Object(fields) => edit_fields(fields, None, edit),
+        _ => {}
+    }
+}
+
 fn text_of(part: &Value) -> Option<&str> {
-    if part["type"] == "text" { part["text"].as_str() } else { part.as_str() }
+    match part["type"].as_str() {
+        Some(kind @ ("text" | "refusal")) => part[kind].as_str(),
+        _ => part.as_str(),
+    }
 }
 
 /// Replaces a string of JSON arguments with its object. Any other string is left for the template to judge.

@@ -2,6 +2,7 @@
 
 mod depth;
 mod message;
+mod prompt;
 mod python;
 
 use std::path::{Path, PathBuf};
@@ -39,12 +40,21 @@ pub struct ChatOptions {
     tools: Option<Vec<Value>>,
     variables: Map<String, Value>,
     add_generation_prompt: bool,
+    pub(crate) continues_final_message: bool,
+    /// Whether past calls' arguments reach the template as objects, unless it fails on them.
+    pub(crate) parses_arguments: bool,
 }
 
 impl ChatOptions {
     /// No tools or variables, and a prompt that ends by opening the assistant's turn.
     pub fn new() -> Self {
-        Self { tools: None, variables: Map::new(), add_generation_prompt: true }
+        Self {
+            tools: None,
+            variables: Map::new(),
+            add_generation_prompt: true,
+            continues_final_message: false,
+            parses_arguments: false,
+        }
     }
 
     /// The tools that the model may call, each in OpenAI's shape.
@@ -71,6 +81,13 @@ impl ChatOptions {
     #[must_use]
     pub fn add_generation_prompt(mut self, add: bool) -> Self {
         self.add_generation_prompt = add;
+        self
+    }
+
+    /// Whether the prompt ends inside the last message, for the model to go on with. No turn is opened after it.
+    #[must_use]
+    pub fn continue_final_message(mut self, continues: bool) -> Self {
+        self.continues_final_message = continues;
         self
     }
 }
@@ -128,9 +145,9 @@ impl ChatTemplate {
         Ok(Self { path, env })
     }
 
-    /// The prompt for a conversation, to be encoded with [`Tokenizer::encode_chat`](super::Tokenizer::encode_chat).
+    /// The text of a conversation's prompt. [`encode`](Self::encode) gives its ids.
     ///
-    /// Tool-call arguments and null content may be as OpenAI's API has them, even if the template wants otherwise.
+    /// Tool-call arguments and null content may be as OpenAI's API has them, even if the template would fail on that.
     ///
     /// # Errors
     /// If there are no messages, or the template refuses them, fails, runs too long or writes too much.
@@ -139,13 +156,17 @@ impl ChatTemplate {
         if messages.is_empty() {
             return Err(failed("there are none; give at least one".into()));
         }
+        if options.continues_final_message
+            && let Some((last, earlier)) = messages.split_last()
+        {
+            return self.render_open(earlier, last, options);
+        }
         let name = if options.tools.is_some() && self.env.get_template(TOOL_USE).is_ok() { TOOL_USE } else { DEFAULT };
         let mut env = self.env.clone();
         env.set_fuel(Some(fuel(messages, options)));
         let template = env.get_template(name).map_err(|cause| failed(describe(&cause)))?;
 
-        // A template that does not ask whether arguments are a string may quote one twice, and not fail.
-        let objects = !template.source().contains("arguments is string");
+        let objects = options.parses_arguments;
         let dialects = [(objects, false), (objects, true), (!objects, false), (!objects, true)];
         let (mut tried, mut first_failure) = (Vec::new(), None);
         for (object_arguments, empty_content) in dialects {

@@ -1,6 +1,7 @@
 //! Text to token ids, and token ids to text as they arrive.
 
 mod ends;
+pub(super) mod mask;
 pub(super) mod settings;
 mod spelling;
 
@@ -117,7 +118,9 @@ impl Tokenizer {
         }
     }
 
-    /// The ids of a rendered conversation. Nothing is added, because the template has written every token.
+    /// The ids of a rendered conversation. Nothing is added, because the template has written every token. Whatever
+    /// spells a special token becomes one, so give other people's messages to
+    /// [`ChatTemplate::encode`](super::ChatTemplate::encode).
     ///
     /// # Errors
     /// If the vocabulary has no way to write the text, or it has over 900,000 characters of white space in a row.
@@ -178,7 +181,12 @@ impl Tokenizer {
     /// A decoder for ids that continue `prompt`. It keeps a first space that SentencePiece drops at a text's start.
     pub fn decoder_after(&self, prompt: &[u32]) -> StreamDecoder {
         let at_start = prompt.iter().rev().all(|&id| self.visible_bytes(id).is_empty());
-        StreamDecoder { tokenizer: self.clone(), held: Vec::new(), drop_space: self.0.drops_first_space && at_start }
+        StreamDecoder {
+            tokenizer: self.clone(),
+            held: Vec::new(),
+            shows_special: false,
+            drop_space: self.0.drops_first_space && at_start,
+        }
     }
 
     /// The bytes that a token, special or not, stands for inside a text. They may be part of a character, and are
@@ -236,15 +244,22 @@ pub struct StreamDecoder {
     /// The first bytes of a character whose last has not arrived.
     held: Vec<u8>,
     drop_space: bool,
+    shows_special: bool,
 }
 
 impl StreamDecoder {
+    /// Whether special tokens give their text too.
+    pub(crate) fn show_special(self, shows_special: bool) -> Self {
+        Self { shows_special, ..self }
+    }
+
     /// The text that this token completes, which is empty if it only starts a character.
     ///
     /// # Errors
     /// If the tokenizer's decoder fails, which a byte-level or SentencePiece one never does.
     pub fn push(&mut self, id: u32) -> Result<String> {
-        let mut bytes = self.tokenizer.visible_bytes(id);
+        let mut bytes =
+            if self.shows_special { self.tokenizer.token_bytes(id) } else { self.tokenizer.visible_bytes(id) };
         if !bytes.is_empty() && mem::take(&mut self.drop_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }

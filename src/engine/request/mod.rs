@@ -1,5 +1,7 @@
 //! What a caller asks of the engine.
 
+#[cfg(feature = "json-schema")]
+mod format;
 pub(crate) mod json;
 mod prepare;
 #[cfg(feature = "json-schema")]
@@ -7,6 +9,8 @@ mod schema;
 mod settings;
 mod text;
 
+#[cfg(feature = "json-schema")]
+pub(crate) use self::format::Format;
 pub(super) use self::prepare::Frontend;
 pub(crate) use self::prepare::Prepared;
 pub(crate) use self::settings::Settings;
@@ -54,7 +58,8 @@ impl Request {
         Self::new(Prompt::Ids(ids.into()))
     }
 
-    /// Answers a conversation, rendered by the model's chat template.
+    /// Answers a conversation, rendered by the model's chat template. A special token that a user's message or a tool's
+    /// result spells stays text.
     pub fn chat(messages: impl IntoIterator<Item = Message>) -> Self {
         Self::chat_with(messages, ChatOptions::new())
     }
@@ -67,6 +72,12 @@ impl Request {
     /// Generates at most this many tokens. With no limit here or in the model, only the context sets one.
     pub fn max_tokens(mut self, max_tokens: usize) -> Self {
         self.settings.max_tokens = Some(max_tokens);
+        self
+    }
+
+    /// Generates at least this many tokens before a stop token or a stop string can end the output.
+    pub fn min_tokens(mut self, min_tokens: usize) -> Self {
+        self.settings.min_tokens = min_tokens;
         self
     }
 
@@ -123,6 +134,13 @@ impl Request {
     /// from 0 to 1,024.
     pub fn logprobs(mut self, alternatives: usize) -> Self {
         self.settings.logprobs = Some(alternatives);
+        self
+    }
+
+    /// As [`logprobs`](Self::logprobs), for each of the prompt's tokens after the first. They come with the
+    /// [first event](crate::Event::prompt_logprobs). The whole prompt is run, even if the prefix cache has some of it.
+    pub fn prompt_logprobs(mut self, alternatives: usize) -> Self {
+        self.settings.prompt_logprobs = Some(alternatives);
         self
     }
 
@@ -189,7 +207,7 @@ impl Request {
     /// ```
     #[cfg(feature = "json-schema")]
     pub fn json_schema(mut self, schema: serde_json::Value) -> Self {
-        self.settings.json_schema = Some(schema.into());
+        self.settings.format = Some(Format::Json(schema).into());
         self
     }
 }

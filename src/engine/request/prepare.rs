@@ -34,6 +34,8 @@ pub(crate) struct Prepared {
     /// `None` for a model without a tokenizer.
     pub(in crate::engine) text: Option<OutputText>,
     pub(in crate::engine) may_speculate: bool,
+    /// How many alternatives go with the log-probability of each of the prompt's tokens, if those are wanted.
+    pub(in crate::engine) prompt_logprobs: Option<usize>,
     sampling: Sampling,
     #[cfg(feature = "json-schema")]
     guide: Option<Guide>,
@@ -63,8 +65,9 @@ impl Frontend {
             rendered: rendered.map(Into::into),
             seed: settings.seed,
             stop_tokens: settings.all_stop_tokens(&self.defaults),
-            text: decoder.map(|decoder| OutputText { decoder, stops }),
-            may_speculate: !settings.never_speculates,
+            text: decoder.map(|decoder| OutputText::new(decoder, stops, &settings)),
+            may_speculate: !settings.never_speculates && settings.prompt_logprobs.is_none(),
+            prompt_logprobs: settings.prompt_logprobs.map(|count| count.min(limits.vocab_size)),
             sampling,
             #[cfg(feature = "json-schema")]
             guide: None,

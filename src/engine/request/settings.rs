@@ -1,21 +1,22 @@
 //! How a prompt is continued.
 
 use super::json::FieldError;
-use crate::Result;
 use crate::checkpoint::GenerationConfig;
-use crate::engine::sample::Sampling;
+use crate::engine::sample::{Sampling, check_alternatives};
+use crate::{Error, Result};
 
 /// Everything in a request but its prompt. `None` leaves a setting to the model.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Settings {
     pub max_tokens: Option<usize>,
+    pub min_tokens: usize,
     pub seed: Option<u64>,
     pub never_speculates: bool,
     pub stop_strings: Vec<String>,
     pub stop_tokens: Vec<u32>,
     pub ignore_eos: bool,
     #[cfg(feature = "json-schema")]
-    pub json_schema: Option<std::sync::Arc<serde_json::Value>>,
+    pub format: Option<std::sync::Arc<super::Format>>,
     pub temperature: Option<f32>,
     pub top_k: Option<usize>,
     pub top_p: Option<f32>,
@@ -25,6 +26,8 @@ pub(crate) struct Settings {
     pub frequency_penalty: Option<f32>,
     pub logit_bias: Vec<(u32, f32)>,
     pub logprobs: Option<usize>,
+    pub prompt_logprobs: Option<usize>,
+    pub shows_special_tokens: bool,
 }
 
 impl Settings {
@@ -50,7 +53,14 @@ impl Settings {
             frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
             logit_bias: self.logit_bias.clone(),
             logprobs: self.logprobs,
+            min_tokens: self.min_tokens,
+            stop_tokens: if self.min_tokens > 0 { self.all_stop_tokens(defaults) } else { Vec::new() },
         };
+        if self.max_tokens.is_some_and(|max_tokens| self.min_tokens > max_tokens) {
+            let value = self.min_tokens.to_string();
+            return Err(Error::BadSetting { name: "min_tokens", value, expected: "at most max_tokens" });
+        }
+        check_alternatives("prompt_logprobs", self.prompt_logprobs)?;
         sampling.check()?;
         Ok(sampling)
     }

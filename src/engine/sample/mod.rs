@@ -37,6 +37,9 @@ pub(super) struct Sampling {
     pub logit_bias: Vec<(u32, f32)>,
     /// How many alternatives go with each token's log-probability, if that is wanted.
     pub logprobs: Option<usize>,
+    /// This many tokens are sampled before any of `stop_tokens`, which ascend.
+    pub min_tokens: usize,
+    pub stop_tokens: Vec<u32>,
 }
 
 impl Sampling {
@@ -54,16 +57,19 @@ impl Sampling {
         for &(_, bias) in &self.logit_bias {
             check("logit_bias", bias, bias.abs() <= 100.0, "from -100 to 100 for each token")?;
         }
-        match self.logprobs.filter(|&count| count > MAX_DEVICE_TOP_K) {
-            Some(count) => {
-                Err(Error::BadSetting { name: "logprobs", value: count.to_string(), expected: "at most 1024" })
-            }
-            None => Ok(()),
-        }
+        check_alternatives("logprobs", self.logprobs)
     }
 
     fn is_greedy(&self) -> bool {
         self.temperature == 0.0 || self.top_k == Some(1)
+    }
+}
+
+/// Refuses to report more alternatives for a token than the device selects.
+pub(super) fn check_alternatives(name: &'static str, count: Option<usize>) -> Result<()> {
+    match count.filter(|&count| count > MAX_DEVICE_TOP_K) {
+        Some(count) => Err(Error::BadSetting { name, value: count.to_string(), expected: "at most 1024" }),
+        None => Ok(()),
     }
 }
 
@@ -125,7 +131,8 @@ impl Sampler {
         let kept = if self.settings.is_greedy() { Some(1) } else { self.settings.top_k };
         // If n logits are lowered and none raised, the largest k afterwards were among the largest k + n before.
         let (Some(kept), Some(lowered)) = (kept, self.adjustments.lowered(ahead)) else { return Read::Row };
-        let k = (kept + lowered).max(self.settings.logprobs.unwrap_or(0));
+        let barred = if self.settings.min_tokens > 0 { self.settings.stop_tokens.len() } else { 0 };
+        let k = (kept + lowered + barred).max(self.settings.logprobs.unwrap_or(0));
         match k {
             _ if k > MAX_DEVICE_TOP_K || k >= self.settings.vocab_size => Read::Row,
             1 if self.settings.logprobs.is_none() => Read::Best,
@@ -142,6 +149,7 @@ impl Sampler {
         if let Some(constraint) = &mut self.constraint {
             constraint.filter(candidates)?;
         }
+        self.bar_early_stops(candidates);
         let best = candidates.iter().copied().min_by(likeliest_first).filter(|best| is_sound && best.score.is_finite());
         let token = best.map(|best| if self.settings.is_greedy() { best.id } else { self.draw(candidates, best) });
         // What a card selects among NaNs is unspecified, and it would not check the id as the next step's index.
@@ -157,6 +165,16 @@ impl Sampler {
     /// The log-probabilities that go with a `token` sampled from `logits`, if the request wants them.
     pub fn logprobs(&self, logits: &Logits, token: u32, candidates: &mut Vec<Candidate>) -> Option<TokenLogprobs> {
         self.settings.logprobs.map(|alternatives| logprobs::of(logits, token, alternatives, candidates))
+    }
+
+    /// Counts down `min_tokens`. A constraint that lets nothing else follow overrules it.
+    fn bar_early_stops(&mut self, candidates: &mut Vec<Candidate>) {
+        let Sampling { min_tokens: left @ 1.., stop_tokens, .. } = &mut self.settings else { return };
+        *left -= 1;
+        let goes_on = |candidate: &Candidate| stop_tokens.binary_search(&candidate.id).is_err();
+        if candidates.iter().any(goes_on) {
+            candidates.retain(goes_on);
+        }
     }
 
     fn draw(&mut self, candidates: &mut Vec<Candidate>, best: Candidate) -> u32 {

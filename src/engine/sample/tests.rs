@@ -12,6 +12,8 @@ fn plain() -> Sampling {
         frequency_penalty: 0.0,
         logit_bias: Vec::new(),
         logprobs: None,
+        min_tokens: 0,
+        stop_tokens: Vec::new(),
     }
 }
 

@@ -151,7 +151,7 @@ impl ChoiceWriter for ChatWriter {
         let options = take_chat_options(&mut fields, options)?;
         let logprobs = take_logprobs(&mut fields)?;
         let settings = take_settings(&mut fields, logprobs)?;
-        if settings.each.json_schema.is_some() && !tools.to_parse().is_empty() {
+        if settings.each.format.is_some() && !tools.to_parse().is_empty() {
             let message = "`response_format` would keep the model from calling `tools`; send only one of them, or set \
                            `tool_choice` to \"none\", \"required\" or a function";
             return Err(ApiError::unsupported("response_format", message));

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::fields::allow_only;
-use crate::engine::request::Settings;
 use crate::engine::request::json::Fields;
+use crate::engine::request::{Format, Settings};
 use crate::serve::admission::ChoiceSettings;
 use crate::serve::error::{ApiError, Result};
 
@@ -24,7 +24,7 @@ pub(super) fn take_settings(fields: &mut Fields, logprobs: Option<usize>) -> Res
     if let Some(format) = fields.take("response_format")?
         && let Some(schema) = schema_of(&format)?
     {
-        settings.hold_to(schema, "response_format");
+        settings.hold_to(Format::Json(schema), "response_format");
     }
     Ok(settings)
 }

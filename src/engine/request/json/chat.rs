@@ -10,7 +10,7 @@ pub(crate) fn take_messages(fields: &mut Fields) -> Result<Option<Vec<Message>>>
     turns.into_iter().enumerate().map(|(index, turn)| message(index, turn)).collect::<Result<_>>().map(Some)
 }
 
-/// Adds `chat_template_kwargs` and `add_generation_prompt` to `options`.
+/// Adds `chat_template_kwargs`, `add_generation_prompt` and `continue_final_message` to `options`.
 pub(crate) fn take_chat_options(fields: &mut Fields, mut options: ChatOptions) -> Result<ChatOptions> {
     let variables: Map<String, Value> = fields.take("chat_template_kwargs")?.unwrap_or_default();
     let mut reserved = ["messages", "tools", "add_generation_prompt"].into_iter();
@@ -18,8 +18,16 @@ pub(crate) fn take_chat_options(fields: &mut Fields, mut options: ChatOptions) -
         let message = format!("`{name}` belongs beside `chat_template_kwargs`, not in it");
         return Err(FieldError::invalid("chat_template_kwargs", message));
     }
-    if let Some(add) = fields.take("add_generation_prompt")? {
-        options = options.add_generation_prompt(add);
+    let adds = fields.take("add_generation_prompt")?;
+    if let Some(adds) = adds {
+        options = options.add_generation_prompt(adds);
+    }
+    if let Some(continues) = fields.take("continue_final_message")? {
+        if continues && adds == Some(true) {
+            let message = "`continue_final_message` and `add_generation_prompt` cannot both be true; leave one out";
+            return Err(FieldError::invalid("continue_final_message", message));
+        }
+        options = options.continue_final_message(continues);
     }
     Ok(options.variables(variables))
 }
@@ -40,6 +48,11 @@ fn message(index: usize, mut turn: Map<String, Value>) -> Result<Message> {
             let message = format!("`{name}` in a message is not supported; use `content` and `tool_calls`");
             return Err(FieldError::unsupported(format!("{path}.{name}"), message));
         }
+    }
+    if turn.get("content").is_none_or(Value::is_null)
+        && let Some(refusal) = turn.get("refusal").filter(|value| value.is_string())
+    {
+        turn.insert("content".into(), refusal.clone());
     }
     // vLLM's other name for it.
     if turn.get("reasoning_content").is_none_or(Value::is_null)

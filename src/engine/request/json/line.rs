@@ -8,7 +8,8 @@ use crate::engine::request::{Prompt, Request};
 use crate::error::ensure;
 use crate::{Error, Result};
 
-const FIELDS: &str = "prompt, prompt_ids, messages, tools, chat_template_kwargs, add_generation_prompt, max_tokens, \
+const FIELDS: &str = "prompt, prompt_ids, messages, tools, chat_template_kwargs, add_generation_prompt, \
+    continue_final_message, min_tokens, skip_special_tokens, max_tokens, \
     max_completion_tokens, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, \
     logit_bias, seed, stop, stop_token_ids, ignore_eos, json_schema, logprobs and top_logprobs";
 
@@ -44,7 +45,7 @@ impl Request {
         ensure!(schema.is_none(), "`json_schema` needs the crate's `json-schema` feature");
         #[cfg(feature = "json-schema")]
         if let Some(schema) = schema {
-            settings.json_schema = Some(schema.into());
+            settings.format = Some(crate::engine::request::Format::Json(schema).into());
         }
         // A misspelt `prompt` is better reported as that than as a missing one.
         if let Some((name, _)) = fields.into_rest().next() {
@@ -72,7 +73,9 @@ fn take_prompt(fields: &mut Fields, default: &Prompt) -> Result<Option<Prompt>> 
         (None, None, Some(messages)) => Prompt::Chat(messages, options),
         (Some(text), None, None) if is_chat => Prompt::Chat(vec![Message::user(text)], options),
         (_, _, None) if options != default_options => {
-            return Err(invalid("`tools`, `chat_template_kwargs` and `add_generation_prompt` need `messages`"));
+            return Err(invalid(
+                "`tools`, `chat_template_kwargs`, `continue_final_message` and `add_generation_prompt` need `messages`",
+            ));
         }
         (Some(text), None, None) => Prompt::Text(text),
         (None, Some(ids), None) => Prompt::Ids(ids),

@@ -22,6 +22,7 @@ impl Settings {
     pub fn read(&mut self, fields: &mut Fields) -> Result<()> {
         let max_tokens = fields.take_whole("max_tokens")?.or(self.max_tokens);
         self.max_tokens = fields.take_whole("max_completion_tokens")?.or(max_tokens);
+        self.min_tokens = fields.take_whole("min_tokens")?.unwrap_or(self.min_tokens);
         self.seed = take_seed(fields)?.or(self.seed);
         self.temperature = fields.take("temperature")?.or(self.temperature);
         self.top_k = take_top_k(fields)?.or(self.top_k);
@@ -31,6 +32,9 @@ impl Settings {
         self.presence_penalty = fields.take("presence_penalty")?.or(self.presence_penalty);
         self.frequency_penalty = fields.take("frequency_penalty")?.or(self.frequency_penalty);
         self.ignore_eos = fields.take("ignore_eos")?.unwrap_or(self.ignore_eos);
+        if let Some(skips) = fields.take::<bool>("skip_special_tokens")? {
+            self.shows_special_tokens = !skips;
+        }
         if let Some(biases) = fields.take::<BTreeMap<u32, f32>>("logit_bias")? {
             self.logit_bias = biases.into_iter().collect();
         }

@@ -5,16 +5,14 @@ use std::{fmt, thread};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{JsonCompileOptions, Matcher, ParserFactory};
-use serde_json::{Value, json};
+use llguidance::{Matcher, ParserFactory};
 
-use super::size;
+use super::grammar;
 use crate::checkpoint::Tokenizer;
+use crate::engine::request::Format;
 use crate::reply::{END_THINK, THINK};
 use crate::{Error, Result};
 
-/// Between two JSON tokens: a space, or a newline and its indentation. Without a bound, a weak model never leaves it.
-const WHITESPACE: &str = r"\x20|\x0A[\x20\x09]{0,40}";
 /// llguidance recurses over a schema, even once for each property, and a caller's stack may be small.
 const COMPILER_STACK_BYTES: usize = 128 << 20;
 const MAX_CAUSE_CHARS: usize = 300;
@@ -53,22 +51,17 @@ impl Vocabulary {
         self.factory.tok_env().tok_trie().token(id)
     }
 
-    pub fn compile(&self, schema: &Value) -> Result<Matcher> {
-        let unusable = |problem: String| Error::InvalidInput(format!("the JSON schema cannot be used: {problem}"));
-        size::check(schema).map_err(unusable)?;
-        let mut fields = match schema {
-            Value::Object(fields) => fields.clone(),
-            Value::Bool(true) => Default::default(),
-            _ => return Err(unusable(format!("it must be an object, such as {}", json!({"type": "object"})))),
+    pub fn compile(&self, format: &Format) -> Result<Matcher> {
+        let what = match format {
+            Format::Regex(_) => "regular expression",
+            Format::Choice(_) => "list of choices",
+            Format::Json(_) | Format::CallsOr { .. } => "JSON schema",
         };
-        // Under an older draft, newer keywords would be skipped in silence.
-        fields.shift_remove("$schema");
-        let mut schema = Value::Object(fields);
-        // This replaces any options in the schema itself, which could turn enforcement off.
-        JsonCompileOptions { whitespace_pattern: Some(WHITESPACE.into()), ..Default::default() }.apply_to(&mut schema);
+        let unusable = |problem: String| Error::InvalidInput(format!("the {what} cannot be used: {problem}"));
+        let grammar = grammar::of(format).map_err(unusable)?;
 
         let compile = || {
-            let parser = self.factory.create_parser(TopLevelGrammar::from_json_schema(schema));
+            let parser = self.factory.create_parser(TopLevelGrammar::from_lark(grammar));
             let mut matcher = Matcher::new(Ok(parser.map_err(cause)?));
             // Some schemas that no value fits, or that are too costly, show it only here.
             matcher.compute_mask().map_err(cause)?;

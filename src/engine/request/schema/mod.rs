@@ -2,6 +2,8 @@
 //! it, and stopping after it, are decided here.
 
 mod compile;
+mod grammar;
+mod rewrite;
 mod size;
 
 use std::fmt;
@@ -27,7 +29,7 @@ pub(super) struct Schemas(OnceLock<std::result::Result<Arc<Vocabulary>, String>>
 impl Schemas {
     /// The request's compiled schema, if it has one. The model has `width` logits.
     pub fn guide(&self, settings: &Settings, request: &Prepared, text: &Text, width: usize) -> Result<Option<Guide>> {
-        let Some(schema) = &settings.json_schema else { return Ok(None) };
+        let Some(format) = &settings.format else { return Ok(None) };
         ensure!(!settings.ignore_eos, "nothing can follow a JSON schema's value; leave out ignore_eos");
         let tokenizer = text.tokenizer().ok_or_else(|| {
             Error::InvalidInput("a JSON schema needs a working tokenizer.json, which the model lacks".into())
@@ -35,7 +37,7 @@ impl Schemas {
         let vocabulary = self.0.get_or_init(|| Vocabulary::new(tokenizer, width).map(Arc::new)).clone();
         let vocabulary = vocabulary
             .map_err(|cause| Error::Unsupported(format!("JSON schemas do not work with this tokenizer: {cause}")))?;
-        let matcher = vocabulary.compile(schema)?;
+        let matcher = vocabulary.compile(format)?;
 
         let phase = if request.rendered.is_none() {
             Phase::after_text(&request.ids, &vocabulary)

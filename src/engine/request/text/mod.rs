@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 pub(super) use self::stop::StopStrings;
-use super::Prompt;
+use super::{Prompt, Settings};
 use crate::checkpoint::{ChatTemplate, Checkpoint, StreamDecoder, Tokenizer};
 use crate::{Error, Result};
 
@@ -75,11 +75,12 @@ impl Text {
                 tokenizer.encode(&text)?
             }
             Prompt::Chat(messages, options) => {
-                let text = self.chat_template()?.render(&messages, &options)?;
-                self.refuse_huge(&tokenizer, &text)?;
-                let ids = tokenizer.encode_chat(&text)?;
-                // An answer is a text of its own, and not the rest of the template's.
-                return Ok(Encoded { ids, rendered: Some(text), decoder: Some(tokenizer.decoder()) });
+                let prompt = self.chat_template()?.prompt(&tokenizer, messages, &options)?;
+                self.refuse_huge(&tokenizer, &prompt.text)?;
+                let ids = prompt.ids()?;
+                // A new answer is a text of its own, and not the rest of the template's.
+                let decoder = tokenizer.decoder_after(if options.continues_final_message { &ids } else { &[] });
+                return Ok(Encoded { ids, rendered: Some(prompt.text), decoder: Some(decoder) });
             }
         };
         let decoder = tokenizer.decoder_after(&ids);
@@ -100,14 +101,25 @@ impl Text {
 pub(in crate::engine) struct OutputText {
     pub decoder: StreamDecoder,
     pub stops: StopStrings,
+    /// How many more tokens come before stop strings are looked for.
+    unsearched: usize,
 }
 
 impl OutputText {
+    pub(super) fn new(decoder: StreamDecoder, stops: StopStrings, settings: &Settings) -> Self {
+        let decoder = decoder.show_special(settings.shows_special_tokens);
+        Self { decoder, stops, unsearched: settings.min_tokens }
+    }
+
     /// The text that `token` releases, which is all that is left if it `is_last`, and whether a stop string ends it.
     pub fn push(&mut self, token: Option<u32>, is_last: bool) -> Result<(String, bool)> {
         let mut piece = token.map(|token| self.decoder.push(token)).transpose()?.unwrap_or_default();
         if is_last {
             piece += &self.decoder.finish();
+        }
+        if self.unsearched > 0 {
+            self.unsearched -= 1;
+            return Ok((piece, false));
         }
         let (mut text, has_stopped) = self.stops.push(piece);
         if is_last {

@@ -1,0 +1,23 @@
+//! What an output can be held to.
+
+use serde_json::Value;
+
+#[derive(Debug)]
+#[cfg_attr(not(feature = "serve"), allow(dead_code, reason = "only the server asks for more than a schema"))]
+pub(crate) enum Format {
+    /// A value that fits this schema.
+    Json(Value),
+    /// A text that this matches whole.
+    Regex(String),
+    /// One of these texts.
+    Choice(Vec<String>),
+    /// Tool calls or an answer, as the model chooses.
+    CallsOr {
+        /// The tag that opens a call.
+        opening: &'static str,
+        /// The schema of each call and the tag that closes it. Without them, any text may follow the opening tag.
+        strict: Option<(Value, &'static str)>,
+        /// `None` for any text, which calls may then follow.
+        answer: Option<std::sync::Arc<Self>>,
+    },
+}
