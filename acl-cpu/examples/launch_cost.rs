@@ -23,7 +23,7 @@ fn main() {
         };
     }
     let (mut context, mut stream, mut buffers) = (null_mut(), null_mut(), [null_mut(); 3]);
-    assert_eq!(call!(aclInit(null())) | call!(aclrtSetDevice(0)), 0);
+    assert_eq!(call!(aclInit(null())) | call!(aclnnInit(null())) | call!(aclrtSetDevice(0)), 0);
     assert_eq!(call!(aclrtGetCurrentContext(&mut context)) | call!(aclrtCreateStream(&mut stream)), 0);
     for buffer in &mut buffers {
         assert_eq!(call!(aclrtMalloc(buffer, 2 * LEN as usize, ACL_MEM_MALLOC_HUGE_FIRST)), 0);

@@ -1,9 +1,9 @@
 //! Finds an installed CANN and opens its libraries.
 
-use std::env;
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY, RTLD_LOCAL};
 
@@ -15,6 +15,8 @@ const SYSTEM_ROOTS: [&str; 3] =
 const USER_ROOTS: [&str; 2] = ["Ascend/cann", "Ascend/ascend-toolkit/latest"];
 /// The split layout's operator libraries, in load order: the others link to the first.
 const SPLIT_OPERATORS: [&str; 3] = ["libopapi_math.so", "libopapi_nn.so", "libopapi_transformer.so"];
+/// All operators in one library. Newer releases keep it beside the split ones, deprecated.
+const CLASSIC_OPERATORS: &str = "libopapi.so";
 const HCCL: &str = "libhccl.so";
 /// Exported by the library that `scripts/install-cpu-cann` installs, and by no real CANN.
 const CPU_MARKER: &str = "aclCpuDeviceMarker";
@@ -109,14 +111,36 @@ impl Cann {
             }
             Err(error) => Some(error.to_string()),
         };
-        let lookup = |name: &str| {
-            // SAFETY: the symbol is only read as an address.
-            let found = opened.iter().find_map(|library| unsafe { library.get::<*const c_void>(name) }.ok());
-            found.map(|symbol| *symbol).filter(|address| !address.is_null())
-        };
         // SAFETY: the prototypes are checked against CANN's headers, and the libraries stay open.
-        let api = unsafe { Api::resolve(lookup) };
-        Ok(Self { api, root: root.into(), libraries, is_cpu_device: lookup(CPU_MARKER).is_some(), hccl_problem })
+        let resolve = |opened: &[ManuallyDrop<Library>]| unsafe {
+            Api::resolve(|name| opened.iter().find_map(|library| address(library, name)))
+        };
+        let mut api = resolve(&opened);
+        // Huawei does not support linking both layouts, so as in op-plugin this is the last resort for each symbol.
+        if api.missing().iter().any(|name| name.starts_with("aclnn"))
+            && let Some(path) = classic_operators(root).filter(|path| !libraries.contains(path))
+            && let Ok(library) = open(&path, RTLD_LOCAL)
+        {
+            opened.push(library);
+            libraries.push(path);
+            api = resolve(&opened);
+        }
+        let is_cpu_device = address(&opened[0], CPU_MARKER).is_some();
+        Ok(Self { api, root: root.into(), libraries, is_cpu_device, hccl_problem })
+    }
+
+    /// The address of any function, declared in [`Api`] or not. It is looked for in the libraries that were opened, in
+    /// every other `lib64/libopapi_*.so` and then in `libopapi.so`. One that does not load is passed over.
+    pub fn symbol(&self, name: &str) -> Option<*const c_void> {
+        let is_split = |file: &str| file.starts_with("libopapi_") && file.ends_with(".so");
+        let entries = fs::read_dir(self.root.join("lib64")).into_iter().flatten().flatten();
+        let mut split: Vec<_> =
+            entries.filter(|entry| is_split(&entry.file_name().to_string_lossy())).map(|entry| entry.path()).collect();
+        split.sort();
+        let opened = self.libraries.iter().filter(|path| !path.ends_with(CLASSIC_OPERATORS)).cloned();
+        // Opening a library again only gives its handle, and leaves its scope as it is.
+        let mut paths = opened.chain(split).chain(classic_operators(&self.root));
+        paths.find_map(|path| address(&*open(&path, RTLD_LOCAL).ok()?, name))
     }
 
     /// Its entry points.
@@ -153,6 +177,11 @@ fn open(path: &Path, scope: c_int) -> Result<ManuallyDrop<Library>, LoadError> {
     })
 }
 
+fn address(library: &Library, name: &str) -> Option<*const c_void> {
+    // SAFETY: the symbol is only read as an address.
+    unsafe { library.get::<*const c_void>(name) }.ok().map(|symbol| *symbol).filter(|address| !address.is_null())
+}
+
 /// Only `lib64` itself is searched: `lib64/stub` and `devlib` hold link-time stubs of the same names.
 fn library(root: &Path, name: &str) -> Option<PathBuf> {
     Some(root.join("lib64").join(name)).filter(|path| path.is_file())
@@ -162,19 +191,20 @@ fn runtime_library(root: &Path) -> Option<PathBuf> {
     library(root, "libacl_rt.so").or_else(|| library(root, "libascendcl.so"))
 }
 
+fn classic_operators(root: &Path) -> Option<PathBuf> {
+    let package = root.join("opp/built-in/op_impl/ai_core/tbe/op_api/lib/linux").join(env::consts::ARCH);
+    library(root, CLASSIC_OPERATORS).or(Some(package.join(CLASSIC_OPERATORS)).filter(|path| path.is_file()))
+}
+
 fn libraries_in_load_order(root: &Path) -> Result<Vec<PathBuf>, LoadError> {
     let incomplete = |library| LoadError::Incomplete { root: root.into(), library };
     let mut libraries = vec![
         runtime_library(root).ok_or_else(|| LoadError::NotFound { searched: vec![root.into()] })?,
         library(root, "libnnopbase.so").ok_or_else(|| incomplete("libnnopbase.so"))?,
     ];
-    // Loading the classic library beside the split ones is unsupported.
     let split: Vec<PathBuf> = SPLIT_OPERATORS.iter().filter_map(|name| library(root, name)).collect();
     if split.is_empty() {
-        let in_operator_package =
-            root.join("opp/built-in/op_impl/ai_core/tbe/op_api/lib/linux").join(env::consts::ARCH).join("libopapi.so");
-        let classic = library(root, "libopapi.so").or(in_operator_package.is_file().then_some(in_operator_package));
-        libraries.push(classic.ok_or_else(|| incomplete("libopapi.so or libopapi_*.so"))?);
+        libraries.push(classic_operators(root).ok_or_else(|| incomplete("libopapi.so or libopapi_*.so"))?);
     }
     libraries.extend(split);
     Ok(libraries)
@@ -182,8 +212,6 @@ fn libraries_in_load_order(root: &Path) -> Result<Vec<PathBuf>, LoadError> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
 
     fn install(files: &[&str]) -> tempfile::TempDir {
@@ -211,7 +239,7 @@ mod tests {
     }
 
     #[test]
-    fn split_layout_leaves_the_deprecated_libraries_closed() {
+    fn split_layout_does_not_start_with_the_deprecated_libraries() {
         let split = ["libacl_rt.so", "libnnopbase.so", "libopapi_math.so", "libopapi_nn.so", "libopapi_transformer.so"];
         assert_eq!(chosen(&[&split[..], &["libascendcl.so", "libopapi.so"]].concat()).unwrap(), split);
     }

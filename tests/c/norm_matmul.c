@@ -47,6 +47,7 @@ static void* workspace(uint64_t bytes) {
 static void on_device(const float* x, const float* gamma, const float* weight, float* result) {
     aclrtStream stream;
     CHECK(aclInit(NULL));
+    CHECK(aclnnInit(NULL));
     CHECK(aclrtSetDevice(0));
     CHECK(aclrtCreateStream(&stream));
     enum { X, GAMMA, WEIGHT, NORMED, RSTD, OUT, ARRAYS };
@@ -88,6 +89,7 @@ static void on_device(const float* x, const float* gamma, const float* weight, f
     }
     CHECK(aclrtDestroyStream(stream));
     CHECK(aclrtResetDevice(0));
+    CHECK(aclnnFinalize());
     CHECK(aclFinalize());
 }
 

@@ -6,7 +6,7 @@ use acl_sys::*;
 
 use super::{Returned, store};
 use crate::runtime::collective::{self, Call, Kind};
-use crate::runtime::{Error, Handle};
+use crate::runtime::{Error, Handle, determinism};
 
 impl Returned for HcclResult {
     type Success = ();
@@ -31,8 +31,7 @@ entry_points! {
     fn HcclSetConfig(config: HcclConfig, value: HcclConfigValue) -> HcclResult {
         // SAFETY: the union has this one field.
         match (config, unsafe { value.value }) {
-            // Reductions run in rank order either way.
-            (HCCL_DETERMINISTIC, 0 | 1) => Ok(()),
+            (HCCL_DETERMINISTIC, value @ (0 | 1)) => determinism::set_for_collectives(value == 1),
             (_, value) => Err(Error::invalid(format!("option {config} cannot be set to {value}"))),
         }
     }

@@ -7,7 +7,7 @@ use half::{bf16, f16};
 
 use super::array;
 use crate::ops::{Dims, Scalar, Tensor};
-use crate::runtime::descriptor::{self, Descriptor};
+use crate::runtime::descriptor::{self, Descriptor, Unread};
 use crate::runtime::{Error, Handle, Result, operator};
 
 entry_points! {
@@ -47,6 +47,16 @@ entry_points! {
         descriptor::create_int_array(unsafe { array(values, len) }.to_vec())
     }
 
+    fn aclCreateFloatArray(values: *const f32, len: u64) -> *mut aclFloatArray {
+        require_array(values, len, "value")?;
+        Unread::Floats.create(len)
+    }
+
+    fn aclCreateBoolArray(values: *const bool, len: u64) -> *mut aclBoolArray {
+        require_array(values, len, "value")?;
+        Unread::Bools.create(len)
+    }
+
     fn aclCreateTensorList(members: *const *const aclTensor, len: u64) -> *mut aclTensorList {
         require_array(members, len, "value")?;
         // SAFETY: CANN's contract for arrays.
@@ -63,6 +73,14 @@ entry_points! {
 
     fn aclDestroyIntArray(array: *const aclIntArray) -> aclnnStatus {
         descriptor::destroy(Descriptor::IntArray(Handle::of(array)))
+    }
+
+    fn aclDestroyFloatArray(array: *const aclFloatArray) -> aclnnStatus {
+        Unread::Floats.destroy(Handle::of(array))
+    }
+
+    fn aclDestroyBoolArray(array: *const aclBoolArray) -> aclnnStatus {
+        Unread::Bools.destroy(Handle::of(array))
     }
 
     fn aclDestroyTensorList(list: *const aclTensorList) -> aclnnStatus {

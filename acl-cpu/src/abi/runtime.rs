@@ -11,15 +11,23 @@ use crate::runtime::event::{self, Style};
 use crate::runtime::memory::{self, Side};
 use crate::runtime::stream::{self, Deadline};
 use crate::runtime::transfer::{self, Copy, Fill};
-use crate::runtime::{Error, Handle, Result, context, fault, thread};
+use crate::runtime::{Error, Handle, Result, context, determinism, fault, process, thread};
 
 entry_points! {
     fn aclInit(_config_path: *const c_char) -> aclError {
-        context::init()
+        process::init()
     }
 
     fn aclFinalize() -> aclError {
-        context::finalize()
+        process::finalize()
+    }
+
+    fn aclnnInit(_config_path: *const c_char) -> aclnnStatus {
+        process::set_operators_loaded(true)
+    }
+
+    fn aclnnFinalize() -> aclnnStatus {
+        process::set_operators_loaded(false)
     }
 
     fn aclrtGetVersion(major: *mut i32, minor: *mut i32, patch: *mut i32) -> aclError {
@@ -65,11 +73,11 @@ entry_points! {
     }
 
     fn aclrtSetSysParamOpt(option: aclSysParamOpt, value: i64) -> aclError {
-        // The kernels are deterministic either way.
-        match (option, value) {
-            (ACL_OPT_DETERMINISTIC, 0 | 1) => Ok(()),
-            _ => Err(Error::new(ACL_ERROR_RT_PARAM_INVALID, format!("option {option} cannot be set to {value}"))),
-        }
+        determinism::set_for_process(deterministic(option, value)?)
+    }
+
+    fn aclrtCtxSetSysParamOpt(option: aclSysParamOpt, value: i64) -> aclError {
+        determinism::set_for_context(deterministic(option, value)?)
     }
 
     fn aclrtCreateContext(created: *mut aclrtContext, device: i32) -> aclError {
@@ -217,6 +225,13 @@ entry_points! {
         }
         // SAFETY: CANN's contract for output pointers.
         unsafe { store(free, || Ok(free_bytes)).and_then(|()| store(total, || Ok(total_bytes))) }
+    }
+}
+
+fn deterministic(option: aclSysParamOpt, value: i64) -> Result<bool> {
+    match (option, value) {
+        (ACL_OPT_DETERMINISTIC, 0 | 1) => Ok(value == 1),
+        _ => Err(Error::new(ACL_ERROR_RT_PARAM_INVALID, format!("option {option} cannot be set to {value}"))),
     }
 }
 

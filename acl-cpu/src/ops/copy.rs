@@ -55,3 +55,12 @@ pub(super) fn inplace_copy(call: &mut Call) -> Result<Kernel> {
     call.hidden_copies = steps.into_iter().filter(|&step| step).count().saturating_sub(1);
     Ok(kernel)
 }
+
+pub(super) fn inplace_zero(call: &mut Call) -> Result<Kernel> {
+    let x = call.tensor("selfRef")?;
+    let x = call.write(x);
+    Ok(Box::new(move |run| {
+        run.write::<u8>(x).fill(0);
+        Ok(())
+    }))
+}

@@ -121,6 +121,7 @@ fn contract(operator: Operator) -> (Build, Contract) {
         InplaceAdds => (Basic, arithmetic::inplace_adds),
         Cast => (Basic, copy::cast),
         InplaceCopy => (Basic, copy::inplace_copy),
+        InplaceZero => (Basic, copy::inplace_zero),
         IndexSelect => (Basic, index::index_select),
         ScatterNdUpdate => (Fused, index::scatter_nd_update),
         ScatterPaKvCache => (Fused, index::scatter_pa_kv_cache),
@@ -135,15 +136,18 @@ fn contract(operator: Operator) -> (Build, Contract) {
     }
 }
 
+/// Whether CANN generates `operator`'s entry point, so that it leaves the checks to tiling and has a process-wide cache.
+pub(crate) fn is_generated(operator: Operator) -> bool {
+    matches!(contract(operator).0, Build::Fused | Build::FusedCube)
+}
+
 /// Phase one: checks `args` against the operator's contract. It reads no device memory.
 pub(crate) fn plan(operator: Operator, args: &Args, profile: Profile) -> Result<Plan, Refusal> {
     let (build, contract) = contract(operator);
     let refusal = |status, message| Refusal { status, message: format!("{operator}: {message}") };
     let object = |objection| match objection {
         Objection::Null(message) => refusal(sys::ACLNN_ERR_PARAM_NULLPTR, message),
-        Objection::Rule(message) if matches!(build, Build::Fused | Build::FusedCube) => {
-            refusal(sys::ACLNN_ERR_INNER_TILING_ERROR, message)
-        }
+        Objection::Rule(message) if is_generated(operator) => refusal(sys::ACLNN_ERR_INNER_TILING_ERROR, message),
         Objection::Invalid(message) | Objection::Rule(message) => refusal(sys::ACLNN_ERR_PARAM_INVALID, message),
         Objection::NotImplemented(what) => {
             refusal(sys::ACLNN_ERR_INNER_FIND_KERNEL_ERROR, format!("{what} is not implemented by the CPU device"))

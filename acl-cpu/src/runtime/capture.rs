@@ -3,8 +3,8 @@
 //! Tasks are kept in the order of capture, which satisfies every dependency between the captured streams.
 
 use std::cell::Cell;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, ThreadId};
 
 use acl_sys::*;
@@ -216,7 +216,7 @@ pub(crate) fn begin(stream: Handle, mode: aclmdlRICaptureMode) -> Result {
     if state.streams.get(stream)?.update.is_some() {
         return Err(Error::misuse(ACL_ERROR_STREAM_TASK_GROUP_STATUS, "the stream is in a task update"));
     }
-    state.reserve_stream(caller.device)?;
+    state.reserve_streams(caller.device, 1)?;
     state.captures.push(Capture {
         id: BEGUN.fetch_add(1, Relaxed),
         context: caller.context,
@@ -251,7 +251,7 @@ pub(crate) fn end(stream: Handle) -> Result<Handle> {
         return Err(error);
     }
     let Capture { context, device, tasks, groups, .. } = state.captures.remove(index);
-    state.graphs.insert(Arc::new(Graph { context, device, tasks, groups }))
+    state.graphs.insert(Arc::new(Graph { context, device, tasks, groups, more_streams: OnceLock::new() }))
 }
 
 /// `aclmdlRICaptureTaskGrpBegin`

@@ -1,12 +1,12 @@
-//! Start-up, devices and contexts.
+//! Devices and contexts.
 
 use std::ffi::CStr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use acl_sys::*;
 
 use super::instance::Shared;
+use super::process::initialized;
 use super::state::State;
 use super::stream::{self, Stream};
 use super::thread::{self, Caller};
@@ -18,6 +18,7 @@ pub(super) struct Context {
     pub default_stream: Handle,
     /// The fault that stopped a stream in `ACL_STOP_ON_FAILURE` mode, and with it the whole context.
     pub stopped_by: Option<Error>,
+    pub is_deterministic: bool,
     /// A context keeps its instance alive. Destroying it breaks the cycle.
     _instance: Arc<Shared>,
 }
@@ -29,28 +30,8 @@ pub(super) struct Device {
     /// Streams and graphs, which draw on one supply.
     pub streams: usize,
     pub events: usize,
-}
-
-/// `aclInit`
-pub(crate) fn init() -> Result {
-    if thread::selected()?.initialized.swap(true, Relaxed) {
-        return Err(Error::new(ACL_ERROR_REPEAT_INITIALIZE, "already initialised"));
-    }
-    Ok(())
-}
-
-/// `aclFinalize`
-pub(crate) fn finalize() -> Result {
-    initialized()?.initialized.store(false, Relaxed);
-    Ok(())
-}
-
-fn initialized() -> Result<Arc<Shared>> {
-    let shared = thread::selected()?;
-    if !shared.initialized.load(Relaxed) {
-        return Err(Error::misuse(ACL_ERROR_UNINITIALIZE, "aclInit has not been called"));
-    }
-    Ok(shared)
+    /// How often its last context has ended, and its kernels with it.
+    pub resets: u64,
 }
 
 pub(crate) fn profile() -> Result<Profile> {
@@ -75,7 +56,13 @@ fn device_index(shared: &Shared, id: i32) -> Result<usize> {
 }
 
 fn add_context(shared: &Arc<Shared>, state: &mut State, device: usize) -> Result<Handle> {
-    let context = Context { device, default_stream: Handle::NULL, stopped_by: None, _instance: shared.clone() };
+    let context = Context {
+        device,
+        default_stream: Handle::NULL,
+        stopped_by: None,
+        is_deterministic: false,
+        _instance: shared.clone(),
+    };
     let context = state.contexts.insert(context)?;
     let default_stream = state.streams.insert(Stream::new(context, device, shared.is_strict()))?;
     state.contexts.get_mut(context)?.default_stream = default_stream;
@@ -148,6 +135,7 @@ fn remove_context(shared: &Shared, context: Handle) -> Result {
     let mut state = shared.state();
     let device = state.contexts.remove(context)?.device;
     let was_last = state.contexts.values().all(|other| other.device != device);
+    state.devices[device].resets += u64::from(was_last);
     drop(state);
     thread::context_destroyed(context);
     if was_last {

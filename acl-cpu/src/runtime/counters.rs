@@ -21,6 +21,14 @@ pub struct Counters {
     pub collective_calls: u64,
     /// The size of those calls' send buffers.
     pub collective_bytes: u64,
+    /// Operator launches and collective calls for which a card would not be held to its deterministic kernels.
+    pub unrepeatable_calls: u64,
+    /// The pageable host memory that a card would fill and upload for `aclrtMemsetAsync`: up to 64 MiB for each call.
+    pub staged_fill_bytes: u64,
+    /// The plans that a card would now hold in its cache. Only strict mode counts those that were accepted.
+    pub cached_plans: u64,
+    /// Those of them that tiling refused. Each stays for good, and in time stops the cache from evicting.
+    pub pinned_plans: u64,
     /// Device memory allocated now, with the padding that CANN adds.
     pub bytes_in_use: usize,
     /// The most that `bytes_in_use` has been.
@@ -64,4 +72,6 @@ pub(super) struct Tally {
     pub graph_replays: Counter,
     pub collective_calls: Counter,
     pub collective_bytes: Counter,
+    pub unrepeatable_calls: Counter,
+    pub staged_fill_bytes: Counter,
 }

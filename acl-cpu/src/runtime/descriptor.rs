@@ -12,6 +12,9 @@ pub(super) struct Descriptors {
     /// Members may be NULL.
     lists: Table<Vec<Handle>>,
     int_arrays: Table<Vec<i64>>,
+    /// Only their lengths: no operator here takes one.
+    float_arrays: Table<u64>,
+    bool_arrays: Table<u64>,
     scalars: Table<Scalar>,
     pub executors: Table<Box<Executor>>,
 }
@@ -44,6 +47,8 @@ impl Descriptors {
             tensors: Table::new(Kind::Tensor, instance),
             lists: Table::new(Kind::TensorList, instance),
             int_arrays: Table::new(Kind::IntArray, instance),
+            float_arrays: Table::new(Kind::FloatArray, instance),
+            bool_arrays: Table::new(Kind::BoolArray, instance),
             scalars: Table::new(Kind::Scalar, instance),
             executors: Table::new(Kind::Executor, instance),
         }
@@ -85,9 +90,11 @@ impl Descriptors {
         let tensors = tensors.map(|entry| format!("an aclTensor of shape {:?}", entry.tensor.dims));
         let lists = self.lists.values().map(|members| format!("an aclTensorList of length {}", members.len()));
         let arrays = self.int_arrays.values().map(|values| format!("an aclIntArray of length {}", values.len()));
+        let floats = self.float_arrays.values().map(|len| format!("an aclFloatArray of length {len}"));
+        let bools = self.bool_arrays.values().map(|len| format!("an aclBoolArray of length {len}"));
         let scalars = self.scalars.values().map(|value| format!("an aclScalar, {value:?}"));
         let executors = self.executors.values().map(|executor| format!("an aclOpExecutor of {}", executor.operator()));
-        tensors.chain(lists).chain(arrays).chain(scalars).chain(executors).collect()
+        tensors.chain(lists).chain(arrays).chain(floats).chain(bools).chain(scalars).chain(executors).collect()
     }
 }
 
@@ -108,6 +115,35 @@ pub(crate) fn create_scalar(value: Scalar) -> Result<Handle> {
 /// `aclCreateIntArray`
 pub(crate) fn create_int_array(values: Vec<i64>) -> Result<Handle> {
     thread::selected()?.descriptors().int_arrays.insert(values)
+}
+
+/// The kinds of array that only other providers' operators take.
+#[derive(Clone, Copy)]
+pub(crate) enum Unread {
+    Floats,
+    Bools,
+}
+
+impl Unread {
+    fn table(self, descriptors: &mut Descriptors) -> &mut Table<u64> {
+        match self {
+            Self::Floats => &mut descriptors.float_arrays,
+            Self::Bools => &mut descriptors.bool_arrays,
+        }
+    }
+
+    /// `aclCreateFloatArray` and `aclCreateBoolArray`
+    pub fn create(self, len: u64) -> Result<Handle> {
+        self.table(&mut thread::selected()?.descriptors()).insert(len)
+    }
+
+    /// `aclDestroyFloatArray` and `aclDestroyBoolArray`
+    pub fn destroy(self, array: Handle) -> Result {
+        if array.is_null() {
+            return Ok(());
+        }
+        self.table(&mut thread::owner(array)?.descriptors()).remove(array).map(drop)
+    }
 }
 
 /// `aclCreateTensorList`

@@ -194,7 +194,7 @@ pub(crate) fn at_entry(name: &str) -> Result {
 /// These call [`in_call`] themselves: once they have given up what they must, or know whose context it is.
 #[cold]
 fn fails_part_way(name: &str) -> bool {
-    let is_phase_two = name.starts_with("aclnn") && !name.ends_with("WorkspaceSize");
+    let is_phase_two = Operator::from_name(name).is_some();
     is_phase_two || name.ends_with("End") || name == "aclrtSetCurrentContext"
 }
 

@@ -1,11 +1,12 @@
 //! Captured graphs: replaying them and updating their task groups.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use acl_sys::*;
 
+use super::kernel_type::KernelType;
 use super::state::State;
-use super::stream::{Deadline, Stream};
+use super::stream::{Deadline, QUEUE_DEPTH, Stream};
 use super::task::{Action, Position, Task, Work};
 use super::thread::{self, Caller};
 use super::{Error, Handle, Result, fault, lock, stream};
@@ -18,6 +19,15 @@ pub(super) struct Graph {
     pub device: usize,
     pub tasks: Vec<Task>,
     pub groups: Vec<Handle>,
+    /// What its first replay took, beyond the stream that its capture did.
+    pub more_streams: OnceLock<usize>,
+}
+
+impl Graph {
+    /// A stream for each further queue that its tasks fill, and two for HCCL, as vllm-ascend budgets a communicator.
+    fn streams_to_replay(&self) -> usize {
+        self.tasks.len() / QUEUE_DEPTH + 2 * usize::from(self.tasks.iter().any(|task| task.has_collective(&|_| true)))
+    }
 }
 
 /// Operator calls in a graph that can be replaced between replays.
@@ -63,16 +73,20 @@ impl Update {
 }
 
 /// The kernels that a card would launch for `works`, which an update must leave as they are.
-fn kernels(works: &[Arc<Work>]) -> impl Iterator<Item = &'static str> {
+fn kernels(works: &[Arc<Work>]) -> impl Iterator<Item = (&'static str, KernelType)> {
     works.iter().flat_map(|work| {
-        let copies = if let Action::Operator { plan, .. } = &work.action { plan.hidden_copies() } else { 0 };
-        std::iter::repeat_n("a hidden copy", copies).chain([work.name()])
+        let (copies, kernel_type) = match &work.action {
+            Action::Operator { plan, kernel_type, .. } => (plan.hidden_copies(), *kernel_type),
+            _ => (0, KernelType::Usual),
+        };
+        std::iter::repeat_n(("a hidden copy", KernelType::Usual), copies).chain([(work.name(), kernel_type)])
     })
 }
 
 impl State {
     pub fn remove_graph(&mut self, graph: Handle) -> Result {
         let graph = self.graphs.remove(graph)?;
+        self.devices[graph.device].streams -= graph.more_streams.get().unwrap_or(&0);
         self.release_graph_resources(graph.device, &graph.groups);
         Ok(())
     }
@@ -100,6 +114,10 @@ pub(crate) fn replay(graph: Handle, stream: Handle) -> Result {
     let stream = state.resolve(&caller, stream)?;
     let graph = state.graphs.get(graph)?.clone();
     check_context(&caller, graph.context)?;
+    if graph.more_streams.get().is_none() {
+        state.reserve_streams(graph.device, graph.streams_to_replay())?;
+        graph.more_streams.get_or_init(|| graph.streams_to_replay());
+    }
     // Whoever waits for an external event names no stream to release, so what sets one is never deferred.
     let hurry = caller.shared.is_strict() && graph.tasks.iter().any(|task| matches!(task, Task::Set(_)));
     state.submit(&caller, stream, Task::Replay(graph))?;
@@ -153,12 +171,18 @@ pub(crate) fn end_update(stream: Handle) -> Result {
     };
     fault::in_call("aclmdlRICaptureTaskUpdateEnd")?;
     let captured = group.works();
-    if !kernels(&captured).eq(kernels(&works)) {
-        let list = |works| kernels(works).collect::<Vec<_>>().join(", ");
+    let names = |works| kernels(works).map(|(name, _)| name);
+    if !names(&captured).eq(names(&works)) {
+        let list = |works| names(works).collect::<Vec<_>>().join(", ");
         let message = format!("the task group holds [{}], but the update has [{}]", list(&captured), list(&works));
         // A caller whose operator call has failed has no other way to end the update.
         let is_misuse = thread::failed_calls() == failed_calls;
         return Err(Error { is_misuse, ..Error::new(ACL_ERROR_RT_INTERNAL_ERROR, message) });
+    }
+    // No misuse: a caller cannot know which kernel tiling will pick.
+    if let Some(((name, _), _)) = kernels(&captured).zip(kernels(&works)).find(|(old, new)| old != new) {
+        let message = format!("{name} takes another type of kernel for these arguments than for the captured ones");
+        return Err(Error::new(ACL_ERROR_RT_INTERNAL_ERROR, message));
     }
     state.submit(&caller, stream, Task::Update(group, works.into()))
 }

@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, Weak};
 
 use acl_sys::Api;
 
 use super::counters::{Counters, MemoryUse, Tally};
 use super::descriptor::Descriptors;
+use super::determinism::Determinism;
 use super::fault::{Fault, Injection};
 use super::handle::FIELD_MAX;
 use super::memory::{self, Memory};
+use super::plan_cache::PlanCache;
 use super::state::State;
 use super::{Error, Options, OptionsError, lock, thread};
 use crate::kernels::ThreadPool;
@@ -69,7 +71,7 @@ impl Instance {
 
     /// The totals so far.
     pub fn counters(&self) -> Counters {
-        let (tally, memory) = (&self.0.tally, self.0.memory());
+        let (tally, plans, memory) = (&self.0.tally, self.0.plans(), self.0.memory());
         Counters {
             operator_launches: tally.operator_launches.get(),
             hidden_copies: tally.hidden_copies.get(),
@@ -78,6 +80,10 @@ impl Instance {
             graph_replays: tally.graph_replays.get(),
             collective_calls: tally.collective_calls.get(),
             collective_bytes: tally.collective_bytes.get(),
+            unrepeatable_calls: tally.unrepeatable_calls.get(),
+            staged_fill_bytes: tally.staged_fill_bytes.get(),
+            cached_plans: plans.len(),
+            pinned_plans: plans.pinned(),
             bytes_in_use: memory.in_use(),
             peak_bytes: memory.peak(),
         }
@@ -104,12 +110,18 @@ pub(super) struct Shared {
     pub id: usize,
     pub options: Options,
     pub initialized: AtomicBool,
+    /// Whether `aclnnInit` has been called.
+    pub has_operators: AtomicBool,
+    pub determinism: Determinism,
+    /// The device of the first communicator, on which HCCL has loaded its vector kernels.
+    pub aiv_device: OnceLock<usize>,
     pub tally: Tally,
     /// Wakes those who wait for a stream or an external event. Goes with `state`.
     pub progress: Condvar,
     state: Mutex<State>,
     memory: Mutex<Memory>,
     descriptors: Mutex<Descriptors>,
+    plans: Mutex<PlanCache>,
     violations: Mutex<Vec<String>>,
     injections: Mutex<Vec<Injection>>,
     /// Owned by the streams' workers.
@@ -132,11 +144,15 @@ impl Shared {
         let shared = Arc::new(Self {
             id,
             initialized: AtomicBool::new(false),
+            has_operators: AtomicBool::new(false),
+            determinism: Determinism::default(),
+            aiv_device: OnceLock::new(),
             tally: Tally::default(),
             progress: Condvar::new(),
             state: Mutex::new(State::new(id, options.devices)),
             memory: Mutex::new(Memory::new(budget, options.devices)),
             descriptors: Mutex::new(Descriptors::new(id)),
+            plans: Mutex::default(),
             violations: Mutex::default(),
             injections: Mutex::default(),
             pool: Mutex::default(),
@@ -168,6 +184,10 @@ impl Shared {
 
     pub fn descriptors(&self) -> MutexGuard<'_, Descriptors> {
         lock(&self.descriptors)
+    }
+
+    pub fn plans(&self) -> MutexGuard<'_, PlanCache> {
+        lock(&self.plans)
     }
 
     pub fn injections(&self) -> MutexGuard<'_, Vec<Injection>> {

@@ -6,10 +6,11 @@ use acl_sys::*;
 use smallvec::SmallVec;
 
 use super::descriptor::Descriptor;
+use super::kernel_type::KernelType;
 use super::memory::{Memory, Place};
 use super::task::{Action, Use, Work};
 use super::thread::{self, Caller};
-use super::{Error, Handle, Result, fault, stream};
+use super::{Error, Handle, Result, determinism, fault, plan_cache, process, stream};
 use crate::ops::{self, Access, Arg, Plan};
 
 /// What a tensor's data pointer and a workspace must be aligned to.
@@ -27,6 +28,8 @@ pub(crate) enum Purpose {
 pub(super) struct Executor {
     plan: Plan,
     purpose: Purpose,
+    kernel_type: KernelType,
+    is_repeatable: bool,
     /// By parameter name. CANN's executor points into these, so they must outlive phase two.
     descriptors: SmallVec<[(&'static str, Descriptor); 8]>,
     /// Each tensor's data pointer, by parameter name.
@@ -61,7 +64,9 @@ impl Executor {
 /// # Safety
 /// Each string in `raw_args` must be NULL or a C string.
 pub(crate) unsafe fn plan(operator: Operator, purpose: Purpose, raw_args: &[RawArg]) -> Result<(u64, Handle)> {
-    let shared = Caller::get()?.shared;
+    let caller = Caller::get()?;
+    process::check_kernels(&caller)?;
+    let (shared, is_repeatable) = (&caller.shared, determinism::is_repeatable(&caller, operator));
     let mut args = Vec::with_capacity(raw_args.len());
     let (mut descriptors, mut bases) = (SmallVec::new(), SmallVec::new());
     let mut table = shared.descriptors();
@@ -101,6 +106,13 @@ pub(crate) unsafe fn plan(operator: Operator, purpose: Purpose, raw_args: &[RawA
     drop(table);
 
     let plan = ops::plan(operator, &args, shared.options.profile);
+    match &plan {
+        Ok(_) if shared.is_strict() && ops::is_generated(operator) => {
+            shared.plans().keep(plan_cache::key(operator, &args));
+        }
+        Err(refusal) if refusal.status == ACLNN_ERR_INNER_TILING_ERROR => shared.plans().pin(),
+        _ => {}
+    }
     let plan = plan.map_err(|refusal| {
         // The entry point adds its own name.
         let reason = refusal.message.strip_prefix(operator.name()).and_then(|rest| rest.strip_prefix(": "));
@@ -109,7 +121,8 @@ pub(crate) unsafe fn plan(operator: Operator, purpose: Purpose, raw_args: &[RawA
     // A dry run stands for a card's memory, whereas a real run should not take the host's for nothing.
     let unused = if shared.options.dry_run { plan.card_workspace() } else { 0 };
     let workspace_size = plan.workspace_size().saturating_add(unused) as u64;
-    let executor = Box::new(Executor { plan, purpose, descriptors, bases });
+    let kernel_type = KernelType::of(operator, &args);
+    let executor = Box::new(Executor { plan, purpose, kernel_type, is_repeatable, descriptors, bases });
     let executor = shared.descriptors().executors.insert(executor)?;
     Ok((workspace_size, executor))
 }
@@ -146,10 +159,15 @@ pub(crate) fn launch(operator: Operator, workspace: usize, size: u64, executor: 
     drop(memory);
 
     let hidden_copies = executor.plan.hidden_copies();
-    let action = Action::Operator { plan: executor.plan, workspace: if needed > 0 { workspace } else { 0 } };
+    let action = Action::Operator {
+        plan: executor.plan,
+        kernel_type: executor.kernel_type,
+        workspace: if needed > 0 { workspace } else { 0 },
+    };
     stream::submit_work(&caller, stream, Work { action, uses })?;
     caller.shared.tally.operator_launches.add(1);
     caller.shared.tally.hidden_copies.add(hidden_copies);
+    caller.shared.tally.unrepeatable_calls.add(usize::from(!executor.is_repeatable));
     Ok(())
 }
 

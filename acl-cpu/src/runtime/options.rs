@@ -21,6 +21,7 @@ use crate::ops::Profile;
 #[must_use]
 pub struct Options {
     pub(super) strict: bool,
+    pub(super) checks_exit: bool,
     pub(super) profile: Profile,
     pub(super) threads: Option<usize>,
     pub(super) memory: Option<usize>,
@@ -35,6 +36,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             strict: false,
+            checks_exit: true,
             profile: Profile::default(),
             threads: None,
             memory: None,
@@ -53,6 +55,7 @@ impl Options {
     /// | variable | value |
     /// |---|---|
     /// | `ACL_CPU_STRICT` | `1` or `0` |
+    /// | `ACL_CPU_CHECK_EXIT` | `0` lets a strict process-wide instance exit without `aclFinalize` |
     /// | `ACL_CPU_PROFILE` | `8.1`, `current` or `next` |
     /// | `ACL_CPU_THREADS` | a number from 1 to 1024 |
     /// | `ACL_CPU_MEMORY` | bytes, or a size such as `512M` or `1.5GiB` |
@@ -66,8 +69,11 @@ impl Options {
 
     fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, OptionsError> {
         type Apply = fn(Options, &str) -> Option<Options>;
-        let variables: [(&str, &str, Apply); 5] = [
+        let variables: [(&str, &str, Apply); 6] = [
             ("ACL_CPU_STRICT", "1 or 0", |options, text| Some(options.strict(parse_switch(text)?))),
+            ("ACL_CPU_CHECK_EXIT", "1 or 0", |options, text| {
+                Some(Options { checks_exit: parse_switch(text)?, ..options })
+            }),
             ("ACL_CPU_PROFILE", "8.1, current or next", |options, text| Some(options.profile(text.parse().ok()?))),
             ("ACL_CPU_THREADS", "a number from 1 to 1024", |options, text| {
                 Some(options.threads(text.parse().ok().filter(|threads| (1..=MAX_THREADS).contains(threads))?))

@@ -65,13 +65,13 @@ impl State {
         Ok(stream)
     }
 
-    /// Takes one of the device's streams, for a stream or a graph.
-    pub fn reserve_stream(&mut self, device: usize) -> Result {
-        if self.devices[device].streams == MAX_STREAMS {
-            let message = format!("all {MAX_STREAMS} streams of device {device} are in use; each graph takes one");
+    /// Takes `count` of the device's streams, for a stream or a graph.
+    pub fn reserve_streams(&mut self, device: usize, count: usize) -> Result {
+        if self.devices[device].streams + count > MAX_STREAMS {
+            let message = format!("too few of the {MAX_STREAMS} streams of device {device} are free; graphs take some");
             return Err(Error::new(ACL_ERROR_RT_NO_STREAM_RESOURCE, message));
         }
-        self.devices[device].streams += 1;
+        self.devices[device].streams += count;
         Ok(())
     }
 

@@ -14,6 +14,9 @@ use super::thread::Caller;
 use super::worker::{Activity, Worker};
 use super::{Error, Handle, Result};
 
+/// The tasks that a card's queue holds. A launch waits for room, with no time-out, and a graph takes a queue for each so many.
+pub(super) const QUEUE_DEPTH: usize = 2013;
+
 pub(super) struct Stream {
     pub context: Handle,
     device: usize,
@@ -248,7 +251,7 @@ pub(super) fn hurry(shared: &Shared, state: MutexGuard<State>, stream: Handle) -
 pub(crate) fn create() -> Result<Handle> {
     let caller = Caller::get()?;
     let mut state = caller.shared.state();
-    state.reserve_stream(caller.device)?;
+    state.reserve_streams(caller.device, 1)?;
     state.streams.insert(Stream::new(caller.context, caller.device, caller.shared.is_strict()))
 }
 
@@ -333,5 +336,12 @@ pub(super) fn submit_work(caller: &Caller, stream: Handle, work: Work) -> Result
     let task = Task::Work(Arc::new(work));
     let mut state = caller.shared.state();
     let stream = state.resolve(caller, stream)?;
+    let target = state.streams.get(stream)?;
+    if target.queue.len() >= QUEUE_DEPTH && target.update.is_none() {
+        let room = Position { stream, tasks: target.submitted() + 1 - QUEUE_DEPTH as u64 };
+        if state.capture_of(stream).is_none() {
+            state = sleep_until(&caller.shared, state, Deadline::NEVER, |state| state.demand(room)).0;
+        }
+    }
     state.submit(caller, stream, task)
 }

@@ -7,11 +7,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 use std::{ptr, slice};
 
-use acl_sys::{ACL_ERROR_RT_AICORE_EXCEPTION, ACL_ERROR_RT_PARAM_INVALID};
+use acl_sys::{ACL_ERROR_RT_AICORE_EXCEPTION, ACL_ERROR_RT_PARAM_INVALID, Operator};
 use smallvec::SmallVec;
 
 use super::collective::{Call, Communicator};
 use super::graph::{Graph, Group};
+use super::kernel_type::KernelType;
 use super::memory::{Block, Place};
 use super::state::State;
 use super::{Error, Handle, Result, transfer};
@@ -148,7 +149,7 @@ pub(super) struct Work {
 #[allow(clippy::large_enum_variant, reason = "most work is an operator, which a box would cost another allocation")]
 pub(super) enum Action {
     /// `workspace` is 0 if the plan needs none.
-    Operator { plan: Plan, workspace: usize },
+    Operator { plan: Plan, kernel_type: KernelType, workspace: usize },
     /// From the first use to the second.
     Copy,
     /// Of the only use.
@@ -181,7 +182,13 @@ impl Work {
                     transfer::move_bytes(real(&self.uses[0]), real(&self.uses[1]), self.uses[0].bytes.len());
                 }
                 _ if self.uses.iter().any(|used| used.block.hollow) => {}
-                Action::Operator { plan, workspace } => {
+                // As a fill it commits no memory, so that a large cache costs only what is used of it.
+                Action::Operator { plan, .. }
+                    if plan.operator() == Operator::InplaceZero && plan.hidden_copies() == 0 =>
+                {
+                    self.uses.iter().take(1).for_each(|used| used.block.fill(used.bytes.clone(), 0));
+                }
+                Action::Operator { plan, workspace, .. } => {
                     let outcome = plan.run(pool, ptr::with_exposed_provenance_mut(*workspace), strict);
                     outcome.map_err(|fault| Error::new(fault.status, fault.message))?;
                 }

@@ -2,13 +2,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
 
-use acl_sys::{ACL_ERROR_INVALID_PARAM, ACL_ERROR_RT_CONTEXT_NULL};
+use acl_sys::ACL_ERROR_RT_CONTEXT_NULL;
 
 use super::instance::Shared;
-use super::{Error, Handle, Options, Result};
+use super::{Error, Handle, Result, process};
 
 /// How many contexts the process has destroyed. While it stands still, a thread's context needs no second look.
 static CONTEXTS_DESTROYED: AtomicU64 = AtomicU64::new(0);
@@ -99,16 +99,7 @@ pub(super) fn select(shared: &Arc<Shared>) {
 
 /// The instance for a call that needs no context.
 pub(super) fn selected() -> Result<Arc<Shared>> {
-    static PROCESS_WIDE: OnceLock<Result<Arc<Shared>>> = OnceLock::new();
-    let visible = |options: Options| match std::env::var("ASCEND_RT_VISIBLE_DEVICES") {
-        Ok(list) if !list.is_empty() => options.visible(&list),
-        _ => Ok(options),
-    };
-    let from_env = || match Options::from_env().and_then(visible) {
-        Ok(options) => Ok(Shared::new(options)),
-        Err(error) => Err(Error::new(ACL_ERROR_INVALID_PARAM, error.to_string())),
-    };
-    find(CURRENT.get().instance).map_or_else(|| PROCESS_WIDE.get_or_init(from_env).clone(), Ok)
+    find(CURRENT.get().instance).map_or_else(process::instance, Ok)
 }
 
 /// The instance that made `object`, or failing that one whose tables will say what is wrong with it.

@@ -207,5 +207,8 @@ pub(crate) fn fill(fill: Fill) -> Result {
 pub(crate) fn fill_async(fill: Fill, stream: Handle) -> Result {
     let caller = Caller::touching(&[fill.dst])?;
     let Some(target) = fill.target(&caller)? else { return Ok(()) };
-    stream::submit_work(&caller, stream, Work { action: Action::Fill(fill.value), uses: smallvec![target] })
+    const STAGED_AT_MOST: usize = 64 << 20;
+    stream::submit_work(&caller, stream, Work { action: Action::Fill(fill.value), uses: smallvec![target] })?;
+    caller.shared.tally.staged_fill_bytes.add(fill.len.min(STAGED_AT_MOST));
+    Ok(())
 }

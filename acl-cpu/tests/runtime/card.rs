@@ -80,6 +80,8 @@ impl Card {
         instance.select();
         // SAFETY: NULL asks for the default configuration.
         assert_eq!(unsafe { instance.api().aclInit.unwrap()(null()) }, ACL_SUCCESS);
+        // SAFETY: likewise.
+        assert_eq!(unsafe { instance.api().aclnnInit.unwrap()(null()) }, ACL_SUCCESS);
         Self::on_device(instance, 0)
     }
 

@@ -168,3 +168,16 @@ fn a_communicator_cannot_be_destroyed_under_queued_work_or_a_graph() {
     ok!(card, HcclCommDestroy(comm));
     card.assert_refused(call!(card, HcclCommDestroy(comm)), HCCL_E_PARA, "already destroyed");
 }
+
+#[test]
+fn capturing_a_collective_needs_every_rank() {
+    let timed_out = Barrier::new(2);
+    on_pair(options().collective_timeout(Duration::from_secs(1)), |card, comm, rank| {
+        let x = card.vector(1.0);
+        let sum = || call!(card, HcclAllReduce(x, x, COUNT, F32, SUM, comm, card.stream));
+        if rank == 0 {
+            card.capture(|| card.assert_refused(sum(), HCCL_E_TIMEOUT, "for rank 1 to call it"));
+        }
+        timed_out.wait();
+    });
+}

@@ -11,4 +11,5 @@ mod faults;
 mod graphs;
 mod memory;
 mod operators;
+mod process;
 mod streams;

@@ -156,3 +156,30 @@ fn each_thread_can_drive_a_device_of_its_own() {
         assert_eq!(card.instance.violations(), [""; 0]);
     }
 }
+
+#[test]
+fn a_launch_waits_for_room_once_2013_tasks_are_queued() {
+    let card = Card::strict();
+    let (x, first) = (card.vector(0.0), card.vector(1.0));
+    card.add(first, -2.0, card.stream);
+    (1..2013).for_each(|_| card.add(x, 1.0, card.stream));
+    caught!(card, ACL_ERROR_RT_PARAM_INVALID, "queued work", aclrtMemset(first, BYTES, 0, BYTES));
+    // Strict mode runs only what something waits for.
+    card.add(x, 1.0, card.stream);
+    assert_eq!(card.read(first), -1.0);
+}
+
+#[test]
+fn a_long_graph_takes_another_stream_at_its_first_replay() {
+    let card = Card::strict();
+    let x = card.vector(0.0);
+    let graph = card.capture(|| (0..2100).for_each(|_| card.add(x, 1.0, card.stream)));
+    let streams: Vec<_> = (2..1984).map(|_| card.new_stream()).collect();
+    fails!(card, ACL_ERROR_RT_NO_STREAM_RESOURCE, "1984", aclmdlRIExecuteAsync(graph, card.stream));
+    ok!(card, aclrtDestroyStream(streams[0]));
+    (0..2).for_each(|_| ok!(card, aclmdlRIExecuteAsync(graph, card.stream)));
+    card.sync();
+    assert_eq!(card.read(x), 4200.0);
+    ok!(card, aclmdlRIDestroy(graph));
+    (0..2).for_each(|_| _ = card.new_stream());
+}

@@ -19,6 +19,7 @@ macro_rules! for_each_function {
             fn aclrtResetDevice(deviceId: i32) -> aclError;
             fn aclrtSynchronizeDevice() -> aclError;
             fn aclrtSetSysParamOpt(opt: aclSysParamOpt, value: i64) -> aclError;
+            fn aclrtCtxSetSysParamOpt(opt: aclSysParamOpt, value: i64) -> aclError;
             fn aclrtCreateContext(context: *mut aclrtContext, deviceId: i32) -> aclError;
             fn aclrtDestroyContext(context: aclrtContext) -> aclError;
             fn aclrtSetCurrentContext(context: aclrtContext) -> aclError;
@@ -58,14 +59,20 @@ macro_rules! for_each_function {
             fn aclmdlRICaptureTaskUpdateEnd(stream: aclrtStream) -> aclError;
             fn aclmdlRIExecuteAsync(modelRI: aclmdlRI, stream: aclrtStream) -> aclError;
             fn aclmdlRIDestroy(modelRI: aclmdlRI) -> aclError;
+            fn aclnnInit(configPath: *const ::core::ffi::c_char) -> aclnnStatus;
+            fn aclnnFinalize() -> aclnnStatus;
             fn aclDataTypeSize(dataType: aclDataType) -> usize;
             fn aclCreateTensor(viewDims: *const i64, viewDimsNum: u64, dataType: aclDataType, stride: *const i64, offset: i64, format: aclFormat, storageDims: *const i64, storageDimsNum: u64, tensorData: *mut ::core::ffi::c_void) -> *mut aclTensor;
             fn aclCreateScalar(value: *mut ::core::ffi::c_void, dataType: aclDataType) -> *mut aclScalar;
             fn aclCreateIntArray(value: *const i64, size: u64) -> *mut aclIntArray;
+            fn aclCreateFloatArray(value: *const f32, size: u64) -> *mut aclFloatArray;
+            fn aclCreateBoolArray(value: *const bool, size: u64) -> *mut aclBoolArray;
             fn aclCreateTensorList(value: *const *const aclTensor, size: u64) -> *mut aclTensorList;
             fn aclDestroyTensor(tensor: *const aclTensor) -> aclnnStatus;
             fn aclDestroyScalar(scalar: *const aclScalar) -> aclnnStatus;
             fn aclDestroyIntArray(array: *const aclIntArray) -> aclnnStatus;
+            fn aclDestroyFloatArray(array: *const aclFloatArray) -> aclnnStatus;
+            fn aclDestroyBoolArray(array: *const aclBoolArray) -> aclnnStatus;
             fn aclDestroyTensorList(array: *const aclTensorList) -> aclnnStatus;
             fn aclDestroyAclOpExecutor(executor: *mut aclOpExecutor) -> aclnnStatus;
             fn aclnnRmsNormGetWorkspaceSize(x: *const aclTensor, gamma: *const aclTensor, epsilon: f64, yOut: *const aclTensor, rstdOut: *const aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
@@ -132,6 +139,8 @@ macro_rules! for_each_function {
             fn aclnnAddcmul(workspace: *mut ::core::ffi::c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
             fn aclnnCastGetWorkspaceSize(self_: *const aclTensor, dtype: aclDataType, out: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
             fn aclnnCast(workspace: *mut ::core::ffi::c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            fn aclnnInplaceZeroGetWorkspaceSize(selfRef: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            fn aclnnInplaceZero(workspace: *mut ::core::ffi::c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
             fn aclnnInplaceCopyGetWorkspaceSize(selfRef: *mut aclTensor, src: *const aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
             fn aclnnInplaceCopy(workspace: *mut ::core::ffi::c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
             fn aclnnReduceSumGetWorkspaceSize(self_: *const aclTensor, dims: *const aclIntArray, keepDims: bool, dtype: aclDataType, out: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
@@ -200,6 +209,7 @@ macro_rules! for_each_operator {
             InplaceAdds aclnnInplaceAdds aclnnInplaceAddsGetWorkspaceSize(selfRef: *const aclTensor, other: *const aclScalar, alpha: *const aclScalar);
             Addcmul aclnnAddcmul aclnnAddcmulGetWorkspaceSize(self_: *const aclTensor, tensor1: *const aclTensor, tensor2: *const aclTensor, value: *const aclScalar, out: *mut aclTensor);
             Cast aclnnCast aclnnCastGetWorkspaceSize(self_: *const aclTensor, dtype: aclDataType, out: *mut aclTensor);
+            InplaceZero aclnnInplaceZero aclnnInplaceZeroGetWorkspaceSize(selfRef: *mut aclTensor);
             InplaceCopy aclnnInplaceCopy aclnnInplaceCopyGetWorkspaceSize(selfRef: *mut aclTensor, src: *const aclTensor);
             ReduceSum aclnnReduceSum aclnnReduceSumGetWorkspaceSize(self_: *const aclTensor, dims: *const aclIntArray, keepDims: bool, dtype: aclDataType, out: *mut aclTensor);
             Argsort aclnnArgsort aclnnArgsortGetWorkspaceSize(self_: *const aclTensor, dim: i64, descending: bool, out: *mut aclTensor);

@@ -152,6 +152,16 @@ pub struct aclIntArray {
 }
 #[repr(C)]
 #[derive(Debug)]
+pub struct aclFloatArray {
+    _unused: [u8; 0],
+}
+#[repr(C)]
+#[derive(Debug)]
+pub struct aclBoolArray {
+    _unused: [u8; 0],
+}
+#[repr(C)]
+#[derive(Debug)]
 pub struct aclTensorList {
     _unused: [u8; 0],
 }

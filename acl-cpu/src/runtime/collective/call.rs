@@ -48,6 +48,11 @@ impl Call {
         if self.kind == Kind::Gather { "HcclAllGather" } else { "HcclAllReduce" }
     }
 
+    /// What the ranks exchange when they capture this call. No call that runs is empty.
+    pub(super) fn captured(self) -> Self {
+        Self { count: 0, ..self }
+    }
+
     /// The size of one rank's part, if Atlas A2 accepts the call.
     pub(super) fn part_bytes(&self) -> Result<usize> {
         let unknown = || misuse(HCCL_E_PARA, format!("{} is not an HcclDataType", self.dtype));
@@ -112,6 +117,9 @@ fn fold_floats<T: Element>(total: &mut [u8], parts: &[Vec<u8>], op: HcclReduceOp
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if *self == self.captured() {
+            return write!(f, "{} in a capture", self.name());
+        }
         let op = match self.kind {
             Kind::Gather => "",
             Kind::Reduce(HCCL_REDUCE_SUM) => "sum of ",

@@ -9,6 +9,7 @@ mod root;
 mod settings;
 mod tcp;
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -23,9 +24,11 @@ use root::Root;
 pub(crate) use root::create as create_root;
 
 use super::memory::{Memory, Place};
-use super::task::{Action, Task, Use, Work};
+use super::stream::{Deadline, Stream};
+use super::task::{Action, Position, Task, Use, Work};
 use super::thread::{self, Caller};
 use super::{Error, Handle, Result, lock, stream};
+use crate::ops::Profile;
 
 /// Far more than any job has, and few enough that a wrong count costs no memory.
 const MAX_RANKS: u32 = 1 << 16;
@@ -56,7 +59,11 @@ pub(super) struct Communicator {
     inbox: Mutex<Inbox>,
     /// Into `inbox`.
     outlet: Outlet,
+    connect_timeout: Duration,
     timeout: Duration,
+    is_deterministic: bool,
+    /// Before CANN 9.0, AIV mode has kernels only on the device of the process's first communicator.
+    lacks_kernels: bool,
     /// Device memory that a dry run charges for it.
     buffer_bytes: usize,
 }
@@ -96,23 +103,43 @@ impl Communicator {
         reply.unwrap_or_else(silent).inspect_err(|error| inbox.failure = Some(error.clone()))
     }
 
+    /// Gives this rank's part of `call`, and returns the result once every rank has.
+    fn meet(&self, call: Call, part: Vec<u8>, timeout: Duration) -> Reply {
+        let mut inbox = lock(&self.inbox);
+        inbox.failure.clone().map_or(Ok(()), Err)?;
+        match &self.link {
+            Link::Alone => return Ok(Arc::default()),
+            Link::Local(hub) => hub.contribute(self.rank, call, part),
+            Link::Remote(connection) => connection.send(tcp::Request::Contribute(call, part)),
+        }
+        self.receive(&mut inbox, timeout)
+    }
+
+    /// If `stream` is being captured, blocks until every rank captures `call`, as a card does to set up its links.
+    fn link_if_capturing(&self, caller: &Caller, stream: Handle, call: Call) -> Result {
+        let mut state = caller.shared.state();
+        if state.capture_of(stream).is_none() {
+            return Ok(());
+        }
+        // The hub takes a rank's calls in order, so those that are queued go first.
+        let uses_it = |task: &Task| task.has_collective(&|used| ptr::eq(used, self));
+        let last_use = |(handle, stream): (Handle, &Stream)| {
+            stream.tasks_through_last(uses_it).map(|tasks| Position { stream: handle, tasks })
+        };
+        let ends: Vec<_> = state.streams.iter().filter_map(last_use).collect();
+        drop(stream::sleep_until(&caller.shared, state, Deadline::NEVER, |state| state.demand_all(&ends)));
+        self.meet(call.captured(), Vec::new(), self.connect_timeout).map(drop)
+    }
+
     /// Runs one collective, from the first use to the second, and returns when every rank has given its part.
     ///
     /// # Safety
     /// No other thread may use those bytes meanwhile.
     pub unsafe fn exchange(&self, call: Call, uses: &[Use]) -> Result {
         let (send, receive) = (&uses[0], &uses[1]);
-        let mut inbox = lock(&self.inbox);
-        let reply = inbox.failure.clone().map_or(Ok(()), Err).and_then(|()| {
-            // SAFETY: `uses` keeps the bytes mapped, and the caller vouches for the rest.
-            let part = unsafe { slice::from_raw_parts(send.pointer(), send.bytes.len()) }.to_vec();
-            match &self.link {
-                Link::Alone => unreachable!("a dry run runs no collective"),
-                Link::Local(hub) => hub.contribute(self.rank, call, part),
-                Link::Remote(connection) => connection.send(tcp::Request::Contribute(call, part)),
-            }
-            self.receive(&mut inbox, self.timeout)
-        });
+        // SAFETY: `uses` keeps the bytes mapped, and the caller vouches for the rest.
+        let part = unsafe { slice::from_raw_parts(send.pointer(), send.bytes.len()) }.to_vec();
+        let reply = self.meet(call, part, self.timeout);
         // A wait returns the runtime's statuses, not HCCL's.
         let result = reply.map_err(|error| {
             let timed_out = error.status == HCCL_E_TIMEOUT as i32;
@@ -135,6 +162,9 @@ pub(crate) fn join(ranks: u32, root: &HcclRootInfo, rank: u32) -> Result<Handle>
     let (root, options) = (Root::parse(root)?, &shared.options);
     let (connect_timeout, timeout) = (settings::connect_timeout(options)?, settings::exec_timeout(options)?);
     let buffer_bytes = if options.dry_run { settings::buffer_bytes()? } else { 0 };
+    let is_deterministic = shared.determinism.of_collectives.load(Relaxed);
+    let is_first_device = *shared.aiv_device.get_or_init(|| device) == device;
+    let lacks_kernels = settings::uses_aiv()? && !is_first_device && options.profile == Profile::Cann8_1;
     let introduction = Introduction { rank, ranks, device: [root::process_id()?, shared.id as u64, device as u64] };
     let (outlet, replies) = mpsc::channel();
     let link = if options.dry_run {
@@ -147,7 +177,20 @@ pub(crate) fn join(ranks: u32, root: &HcclRootInfo, rank: u32) -> Result<Handle>
         Link::Remote(tcp::Connection::open(&root, introduction, outlet.clone())?)
     };
     let inbox = Mutex::new(Inbox { replies, failure: None });
-    let communicator = Communicator { context, device, rank, ranks, link, inbox, outlet, timeout, buffer_bytes };
+    let communicator = Communicator {
+        context,
+        device,
+        rank,
+        ranks,
+        link,
+        inbox,
+        outlet,
+        connect_timeout,
+        timeout,
+        is_deterministic,
+        lacks_kernels,
+        buffer_bytes,
+    };
     if !options.dry_run {
         let welcome = communicator.receive(&mut lock(&communicator.inbox), connect_timeout);
         welcome.inspect_err(|_| communicator.leave())?;
@@ -182,6 +225,9 @@ pub(crate) fn launch(call: Call, send: usize, receive: usize, handle: Handle, st
         let (own, current) = (communicator.device, caller.device);
         return Err(misuse(HCCL_E_PARA, format!("the communicator is on device {own}, this thread on {current}")));
     }
+    if communicator.lacks_kernels {
+        return Err(error(HCCL_E_RUNTIME, "the kernel is invalid: HCCL loaded its AIV kernels on another device"));
+    }
     let part = call.part_bytes()?;
     if part == 0 {
         return Ok(());
@@ -204,9 +250,12 @@ pub(crate) fn launch(call: Call, send: usize, receive: usize, handle: Handle, st
     if send.overlaps(&receive.bytes) && (call.kind == Kind::Gather || send.bytes != receive.bytes) {
         return Err(misuse(HCCL_E_PARA, "the buffers overlap; only HcclAllReduce is known to work in place"));
     }
+    communicator.link_if_capturing(&caller, stream, call)?;
+    let is_deterministic = communicator.is_deterministic;
     let work = Work { action: Action::Collective(communicator, call), uses: smallvec![send, receive] };
     stream::submit_work(&caller, stream, work)?;
     caller.shared.tally.collective_calls.add(1);
     caller.shared.tally.collective_bytes.add(part);
+    caller.shared.tally.unrepeatable_calls.add(usize::from(!is_deterministic));
     Ok(())
 }

@@ -17,7 +17,7 @@ use crate::runtime::thread::Caller;
 use crate::runtime::{Result, lock};
 
 /// Opens the text of a root info. The number is the version of everything that crosses a connection.
-const FORMAT: &str = "acl-cpu-hccl-1";
+const FORMAT: &str = "acl-cpu-hccl-2";
 
 /// The hubs that still admit ranks, by token.
 static OPEN: Mutex<BTreeMap<u128, Arc<Hub>>> = Mutex::new(BTreeMap::new());

@@ -43,6 +43,18 @@ pub(super) fn buffer_bytes() -> Result<usize> {
     Ok((2 * number("HCCL_BUFFSIZE", 1..=1 << 20, 200)? as usize) << 20)
 }
 
+/// Whether collectives are to run on the vector cores.
+pub(super) fn uses_aiv() -> Result<bool> {
+    match variable("HCCL_OP_EXPANSION_MODE").as_deref() {
+        Some("AIV") => Ok(true),
+        None | Some("HOST" | "HOST_TS" | "AI_CPU" | "AICPU_CacheDisable") => Ok(false),
+        Some(other) => {
+            let message = format!("HCCL_OP_EXPANSION_MODE is {other:?}; set it to HOST, AI_CPU or AIV, or unset it");
+            Err(error(HCCL_E_PARA, message))
+        }
+    }
+}
+
 /// Where the root listens. HCCL's default is the first network card; ours opens no port to other hosts unasked.
 pub(super) fn host_address() -> Result<IpAddr> {
     if let Some(text) = variable("HCCL_IF_IP") {
