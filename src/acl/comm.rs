@@ -85,6 +85,8 @@ impl fmt::Debug for RootInfo {
 /// is queued. A card does not notice that another rank has died, so a wait for its stream would last for
 /// `HCCL_EXEC_TIMEOUT`: give the stream an [`AbortSignal`](super::AbortSignal).
 ///
+/// In a [capture](super::Graph::capture) a collective sets up links, and so blocks until every rank has captured it.
+///
 /// Dropping it never waits. Queued work and graphs keep it alive for as long as they need it.
 ///
 /// ```
@@ -117,7 +119,7 @@ struct Inner {
 
 impl Communicator {
     /// Joins as `rank` of `ranks`, each on a device of its own. It blocks until all have joined, so each rank needs its
-    /// own thread or process.
+    /// own thread or process. Before CANN 9.0, threads do not work with `HCCL_OP_EXPANSION_MODE=AIV`.
     ///
     /// # Errors
     /// If there is no such rank or no HCCL, the ranks disagree, or one does not join in time.
@@ -183,9 +185,11 @@ impl Communicator {
             return Ok(());
         }
         let mut queue = stream.queue();
+        stream.make_room(&mut queue)?;
         queue.queued += 1;
         let in_use = match &mut queue.recording {
             Some(recording) => {
+                require!(recording.ranks_are_ready.as_ref().is_none_or(|ask| ask()), "another rank cannot capture");
                 recording.retain(input);
                 recording.retain(output);
                 &mut recording.communicators
@@ -231,19 +235,30 @@ impl fmt::Debug for Communicator {
 }
 
 impl Device {
-    /// Asks for kernels and reductions that give the same bits on every run, which can be slower. On a card this holds
-    /// for the whole process. Call it before creating a [`Communicator`].
+    /// Asks for kernels and reductions that give the same bits on every run, which can be slower. Call it on every
+    /// device before the process's first operator and [`Communicator`]: CANN reads the setting then, and keeps it.
     ///
     /// # Errors
     /// If CANN or HCCL refuses the setting.
     pub fn set_deterministic(&self) -> Result<()> {
-        let api = self.bind()?;
-        // SAFETY: the arguments are plain values.
-        unsafe { call!(api, aclrtSetSysParamOpt(acl_sys::ACL_OPT_DETERMINISTIC, 1)) }?;
+        self.use_deterministic_kernels()?;
         if self.require_hccl().is_err() {
             return Ok(());
         }
-        // SAFETY: likewise.
+        let api = self.bind()?;
+        // SAFETY: the arguments are plain values.
         unsafe { call_hccl!(api, HcclSetConfig(acl_sys::HCCL_DETERMINISTIC, acl_sys::HcclConfigValue { value: 1 })) }
+    }
+
+    /// Fails if HCCL could not serve several ranks in this process. Before CANN 9.0 it loads its AIV kernels once, on the
+    /// first rank's device, and the runtime refuses them on any other.
+    pub(crate) fn check_ranks_can_share_process(&self) -> Result<()> {
+        let uses_aiv = std::env::var_os("HCCL_OP_EXPANSION_MODE").is_some_and(|mode| mode == "AIV");
+        require!(
+            !uses_aiv || self.major_release()?.is_some_and(|major| major >= 9),
+            "HCCL_OP_EXPANSION_MODE=AIV needs CANN 9.0 or later when one process drives several cards; unset it, or \
+             start a process for each card with torchrun or mpirun"
+        );
+        Ok(())
     }
 }

@@ -2,22 +2,22 @@
 
 use std::ffi::{CStr, c_void};
 use std::fmt;
-use std::path::Path;
 use std::str::FromStr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use acl_sys::{Api, Cann, LoadError, Operator};
 
 use super::error::{Error, Result, log_failure, require};
 use super::inspect::counters::{Counters, Tally};
 use super::inspect::noop::with_noops;
+use super::process::{self, Lease, installed_cann};
 
 /// Which device to open. Parses from `auto`, `cpu`, `npu` and `npu:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceSpec {
-    /// The first NPU if there is one, else the CPU.
+    /// The first NPU if CANN is installed, else the CPU. With CANN, an NPU that does not open is an error.
     #[default]
     Auto,
     /// The CPU device.
@@ -108,6 +108,9 @@ impl Provider {
 
 /// An NPU or the CPU device. Clones share it, and any thread may use it.
 ///
+/// An NPU stays open until [`finalize`](super::finalize), though its memory is freed as tensors are dropped. Only after
+/// a fault does dropping the last handle reset it.
+///
 /// ```
 /// # use ascend_llm::acl::*;
 /// let device = Device::open("cpu".parse()?)?;
@@ -124,18 +127,30 @@ struct Inner {
     skips_calls: AtomicBool,
     tally: Tally,
     context: Handle,
-    /// Shared by every handle to `context`.
-    updates: Arc<Mutex<()>>,
+    shared: Arc<ContextState>,
     index: i32,
     chip: String,
     provider: Provider,
+    /// Of an installed CANN.
+    lease: Option<Lease>,
 }
+
+/// What every handle to one context shares.
+#[derive(Default)]
+struct ContextState {
+    updates: Mutex<()>,
+    has_faulted: AtomicBool,
+}
+
+/// Whether determinism was asked of the installed CANN before its first operator, which settles that for most of them.
+static IS_DETERMINISTIC: OnceLock<bool> = OnceLock::new();
 
 impl Device {
     /// Opens a device. The CPU device takes its settings from the `ACL_CPU_*` environment variables.
     ///
     /// # Errors
-    /// If an NPU is asked for and CANN cannot be loaded or has no such device, or if a variable has a bad value.
+    /// If an NPU is asked for and CANN cannot be loaded or has no such device, if its chip is not of Atlas A2 or A3, or if
+    /// a variable has a bad value.
     pub fn open(spec: DeviceSpec) -> Result<Self> {
         Self::open_with(spec, None)
     }
@@ -151,7 +166,7 @@ impl Device {
     /// Opens a device for each of `count` ranks in this process.
     ///
     /// `specs` lists that many NPUs, or is one entry: `npu:N` for the NPUs from `N` on, `cpu` for CPU devices that share
-    /// the host's memory and `threads`, or `auto` for the NPUs from 0 on if there is any, else the CPU.
+    /// the host's memory and `threads`, or `auto` for the NPUs from 0 on if CANN is installed, else the CPU.
     ///
     /// # Errors
     /// As [`open_with`](Self::open_with), and if `specs` does not give `count` different devices.
@@ -172,12 +187,11 @@ impl Device {
             [DeviceSpec::Auto] => match npu(0) {
                 // Too few NPUs is an error: nobody who has one wants the CPU instead.
                 Ok(first) => [Ok(first)].into_iter().chain((1..count as u32).map(npu)).collect(),
-                Err(error) => {
-                    if !matches!(error, Error::Load(LoadError::NotFound { .. })) {
-                        tracing::warn!("CANN is installed but no NPU could be opened, so the CPU is used: {error}");
-                    }
-                    Self::open_group(&[DeviceSpec::Cpu], count, threads)
-                }
+                Err(Error::Load(LoadError::NotFound { .. })) => Self::open_group(&[DeviceSpec::Cpu], count, threads),
+                // A run that was meant for the card must not pass on the CPU.
+                Err(error) => Err(Error::Invalid(format!(
+                    "CANN is installed, but no NPU opens: {error}. To use the CPU, pass --device cpu or DeviceSpec::Cpu"
+                ))),
             },
             _ => {
                 let listed = specs.len();
@@ -232,13 +246,15 @@ impl Device {
     }
 
     fn start(provider: Provider, index: u32) -> Result<Self> {
-        let api = &provider.select();
-        // SAFETY: a null path asks for the default configuration. `aclFinalize` is never called: it would end CANN
-        // for everyone else in the process.
-        match unsafe { call!(api, aclInit(std::ptr::null())) } {
-            Err(error) if error.status() != Some(acl_sys::ACL_ERROR_REPEAT_INITIALIZE) => return Err(error),
-            _ => {}
-        }
+        Self::start_through(&provider.select(), provider, index)
+    }
+
+    fn start_through(api: &Api, provider: Provider, index: u32) -> Result<Self> {
+        let lease = match provider {
+            Provider::Cann(_) => Some(Lease::take(api)?),
+            // An instance has no end but that of its last device.
+            Provider::Cpu(_) => process::initialize(api, &mut false).map(|()| None)?,
+        };
         let mut count = 0;
         // SAFETY: the pointer is to a local.
         unsafe { call!(api, aclrtGetDeviceCount(&mut count)) }?;
@@ -255,19 +271,30 @@ impl Device {
             skips_calls: false.into(),
             tally: Tally::default(),
             context: Handle::NULL,
-            updates: Arc::default(),
+            shared: Arc::default(),
             index,
             chip: String::new(),
             provider,
+            lease,
         };
         // SAFETY: the pointer is to a field of a local.
         unsafe { call!(api, aclrtGetCurrentContext(&mut inner.context.0)) }?;
-        inner.updates = update_lock_of(inner.context);
+        inner.shared = state_of(inner.context);
         // SAFETY: the function takes no arguments.
         let chip = api.aclrtGetSocName.map(|name| unsafe { name() }).filter(|name| !name.is_null());
         // SAFETY: CANN returns a C string that it keeps.
-        inner.chip =
-            chip.map_or("unknown chip".into(), |name| unsafe { CStr::from_ptr(name) }.to_string_lossy().into());
+        let chip = chip.map(|name| unsafe { CStr::from_ptr(name) }.to_string_lossy());
+        if let Some(chip) = &chip {
+            require!(
+                is_supported(chip),
+                "npu:{index} is an {chip}, which is not supported; the supported chips are those of Atlas A2 \
+                 (Ascend910B1 to Ascend910B4) and Atlas A3 (Ascend910_93xx)"
+            );
+        }
+        inner.chip = chip.map_or("unknown chip".into(), Into::into);
+        if let Some(lease) = &inner.lease {
+            lease.keep_open(api, index)?;
+        }
         Ok(Self(Arc::new(inner)))
     }
 
@@ -335,12 +362,49 @@ impl Device {
 
     /// Held during a task update: a context takes one at a time, whichever stream and graph it is for.
     pub(super) fn lock_updates(&self) -> MutexGuard<'_, ()> {
-        self.0.updates.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.shared.updates.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Has the device reset with its last handle, which alone makes a stopped context work again.
+    pub(super) fn note_fault(&self) {
+        self.0.shared.has_faulted.store(true, Ordering::Relaxed);
+    }
+
+    /// Notes that an operator is about to be called.
+    #[inline]
+    pub(super) fn note_operator(&self) {
+        if self.is_installed_cann() {
+            IS_DETERMINISTIC.get_or_init(|| false);
+        }
+    }
+
+    /// Asks for repeatable kernels. Operators read the context's flag or the process's, depending on the release.
+    pub(super) fn use_deterministic_kernels(&self) -> Result<()> {
+        let api = self.bind()?;
+        // SAFETY: the arguments are plain values.
+        unsafe {
+            call!(api, aclrtSetSysParamOpt(acl_sys::ACL_OPT_DETERMINISTIC, 1))?;
+            call!(api, aclrtCtxSetSysParamOpt(acl_sys::ACL_OPT_DETERMINISTIC, 1))?;
+        }
+        if self.is_installed_cann() && !IS_DETERMINISTIC.get_or_init(|| true) {
+            tracing::warn!(
+                "determinism was asked for after this process's first operator, so some kernels may ignore it"
+            );
+        }
+        Ok(())
+    }
+
+    /// The installation, unless this is the built-in CPU device.
+    pub(super) fn cann(&self) -> Option<&Cann> {
+        match &self.0.provider {
+            Provider::Cann(cann) => Some(cann),
+            Provider::Cpu(_) => None,
+        }
     }
 
     /// Whether it was opened as an NPU, be that a card or the CPU device under CANN's names.
     pub(crate) fn is_installed_cann(&self) -> bool {
-        matches!(self.0.provider, Provider::Cann(_))
+        self.cann().is_some()
     }
 
     /// Fails, with the reason, if the installation has no usable HCCL.
@@ -357,6 +421,9 @@ impl Device {
 impl Drop for Inner {
     fn drop(&mut self) {
         let api = &self.provider.select();
+        if let Some(lease) = self.lease.as_ref().filter(|_| self.shared.has_faulted.load(Ordering::Relaxed)) {
+            lease.let_close(api, self.index);
+        }
         // SAFETY: every stream, event and allocation holds a `Device`, so none is left.
         log_failure(unsafe { call!(api, aclrtResetDevice(self.index)) });
     }
@@ -387,25 +454,54 @@ impl fmt::Debug for Device {
     }
 }
 
-fn update_lock_of(context: Handle) -> Arc<Mutex<()>> {
-    static LOCKS: Mutex<Vec<(Handle, Weak<Mutex<()>>)>> = Mutex::new(Vec::new());
-    let mut locks = LOCKS.lock().unwrap_or_else(PoisonError::into_inner);
-    locks.retain(|(_, lock)| lock.strong_count() > 0);
-    let existing = locks.iter().filter(|(known, _)| *known == context).find_map(|(_, lock)| lock.upgrade());
+/// `Ascend910B` with no number is a first-generation chip.
+fn is_supported(chip: &str) -> bool {
+    let is_numbered = |rest: &str| rest.starts_with(|first: char| first.is_ascii_digit());
+    ["Ascend910B", "Ascend910_93"].iter().any(|family| chip.strip_prefix(family).is_some_and(is_numbered))
+}
+
+fn state_of(context: Handle) -> Arc<ContextState> {
+    static STATES: Mutex<Vec<(Handle, Weak<ContextState>)>> = Mutex::new(Vec::new());
+    let mut states = STATES.lock().unwrap_or_else(PoisonError::into_inner);
+    states.retain(|(_, state)| state.strong_count() > 0);
+    let existing = states.iter().filter(|(known, _)| *known == context).find_map(|(_, state)| state.upgrade());
     existing.unwrap_or_else(|| {
-        let lock = Arc::default();
-        locks.push((context, Arc::downgrade(&lock)));
-        lock
+        let state = Arc::default();
+        states.push((context, Arc::downgrade(&state)));
+        state
     })
 }
 
-/// A process can hold only one CANN, so the first that loads is kept.
-pub(crate) fn installed_cann() -> Result<Arc<Cann>> {
-    static LOADED: Mutex<Option<Arc<Cann>>> = Mutex::new(None);
-    let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(cann) = &*loaded {
-        return Ok(cann.clone());
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::ffi::c_char;
+
+    use super::*;
+
+    thread_local! {
+        static CHIP: Cell<&'static CStr> = const { Cell::new(c"") };
     }
-    let cann = Cann::load(option_env!("ASCEND_LLM_BUILD_CANN").map(Path::new))?;
-    Ok(loaded.insert(Arc::new(cann)).clone())
+
+    fn open_as(chip: &'static CStr) -> Result<Device> {
+        extern "C" fn name() -> *const c_char {
+            CHIP.get().as_ptr()
+        }
+        CHIP.set(chip);
+        let provider = Provider::Cpu(acl_cpu::Instance::new(acl_cpu::Options::default()));
+        let mut api = provider.select();
+        api.aclrtGetSocName = Some(name);
+        Device::start_through(&api, provider, 0)
+    }
+
+    #[test]
+    fn a_chip_outside_atlas_a2_and_a3_is_named_when_it_is_opened() {
+        for chip in [c"Ascend310P3", c"Ascend910B", c"Ascend910ProB", c"Ascend910_9599", c"Ascend950PR"] {
+            let message = open_as(chip).unwrap_err().to_string();
+            assert!([chip.to_str().unwrap(), "A2", "A3"].iter().all(|word| message.contains(word)), "{message}");
+        }
+        for chip in [c"Ascend910B1", c"Ascend910B2C", c"Ascend910B4-1", c"Ascend910_9362"] {
+            assert_eq!(open_as(chip).unwrap().chip(), chip.to_str().unwrap());
+        }
+    }
 }

@@ -48,6 +48,8 @@ pub(super) struct Recording {
     /// Made before the capture.
     retained: Vec<Tensor>,
     pub(super) communicators: Vec<Communicator>,
+    /// Asked before each collective, while the capture lasts.
+    pub(super) ranks_are_ready: Option<Box<dyn Fn() -> bool + Send + Sync>>,
     attention: Vec<AttentionTask>,
     /// Where attention calls are rewritten.
     update_stream: Stream,
@@ -87,17 +89,33 @@ impl Graph {
         let capture = Capture::begin(stream)?;
         let result = queue_work()?;
         let graph = capture.end()?;
-        graph.try_update()?;
+        if let Some(task) = graph.recording.attention.first() {
+            graph.try_update(&task.captured_lengths)?;
+        }
         Ok((graph, result))
     }
 
-    /// Rewrites one attention call as it stands. A driver that records calls but cannot update them then fails the
-    /// capture, which a caller can recover from, and not a replay that is already running.
-    fn try_update(&self) -> Result<()> {
+    /// Makes the capture under way on `stream` fail at a collective unless `ask` says that every rank has come to it.
+    /// HCCL would wait minutes for one whose capture has failed.
+    pub(crate) fn check_ranks_with(stream: &Stream, ask: impl Fn() -> bool + Send + Sync + 'static) {
+        if let Some(recording) = &mut stream.queue().recording {
+            recording.ranks_are_ready = Some(Box::new(ask));
+        }
+    }
+
+    /// Fails if a [`replay`](Self::replay) could not be given these lengths. A card refuses an update for which
+    /// attention picks another type of kernel.
+    pub(crate) fn check_lengths(&self, kv_lengths: &[usize]) -> Result<()> {
+        self.try_update(&as_ints(kv_lengths))
+    }
+
+    /// Rewrites one attention call. A driver that records calls but cannot update them then fails at a time when the
+    /// caller can recover, and not in a replay that is already running.
+    fn try_update(&self, kv_lengths: &[i64]) -> Result<()> {
         let Recording { attention, update_stream, .. } = &self.recording;
         let Some(task) = attention.first() else { return Ok(()) };
         let _keeps_replays_out = self.stream.queue();
-        task.update(update_stream, &task.captured_lengths).and(update_stream.synchronize())
+        task.update(update_stream, kv_lengths).and(update_stream.synchronize())
     }
 
     /// Queues the recorded work. Every recorded attention call gets `kv_lengths`, one per sequence; with no such call,
@@ -107,16 +125,15 @@ impl Graph {
     /// overtake it.
     ///
     /// # Errors
-    /// If the number of lengths is not the recorded one, the stream is being captured or has faulted, or attention
-    /// refuses the lengths. In the last case the work still runs, and its results mean nothing.
+    /// If the number of lengths is not the recorded one, the stream is being captured or has faulted, the device
+    /// has too few streams for a graph's first replay, or attention refuses the lengths. In the last case the work still runs, and its results mean nothing.
     pub fn replay(&self, kv_lengths: &[usize]) -> Result<()> {
         let Recording { attention, update_stream, .. } = &self.recording;
         for task in attention {
             let (recorded, given) = (task.captured_lengths.len(), kv_lengths.len());
             require!(recorded == given, "the graph attends over {recorded} sequences, but {given} lengths were given");
         }
-        let lengths: SmallVec<[i64; 32]> =
-            kv_lengths.iter().map(|&length| length.try_into().unwrap_or(i64::MAX)).collect();
+        let lengths = as_ints(kv_lengths);
 
         let mut queue = self.stream.idle_queue("replay a graph")?;
         self.stream.health().check()?;
@@ -139,6 +156,10 @@ impl Graph {
         }
         outcome
     }
+}
+
+fn as_ints(lengths: &[usize]) -> SmallVec<[i64; 32]> {
+    lengths.iter().map(|&length| length.try_into().unwrap_or(i64::MAX)).collect()
 }
 
 impl Drop for Graph {
@@ -187,6 +208,7 @@ impl<'a> Capture<'a> {
             id,
             retained: Vec::new(),
             communicators: Vec::new(),
+            ranks_are_ready: None,
             attention: Vec::new(),
             update_stream,
         });
@@ -200,7 +222,7 @@ impl<'a> Capture<'a> {
     fn finish(&self) -> Result<Graph> {
         let stream = self.0;
         let mut queue = stream.queue();
-        let recording = queue.recording.take();
+        let recording = queue.recording.take().map(|recording| Recording { ranks_are_ready: None, ..recording });
         stream.set_workspace_aside(&mut queue);
         stream.pool().end_capture();
         let mut raw = Handle::NULL;
@@ -233,7 +255,7 @@ impl Recording {
     }
 }
 
-/// The workspace that an attention call needs at any lengths. Only V4 tells.
+/// The workspace that an attention call needs at any lengths. Of the versions that we call, only V4 tells.
 fn largest_workspace(call: &Call, api: &Api) -> Result<u64> {
     require!(call.operator == Operator::FusedInferAttentionScoreV4, "{} cannot be captured; use V4", call.operator);
     let missing = Error::Missing { function: "aclnnFusedInferAttentionScoreV4GetMaxWorkspaceSize" };

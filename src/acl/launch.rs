@@ -174,7 +174,9 @@ impl<'a> Call<'a> {
 
     fn queue_on(&self, stream: &Stream) -> Result<()> {
         let api = stream.device().bind()?;
+        stream.device().note_operator();
         let mut queue = stream.queue();
+        stream.make_room(&mut queue)?;
         if queue.recording.is_some() {
             return graph::record(self, stream, &mut queue);
         }

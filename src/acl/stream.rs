@@ -14,6 +14,10 @@ use super::launch::Hook;
 use super::pool::{Block, Lifetime, Pool};
 use super::staging::{Staging, Ticket};
 
+/// A stream that can be aborted holds at most twice this many calls. A card's queue takes about 2,000 tasks, and a call
+/// can be several.
+const CALLS_BETWEEN_MILESTONES: Ticket = 256;
+
 /// An ordered queue of work on one device. Clones share it, and every tensor keeps its stream alive.
 ///
 /// ```
@@ -46,6 +50,9 @@ pub(super) struct Queue {
     /// How far the stream had been queued when it was last synchronised without a fault.
     pub(super) synchronized: Ticket,
     pub(super) last_replay: Ticket,
+    /// The latest record of [`Stream::make_room`], and how far the stream had been queued by then.
+    milestone: Option<Event>,
+    milestone_at: Ticket,
     pub(super) staging: Staging,
     /// Those that queued work may use.
     pub(super) communicators: Vec<Communicator>,
@@ -125,6 +132,8 @@ impl Stream {
 
     /// Makes this stream's waits end with [`Error::Aborted`] once `signal` is raised. A stream takes one signal.
     ///
+    /// A launch then also waits, in the same way, while some 500 calls are unfinished.
+    ///
     /// Dropping the stream, its graphs and its tensors then no longer blocks either. If work is still unfinished by
     /// then, the stream and all that the work may use are leaked, and the device stays open.
     ///
@@ -146,6 +155,20 @@ impl Stream {
     /// For long work that never has to wait, and so would not notice the abort signal.
     pub(crate) fn check_abort(&self) -> Result<()> {
         if self.0.watch.get().is_some_and(Watch::is_aborted) { Err(Error::Aborted) } else { Ok(()) }
+    }
+
+    /// Keeps the device's queue from filling, before a launch. On a full queue a launch blocks inside CANN, where no
+    /// abort signal reaches. The wait here is for work well behind the queue's end, so the device never runs dry.
+    pub(super) fn make_room(&self, queue: &mut Queue) -> Result<()> {
+        let since = queue.queued - queue.milestone_at.max(queue.synchronized);
+        if since < CALLS_BETWEEN_MILESTONES || self.0.watch.get().is_none() || queue.recording.is_some() {
+            return Ok(());
+        }
+        let event = queue.milestone.take().map_or_else(|| Event::new(self.device()), Ok)?;
+        let passed = if queue.milestone_at > queue.synchronized { self.wait_until(&event) } else { Ok(()) };
+        let recorded = passed.and_then(|()| self.record_locked(queue, &event));
+        queue.milestone = Some(event);
+        recorded.map(|()| queue.milestone_at = queue.queued)
     }
 
     /// Blocks until this stream has passed `event`.
@@ -317,6 +340,9 @@ impl Inner {
 impl Drop for Inner {
     fn drop(&mut self) {
         let waited = self.wait();
+        if waited.is_err() || self.health.check().is_err() {
+            self.device.note_fault();
+        }
         if matches!(waited, Err(Error::Aborted)) || self.health.is_stuck() {
             return self.leak();
         }

@@ -2,12 +2,17 @@
 
 use std::ffi::c_void;
 
+use acl_sys::Operator;
+
 use super::dtype::{DType, Element};
 use super::error::{Error, Result, require};
+use super::launch::{Arg, launch};
 use super::ops;
 use super::staging::{CHUNK_BYTES, Pinned, Ticket};
 use super::stream::Stream;
 use super::tensor::Tensor;
+
+const LARGEST_MEMSET: usize = 1 << 20;
 
 impl Tensor {
     /// Queues an upload of `values`, row-major, into a new tensor.
@@ -60,6 +65,10 @@ impl Tensor {
         let (address, len) = self.contiguous_bytes()?;
         if len == 0 {
             return Ok(());
+        }
+        // `aclrtMemsetAsync` fills up to 64 MiB of host memory and uploads that. An operator is what torch uses.
+        if len > LARGEST_MEMSET && self.dtype() != DType::I4 {
+            return launch(Operator::InplaceZero, &[("selfRef", Arg::in_place(&self.reshape(&[self.len()])?))]);
         }
         let stream = self.stream();
         let mut queue = stream.queue();

@@ -88,7 +88,7 @@ impl Doctor {
             let failure = |error| Check::failed(format!("opening {spec}"), error);
             Device::open(spec).map_err(|error| report.checks.push(failure(error))).ok()
         };
-        // The engine would fall back too, but CANN without a working card is what its owner wants to hear of.
+        // The failure is in the report, and the rest of it can still tell whether the engine works.
         let falls_back = spec == DeviceSpec::Auto && has_cann;
         if let Some(device) = open(first_choice).or_else(|| falls_back.then(|| open(DeviceSpec::Cpu))?) {
             self.examine(&device, &participants, &mut report);

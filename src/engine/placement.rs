@@ -68,7 +68,7 @@ impl Placement {
 
 impl EngineBuilder {
     /// The device to open, or with [`tensor_parallel`](Self::tensor_parallel) the first of them. The default is an NPU
-    /// if there is one, else the CPU.
+    /// if CANN is installed, and an error if none opens. Without CANN it is the CPU.
     pub fn device(self, device: DeviceSpec) -> Self {
         self.devices([device])
     }
@@ -118,8 +118,8 @@ impl EngineBuilder {
         self
     }
 
-    /// With `true`, asks CANN and HCCL for the same bits on every run, which can be slower. On a card this holds for the
-    /// whole process from then on.
+    /// With `true`, asks CANN and HCCL for the same bits on every run, which can be slower. On a card it must be asked of
+    /// the process's first engine, since CANN reads it at the first operator, and it holds from then on.
     pub fn deterministic(mut self, deterministic: bool) -> Self {
         self.placement.deterministic = deterministic;
         self

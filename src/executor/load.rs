@@ -50,7 +50,7 @@ impl Executor {
             }
         };
         let blocks = group.minimum(sizing.blocks(&model)?)?;
-        Self::new(model, blocks, !options.eager, group)
+        Self::new(model, blocks, !options.eager, group)?.with_graphs_ready(sizing.max_batch.min(sizing.max_step_tokens))
     }
 }
 

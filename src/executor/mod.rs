@@ -46,11 +46,21 @@ pub(crate) struct Executor {
 impl Executor {
     /// Gives `model` a cache of `blocks` blocks, and returns once every rank of `group` has done so.
     pub fn new(model: Model, blocks: usize, use_graphs: bool, group: &Arc<Group<Order>>) -> Result<Self> {
-        let replayer = Replayer::new(&model, blocks, use_graphs)?;
+        let mut replayer = Replayer::new(&model, blocks, use_graphs)?;
         model.stream().synchronize()?;
-        let mut executor = Self { model, replayer, group: group.clone() };
-        executor.agree_on_graphs()?;
-        Ok(executor)
+        if !group.all(replayer.is_on())? {
+            replayer.turn_off();
+        }
+        Ok(Self { model, replayer, group: group.clone() })
+    }
+
+    /// With several ranks, captures the graphs for up to `sequences` now. Capturing a collective sets up links, which is
+    /// slow and can fail, and no request should meet that.
+    fn with_graphs_ready(mut self, sequences: usize) -> Result<Self> {
+        if self.group.ranks() > 1 {
+            self.replayer.capture_ahead(&self.model, sequences, &self.group)?;
+        }
+        Ok(self)
     }
 
     pub fn group(&self) -> &Group<Order> {
@@ -67,14 +77,11 @@ impl Executor {
         self.replayer.is_on() && plan.batch.is_pure_decode()
     }
 
-    /// Queues a step, and on rank 0 its downloads. With `taps`, every rank runs it eagerly, since a graph hides its
-    /// intermediates.
+    /// Queues a step, and on rank 0 its downloads. `taps` see it on every rank, unless it replays a graph that
+    /// was captured with them.
     pub fn launch(&mut self, plan: &StepPlan, taps: Option<&mut dyn Observer>) -> Result<InFlight> {
         self.group.broadcast(|| Order::Step { plan: plan.clone(), is_observed: taps.is_some() });
-        if self.replayer.take_capture_attempt() {
-            self.agree_on_graphs()?;
-        }
-        let hidden = self.replayer.forward(&self.model, &plan.batch, taps)?;
+        let hidden = self.replayer.forward(&self.model, &plan.batch, taps, &self.group)?;
         InFlight::queue(&self.model, &hidden, &plan.reads, self.group.rank() == 0)
     }
 
@@ -103,13 +110,5 @@ impl Executor {
         }
         self.model.stream().synchronize()?;
         Ok(error)
-    }
-
-    /// A replay is padded, so its collectives would not match those of a rank that cannot capture.
-    fn agree_on_graphs(&mut self) -> Result<()> {
-        if !self.group.all(self.replayer.is_on())? {
-            self.replayer.turn_off();
-        }
-        Ok(())
     }
 }

@@ -62,7 +62,11 @@ fn ranks_replay_their_sums_inside_the_graph() {
         let run =
             |eager| on_ranks(2, LoadOptions { expert_parallel, eager, ..options() }, |executor| decode(executor, None));
         let ((replayed, replays, _), (eager, eager_replays, _)) = (run(false), run(true));
-        assert_eq!((replayed, replays, eager_replays), (eager, 2 * 3, 0));
+        assert_eq!(
+            (replayed, replays, eager_replays),
+            (eager, 2 * (8 + 4), 0),
+            "each rank replays 8 buckets at the start, and 4 steps"
+        );
     }
 }
 
@@ -79,7 +83,7 @@ fn an_observed_step_is_eager_and_tapped_on_every_rank() {
         Ok(())
     });
     assert!(taps > 0);
-    assert_eq!((replays, followers_taps), (2 * 3, taps));
+    assert_eq!((replays, followers_taps), (2 * (8 + 4), taps));
 }
 
 /// The same two tokens in every sequence, so each answer can be worked out from the whole rows of the last.

@@ -16,6 +16,9 @@ impl<M> Group<M> {
     /// Returns once every rank has called it, which each does once. From then on, a failure of any rank ends the waits
     /// of `stream`.
     pub fn new_communicator(&self, stream: &Stream) -> Result<Communicator> {
+        if self.ranks > 1 && !self.spans_processes {
+            stream.device().check_ranks_can_share_process()?;
+        }
         stream.set_abort_signal(&self.alarm.signal)?;
         let root = if self.rank == 0 {
             let root = RootInfo::new(stream.device())?;

@@ -87,6 +87,9 @@ fn an_aborted_stream_neither_blocks_nor_frees_what_its_work_uses() {
         let instance = Instance::new(strict_options().devices(2));
         let (signal, dropped) = (AbortSignal::new(), Barrier::new(2));
         on_ranks(&instance, |stream, communicator| {
+            let tensor = Tensor::resident(&stream, &[1000], DType::F32).unwrap();
+            let step = || communicator.all_reduce_sum(&tensor);
+            let graph = in_graph.then(|| Graph::capture(&stream, step).unwrap().0);
             if communicator.rank() == 1 {
                 // As a dead rank looks to a card: there, and silent.
                 signal.abort();
@@ -94,9 +97,6 @@ fn an_aborted_stream_neither_blocks_nor_frees_what_its_work_uses() {
                 return;
             }
             stream.set_abort_signal(&signal).unwrap();
-            let tensor = Tensor::resident(&stream, &[1000], DType::F32).unwrap();
-            let step = || communicator.all_reduce_sum(&tensor);
-            let graph = in_graph.then(|| Graph::capture(&stream, step).unwrap().0);
             graph.as_ref().map_or_else(step, |graph| graph.replay(&[])).unwrap();
             let download = tensor.to_f32();
             let upload = Tensor::from_slice(&stream, &vec![0u8; 16 << 20], &[16 << 20]).map(drop);

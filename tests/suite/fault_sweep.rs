@@ -8,7 +8,7 @@ use std::{fs, thread};
 
 use acl_cpu::{Fault, Instance, Options, Profile};
 use acl_sys::{Api, Operator};
-use ascend_llm::acl::{AbortSignal, Case, Device, Event, Stream, Tensor};
+use ascend_llm::acl::{AbortSignal, Case, DType, Device, Event, Stream, Tensor};
 use ascend_llm::checkpoint::IntType;
 use ascend_llm::{Engine, EngineBuilder, Error, Request, Result};
 
@@ -207,6 +207,7 @@ fn uploads_and_events(devices: &[Device]) -> Result<Answers> {
         answers.push(Tensor::from_slice(stream, &bytes, &[bytes.len()])?.narrow(0, bytes.len() - 1, 1)?.to_f32()?);
         stream.record(&end)?;
     }
+    Tensor::empty(&streams[0], &[bytes.len()], DType::U8)?.zero()?;
     end.synchronize()?;
     end.is_complete()?;
     end.since(&start)?;
@@ -266,6 +267,8 @@ fn every_function_can_fail() {
 
     // They are called only to explain another's failure.
     swept.extend(["aclGetRecentErrMsg", "HcclGetErrorString"]);
+    // Only an installed CANN is finalised.
+    swept.extend(["aclFinalize", "aclnnFinalize"]);
     let in_use = functions_in_use();
     assert!(in_use.len() > 100, "the scan of the source found only {in_use:?}");
     assert_eq!(in_use.difference(&swept).collect::<Vec<_>>(), [&""; 0], "no life cycle calls these");

@@ -22,6 +22,7 @@ mod doctor;
 mod engine;
 mod fault_sweep;
 mod faults;
+mod first_run;
 mod granite;
 mod graph;
 #[cfg(feature = "json-schema")]

@@ -1,6 +1,9 @@
 //! What a device's provider tells about itself, for reports.
 
 use std::collections::BTreeMap;
+use std::ffi::c_char;
+
+use acl_sys::{Api, aclCANNPackageName, aclCANNPackageVersion};
 
 use crate::acl::device::Device;
 use crate::acl::error::Result;
@@ -17,12 +20,8 @@ impl Device {
         ];
         let mut versions = BTreeMap::new();
         for (name, package) in packages {
-            // SAFETY: the struct is arrays of characters, for which zero is a value.
-            let mut version: acl_sys::aclCANNPackageVersion = unsafe { std::mem::zeroed() };
-            // SAFETY: the pointer is to a local.
-            if unsafe { call!(api, aclsysGetCANNVersion(package, &mut version)) }.is_ok() {
-                let text = bytemuck::cast_slice::<_, u8>(&version.version).split(|&byte| byte == 0).next();
-                versions.insert(name, String::from_utf8_lossy(text.unwrap_or_default()).into_owned());
+            if let Some(version) = package_version(api, package) {
+                versions.insert(name, text(&version.version));
             }
         }
         let (mut major, mut minor, mut patch) = (0, 0, 0);
@@ -31,6 +30,12 @@ impl Device {
             versions.insert("acl", format!("{major}.{minor}.{patch}"));
         }
         Ok(versions)
+    }
+
+    /// The first number of CANN's version, if it tells.
+    pub(crate) fn major_release(&self) -> Result<Option<u32>> {
+        let version = package_version(self.bind()?, acl_sys::ACL_PKG_NAME_RUNTIME);
+        Ok(version.and_then(|version| text(&version.majorVersion).parse().ok()))
     }
 
     /// How many devices the provider lets this process see.
@@ -50,4 +55,16 @@ impl Device {
             .filter(|name| !name.starts_with("aclnn") && !name.starts_with("Hccl"))
             .collect())
     }
+}
+
+fn package_version(api: &Api, package: aclCANNPackageName) -> Option<aclCANNPackageVersion> {
+    // SAFETY: the struct is arrays of characters, for which zero is a value.
+    let mut version = unsafe { std::mem::zeroed() };
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(api, aclsysGetCANNVersion(package, &mut version)) }.ok().map(|()| version)
+}
+
+fn text(field: &[c_char]) -> String {
+    let text = bytemuck::cast_slice::<_, u8>(field).split(|&byte| byte == 0).next();
+    String::from_utf8_lossy(text.unwrap_or_default()).into_owned()
 }

@@ -17,7 +17,7 @@ pub struct ModelArgs {
     /// A model folder, or a Hugging Face id such as Qwen/Qwen3-30B-A3B
     #[arg(long, value_name = "DIR_OR_HUB_ID")]
     pub model: PathBuf,
-    /// cpu, npu:N, or one NPU for each rank as in npu:4,5,6,7 [default: NPUs if there are any, else the CPU]
+    /// cpu, npu:N, or one NPU for each rank as in npu:4,5,6,7 [default: NPUs if CANN is installed, else the CPU]
     #[arg(long, value_parser = |text: &str| DeviceSpec::parse_list(text).map(DeviceList))]
     pub device: Option<DeviceList>,
     /// Split the model over N devices [default: as many as --device lists or the launcher started, else 1]

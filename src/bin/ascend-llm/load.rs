@@ -1,14 +1,15 @@
 //! Getting from the model flags to an engine, with progress on a terminal.
 
 use std::num::NonZeroUsize;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{process, thread};
 
 use ascend_llm::acl::Device;
 use ascend_llm::{Engine, EngineBuilder, Error, Launch, checkpoint};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::args::{EngineArgs, ModelArgs};
+use crate::exit;
 use crate::output::note;
 
 /// How long after a rank's failure the main thread has to report it.
@@ -47,7 +48,7 @@ pub fn builder(args: &ModelArgs, eager: bool) -> ascend_llm::Result<EngineBuilde
 pub fn follow_if_launched(args: &ModelArgs, eager: bool) -> ascend_llm::Result<()> {
     let Some(launch) = Launch::from_env()?.filter(|launch| launch.rank() > 0) else { return Ok(()) };
     with_model_flags(launched(args, launch), args, eager).follow()?;
-    process::exit(0)
+    exit::finish(0)
 }
 
 fn launched(args: &ModelArgs, launch: Launch) -> EngineBuilder {
@@ -58,19 +59,22 @@ fn launched(args: &ModelArgs, launch: Launch) -> EngineBuilder {
     if let Some(threads) = args.threads {
         builder = builder.threads(threads.get());
     }
-    // The main thread may be waiting for input or a download, or be stuck in the driver.
-    builder.on_rank_failure(|error| {
-        let message = format!("error: {error}");
-        thread::spawn(move || {
-            thread::sleep(TIME_TO_REPORT);
-            note(message);
-            process::exit(1)
-        });
-    })
+    builder
 }
 
-/// The flags that must be the same on every rank.
+/// The main thread may be waiting for input or a download, or be stuck in the driver.
+fn exit_unless_reported(error: &Error) {
+    let message = format!("error: {error}");
+    thread::spawn(move || {
+        thread::sleep(TIME_TO_REPORT);
+        note(message);
+        exit::at_once(1)
+    });
+}
+
+/// The flags that must be the same on every rank, and the end of a job in which one fails.
 fn with_model_flags(builder: EngineBuilder, args: &ModelArgs, eager: bool) -> EngineBuilder {
+    let builder = builder.on_rank_failure(exit_unless_reported);
     let mut builder = builder.expert_parallel(args.expert_parallel).deterministic(args.deterministic).eager(eager);
     if let Some(tokens) = args.max_model_len {
         builder = builder.max_model_len(tokens.get());

@@ -7,6 +7,7 @@ mod args;
 mod bench;
 mod chat;
 mod doctor;
+mod exit;
 mod generate;
 mod lines;
 mod load;
@@ -20,7 +21,6 @@ mod serve;
 mod validate;
 
 use std::io;
-use std::process::ExitCode;
 
 use clap::Parser;
 
@@ -81,7 +81,7 @@ enum Error {
 
 type Result<T = ()> = std::result::Result<T, Error>;
 
-fn main() -> ExitCode {
+fn main() {
     let command = Command::parse();
     output::log_warnings();
     let result = match command {
@@ -96,13 +96,13 @@ fn main() -> ExitCode {
         Command::Plan(args) => plan::run(&args),
         Command::Quantize(args) => quantize::run(&args),
     };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
+    exit::finish(match result {
+        Ok(()) => 0,
         // The reader has seen enough, as `head` does.
-        Err(Error::Stdout(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(Error::Stdout(error)) if error.kind() == io::ErrorKind::BrokenPipe => 0,
         Err(error) => {
             output::note(format_args!("error: {error}"));
-            ExitCode::FAILURE
+            1
         }
-    }
+    })
 }

@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroUsize;
 use std::time::Duration;
-use std::{env, io, process};
+use std::{env, io};
 
 use ascend_llm::serve::Server;
 use tokio::net::TcpSocket;
@@ -130,7 +130,7 @@ impl Signals {
         note("finishing the open requests; signal again to stop at once");
         tokio::spawn(async move {
             self.next().await;
-            process::exit(1)
+            crate::exit::at_once(1)
         });
     }
 }
