@@ -1,7 +1,9 @@
 """A checkpoint's tensors, read one at a time."""
 
 import json
+import math
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,6 +20,9 @@ RELEASED_NAMES = {
 }
 FLOAT_TYPES = ("BF16", "F16", "F32")
 FP8, FP8_SCALES = "F8_E4M3", "_scale_inv"
+# Opening a file parses its whole header, but one that stays open keeps every page read from it resident. So files are
+# opened again after this many values.
+VALUES_PER_OPENING = 1 << 26
 
 
 def shard_paths(folder: Path) -> list[Path]:
@@ -50,6 +55,8 @@ class Weights:
         self._paths: dict[str, Path] = {}
         self._shapes: dict[str, list[int]] = {}
         self._types: dict[str, str] = {}
+        self._open: dict[Path, Any] = {}
+        self._values_read = 0
         for path in shard_paths(folder):
             try:
                 with safe_open(path, "pt") as file:
@@ -93,25 +100,30 @@ class Weights:
             for part in parts:
                 self.check(part, [rows // len(parts), columns])
 
+    def _file(self, name: str, shape: list[int]) -> Any:  # noqa: ANN401 (safetensors names no type for it)
+        """The open file that holds `name`, of which a part of `shape` is about to be read."""
+        if self._values_read > VALUES_PER_OPENING:
+            self._open, self._values_read = {}, 0
+        self._values_read += math.prod(shape)
+        path = self._paths[name]
+        if path not in self._open:
+            self._open[path] = safe_open(path, "pt")
+        return self._open[path]
+
     def read(self, name: str, dtype: torch.dtype) -> torch.Tensor:
-        # Mapped afresh each time: a mapping that stayed open would keep every page read so far resident.
-        with safe_open(self._paths[name], "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-            if self._types[name] == FP8 and self._block:
-                rows, columns = (
-                    torch.arange(size) // step for size, step in zip(tensor.shape, self._block, strict=True)
-                )
-                # Rounded as the engine holds it, so that the f32 run and the engine have the same weights.
-                tensor = (tensor.float() * self.read(name + FP8_SCALES, torch.float32)[rows][:, columns]).bfloat16()
-            return tensor.to(dtype)
+        tensor: torch.Tensor = self._file(name, self._shapes[name]).get_tensor(name)
+        if self._types[name] == FP8 and self._block:
+            rows, columns = (torch.arange(size) // step for size, step in zip(tensor.shape, self._block, strict=True))
+            # Rounded as the engine holds it, so that the f32 run and the engine have the same weights.
+            tensor = (tensor.float() * self.read(name + FP8_SCALES, torch.float32)[rows][:, columns]).bfloat16()
+        return tensor.to(dtype)
 
     def read_expert(self, name: str, expert: int, dtype: torch.dtype) -> torch.Tensor:
         """One expert's matrix out of the stack `name`, whether or not the files hold it stacked."""
         if name not in self._paths:
             return torch.cat([self.read(part, dtype) for part in expert_part_names(name, expert)])
-        with safe_open(self._paths[name], "pt") as file:
-            tensor: torch.Tensor = file.get_slice(name)[expert]
-            return tensor.to(dtype)
+        tensor: torch.Tensor = self._file(name, self._shapes[name][1:]).get_slice(name)[expert]
+        return tensor.to(dtype)
 
 
 def expert_part_names(stack: str, expert: int) -> list[str]:
