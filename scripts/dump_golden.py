@@ -6,6 +6,7 @@ docs/reference/golden-format.md describes the file.
 """
 
 import argparse
+import json
 import os
 import re
 import sys
@@ -104,7 +105,7 @@ def run(args: argparse.Namespace) -> None:
     dump.write(args.out)
     if args.raw_attention:
         dump.write_raw_attention(args.raw_attention)
-    taps, tokens = len(dump.tensors) - 1, len(dump.tensors["token_ids"])
+    taps, tokens = len(json.loads(dump.metadata["taps"])), len(dump.tensors["token_ids"])
     print(f"{args.out}: {taps} taps of {tokens} tokens, {args.out.stat().st_size / 1e6:.1f} MB")
 
 

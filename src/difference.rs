@@ -43,6 +43,11 @@ impl Difference {
         }
     }
 
+    /// ‖expected‖²
+    pub(crate) fn expected_squared(&self) -> f64 {
+        self.expected_squared
+    }
+
     /// ‖got − expected‖ / ‖expected‖, which is 0 for equal tensors even if they are all zeros.
     pub fn relative_l2(&self) -> f64 {
         self.if_finite(if self.error_squared == 0.0 {

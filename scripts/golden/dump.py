@@ -4,8 +4,8 @@ import json
 import math
 import os
 import struct
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,12 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from golden import DumpError
 from golden.model import EMBEDDING, describe, describe_grouped_routing, streaming_model
+from golden.probes import Probe, probe_experts
 from golden.runs import Ids, Noise, padding_tokens, run_golden
-from golden.taps import layer_path, layer_taps
+from golden.taps import layer_path, layer_taps, mlp_of
 from golden.weights import Weights
 
-FORMAT, VERSION = "ascend-llm-golden", "1"
+FORMAT, VERSION = "ascend-llm-golden", "2"
 RAW_ATTENTION_TAP = "model.layers.0.attention_residual"
 
 
@@ -91,52 +92,89 @@ def stored_taps(model: nn.Module, num_layers: int, layers: Collection[int]) -> l
     return [*taps, "model.norm", "lm_head"]
 
 
+def checked_floor(floor: float, tap: str, precision: str) -> float:
+    if not math.isfinite(floor):
+        raise DumpError(f"transformers gives NaN or Inf at {tap}, in f32 or {precision}; check the weights up to there")
+    return float(f"{floor:.4g}")
+
+
 def noise_floors(tap: str, runs: dict[str, Noise], precision: str) -> dict[str, float]:
     floors = {}
     for kind, noise in runs.items():
         floors[kind], floors[f"{kind}_worst_token"] = noise.floors(tap)
-    if not all(map(math.isfinite, floors.values())):
-        raise DumpError(f"transformers gives NaN or Inf at {tap}, in f32 or {precision}; check the weights up to there")
-    return {kind: float(f"{floor:.4g}") for kind, floor in floors.items()}
+    return {kind: checked_floor(floor, tap, precision) for kind, floor in floors.items()}
+
+
+class Dumper:
+    """Makes dumps of the checkpoint in `folder`. What does not depend on the prompt is worked out once."""
+
+    def __init__(self, folder: Path, weights: Weights) -> None:
+        self._model = streaming_model(folder, weights, torch.float32)
+        is_fp16 = weights.is_fp16(EMBEDDING)
+        self._precision, self._dtype = ("fp16", torch.float16) if is_fp16 else ("bf16", torch.bfloat16)
+        self._low = streaming_model(folder, weights, self._dtype)
+        self._probes: dict[int, Probe] = {}
+
+    @contextmanager
+    def _progress(self, total: int) -> Iterator[Callable[[], object]]:
+        """A bar that moves whenever a layer has run, or when what is yielded is called."""
+        with tqdm(total=total, unit="layer", disable=None, leave=False) as bar, ExitStack() as hooks:
+
+            def advance(*_: object) -> None:
+                bar.update()
+
+            for layer in (*self._model.model.layers, *self._low.model.layers):
+                hooks.enter_context(layer.register_forward_hook(advance))
+            yield advance
+
+    def dump(self, prompt: Ids, decode_steps: int, layers: Collection[int] | None = None) -> Dump:
+        """Keeps the taps of `layers`, or of all layers."""
+        model, precision = self._model, self._precision
+        num_layers = model.config.num_hidden_layers
+        layers = range(num_layers) if layers is None else sorted(set(layers))
+        check_request(model.config, prompt, decode_steps, layers)
+        taps = stored_taps(model, num_layers, layers)
+        # A layer's output has an isolated floor only if both its terms are golden, even where they are not stored.
+        outputs = set(map(layer_path, range(num_layers))).intersection(taps)
+        terms = [f"{output}.{term}" for output in outputs for term in ("attention_residual", "mlp")]
+        sparse = [index for index in layers if hasattr(mlp_of(model.model.layers[index]), "experts")]
+        unprobed = [index for index in sparse if index not in self._probes]
+
+        steps = [len(prompt), *[1] * decode_steps]
+        passes = 3 * (len(steps) + bool(padding_tokens(sum(steps))))
+        with self._progress(passes * num_layers + len(unprobed)) as advance:
+            golden = run_golden(model, prompt, decode_steps, [*taps, *terms])
+            runs = {
+                "isolated": Noise(self._low, golden, isolated=True),
+                "accumulated": Noise(self._low, golden, isolated=False),
+            }
+            for index in unprobed:
+                self._probes[index] = probe_experts(model, self._low, self._dtype, index)
+                advance()
+        probes = {f"{layer_path(index)}.mlp": self._probes[index] for index in sparse}
+
+        described = {
+            "model": describe(model),
+            "steps": steps,
+            "layers": list(layers),
+            "taps": [{"name": tap, **noise_floors(tap, runs, precision)} for tap in taps],
+            "probes": {block: checked_floor(probe.floor, block, precision) for block, probe in probes.items()},
+        }
+        if routing := describe_grouped_routing(model, layers):
+            described["grouped_routing"] = routing
+        metadata = {
+            "format": FORMAT,
+            "version": VERSION,
+            "noise_dtype": precision,
+            "producer": f"transformers {transformers.__version__}, torch {torch.__version__}",
+        } | {key: json.dumps(value, separators=(",", ":")) for key, value in described.items()}
+        ids = [token for step in golden.steps for token in step][: golden.tokens]
+        tensors = {"token_ids": torch.tensor(ids)} | {tap: golden.tap(tap) for tap in taps}
+        for block, probe in probes.items():
+            tensors |= probe.tensors(block)
+        stored = {name: (x if x.is_floating_point() else x.int()).contiguous() for name, x in tensors.items()}
+        return Dump(stored, metadata)
 
 
 def make_dump(folder: Path, prompt: Ids, decode_steps: int, layers: Collection[int] | None = None) -> Dump:
-    """Runs the checkpoint in `folder`, keeping the taps of `layers`, or of all layers."""
-    weights = Weights(folder)
-    model = streaming_model(folder, weights, torch.float32)
-    num_layers = model.config.num_hidden_layers
-    layers = range(num_layers) if layers is None else sorted(set(layers))
-    check_request(model.config, prompt, decode_steps, layers)
-    taps = stored_taps(model, num_layers, layers)
-    # A layer's output has an isolated floor only if both its terms are golden, even where they are not stored.
-    outputs = set(map(layer_path, range(num_layers))).intersection(taps)
-    terms = [f"{output}.{term}" for output in outputs for term in ("attention_residual", "mlp")]
-
-    precision, dtype = ("fp16", torch.float16) if weights.is_fp16(EMBEDDING) else ("bf16", torch.bfloat16)
-    low = streaming_model(folder, weights, dtype)
-    steps = [len(prompt), *[1] * decode_steps]
-    passes = 3 * (len(steps) + bool(padding_tokens(sum(steps))))
-    with tqdm(total=passes, unit="pass", disable=None, leave=False) as progress:
-        golden = run_golden(model, prompt, decode_steps, [*taps, *terms], progress.update)
-        runs = {
-            "isolated": Noise(low, golden, progress.update, isolated=True),
-            "accumulated": Noise(low, golden, progress.update, isolated=False),
-        }
-
-    described = {
-        "model": describe(model),
-        "steps": steps,
-        "layers": list(layers),
-        "taps": [{"name": tap, **noise_floors(tap, runs, precision)} for tap in taps],
-    }
-    if routing := describe_grouped_routing(model, layers):
-        described["grouped_routing"] = routing
-    metadata = {
-        "format": FORMAT,
-        "version": VERSION,
-        "noise_dtype": precision,
-        "producer": f"transformers {transformers.__version__}, torch {torch.__version__}",
-    } | {key: json.dumps(value, separators=(",", ":")) for key, value in described.items()}
-    ids = [token for step in golden.steps for token in step][: golden.tokens]
-    tensors = {"token_ids": torch.tensor(ids)} | {tap: golden.tap(tap) for tap in taps}
-    return Dump({name: (x if x.is_floating_point() else x.int()).contiguous() for name, x in tensors.items()}, metadata)
+    return Dumper(folder, Weights(folder)).dump(prompt, decode_steps, layers)

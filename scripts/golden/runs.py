@@ -1,7 +1,7 @@
 """The f32 run that gives the golden values, and the low-precision runs that give their noise floors."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -23,16 +23,15 @@ Ids = list[int]
 class Decoder:
     """Runs one sequence a step at a time, on transformers' KV cache."""
 
-    def __init__(self, model: nn.Module, on_step: Callable[[], object]) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.steps: list[Ids] = []
-        self._model, self._on_step, self._cache = model, on_step, None
+        self._model, self._cache = model, None
 
     def step(self, ids: Ids) -> int:
         """Returns the greedy next token."""
         output = self._model(torch.tensor([ids]), cache=self._cache, use_cache=True)
         self._cache = output.cache
         self.steps.append(ids)
-        self._on_step()
         return int(output.logits[0, -1].argmax())
 
 
@@ -53,9 +52,7 @@ def padding_tokens(tokens: int) -> int:
     return max(MIN_NOISE_TOKENS - tokens, 0)
 
 
-def run_golden(
-    model: nn.Module, prompt: Ids, decode_steps: int, taps: Collection[str], on_step: Callable[[], object]
-) -> Golden:
+def run_golden(model: nn.Module, prompt: Ids, decode_steps: int, taps: Collection[str]) -> Golden:
     pieces: dict[str, list[Tensor]] = {part: [] for tap in taps for part in observed_parts(tap)}
 
     def record(name: str, x: Tensor) -> Tensor:
@@ -63,7 +60,7 @@ def run_golden(
             pieces[name].append(x.clone())
         return x
 
-    decoder, tokens = Decoder(model, on_step), len(prompt) + decode_steps
+    decoder, tokens = Decoder(model), len(prompt) + decode_steps
     with observed(model, record):
         token = decoder.step(prompt)
         for _ in range(decode_steps):
@@ -103,14 +100,12 @@ def rescaled_sums(config: PreTrainedConfig) -> dict[str, str]:
 class Noise:
     """How far one low-precision run strays from the golden one."""
 
-    def __init__(
-        self, model: PreTrainedModel, golden: Golden, on_step: Callable[[], object], *, isolated: bool
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, golden: Golden, *, isolated: bool) -> None:
         self._golden, self._isolated = golden, isolated
         self._squared_errors: dict[str, list[Tensor]] = defaultdict(list)
         self._position = 0
         self._rescaled_sums = rescaled_sums(model.config) if isolated else {}
-        decoder = Decoder(model, on_step)
+        decoder = Decoder(model)
         with observed(model, self._compare):
             for ids in golden.steps:
                 decoder.step(ids)

@@ -34,6 +34,10 @@ def floors(dump: Dump) -> dict[str, dict[str, float]]:
     return {tap.pop("name"): tap for tap in json.loads(dump.metadata["taps"])}
 
 
+def without_probes(dump: Dump) -> dict[str, Tensor]:
+    return {name: x for name, x in dump.tensors.items() if ".probe_" not in name}
+
+
 def load_whole(folder: Path, dtype: torch.dtype) -> Any:  # noqa: ANN401
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager").requires_grad_(
         False
@@ -138,12 +142,26 @@ def test_each_tap_follows_from_those_before(checkpoint: Path, dump: Dump) -> Non
     close(tap[path], tap["attention_residual"] + multiplier * tap["mlp"])
 
 
+def test_each_probe_row_is_one_experts_output(checkpoint: Path, dump: Dump) -> None:
+    model, probes = load_whole(checkpoint, torch.float32).model, json.loads(dump.metadata["probes"])
+    sparse = json.loads(dump.metadata["model"]).get("sparse_layers", [])
+    assert list(probes) == [f"model.layers.{index}.mlp" for index in sparse]
+    for index, (block, floor) in zip(sparse, probes.items(), strict=True):
+        mlp = mlp_of(model.layers[index])
+        rows, weights, output = (dump.tensors[f"{block}.probe_{part}"] for part in ("input", "weights", "output"))
+        gate, up = torch.einsum("eoi,ei->eo", mlp.experts.gate_up_proj, rows).chunk(2, -1)
+        routed = weights[:, None] * torch.einsum("eoi,ei->eo", mlp.experts.down_proj, silu(gate) * up)
+        close(output, routed + (mlp.shared_experts(rows) if hasattr(mlp, "shared_experts") else 0))
+        # A tenth of any expert is well over the limit of 4.5 floors.
+        assert 0 < 9 * floor < (0.1 * routed.norm(dim=1) / output.norm(dim=1)).min()
+
+
 def test_floors_are_the_size_of_rounding(checkpoint: Path, dump: Dump) -> None:
     """A flipped expert, or an isolated run that lets errors through, would be far outside these bounds."""
     fp16 = "fp16" in checkpoint.name
     assert dump.metadata["noise_dtype"] == ("fp16" if fp16 else "bf16")
     epsilon = torch.finfo(torch.float16 if fp16 else torch.bfloat16).eps
-    assert set(floors(dump)) == set(dump.tensors) - {"token_ids"}
+    assert set(floors(dump)) == set(without_probes(dump)) - {"token_ids"}
     for name, floor in floors(dump).items():
         if name.endswith("expert_weights") and "grouped_routing" in dump.metadata:
             # This router works in f32.
@@ -211,12 +229,13 @@ def test_the_committed_deepseek_files_are_what_the_script_makes(tiny: Path, tmp_
     assert seeded_deepseek.describe(tmp_path) == json.loads((folder / "model.json").read_text())
     committed = load_file(folder / "golden.safetensors")
     fresh = make_dump(tmp_path, committed["token_ids"].tolist()[:-2], 2, [1])
-    torch.testing.assert_close(committed, fresh.tensors, rtol=1e-4, atol=1e-4)
+    # That file is kept in version 1.
+    torch.testing.assert_close(committed, without_probes(fresh), rtol=1e-4, atol=1e-4)
 
 
 def test_one_token_gets_the_floors_of_a_longer_run(tiny: Path) -> None:
     dump = make_dump(tiny, [5], 0)
-    assert {len(x) for x in dump.tensors.values()} == {1}
+    assert {len(x) for x in without_probes(dump).values()} == {1}
     assert min(floor["isolated"] for name, floor in floors(dump).items() if name.endswith("expert_weights")) > 1e-3
     assert floors(dump)["lm_head"]["isolated_worst_token"] > floors(dump)["lm_head"]["isolated"]
 

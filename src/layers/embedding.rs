@@ -87,6 +87,6 @@ impl Head {
         // One row needs neither copy, and a vocabulary that divides not the second.
         let by_row = ops::contiguous(&communicator.all_gather(&own)?.transpose(0, 1)?)?;
         let padded = by_row.reshape(&[rows, communicator.ranks() * width])?;
-        Ok(ops::contiguous(&padded.narrow(1, 0, self.vocab_size)?)?)
+        Ok(ops::contiguous(&padded.narrow(1, 0, self.vocab_size.min(padded.shape()[1]))?)?)
     }
 }

@@ -75,11 +75,9 @@ fn unit(backdrop: &Backdrop) -> f64 {
 /// Shows an observer the true values of `sum`. They are scaled in f32, so that if it leaves them alone `sum` comes back
 /// bit for bit.
 fn tap_sum(step: &Step, name: &str, sum: Tensor) -> Result<Tensor> {
-    let unit = unit(step.backdrop);
-    if unit == 1.0 || !step.is_observed() {
+    let Some(unit) = step.backdrop.residual_unit.as_ref().filter(|_| step.is_observed()) else {
         return step.tap(name, "", sum);
-    }
-    let unit = Tensor::from_slice(sum.stream(), &[unit as f32], &[1])?;
-    let shown = step.tap(name, "", ops::mul(&ops::cast(&sum, DType::F32)?, &unit)?)?;
-    Ok(ops::cast(&ops::div(&shown, &unit)?, sum.dtype())?)
+    };
+    let shown = step.tap(name, "", ops::mul(&ops::cast(&sum, DType::F32)?, unit)?)?;
+    Ok(ops::cast(&ops::div(&shown, unit)?, sum.dtype())?)
 }

@@ -24,6 +24,8 @@
 
 mod decoder;
 
+use std::ops::Range;
+
 pub(crate) use decoder::DecoderLayer;
 
 use crate::acl::{Stream, Tensor};
@@ -83,14 +85,24 @@ impl Model {
         Self::load_with(Loader::weightless(stream, config).sharded(sharding)?, &mut no_progress)
     }
 
+    /// A model of only these `layers`, for an observer to feed.
+    pub(crate) fn load_layers(loader: Loader, layers: Range<usize>) -> Result<Self> {
+        Self::load_range(loader, layers, &mut |_, _| {})
+    }
+
     fn load_with(loader: Loader, progress: &mut dyn FnMut(u64, u64)) -> Result<Self> {
+        let layers = 0..loader.config().num_layers;
+        Self::load_range(loader, layers, progress)
+    }
+
+    fn load_range(loader: Loader, layers: Range<usize>, progress: &mut dyn FnMut(u64, u64)) -> Result<Self> {
         let check = |footprint: &Footprint| {
             check_fit(&loader, footprint.bytes)?;
             let backdrop = Backdrop::new(&loader)?;
             Ok((backdrop.probe(footprint)?, backdrop))
         };
         let ((workspace_bytes, backdrop), (embed_tokens, layers, (norm, lm_head))) =
-            loader.check_then_load(check, load_weights, progress)?;
+            loader.check_then_load(check, |loader| load_weights(loader, layers.clone()), progress)?;
         loader.stream().release_cached_memory()?;
         Ok(Self { backdrop, embed_tokens, layers, norm, lm_head, workspace_bytes })
     }
@@ -188,13 +200,13 @@ impl Model {
     }
 }
 
-fn load_weights(loader: &Loader) -> Result<(Embedding, Vec<DecoderLayer>, (RmsNorm, Head))> {
+fn load_weights(loader: &Loader, layers: Range<usize>) -> Result<(Embedding, Vec<DecoderLayer>, (RmsNorm, Head))> {
     let embed_tokens = Embedding::load(loader)?;
     let load_layer = |index| {
         loader.stream().check_abort()?;
         DecoderLayer::load(loader, index)
     };
-    let layers = (0..loader.config().num_layers).map(load_layer).collect::<Result<_>>()?;
+    let layers = layers.map(load_layer).collect::<Result<_>>()?;
     let head = load_head(loader, Some(&embed_tokens))?;
     Ok((embed_tokens, layers, head))
 }

@@ -3,7 +3,8 @@
 //! `scripts/dump_golden.py` records every intermediate of a model, or *tap*, with the error that 16-bit arithmetic
 //! alone causes there, its *noise floor*. A [`Validation`] runs the same tokens on a device twice. In the *isolated*
 //! run each module is fed the golden input, so an error is that module's own. In the *accumulated* run errors build up
-//! as they do in use. One layer is on the device at a time.
+//! as they do in use. One layer is on the device at a time. Then each expert is probed, and the engine's own executor
+//! runs the tokens under each further [`Condition`].
 //!
 //! ```
 //! use ascend_llm::{DeviceSpec, acl::Device, validate::Validation};
@@ -18,11 +19,14 @@
 // A driver in `drive` runs the model and hands each `tap` to a listener. The one in `judge` measures it against a
 // `reference`, and the verdicts make a `report`.
 mod against_cpu;
+#[cfg(test)]
+mod card_tests;
 mod drive;
 mod files;
 mod judge;
 mod reference;
 mod report;
+mod run;
 mod tap;
 #[cfg(test)]
 mod tests;
@@ -31,6 +35,7 @@ mod validation;
 pub use against_cpu::AgainstCpu;
 pub use reference::raw;
 pub use report::{Agreement, Disagreement, Location, Measurement, OperatorAgreement, Report, TapReport, Verdict};
+pub use tap::Condition;
 pub use validation::Validation;
 
 pub use crate::difference::Difference;

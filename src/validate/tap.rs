@@ -1,5 +1,6 @@
 //! Taps: their names, and how a driver hands them to whoever judges or stores them.
 
+use std::fmt;
 use std::ops::Range;
 
 use crate::Result;
@@ -12,6 +13,12 @@ pub(super) const LOGITS: &str = "lm_head";
 pub(super) const ROUTER_LOGITS: &str = ".gate";
 pub(super) const EXPERT_IDS: &str = ".expert_ids";
 pub(super) const EXPERT_WEIGHTS: &str = ".expert_weights";
+
+// The tensors of a block's probe, which has a row for each expert where a tap has one for each token.
+pub(super) const PROBE_INPUT: &str = ".probe_input";
+pub(super) const PROBE_WEIGHTS: &str = ".probe_weights";
+pub(super) const PROBE_OUTPUT: &str = ".probe_output";
+pub(super) const PROBE_TENSORS: [&str; 3] = [PROBE_INPUT, PROBE_WEIGHTS, PROBE_OUTPUT];
 
 /// Splits a tap's name into its layer and the rest, which is empty for the layer's output.
 pub(super) fn split_name(tap: &str) -> Option<(usize, &str)> {
@@ -33,6 +40,38 @@ pub(super) enum Mode {
     Accumulated,
 }
 
+/// A further way to run a module, in which it is fed known inputs as in the isolated run. It displays as a phrase, such
+/// as "under graph replay".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Condition {
+    /// Each expert is given one of the dump's probe rows.
+    ExpertProbe,
+    /// The engine's executor prefills the prompt in two steps.
+    Chunks,
+    /// It starts a sequence after a cache block that another wrote.
+    PrefixHit,
+    /// It runs several sequences in one step.
+    Batch,
+    /// It decodes without a graph, because the device captured none.
+    Decode,
+    /// It decodes by replaying a graph.
+    Replay,
+}
+
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::ExpertProbe => "on the experts' probe rows",
+            Self::Chunks => "in chunks",
+            Self::PrefixHit => "after a prefix hit",
+            Self::Batch => "in a batch",
+            Self::Decode => "in eager decode",
+            Self::Replay => "under graph replay",
+        })
+    }
+}
+
 /// One step's rows of an intermediate, on the host and gathered from all ranks.
 pub(super) struct Tap<'a> {
     pub(super) mode: Mode,
@@ -43,11 +82,18 @@ pub(super) struct Tap<'a> {
     pub(super) values: Vec<f32>,
     /// What this rank computed, if other ranks computed the rest.
     pub(super) shard: Option<Shard>,
+    /// This rank's term, if `values` are a sum over ranks.
+    pub(super) term: Option<Vec<f32>>,
 }
 
 pub(super) trait Listener {
     /// The values of the tap `name`, for a run that starts there.
     fn input(&mut self, mode: Mode, name: &str, tokens: Range<usize>) -> Result<Vec<f32>>;
+
+    /// Whether it has the inputs of a probe of the experts of `block`, and wants the output as an isolated tap.
+    fn has_probe(&self, _block: &str) -> bool {
+        false
+    }
 
     /// Returns the values to carry on with, if not the device's own.
     fn tap(&mut self, tap: Tap) -> Result<Option<Vec<f32>>>;

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use super::judge::Recorder;
 use super::reference::Dump;
+use super::run::Outcome;
 use super::tap::{Listener, Mode, Tap};
 use super::{Report, Validation, drive, validation};
 use crate::acl::{Device, Operator, Stream, faulty};
@@ -52,7 +53,8 @@ fn validate(edit: impl FnOnce(&mut Config), fault: impl FnMut(&mut Tap, &Carried
     let mut faulty = Faulty { inner: &mut recorder, fault, carried: Carried::new() };
     let loader = Loader::new(&stream, &checkpoint).unwrap();
     drive::listen(&loader, &route, &mut faulty, &mut |_, _| {}).unwrap();
-    settings.report(&golden, scope, loader.dtype(), recorder.finish(), &[stream.device().clone()]).unwrap()
+    let outcome = Outcome { dtype: loader.dtype(), records: recorder.finish(), notes: Default::default() };
+    settings.report(&golden, checkpoint.config(), scope, outcome, &[stream.device().clone()]).unwrap()
 }
 
 fn failing_alone(report: &Report) -> Vec<&str> {

@@ -3,19 +3,18 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use super::drive::{self, Route, Stage};
+use super::drive::{Route, Stage};
 use super::files::{self, PendingFile};
-use super::judge::{self, Judge, Recorder, Records, Scope};
-use super::reference::{Dump, DumpWriter, Reference, Saving};
-use super::report::{self, Report};
+use super::judge::{self, Judge, Scope};
+use super::reference::{Dump, DumpWriter, Reference};
+use super::report::{self, Coverage, Report};
+use super::run::{Outcome, Run};
 use super::tap::LOGITS;
-use crate::acl::{DType, Device, Stream};
-use crate::checkpoint::{self, Checkpoint};
+use crate::acl::Device;
+use crate::checkpoint::{self, Checkpoint, Config};
 use crate::error::ensure;
-use crate::group::{Group, run_ranks};
-use crate::weights::{Loader, Sharding};
+use crate::weights::Sharding;
 use crate::{Error, Result};
 
 /// A comparison of one model with one golden dump.
@@ -92,8 +91,8 @@ impl Validation {
         self.run_sharded(std::slice::from_ref(device))
     }
 
-    /// Like [`run`](Self::run), with the model divided among `devices` as [`Sharding`] describes. The limits are the
-    /// same, and every rank is held to them.
+    /// Like [`run`](Self::run), with the model divided among `devices` as [`Sharding`] describes. The floors then
+    /// include the rounding of sums over ranks, and every rank is held to the limits.
     ///
     /// # Errors
     /// Also if the model cannot be divided among that many, or a rank fails, which ends the others.
@@ -110,29 +109,11 @@ impl Validation {
         let page = self.html.as_deref().map(PendingFile::create).transpose()?;
         let mut dump = self.save.as_deref().map(|path| DumpWriter::create(path, &golden)).transpose()?;
 
-        let expert_parallel = self.expert_parallel;
-        let record = |stream: &Stream,
-                      group: &Arc<Group>,
-                      dump: Option<&mut DumpWriter>,
-                      progress: &mut dyn FnMut(usize, usize)|
-         -> Result<(DType, Records)> {
-            let sharding = group.connect(stream)?.map(|ranks| Sharding::new(ranks).expert_parallel(expert_parallel));
-            let loader = Loader::new(stream, &checkpoint)?.sharded(sharding)?;
-            let mut recorder = Recorder::new(&golden);
-            match dump {
-                Some(dump) => drive::listen(&loader, &route, &mut Saving { dump, listener: &mut recorder }, progress)?,
-                None => drive::listen(&loader, &route, &mut recorder, progress)?,
-            }
-            Ok((loader.dtype(), recorder.finish()))
-        };
-        let ranks = run_ranks(
-            devices,
-            |stream, group| record(stream, group, dump.as_mut(), &mut self.progress),
-            |stream, group| record(stream, group, None, &mut |_, _| {}),
-        )?;
-        let (dtypes, records): (Vec<_>, Vec<_>) = ranks.into_iter().unzip();
+        let run =
+            Run { checkpoint: &checkpoint, reference: &golden, route: &route, expert_parallel: self.expert_parallel };
+        let outcome = run.on(devices, dump.as_mut(), &mut self.progress)?;
 
-        let mut report = self.report(&golden, scope, dtypes[0], Records::merge(&records), devices)?;
+        let mut report = self.report(&golden, checkpoint.config(), scope, outcome, devices)?;
         report.spell_failing_tokens(&checkpoint);
         if let Some(dump) = dump {
             dump.finish(&report.layers, &report.device)?;
@@ -147,13 +128,19 @@ impl Validation {
     pub(super) fn report(
         &self,
         golden: &Dump,
+        config: &Config,
         scope: Scope,
-        dtype: DType,
-        records: Records,
+        Outcome { dtype, records, notes }: Outcome,
         devices: &[Device],
     ) -> Result<Report> {
+        let judge = Judge::new(golden, dtype, self.tolerance).on_ranks(devices.len());
         Ok(Report {
-            taps: Judge::new(golden, dtype, self.tolerance).verdicts(&scope, &records)?,
+            taps: judge.verdicts(&scope, &records)?,
+            coverage: Coverage {
+                is_layer_by_layer: notes.is_layer_by_layer,
+                wrong_results: notes.wrong_results,
+                ..judge.coverage(config, &scope, &records)
+            },
             unchecked: records.unchecked.into_iter().collect(),
             model: self.model.display().to_string(),
             golden: self.golden.display().to_string(),

@@ -65,6 +65,19 @@ impl<'a> Loader<'a> {
         Ok(Self { shares, communicator, ..self })
     }
 
+    /// A loader like this one that keeps at most so many `tokens` of the embedding and the head.
+    pub(crate) fn with_vocabulary(&self, tokens: usize) -> Self {
+        let mut shares = self.shares;
+        shares.vocab.len = shares.vocab.len.min(tokens);
+        let fresh = Self::over(self.stream, self.config(), self.lookup.checkpoint, self.config().dtype);
+        Self { dtype: self.dtype, shares, communicator: self.communicator.clone(), ..fresh }
+    }
+
+    /// The device memory of all that it has loaded, whether or not that is still there.
+    pub(crate) fn loaded_bytes(&self) -> usize {
+        self.footprint.borrow().bytes
+    }
+
     /// Runs `load` twice: first on a device that holds nothing, to give `check` its footprint, and then for real.
     /// `progress` is told how many bytes are done, of how many.
     pub(crate) fn check_then_load<Checked, Loaded>(

@@ -32,7 +32,7 @@ fn edit_bytes(file: &Path, name: &str, edit: impl FnOnce(&mut [u8])) {
     fs::write(file, bytes).unwrap();
 }
 
-fn edit_values<T: bytemuck::Pod>(file: &Path, name: &str, edit: impl FnOnce(&mut [T])) {
+pub fn edit_values<T: bytemuck::Pod>(file: &Path, name: &str, edit: impl FnOnce(&mut [T])) {
     edit_bytes(file, name, |bytes| {
         let mut values: Vec<T> = bytes.chunks(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect();
         edit(&mut values);
@@ -140,6 +140,16 @@ fn a_perturbed_expert_is_named() {
 }
 
 #[test]
+fn a_model_larger_than_the_device_is_checked_a_layer_at_a_time() {
+    let run = |memory| Validation::new(TINY, GOLDEN).run(&common::device_with_memory(memory));
+    let least = (1..256).map(|megabytes| megabytes << 20).find_map(|memory| run(memory).ok()).unwrap();
+    assert_passes(&least);
+    assert!(
+        ["do not fit the device together", "under graph replay"].iter().all(|words| least.to_string().contains(words))
+    );
+}
+
+#[test]
 fn swapped_gate_and_up_are_pinned() {
     let model = common::copy_of_tiny();
     for expert in 0..8 {
@@ -227,7 +237,9 @@ fn unusable_dumps_and_settings_are_refused() {
         assert!(error.contains(expected), "{error}");
     };
     for (key, from, to, expected) in [
-        ("version", "1", "2", "format version 2"),
+        ("version", "2", "3", "format version 3"),
+        ("probes", ":", ":-", "negative noise floor for model.layers.0.mlp"),
+        ("probes", "layers.3", "layers.4", "lacks the tensor model.layers.4.mlp.probe_input"),
         ("model", "qwen3_moe", "llama", "architecture is \"llama\" in the dump and \"qwen3_moe\" in the model"),
         ("model", "768", "769", "vocab_size is 769 in the dump and 768"),
         ("steps", "[", "[1,", "for 17 tokens"),

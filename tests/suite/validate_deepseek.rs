@@ -1,5 +1,6 @@
 //! Validation of latent attention, shared experts and grouped routing, against a dump of one layer.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use acl_cpu::Profile;
@@ -46,6 +47,17 @@ fn every_tap_passes_in_every_layout() {
         let is_judged = |tap: &&ascend_llm::validate::TapReport| tap.isolated.is_some() && tap.accumulated.is_some();
         assert_eq!(report.taps().iter().filter(is_judged).filter(|tap| tap.layer == Some(1)).count(), 19);
     }
+}
+
+#[test]
+fn a_dump_of_version_1_opens_whole_and_says_what_it_leaves_out() {
+    let dir = tempfile::tempdir().unwrap();
+    dump_with(data(GOLDEN), dir.path(), |metadata| assert_eq!(metadata["version"], "1"));
+    let chosen = BTreeSet::from_iter(values::<i32>(data(GOLDEN), &format!("{LAYER}.mlp.expert_ids"))).len();
+    let report = run(Validation::new(model().path(), data(GOLDEN)), 1).unwrap();
+    let text = report.to_string();
+    assert!(report.passed() && text.contains(&format!("Experts reached: {chosen} of {EXPERTS}.")), "{text}");
+    assert!(text.contains(&format!("Not checked: {} experts that no token chose", EXPERTS - chosen)), "{text}");
 }
 
 #[test]

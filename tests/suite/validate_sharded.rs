@@ -6,10 +6,11 @@ use acl_cpu::Profile;
 use ascend_llm::checkpoint::Checkpoint;
 use ascend_llm::model::Sharding;
 use ascend_llm::validate::{Report, Validation, Verdict};
+use half::bf16;
 
 use crate::cli::{Run, command};
 use crate::common::{self, TINY};
-use crate::validate::{GOLDEN, perturb, tiny_with};
+use crate::validate::{GOLDEN, edit_values, perturb, tiny_with};
 
 fn validate(validation: Validation, ranks: usize, profile: Profile) -> Report {
     let options = common::strict_options().profile(profile);
@@ -83,4 +84,36 @@ fn the_random_models_match_their_dumps_in_every_layout() {
         }
     }
     assert!(layouts >= 20, "{layouts}");
+}
+
+/// Both ranks compute the same heads, and their shares of `o_proj` all but cancel. One device sums them unrounded.
+#[test]
+fn terms_that_cancel_are_no_false_alarm_and_hide_no_fault() {
+    let (attention, model) = ("model.layers.2.self_attn", common::copy_of_tiny());
+    let edit = |module: &str, edit: &dyn Fn(&mut [bf16])| {
+        edit_values(&model.path().join("model.safetensors"), &format!("{attention}.{module}.weight"), edit);
+    };
+    for module in ["q_proj", "k_proj", "v_proj"] {
+        edit(module, &|weights| weights.copy_within(..weights.len() / 2, weights.len() / 2));
+    }
+    let cancel_but_for = |rest: f32| {
+        edit("o_proj", &|weights| {
+            for row in weights.chunks_mut(512) {
+                (0..256).for_each(|column| row[256 + column] = bf16::from_f32(row[column].to_f32() * (rest - 1.0)));
+            }
+        });
+    };
+    cancel_but_for(0.1);
+    let saved = model.path().join("one-device.dump");
+    drop(validate(Validation::new(model.path(), GOLDEN).layers([2]).save_taps(&saved), 1, Profile::Current));
+
+    let report = validate(Validation::new(model.path(), &saved), 2, Profile::Current);
+    let o_proj = report.taps().iter().find(|tap| tap.name.ends_with("o_proj")).unwrap().isolated.clone().unwrap();
+    // Ten times the error of one device, and about what the floor expects.
+    assert!(o_proj.difference.unwrap().relative_l2() > 0.015 && o_proj.ratio().unwrap() > 0.5, "{report}");
+    assert!(report.passed(), "{report}");
+
+    cancel_but_for(0.12);
+    let report = validate(Validation::new(model.path(), &saved), 2, Profile::Current);
+    assert_eq!(report.first_failure().unwrap().name, format!("{attention}.o_proj"));
 }

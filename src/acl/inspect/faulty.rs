@@ -1,11 +1,16 @@
 //! Devices with one thing wrong that no [`acl_cpu::Fault`] describes, for testing the tools that should find it.
 
+mod attention;
+mod upload;
+
 use std::ffi::c_void;
 use std::sync::LazyLock;
 
 use acl_cpu::{Instance, Options};
 use acl_sys::{Api, Operator, aclOpExecutor, aclTensor, aclnnStatus, aclrtStream};
 
+pub(crate) use self::attention::{AttentionCall, wrong_attention};
+pub(crate) use self::upload::wrong_upload;
 use crate::acl::Device;
 
 static SOUND: LazyLock<Api> = LazyLock::new(|| Instance::new(Options::default()).api());

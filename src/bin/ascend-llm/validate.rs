@@ -73,7 +73,8 @@ pub fn run(args: &Args) -> Result {
 
     let printed = if args.json { print(report.to_json() + "\n") } else { print(format_args!("{report}\n")) };
     // The verdict decides the exit status even if the reader has gone, as `head` does.
-    report.first_failure().map_or(printed, |tap| Err(Error::Invalidated(tap.name.clone())))
+    let place = report.first_failure().map_or("a check at load", |tap| &tap.name);
+    if report.passed() { printed } else { Err(Error::Invalidated(place.into())) }
 }
 
 fn layer_range(text: &str) -> std::result::Result<RangeInclusive<usize>, &'static str> {

@@ -21,6 +21,8 @@ pub struct Backdrop {
     communicator: Option<Communicator>,
     pub(in crate::layers) routing: Routing,
     rope: RopeTables,
+    /// The unit of the residual stream in f32, unless it is 1. An observed step may be a capture, which cannot upload it.
+    pub(in crate::layers) residual_unit: Option<Tensor>,
     pub(in crate::layers) mask: CausalMask,
     pub(in crate::layers) kernels: Kernels,
 }
@@ -29,7 +31,7 @@ impl Backdrop {
     /// Asks the device which operators take this model's shapes, and uploads the tables. No weight is read.
     pub fn new(loader: &Loader) -> Result<Self> {
         let (stream, config, dtype) = (loader.stream(), loader.config(), loader.dtype());
-        let shares = *loader.shares();
+        let (shares, unit) = (*loader.shares(), config.multipliers.residual);
         let kernels = Kernels::probe(stream.device(), config, &shares, dtype)?;
         Ok(Self {
             kernels,
@@ -37,6 +39,7 @@ impl Backdrop {
             communicator: loader.communicator().cloned(),
             routing: Routing::new(stream, kernels.routing, shares.experts, dtype)?,
             rope: RopeTables::new(loader)?,
+            residual_unit: (unit != 1.0).then(|| Tensor::from_slice(stream, &[unit as f32], &[1])).transpose()?,
             mask: CausalMask::new(stream)?,
             config: config.clone(),
             dtype,
@@ -106,6 +109,7 @@ impl Backdrop {
             block_table: indices.as_strided(&table_shape, &[packed.table_width, 1], packed.table_at)?,
             packed,
             observer: None,
+            show_term: None,
         })
     }
 }

@@ -41,6 +41,8 @@ impl<F: FnMut(&str, Tensor) -> Result<Tensor>> Observer for F {
     }
 }
 
+type ShowTerm<'a> = &'a dyn Fn(&Tensor) -> Result<()>;
+
 /// A [`Batch`] on the device, made by [`Backdrop::step`].
 pub struct Step<'a> {
     pub(super) backdrop: &'a Backdrop,
@@ -51,6 +53,7 @@ pub struct Step<'a> {
     pub(super) block_table: Tensor,
     packed: StepIndices,
     pub(super) observer: Option<RefCell<&'a mut dyn Observer>>,
+    show_term: Option<ShowTerm<'a>>,
 }
 
 impl<'a> Step<'a> {
@@ -58,6 +61,11 @@ impl<'a> Step<'a> {
     #[must_use]
     pub fn observed_by(self, observer: &'a mut dyn Observer) -> Self {
         Self { observer: Some(RefCell::new(observer)), ..self }
+    }
+
+    /// Hands `show` this rank's term of each sum over ranks, which the sum then overwrites.
+    pub(crate) fn showing_terms(self, show: ShowTerm<'a>) -> Self {
+        Self { show_term: Some(show), ..self }
     }
 
     pub(crate) fn is_observed(&self) -> bool {
@@ -79,6 +87,9 @@ impl<'a> Step<'a> {
     /// The sum of every rank's `partial`, in its memory.
     pub(super) fn sum_over_ranks(&self, partial: Tensor) -> Result<Tensor> {
         if let Some(communicator) = self.backdrop.communicator() {
+            if let Some(show) = self.show_term {
+                show(&partial)?;
+            }
             communicator.all_reduce_sum(&partial)?;
         }
         Ok(partial)

@@ -1,18 +1,25 @@
 //! Runs a model on a device. It knows nothing of references or tolerances.
 
 mod gather;
+mod plain;
+mod probe;
+mod steps;
 mod walker;
 
 use std::ops::Range;
 
 use gather::Gather;
+pub(super) use plain::PlainRun;
+pub(super) use steps::{StepNotes, StepRow, Steps};
 use walker::Pass;
 pub(super) use walker::{Route, Stage, Visitor, walk};
 
-use super::tap::{Listener, Mode, Tap};
+use super::tap::{Listener, Mode, PROBE_INPUT, PROBE_OUTPUT, PROBE_WEIGHTS, Tap};
 use crate::Result;
 use crate::acl::{Communicator, Tensor};
-use crate::layers::Shard;
+use crate::checkpoint::spec::{LayerSpec, MlpSpec};
+use crate::layers::{Backdrop, Shard};
+use crate::model::DecoderLayer;
 use crate::weights::Loader;
 
 /// Walks `route` and hands every tap to `listener`. Calls `progress` with the number of layers done and to do in all.
@@ -21,7 +28,7 @@ pub(super) fn listen(
     route: &Route,
     listener: &mut dyn Listener,
     progress: &mut dyn FnMut(usize, usize),
-) -> Result<()> {
+) -> Result<PlainRun> {
     let layers = route.stages.iter().filter(|stage| matches!(stage, Stage::Layer(_))).count();
     progress(0, layers);
     let mut done = 0;
@@ -29,7 +36,10 @@ pub(super) fn listen(
         done += 1;
         progress(done, layers);
     };
-    walk(loader, route, &mut Downloads { listener, communicator: loader.communicator(), layer_done })
+    let plain = PlainRun::new(route.token_ids.len());
+    let mut downloads = Downloads { listener, communicator: loader.communicator(), layer_done, plain, term: None };
+    walk(loader, route, &mut downloads)?;
+    Ok(downloads.plain)
 }
 
 /// Brings each tap to the host, and uploads what the listener puts in its place.
@@ -37,11 +47,19 @@ struct Downloads<'a> {
     listener: &'a mut dyn Listener,
     communicator: Option<&'a Communicator>,
     layer_done: &'a mut dyn FnMut(),
+    plain: PlainRun,
+    /// This rank's term of the next tap.
+    term: Option<Vec<f32>>,
 }
 
 impl Visitor for Downloads<'_> {
     fn input(&mut self, mode: Mode, name: &str, tokens: Range<usize>) -> Result<Vec<f32>> {
-        self.listener.input(mode, name, tokens)
+        let values = self.listener.input(mode, name, tokens.clone())?;
+        if mode == Mode::Accumulated {
+            let kept = self.plain.kept(&tokens, &values);
+            self.plain.push(name, kept, kept);
+        }
+        Ok(values)
     }
 
     fn wants_taps(&self) -> bool {
@@ -54,12 +72,37 @@ impl Visitor for Downloads<'_> {
             Some(gather) => gather.whole(&tensor)?,
             None => (tensor.shape()[1..].to_vec(), tensor.to_f32()?),
         };
-        let tap = Tap { mode: pass.mode, name, tokens: pass.tokens, shape: &shape, values, shard };
-        let Some(mut values) = self.listener.tap(tap)? else { return Ok(tensor) };
-        if let Some(gather) = gather {
-            values = gather.select(&values, &tensor);
+        let own =
+            |whole: &[f32]| gather.as_ref().map_or_else(|| whole.to_vec(), |gather| gather.select(whole, &tensor));
+        let Pass { mode, tokens } = pass;
+        let computed = (mode == Mode::Accumulated).then(|| own(self.plain.kept(&tokens, &values)));
+        let tap = Tap { mode, name, tokens: tokens.clone(), shape: &shape, values, shard, term: self.term.take() };
+        let replacement = self.listener.tap(tap)?.map(|whole| own(&whole));
+        if let Some(computed) = &computed {
+            let carried = replacement.as_ref().map_or(&computed[..], |values| self.plain.kept(&tokens, values));
+            self.plain.push(name, computed, carried);
         }
+        let Some(values) = replacement else { return Ok(tensor) };
         Ok(Tensor::from_f32(tensor.stream(), &values, tensor.shape(), tensor.dtype())?)
+    }
+
+    fn term(&mut self, term: &Tensor) -> Result<()> {
+        self.term = Some(term.to_f32()?);
+        Ok(())
+    }
+
+    fn isolate(&mut self, backdrop: &Backdrop, layer: &DecoderLayer, spec: &LayerSpec) -> Result<()> {
+        let MlpSpec::Sparse(block) = &spec.mlp else { return Ok(()) };
+        if !self.listener.has_probe(&block.path) {
+            return Ok(());
+        }
+        let (mode, tokens) = (Mode::Isolated, 0..block.config.num_experts);
+        let [input, weights, name] =
+            [PROBE_INPUT, PROBE_WEIGHTS, PROBE_OUTPUT].map(|part| format!("{}{part}", block.path));
+        let [input, weights] = [input, weights].map(|name| self.listener.input(mode, &name, tokens.clone()));
+        let (values, term) = probe::probe_experts(backdrop, layer, &spec.norms[1].path, block, [&input?, &weights?])?;
+        let shape = &[backdrop.config().hidden_size];
+        self.listener.tap(Tap { mode, name: &name, tokens, shape, values, shard: None, term }).map(drop)
     }
 
     fn leave(&mut self, stage: Stage) {

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use crate::acl::Tensor;
+use crate::checkpoint::spec::LayerSpec;
 use crate::layers::{BLOCK_SIZE, Backdrop, Batch, Embedding, LayerCache, Observer, Residual, Shard, Step};
 use crate::model::{DecoderLayer, load_head};
 use crate::validate::tap::{LOGITS, Mode};
@@ -69,6 +70,16 @@ pub(crate) trait Visitor {
         Ok(tensor)
     }
 
+    /// Sees this rank's term of a sum over ranks, just before the sum is a tap.
+    fn term(&mut self, _term: &Tensor) -> Result<()> {
+        Ok(())
+    }
+
+    /// May run a layer in a way of its own, before that runs in isolation.
+    fn isolate(&mut self, _backdrop: &Backdrop, _layer: &DecoderLayer, _spec: &LayerSpec) -> Result<()> {
+        Ok(())
+    }
+
     /// Sees one step's logits, `[tokens, vocabulary]`.
     fn logits(&mut self, _logits: &Tensor) -> Result<()> {
         Ok(())
@@ -87,6 +98,7 @@ pub(crate) fn walk(loader: &Loader, route: &Route, visitor: &mut dyn Visitor) ->
     let blocks: Vec<_> = (0..route.token_ids.len().div_ceil(BLOCK_SIZE) as u32).rev().collect();
 
     let mut observers: Vec<_> = tokens.iter().map(|tokens| StepObserver { visitor, mode, tokens }).collect();
+    let show_term = |term: &Tensor| visitor.borrow_mut().term(term);
     let mut steps = Vec::new();
     for (number, observer) in observers.iter_mut().enumerate() {
         let (mut batch, tokens) = (Batch::new(), observer.tokens);
@@ -94,7 +106,11 @@ pub(crate) fn walk(loader: &Loader, route: &Route, visitor: &mut dyn Visitor) ->
         // Looking up a step's rotary angles counts as part of embedding it.
         visitor.borrow_mut().enter(Stage::Embedding, &spec.embedding.path, number);
         let step = backdrop.step(&batch)?;
-        steps.push(if visitor.borrow().wants_taps() { step.observed_by(observer) } else { step });
+        steps.push(if visitor.borrow().wants_taps() {
+            step.observed_by(observer).showing_terms(&show_term)
+        } else {
+            step
+        });
     }
     let walker = Walker { loader, backdrop, route, visitor, mode, tokens: &tokens, steps, blocks: blocks.len() };
 
@@ -165,6 +181,9 @@ impl<'a> Walker<'a, '_, '_> {
     fn layer(&self, index: usize, carried: Hidden<'a>) -> Result<Hidden<'a>> {
         let (stage, specs) = (Stage::Layer(index), &self.loader.spec().layers);
         let (layer, spec) = (DecoderLayer::load(self.loader, index)?, &specs[index]);
+        if self.route.isolated.contains(&stage) {
+            self.visitor.borrow_mut().isolate(self.backdrop, &layer, spec)?;
+        }
         let next = if index + 1 < specs.len() { Stage::Layer(index + 1) } else { Stage::Head };
         self.in_each_mode(stage, carried, |inputs| {
             let continues = self.mode.get() == Mode::Accumulated && self.route.stages.contains(&next);

@@ -1,7 +1,10 @@
 //! Turns measured errors into verdicts. `docs/guide/validation.md` gives the reasons for the limits.
 
+mod conditions;
 mod experts;
 mod recorder;
+mod steps;
+mod sums;
 
 use std::collections::BTreeSet;
 
@@ -41,6 +44,7 @@ pub(super) struct Judge<'a> {
     reference: &'a dyn Reference,
     dtype: DType,
     tolerance: f64,
+    ranks: usize,
 }
 
 /// What one tap is held to in one run.
@@ -51,9 +55,47 @@ struct Limits {
     token_limit: f64,
 }
 
+impl Limits {
+    /// The verdict on `rows`, each of which is one `unit`, with no location yet. Also the worst row.
+    fn apply(&self, rows: &[TokenRecord], unit: &str) -> (Measurement, usize) {
+        let difference = rows.iter().map(|row| row.difference).fold(Difference::default(), Difference::merge);
+        let errors: Vec<_> = rows.iter().map(|row| row.difference.relative_l2()).collect();
+        let row = worst(errors.iter().copied());
+        let (error, row_error) = (difference.relative_l2(), errors[row]);
+        let (ratio, row_ratio) = (error / self.floor, row_error / self.token_floor);
+        let over = |error: f64, ratio: f64, limit: f64| {
+            format!("relative L2 {error:.2e} is {ratio:.1} times the noise floor, over the limit of {limit:.2e}")
+        };
+        let problem = if difference.non_finite() > 0 {
+            Some(format!("{} values are NaN or infinite", difference.non_finite()))
+        } else if error > self.limit {
+            Some(over(error, ratio, self.limit))
+        } else if row_error > self.token_limit {
+            Some(format!("one {unit}'s {}", over(row_error, row_ratio, self.token_limit)))
+        } else {
+            None
+        };
+        let measurement = Measurement {
+            verdict: if problem.is_some() { Verdict::Failed } else { Verdict::Passed },
+            difference: Some(difference),
+            floor: Some(self.floor),
+            limit: Some(self.limit),
+            worst_token_ratio: Some(row_ratio),
+            worst: None,
+            note: problem,
+        };
+        (measurement, row)
+    }
+}
+
 impl<'a> Judge<'a> {
     pub(super) fn new(reference: &'a dyn Reference, dtype: DType, tolerance: f64) -> Self {
-        Self { reference, dtype, tolerance }
+        Self { reference, dtype, tolerance, ranks: 1 }
+    }
+
+    /// For a model that is divided among so many.
+    pub(super) fn on_ranks(self, ranks: usize) -> Self {
+        Self { ranks, ..self }
     }
 
     /// In execution order.
@@ -70,64 +112,59 @@ impl<'a> Judge<'a> {
                 }
             });
             if is_due || accumulated.is_some() {
-                taps.push(TapReport { name: floors.name.clone(), layer, isolated, accumulated });
+                taps.push(TapReport {
+                    name: floors.name.clone(),
+                    layer,
+                    isolated,
+                    accumulated,
+                    conditions: Vec::new(),
+                });
             }
         }
         if let Some(layer) = scope.layers.iter().find(|&&layer| !taps.iter().any(|tap| tap.layer == Some(layer))) {
             return Err(self.reference.refusal(format!("lists layer {layer} but has no tap of it; dump it again")));
         }
+        self.add_conditions(&mut taps, records);
         Ok(taps)
     }
 
-    fn limits(&self, floors: &Floors, mode: Mode) -> Limits {
+    /// `tokens` tell what was summed over ranks to give the tap, if anything.
+    fn limits(&self, floors: &Floors, mode: Mode, tokens: &[TokenRecord]) -> Limits {
         let (floor, token_floor, multiple) = match mode {
             Mode::Isolated => (floors.isolated, floors.isolated_worst_token, self.tolerance),
             Mode::Accumulated => {
-                (floors.accumulated, floors.accumulated_worst_token, self.tolerance * ACCUMULATED_MARGIN)
+                let growth = sums::growth(self.ranks);
+                (
+                    growth * floors.accumulated,
+                    growth * floors.accumulated_worst_token,
+                    self.tolerance * ACCUMULATED_MARGIN,
+                )
             }
         };
         // Where the reference happens to be exact, a device may still round once.
         let rescale = roundoff(self.dtype) / roundoff(self.reference.noise_dtype());
         let [floor, token_floor] =
             [floor, token_floor].map(|floor| (floor * rescale).max(ONE_ROUNDING * roundoff(self.dtype)));
+        let [added, token_added] = sums::added_errors(tokens, roundoff(self.dtype));
+        let (floor, token_floor) = (floor.hypot(added), token_floor.hypot(token_added));
         Limits { floor, limit: multiple * floor, token_floor, token_limit: multiple * WORST_TOKEN_MARGIN * token_floor }
     }
 
-    fn locate(&self, token: usize, records: &[TokenRecord]) -> Location {
+    fn locate(&self, token: usize, rank: Option<usize>) -> Location {
         let mut end = 0;
         let step = self.reference.steps().iter().position(|len| {
             end += len;
             token < end
         });
         let (token_id, step) = (self.reference.token_ids()[token], step.unwrap_or(0));
-        Location { token, token_id, text: None, step, head: None, expert: None, rank: records[token].rank }
+        Location { token, token_id, text: None, step, head: None, expert: None, rank }
     }
 
     fn values(&self, floors: &Floors, mode: Mode, tokens: &[TokenRecord]) -> Measurement {
-        let (name, limits) = (floors.name.as_str(), self.limits(floors, mode));
-        let difference = tokens.iter().map(|token| token.difference).fold(Difference::default(), Difference::merge);
-        let errors: Vec<_> = tokens.iter().map(|token| token.difference.relative_l2()).collect();
-        let token = worst(errors.iter().copied());
-        let (error, token_error) = (difference.relative_l2(), errors[token]);
-        let (ratio, token_ratio) = (error / limits.floor, token_error / limits.token_floor);
+        let (name, limits) = (floors.name.as_str(), self.limits(floors, mode, tokens));
+        let (mut measurement, token) = limits.apply(tokens, "token");
 
-        let mut problem = if difference.non_finite() > 0 {
-            Some(format!("{} values are NaN or infinite", difference.non_finite()))
-        } else if error > limits.limit {
-            Some(format!(
-                "relative L2 {error:.2e} is {ratio:.1} times the noise floor, over the limit of {:.2e}",
-                limits.limit
-            ))
-        } else if token_error > limits.token_limit {
-            Some(format!(
-                "one token's relative L2 {token_error:.2e} is {token_ratio:.1} times the noise floor, over the limit of {:.2e}",
-                limits.token_limit
-            ))
-        } else {
-            None
-        };
-
-        let mut location = self.locate(token, tokens);
+        let mut location = self.locate(token, tokens[token].rank);
         let part = tokens[token].worst_part;
         let ids_of = |block: &str, token| self.reference.row(&format!("{block}{EXPERT_IDS}"), token);
         if self.reference.shape(name).is_some_and(|shape| shape.len() > 1) {
@@ -136,8 +173,9 @@ impl<'a> Judge<'a> {
             location.expert = Some(part);
         } else if let Some(ids) = name.strip_suffix(EXPERT_WEIGHTS).and_then(|block| ids_of(block, token)) {
             location.expert = ids.get(part).map(|&id| id as usize);
-        } else if let Some(problem) = problem.as_mut().filter(|_| mode == Mode::Isolated) {
+        } else if let Some(problem) = measurement.note.as_mut().filter(|_| mode == Mode::Isolated) {
             // Only with the golden input is a token's error down to the experts that it uses.
+            let errors: Vec<_> = tokens.iter().map(|token| token.difference.relative_l2()).collect();
             let fails = |index: usize| index == token || errors[index].is_nan() || errors[index] > limits.token_limit;
             let uses = (0..tokens.len()).filter_map(|index| Some((ids_of(name, index)?, fails(index))));
             if let Some(Blame { experts, failing_users, passing_users }) = Blame::assign(uses) {
@@ -149,15 +187,7 @@ impl<'a> Judge<'a> {
                 );
             }
         }
-        Measurement {
-            verdict: if problem.is_some() { Verdict::Failed } else { Verdict::Passed },
-            difference: Some(difference),
-            floor: Some(limits.floor),
-            limit: Some(limits.limit),
-            worst_token_ratio: Some(token_ratio),
-            worst: Some(location),
-            note: problem,
-        }
+        Measurement { worst: Some(location), ..measurement }
     }
 
     /// Gives no verdict without the golden logits, which a dump holds only for its chosen layers.
@@ -165,7 +195,7 @@ impl<'a> Judge<'a> {
         let logits_name = format!("{block}{ROUTER_LOGITS}");
         let floors = self.reference.floors(&logits_name)?;
         // In isolation the router is given the golden logits, so only their rounding can reorder them.
-        let noise = if mode == Mode::Isolated { 0.0 } else { self.limits(floors, mode).token_limit };
+        let noise = if mode == Mode::Isolated { 0.0 } else { self.limits(floors, mode, &[]).token_limit };
         let mut differing = Vec::new();
         for (token, record) in tokens.iter().enumerate().filter(|(_, record)| !record.other_choices.is_empty()) {
             let logits = self.reference.row(&logits_name, token)?;
@@ -208,7 +238,7 @@ impl<'a> Judge<'a> {
         );
         Some(Measurement {
             verdict: if wrong { Verdict::Failed } else { Verdict::NearTie },
-            worst: Some(Location { expert: Some(swap.golden), ..self.locate(token, tokens) }),
+            worst: Some(Location { expert: Some(swap.golden), ..self.locate(token, tokens[token].rank) }),
             note: Some(note),
             ..agreed
         })

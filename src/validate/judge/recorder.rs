@@ -4,6 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use super::experts::{self, Swap};
+use super::steps::StepRecords;
+use super::sums::Terms;
 use crate::Result;
 use crate::difference::{Difference, worst};
 use crate::layers::Shard;
@@ -22,11 +24,12 @@ pub(super) struct TokenRecord {
     is_foreign: bool,
     /// The first rank that computed the worst part, unless all did alike.
     pub(super) rank: Option<usize>,
+    pub(super) terms: Terms,
 }
 
 impl TokenRecord {
     /// The worst of each rank's record of one token.
-    fn worst_of(ranks: &[&Self]) -> Self {
+    pub(super) fn worst_of(ranks: &[&Self]) -> Self {
         let badness = |record: &Self| record.difference.relative_l2() + record.other_choices.len() as f64;
         let worst = ranks[worst(ranks.iter().map(|record| badness(record)))];
         let is_source = |record: &Self| !record.is_foreign && badness(record).total_cmp(&badness(worst)).is_eq();
@@ -34,6 +37,7 @@ impl TokenRecord {
         Self {
             rank: ranks.iter().position(|record| is_source(record)).filter(|_| !all_alike),
             other_choices: ranks.iter().flat_map(|record| record.other_choices.iter().cloned()).collect(),
+            terms: ranks.iter().map(|record| record.terms).fold(Terms::default(), Terms::merge),
             ..worst.clone()
         }
     }
@@ -44,6 +48,7 @@ pub(crate) struct Records {
     pub(super) taps: HashMap<(Mode, String), Vec<TokenRecord>>,
     /// Taps of checked modules that the dump does not have.
     pub(crate) unchecked: BTreeSet<String>,
+    pub(crate) steps: StepRecords,
 }
 
 impl Records {
@@ -54,7 +59,8 @@ impl Records {
             let of_token = |token| ranks.iter().map(|rank| &rank.taps[key][token]).collect::<Vec<_>>();
             (key.clone(), (0..tokens.len()).map(|token| TokenRecord::worst_of(&of_token(token))).collect())
         });
-        Self { taps: taps.collect(), unchecked: ranks[0].unchecked.clone() }
+        let steps = StepRecords::merge(&Vec::from_iter(ranks.iter().map(|rank| &rank.steps)));
+        Self { taps: taps.collect(), unchecked: ranks[0].unchecked.clone(), steps }
     }
 }
 
@@ -114,6 +120,10 @@ impl Listener for Recorder<'_> {
         self.reference.rows(name, tokens).ok_or_else(missing)
     }
 
+    fn has_probe(&self, block: &str) -> bool {
+        self.reference.probe_floor(block).is_some()
+    }
+
     fn tap(&mut self, mut tap: Tap) -> Result<Option<Vec<f32>>> {
         let reordered = tap.name.ends_with(EXPERT_WEIGHTS) && self.weight_order.len() == tap.values.len();
         if reordered {
@@ -147,7 +157,11 @@ impl Listener for Recorder<'_> {
                 records.push(record);
             }
         } else {
-            records.extend(rows.map(|(ours, golden)| measure(ours, golden, width / tap.shape[0], tap.shard)));
+            let mut terms = tap.term.iter().flat_map(|term| term.chunks(width));
+            records.extend(rows.map(|(ours, golden)| TokenRecord {
+                terms: terms.next().map(|term| Terms::of_one_rank(term, ours)).unwrap_or_default(),
+                ..measure(ours, golden, width / tap.shape[0], tap.shard)
+            }));
         }
 
         // The floors were measured with the golden experts, and one flipped near-tie would swamp every later tap.
@@ -157,7 +171,7 @@ impl Listener for Recorder<'_> {
     }
 }
 
-fn measure(ours: &[f32], golden: &[f32], part_len: usize, shard: Option<Shard>) -> TokenRecord {
+pub(super) fn measure(ours: &[f32], golden: &[f32], part_len: usize, shard: Option<Shard>) -> TokenRecord {
     let errors = ours.iter().zip(golden).map(|(&ours, &golden)| (f64::from(ours) - f64::from(golden)).powi(2));
     let errors: Vec<_> = errors.collect();
     let worst_part = worst(errors.chunks(part_len).map(|part| part.iter().sum()));

@@ -1,6 +1,6 @@
 //! Reading a golden dump, as `docs/reference/golden-format.md` describes it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -13,17 +13,21 @@ use super::{Floors, Reference};
 use crate::acl::DType;
 use crate::checkpoint::{self, Config, Router};
 use crate::validate::files;
-use crate::validate::tap::{ROUTER_LOGITS, block_of_ids};
+use crate::validate::tap::{PROBE_TENSORS, PROBE_WEIGHTS, ROUTER_LOGITS, block_of_ids};
 use crate::{Error, Result};
 
 pub(super) const FORMAT: &str = "ascend-llm-golden";
-pub(super) const VERSION: u32 = 1;
+/// The newest that is read. Version 1 has no probes.
+const VERSION: u32 = 2;
+pub(super) const PROBES: &str = "probes";
 pub(super) const TOKEN_IDS: &str = "token_ids";
 const DUMP_AGAIN: &str = "make it again with scripts/dump_golden.py";
 
 pub(super) struct Stored {
     pub(super) dtype: DType,
-    /// Without the token axis.
+    /// The tokens, or a probe's experts.
+    pub(super) rows: usize,
+    /// Without that axis.
     pub(super) shape: Vec<usize>,
     start: usize,
 }
@@ -47,6 +51,8 @@ pub(crate) struct Dump {
     /// Those that it holds in full.
     pub(crate) layers: BTreeSet<usize>,
     taps: Vec<Floors>,
+    /// The floor of each probed block of experts.
+    pub(super) probes: BTreeMap<String, f64>,
     noise_dtype: DType,
     routing: Option<GroupedRouting>,
     model: Map<String, Value>,
@@ -67,9 +73,9 @@ impl Dump {
             return Err("is a safetensors file, but no golden dump; make one with scripts/dump_golden.py".into());
         }
         let version: u32 = field(&metadata, "version")?;
-        if version != VERSION {
+        if !(1..=VERSION).contains(&version) {
             return Err(format!(
-                "has format version {version}, but this release reads version {VERSION}; upgrade ascend-llm, or \
+                "has format version {version}, but this release reads 1 to {VERSION}; upgrade ascend-llm, or \
                  {DUMP_AGAIN} of this release"
             ));
         }
@@ -82,25 +88,33 @@ impl Dump {
         if steps.is_empty() || steps.contains(&0) {
             return Err(damaged("has a step without tokens, or no step".into()));
         }
-        if let Some(tap) = taps.iter().find(|tap| !tap.are_valid()) {
-            return Err(damaged(format!("has a negative noise floor for {}", tap.name)));
+        let probes: BTreeMap<String, f64> = if version == 1 { BTreeMap::new() } else { field(&metadata, PROBES)? };
+        let negative = probes.iter().find(|(_, floor)| **floor < 0.0).map(|(block, _)| block);
+        if let Some(name) = taps.iter().find(|tap| !tap.are_valid()).map(|tap| &tap.name).or(negative) {
+            return Err(damaged(format!("has a negative noise floor for {name}")));
         }
 
         let tokens = steps.iter().fold(0, |sum: usize, &len| sum.saturating_add(len));
         let mut tensors = HashMap::new();
-        for name in taps.iter().map(|tap| tap.name.as_str()).chain([TOKEN_IDS]) {
+        let model: Map<String, Value> = field(&metadata, "model")?;
+        let experts = model.get("num_experts").and_then(Value::as_u64).unwrap_or(0) as usize;
+        let probe_names: Vec<_> = probe_tensors(&probes).collect();
+        let of_tokens =
+            taps.iter().map(|tap| tap.name.as_str()).chain([TOKEN_IDS]).map(|name| (name, tokens, "tokens"));
+        for (name, rows, unit) in of_tokens.chain(probe_names.iter().map(|name| (name.as_str(), experts, "experts"))) {
             let info = header.info(name).ok_or_else(|| damaged(format!("lacks the tensor {name}")))?;
             let dtype = if name == TOKEN_IDS || block_of_ids(name).is_some() { DType::I32 } else { DType::F32 };
-            let rank_fits = (info.shape.len() == 1) == (name == TOKEN_IDS);
+            let rank_fits = (info.shape.len() == 1) == (name == TOKEN_IDS || name.ends_with(PROBE_WEIGHTS));
             if info.dtype != dtype.to_stored()
-                || info.shape.first() != Some(&tokens)
+                || info.shape.first() != Some(&rows)
                 || info.shape.contains(&0)
                 || !rank_fits
             {
                 let (stored, shape) = (info.dtype, &info.shape);
-                return Err(damaged(format!("holds {name} as {stored:?} {shape:?}, not {dtype} for {tokens} tokens")));
+                return Err(damaged(format!("holds {name} as {stored:?} {shape:?}, not {dtype} for {rows} {unit}")));
             }
-            let stored = Stored { dtype, shape: info.shape[1..].to_vec(), start: data_start + info.data_offsets.0 };
+            let stored =
+                Stored { dtype, rows, shape: info.shape[1..].to_vec(), start: data_start + info.data_offsets.0 };
             if tensors.insert(name.to_owned(), stored).is_some() {
                 return Err(damaged(format!("lists {name} twice")));
             }
@@ -110,11 +124,12 @@ impl Dump {
             path: path.into(),
             token_ids: ids[..tokens].iter().copied().map(u32::from_le_bytes).collect(),
             layers: field(&metadata, "layers")?,
-            model: field(&metadata, "model")?,
             routing: metadata.contains_key(routing::KEY).then(|| field(&metadata, routing::KEY)).transpose()?,
             metadata,
             steps,
             taps,
+            probes,
+            model,
             noise_dtype,
             tensors,
             map,
@@ -146,6 +161,13 @@ impl Dump {
             let ids = self.rows(&tap.name, 0..self.token_ids.len());
             if let Some(id) = ids.into_iter().flatten().find(|id| !experts.contains(id)) {
                 return out_of_range(format!("expert {id} of {}", tap.name));
+            }
+        }
+        for name in probe_tensors(&self.probes).filter(|name| !name.ends_with(PROBE_WEIGHTS)) {
+            if self.tensors[&name].shape != [config.hidden_size] {
+                return Err(
+                    self.refusal(format!("holds {name} with rows that are not of the hidden size; {DUMP_AGAIN}"))
+                );
             }
         }
         self.check_routing(config)
@@ -194,6 +216,10 @@ impl Reference for Dump {
         self.routing.as_ref()
     }
 
+    fn probe_floor(&self, block: &str) -> Option<f64> {
+        self.probes.get(block).copied()
+    }
+
     fn shape(&self, tap: &str) -> Option<&[usize]> {
         Some(&self.stored(tap)?.shape)
     }
@@ -206,6 +232,10 @@ impl Reference for Dump {
     fn refusal(&self, problem: String) -> Error {
         files::refusal(&self.path, problem)
     }
+}
+
+pub(super) fn probe_tensors(probes: &BTreeMap<String, f64>) -> impl Iterator<Item = String> {
+    probes.keys().flat_map(|block| PROBE_TENSORS.map(|part| format!("{block}{part}")))
 }
 
 fn field<T: DeserializeOwned>(metadata: &HashMap<String, String>, key: &str) -> std::result::Result<T, String> {

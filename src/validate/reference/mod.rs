@@ -39,6 +39,11 @@ pub(super) trait Reference: Sync {
     /// The error for a reference that cannot serve. `problem` follows its name in the message.
     fn refusal(&self, problem: String) -> Error;
 
+    /// The worst row's floor, if it has a probe of the experts of `block`. The probe's tensors are read like taps.
+    fn probe_floor(&self, _block: &str) -> Option<f64> {
+        None
+    }
+
     fn row(&self, tap: &str, token: usize) -> Option<Vec<f32>> {
         self.rows(tap, token..token + 1)
     }

@@ -6,12 +6,12 @@ use std::path::Path;
 
 use serde_json::{Map, json};
 
-use super::dump::{Dump, FORMAT, TOKEN_IDS, VERSION};
+use super::dump::{Dump, FORMAT, PROBES, TOKEN_IDS, probe_tensors};
 use super::{Reference, routing};
 use crate::Result;
 use crate::error::ensure;
 use crate::validate::files::PendingFile;
-use crate::validate::tap::{Listener, Mode, Tap};
+use crate::validate::tap::{Listener, Mode, PROBE_OUTPUT, PROBE_TENSORS, Tap};
 
 pub(crate) struct DumpWriter<'a> {
     golden: &'a Dump,
@@ -25,7 +25,8 @@ pub(crate) struct DumpWriter<'a> {
 impl<'a> DumpWriter<'a> {
     pub(crate) fn create(path: &Path, golden: &'a Dump) -> Result<Self> {
         let copied: usize = golden.metadata.values().map(|value| json!(value).to_string().len()).sum();
-        let entries: usize = golden.taps().iter().map(|tap| tap.name.len() + 256).sum();
+        let names = golden.taps().iter().map(|tap| tap.name.clone()).chain(probe_tensors(&golden.probes));
+        let entries: usize = names.map(|name| name.len() + 256).sum();
         let data_start = (copied + entries + 8192).next_multiple_of(64);
         let mut writer =
             Self { golden, file: PendingFile::create(path)?, data_start, starts: HashMap::new(), data_len: 0 };
@@ -37,20 +38,22 @@ impl<'a> DumpWriter<'a> {
     fn put(&mut self, name: &str, first_token: usize, values: &[f32]) -> Result<()> {
         let Some(stored) = self.golden.stored(name) else { return Ok(()) };
         let start = *self.starts.entry(name.into()).or_insert(self.data_len);
-        self.data_len = self.data_len.max(start + stored.offset(self.golden.token_ids().len()));
+        self.data_len = self.data_len.max(start + stored.offset(stored.rows));
         self.file.write_at(self.data_start + start + stored.offset(first_token), &stored.dtype.encode(values))
     }
 
     pub(crate) fn finish(mut self, layers: &BTreeSet<usize>, device: &str) -> Result<()> {
-        let (golden, tokens) = (self.golden, self.golden.token_ids().len());
+        let (golden, mut probes) = (self.golden, self.golden.probes.clone());
+        probes.retain(|block, _| self.starts.contains_key(&format!("{block}{PROBE_OUTPUT}")));
         let taps: Vec<_> = golden.taps().iter().filter(|tap| self.starts.contains_key(&tap.name)).collect();
         let mut metadata = json!({
             "format": FORMAT,
-            "version": VERSION.to_string(),
+            "version": golden.metadata["version"],
             "model": golden.metadata["model"],
             "steps": golden.metadata["steps"],
             "layers": json!(layers).to_string(),
             "taps": json!(taps).to_string(),
+            PROBES: json!(probes).to_string(),
             "noise_dtype": golden.metadata["noise_dtype"],
             "producer": format!("ascend-llm {} on {device}", env!("CARGO_PKG_VERSION")),
         });
@@ -58,11 +61,12 @@ impl<'a> DumpWriter<'a> {
             metadata[routing::KEY] = json!(routing);
         }
         let mut header = Map::from_iter([("__metadata__".into(), metadata)]);
-        for name in [TOKEN_IDS].into_iter().chain(taps.iter().map(|tap| tap.name.as_str())) {
-            let Some((stored, &start)) = golden.stored(name).zip(self.starts.get(name)) else { continue };
-            let (shape, offsets) = ([&[tokens], &stored.shape[..]].concat(), [start, start + stored.offset(tokens)]);
+        for (name, &start) in &self.starts {
+            let Some(stored) = golden.stored(name) else { continue };
+            let (shape, offsets) =
+                ([&[stored.rows], &stored.shape[..]].concat(), [start, start + stored.offset(stored.rows)]);
             let entry = json!({ "dtype": stored.dtype.to_stored(), "shape": shape, "data_offsets": offsets });
-            header.insert(name.into(), entry);
+            header.insert(name.clone(), entry);
         }
         let room = self.data_start - size_of::<u64>();
         let mut bytes = [&(room as u64).to_le_bytes(), json!(header).to_string().as_bytes()].concat();
@@ -73,7 +77,11 @@ impl<'a> DumpWriter<'a> {
     }
 }
 
-/// Writes to `dump` what the accumulated run carries on with, once `listener` has decided that.
+fn is_saved(mode: Mode, name: &str) -> bool {
+    mode == Mode::Accumulated || PROBE_TENSORS.iter().any(|part| name.ends_with(part))
+}
+
+/// Writes to `dump` what the accumulated run carries on with, once `listener` has decided that, and the probes.
 pub(crate) struct Saving<'a, 'g> {
     pub(crate) dump: &'a mut DumpWriter<'g>,
     pub(crate) listener: &'a mut dyn Listener,
@@ -82,14 +90,21 @@ pub(crate) struct Saving<'a, 'g> {
 impl Listener for Saving<'_, '_> {
     fn input(&mut self, mode: Mode, name: &str, tokens: Range<usize>) -> Result<Vec<f32>> {
         let values = self.listener.input(mode, name, tokens.clone())?;
-        if mode == Mode::Accumulated {
+        if is_saved(mode, name) {
             self.dump.put(name, tokens.start, &values)?;
         }
         Ok(values)
     }
 
+    fn has_probe(&self, block: &str) -> bool {
+        self.listener.has_probe(block)
+    }
+
     fn tap(&mut self, tap: Tap) -> Result<Option<Vec<f32>>> {
         if tap.mode == Mode::Isolated {
+            if is_saved(tap.mode, tap.name) {
+                self.dump.put(tap.name, 0, &tap.values)?;
+            }
             return self.listener.tap(tap);
         }
         let (name, first_token, own) = (tap.name, tap.tokens.start, tap.values.clone());

@@ -1,6 +1,7 @@
 //! The outcome of a validation, and its JSON form.
 
 mod agreement;
+mod coverage;
 mod html;
 mod plot;
 mod text;
@@ -8,9 +9,11 @@ mod text;
 use std::collections::BTreeSet;
 
 pub use agreement::{Agreement, Disagreement, OperatorAgreement};
+pub(super) use coverage::Coverage;
 use serde_json::{Value, json};
 pub(super) use text::ranges;
 
+use super::tap::Condition;
 use crate::acl::DType;
 use crate::checkpoint::Checkpoint;
 use crate::difference::Difference;
@@ -20,6 +23,7 @@ use crate::difference::Difference;
 #[must_use = "a validation that ran has not always passed"]
 pub struct Report {
     pub(super) taps: Vec<TapReport>,
+    pub(super) coverage: Coverage,
     pub(super) unchecked: Vec<String>,
     pub(super) model: String,
     pub(super) golden: String,
@@ -31,7 +35,7 @@ pub struct Report {
     pub(super) tolerance: f64,
 }
 
-/// The outcome at one tap. It has neither measurement, and fails, if the model never computed it.
+/// The outcome at one tap. It has no measurement, and fails, if the model never computed it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TapReport {
@@ -43,6 +47,8 @@ pub struct TapReport {
     pub isolated: Option<Measurement>,
     /// With the module fed the device's own results.
     pub accumulated: Option<Measurement>,
+    /// Under each further condition that reached it. Of a probe's worst place, only the expert and the rank count.
+    pub conditions: Vec<(Condition, Measurement)>,
 }
 
 /// One tap in one run. A choice of experts has a verdict, but no figures.
@@ -99,15 +105,16 @@ pub struct Location {
 }
 
 impl Report {
-    /// Whether no tap failed in either run.
+    /// Whether no tap failed, and no check at load found a wrong result.
     pub fn passed(&self) -> bool {
-        self.first_failure().is_none()
+        self.first_failure().is_none() && self.coverage.wrong_results.is_empty()
     }
 
-    /// The first tap that fails in isolation, which is where a fault is. If none does, the first that fails in the
-    /// accumulated run.
+    /// The first tap that fails in isolation, which is where a fault is. If none does, the first that fails under a
+    /// [`Condition`], and else in the accumulated run.
     pub fn first_failure(&self) -> Option<&TapReport> {
         let first = self.taps.iter().find(|tap| tap.fails_alone());
+        let first = first.or_else(|| self.taps.iter().find(|tap| tap.failing_condition().is_some()));
         first.or_else(|| self.taps.iter().find(|tap| tap.verdict() == Verdict::Failed))
     }
 
@@ -126,11 +133,15 @@ impl Report {
                 "verdict": tap.verdict().key(),
                 "isolated": tap.isolated.as_ref().map(Measurement::json),
                 "accumulated": tap.accumulated.as_ref().map(Measurement::json),
+                "conditions": Vec::from_iter(tap.conditions.iter().map(|(condition, run)| condition.json(run))),
             })
         });
         let object = json!({
             "passed": self.passed(),
             "first_failure": self.first_failure().map(|tap| &tap.name),
+            "first_failure_condition": self.first_failure().and_then(TapReport::failing_condition).map(Condition::key),
+            "wrong_results": self.coverage.wrong_results,
+            "coverage": self.coverage.json(),
             "model": self.model,
             "golden": self.golden,
             "device": self.device,
@@ -155,13 +166,27 @@ impl Report {
 }
 
 impl TapReport {
-    /// The worse of the two runs' verdicts.
+    /// The worst of its runs' verdicts.
     pub fn verdict(&self) -> Verdict {
-        self.isolated.iter().chain(&self.accumulated).map(|run| run.verdict).max().unwrap_or(Verdict::Failed)
+        self.runs().map(|run| run.verdict).max().unwrap_or(Verdict::Failed)
+    }
+
+    /// The first condition under which it fails, if it does not fail in isolation already.
+    pub fn failing_condition(&self) -> Option<Condition> {
+        self.failing_conditions().next().filter(|_| !self.fails_alone()).map(|(condition, _)| *condition)
+    }
+
+    fn failing_conditions(&self) -> impl Iterator<Item = &(Condition, Measurement)> {
+        self.conditions.iter().filter(|(_, run)| run.verdict == Verdict::Failed)
+    }
+
+    /// Those that best locate a fault come first.
+    fn runs(&self) -> impl Iterator<Item = &Measurement> {
+        self.isolated.iter().chain(self.conditions.iter().map(|(_, run)| run)).chain(&self.accumulated)
     }
 
     pub(super) fn fails_alone(&self) -> bool {
-        self.isolated.as_ref().map_or(self.accumulated.is_none(), |run| run.verdict == Verdict::Failed)
+        self.isolated.as_ref().map_or(self.runs().next().is_none(), |run| run.verdict == Verdict::Failed)
     }
 }
 

@@ -55,11 +55,14 @@ impl fmt::Display for Location {
 impl TapReport {
     /// The run that decides the verdict.
     fn deciding_run(&self) -> Option<&Measurement> {
-        self.isolated.iter().chain(&self.accumulated).find(|run| run.verdict == self.verdict())
+        self.runs().find(|run| run.verdict == self.verdict())
     }
 
     pub(super) fn result(&self) -> String {
         let Some(run) = self.deciding_run() else { return "FAIL: never computed".into() };
+        if let Some(condition) = self.failing_condition() {
+            return format!("FAIL {}", condition.place(run));
+        }
         let place = run.worst.as_ref().map(Location::to_string).unwrap_or_default();
         match run.verdict {
             Verdict::Passed => "ok".into(),
@@ -84,7 +87,11 @@ impl Report {
 
     pub(super) fn headline(&self) -> String {
         match self.first_failure() {
-            Some(tap) => format!("FAILED: first at {}", tap.name),
+            Some(tap) => match tap.failing_condition() {
+                Some(condition) => format!("FAILED: first at {}, {condition}", tap.name),
+                None => format!("FAILED: first at {}", tap.name),
+            },
+            None if !self.passed() => "FAILED: a check at load found a wrong result".into(),
             None => format!("PASSED: all {} taps are within their limits", self.taps.len()),
         }
     }
@@ -95,6 +102,7 @@ impl Report {
         let mut lines = Vec::new();
         if let Some(tap) = self.first_failure() {
             match tap.deciding_run() {
+                Some(_) if tap.failing_condition().is_some() => {}
                 Some(run) => {
                     let mode = if tap.fails_alone() { "Fed the golden input" } else { "In the accumulated run" };
                     lines.extend(run.note.iter().map(|note| format!("{mode}, {note}.")));
@@ -102,7 +110,13 @@ impl Report {
                 }
                 None => lines.push("The dump has this tap, but the model never computed it.".into()),
             }
-            let (alone, all) = (count(TapReport::fails_alone), count(|tap| tap.verdict() == Verdict::Failed));
+            for (condition, run) in tap.failing_conditions() {
+                lines.extend(run.note.iter().map(|note| format!("It fails {}: {note}.", condition.place(run))));
+            }
+            let (alone, all) = (
+                count(|tap| tap.fails_alone() || tap.failing_condition().is_some()),
+                count(|tap| tap.verdict() == Verdict::Failed),
+            );
             let (total, more) = (self.taps.len(), all - alone);
             lines.push(format!("Of {total} taps, failing in isolation: {alone}; only when accumulated: {more}."));
             if alone == 0 {
@@ -119,6 +133,7 @@ impl Report {
                 }
             }
         }
+        lines.extend(self.coverage.findings());
         let near_ties = count(|tap| tap.verdict() == Verdict::NearTie);
         if near_ties > 0 {
             lines.push(format!(

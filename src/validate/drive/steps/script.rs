@@ -1,0 +1,159 @@
+//! The steps that the executor is put through.
+//!
+//! Every sequence here is the start of the validated one, with each token repeated some number of times. A softmax does
+//! not change when all its keys are repeated equally often. So the last copy of a token attends just as the token
+//! itself did, and a short prompt gives known results for sequences that cross a block or differ from their neighbours.
+
+use std::ops::Range;
+
+use crate::executor::{Read, StepPlan};
+use crate::layers::BLOCK_SIZE;
+use crate::validate::tap::Condition;
+
+/// The cache blocks that the script uses.
+pub(super) const BLOCKS: usize = 9;
+/// One to capture a graph, and two to replay it.
+const DECODE_STEPS: usize = 3;
+
+#[derive(Clone, Copy)]
+struct Sequence {
+    copies: usize,
+    len: usize,
+    blocks: &'static [u32],
+}
+
+impl Sequence {
+    fn at(self, positions: Range<usize>) -> Piece {
+        Piece { sequence: self, positions }
+    }
+
+    /// The positions from `start` on that are not left for decoding.
+    fn prefill(self, start: usize) -> Piece {
+        self.at(start..self.len - DECODE_STEPS)
+    }
+
+    fn decode(self, step: usize) -> Piece {
+        let position = self.len - DECODE_STEPS + step;
+        self.at(position..position + 1)
+    }
+}
+
+/// One sequence's share of a step.
+struct Piece {
+    sequence: Sequence,
+    positions: Range<usize>,
+}
+
+/// One row of a step.
+#[derive(Clone, Copy)]
+pub(super) struct Row {
+    /// The token of the validated sequence that it is a copy of.
+    pub(super) token: usize,
+    is_last_copy: bool,
+    keeps_position: bool,
+}
+
+impl Row {
+    /// Whether `tap` should come out here as it did for the token itself.
+    pub(super) fn is_known_at(self, tap: &str) -> bool {
+        (self.is_last_copy || !tap.ends_with(".attention")) && (self.keeps_position || !tap.ends_with("_rope"))
+    }
+}
+
+pub(super) struct Scripted {
+    /// `None` for a step that only fills the cache.
+    pub(super) condition: Option<Condition>,
+    pieces: Vec<Piece>,
+}
+
+impl Scripted {
+    pub(super) fn rows(&self) -> Vec<Row> {
+        self.pieces.iter().flat_map(|piece| piece.positions.clone().map(|position| piece.row(position))).collect()
+    }
+
+    /// Those that get logits.
+    pub(super) fn wanted_rows(&self) -> Vec<Row> {
+        let pieces = self.pieces.iter().filter(|_| self.condition.is_some());
+        pieces.map(|piece| piece.row(piece.positions.end - 1)).collect()
+    }
+
+    pub(super) fn plan(&self, token_ids: &[u32]) -> StepPlan {
+        let mut plan = StepPlan::default();
+        for piece in &self.pieces {
+            let ids: Vec<_> = piece.positions.clone().map(|position| token_ids[piece.row(position).token]).collect();
+            let read = if self.condition.is_some() { Read::Row } else { Read::Nothing };
+            plan.push(&ids, &[], piece.positions.start, piece.sequence.blocks, read);
+        }
+        plan
+    }
+}
+
+impl Piece {
+    fn row(&self, position: usize) -> Row {
+        let copies = self.sequence.copies;
+        Row {
+            token: position / copies,
+            is_last_copy: (position + 1).is_multiple_of(copies),
+            keeps_position: copies == 1,
+        }
+    }
+}
+
+/// The steps for a sequence of so many `tokens`, without any sequence that `max_context` has no room for.
+pub(super) fn script(tokens: usize, max_context: usize) -> Vec<Scripted> {
+    let sequence = |most_tokens: usize, least_len: usize, blocks| {
+        let tokens = tokens.min(most_tokens);
+        let copies = least_len.div_ceil(tokens);
+        Sequence { copies, len: tokens * copies, blocks }
+    };
+    let chunked = sequence(tokens, 4, &[3]);
+    let [hit, batched_hit] = [&[6, 1], &[6, 4]].map(|blocks| sequence(tokens, BLOCK_SIZE + 1 + DECODE_STEPS, blocks));
+    let [long, short] = [sequence(tokens, 4, &[0]), sequence(3, 6, &[5])];
+    let [whole, ending, lone] = [sequence(3, 3, &[2]), sequence(2, 4, &[7]), sequence(4, 4, &[8])];
+
+    let mut steps = vec![
+        (Some(Condition::Chunks), vec![chunked.at(0..chunked.len / 2)]),
+        (Some(Condition::Chunks), vec![chunked.at(chunked.len / 2..chunked.len)]),
+        (None, vec![hit.at(0..BLOCK_SIZE), ending.at(0..ending.len - 1), lone.prefill(0)]),
+        (Some(Condition::PrefixHit), vec![hit.at(BLOCK_SIZE..hit.len)]),
+        (
+            Some(Condition::Batch),
+            vec![
+                ending.at(ending.len - 1..ending.len),
+                long.prefill(0),
+                batched_hit.prefill(BLOCK_SIZE),
+                short.prefill(0),
+                whole.at(0..whole.len),
+            ],
+        ),
+    ];
+    steps.extend((0..DECODE_STEPS).map(|step| (Some(Condition::Decode), vec![lone.decode(step)])));
+    steps.extend((0..DECODE_STEPS).map(|step| {
+        // The sequences change places, so that a replay which keeps an old length or table is wrong.
+        let mut sequences = [long, batched_hit, short];
+        sequences.rotate_left(step);
+        (Some(Condition::Decode), sequences.map(|sequence| sequence.decode(step)).into())
+    }));
+    let steps = steps.into_iter().map(|(condition, mut pieces)| {
+        pieces.retain(|piece| piece.sequence.len <= max_context);
+        Scripted { condition, pieces }
+    });
+    steps.filter(|step| !step.pieces.is_empty()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_condition_has_known_attention_however_short_the_prompt() {
+        for tokens in 1..=16 {
+            let steps = script(tokens, 4096);
+            let is_known = |step: &&Scripted| step.rows().iter().any(|row| row.is_known_at("self_attn.attention"));
+            // The second chunk, the prefix hit, the batch, and the last replay of each graph.
+            assert!([1, 3, 4, 7, 10].map(|index| &steps[index]).iter().all(is_known), "{tokens}");
+            assert!(steps.iter().flat_map(Scripted::rows).all(|row| row.token < tokens));
+        }
+        assert!(script(16, BLOCK_SIZE).iter().all(|step| step.condition != Some(Condition::PrefixHit)));
+    }
+}
