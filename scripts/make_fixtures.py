@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from fixtures import attention, latent_layer, reference, seeded_deepseek
+from fixtures import attention, latent_layer, reference, seeded_deepseek, templates
 from fixtures.command import quieten
 from fixtures.tiny import training
 
@@ -34,6 +34,7 @@ def parse() -> tuple[Callable[..., None], dict[str, object]]:
     command("seeded-deepseek", seeded_deepseek)
     command("latent-layer", latent_layer)
     command("attention", attention)
+    command("templates", templates)
     arguments = vars(parser.parse_args())
     return arguments.pop("write"), arguments
 

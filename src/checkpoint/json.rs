@@ -76,13 +76,13 @@ impl Object {
     }
 
     /// Warns of the keys that are set and have not been looked up, unless they are `inert` or record how the file was
-    /// made.
+    /// made. An id is set even if it is zero.
     pub fn warn_of_unread(&self, inert: &[&str]) {
         let read = self.read.borrow();
         let is_record = |key: &str| key.starts_with('_') || key.ends_with("_version");
-        let unread = self
-            .entries()
-            .filter(|&(key, value)| is_set(value) && !read.contains(key) && !inert.contains(&key) && !is_record(key));
+        let unread = self.entries().filter(|&(key, value)| {
+            (is_set(value) || key.ends_with("_id")) && !read.contains(key) && !inert.contains(&key) && !is_record(key)
+        });
         let names: Vec<_> = unread.map(|(key, _)| format!("`{}`", key.escape_debug())).collect();
         if !names.is_empty() {
             tracing::warn!("{} has settings that are not applied: {}", self.path.display(), names.join(", "));

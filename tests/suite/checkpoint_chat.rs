@@ -68,6 +68,42 @@ fn values_print_as_in_python() {
 }
 
 #[test]
+fn filters_methods_and_operators_give_what_jinja2_gives() {
+    let file = std::fs::read(crate::common::repository_path("test-data/reference/templates.json")).unwrap();
+    let reference: Value = serde_json::from_slice(&file).unwrap();
+    let options = ChatOptions::new().variables(reference["variables"].as_object().unwrap().clone());
+    let cases = reference["cases"].as_object().unwrap();
+    assert!(cases.len() > 100);
+    let wrong = cases.iter().filter_map(|(source, expected)| {
+        let found = template(source).and_then(|template| template.render(&[Message::user("")], &options));
+        (found.as_deref().ok() != expected.as_str()).then(|| format!("{source}\n  gives {found:?}\n  not {expected}\n"))
+    });
+    let wrong: String = wrong.collect();
+    assert!(wrong.is_empty(), "{wrong}");
+}
+
+#[test]
+fn null_content_prints_as_nothing_and_still_tests_as_none() {
+    for (body, expected) in [
+        ("[{{ m.content }}]", "[]"),
+        ("[{{ m.content | trim }}{{ m['content'] | string ~ m.get('content') }}]", "[]"),
+        ("{{ 'no text' if m.content is none }}[{{ m.content }}]{{ m.content | tojson }}", "no text[]null"),
+        (
+            "{% if m.content is string %}text{% elif m.content is iterable %}parts{% else %}[{{ m.content }}]{% endif %}",
+            "[]",
+        ),
+        ("{{ m.content == none }} {{ none }}", "True None"),
+        ("{{ m.content }}{{ m.note }} {{ none }}", "None of it None"),
+    ] {
+        let source = format!("{{% set m = messages[0] %}}{body}");
+        for mut turn in [json!({"role": "assistant", "content": null}), json!({"role": "assistant"})] {
+            turn["note"] = "None of it".into();
+            assert_eq!(render(&source, turn).unwrap(), expected, "{body}");
+        }
+    }
+}
+
+#[test]
 fn a_users_text_stays_text() {
     let text = "{{ 1 + 1 }} {% if %} <b>\r\n";
     assert_eq!(render("{{ messages[0].content }}", json!({"role": "user", "content": text})).unwrap(), text);
@@ -129,6 +165,11 @@ fn a_template_that_fails_or_runs_away_is_stopped() {
         (&format!("{{{{ '}}}}' {} }}}}", "+ 1".repeat(100_000)), "words and signs"),
         (&format!("{{{{ {} 1 }}}}", "not ".repeat(100_000)), "words and signs"),
         (&format!("{{% if a %}}{}{{% endif %}}", "{%- elif a %}".repeat(50_000)), "`elif`s"),
+        (&repeat("[1]", "n.x + n.x", ""), "a list of over"),
+        ("{{ 'a' | center(10 ** 12) }}", "limit of work"),
+        ("{{ ('\\n' * 10000) | indent(10 ** 6, blank=true) }}", "limit of work"),
+        ("{{ 'a' + 1 }}", "cannot add number to string"),
+        ("{{ messages | pprint }}", "pprint"),
         ("{% include 'other.jinja' %}", "not found"),
     ] {
         assert_refused(render(source, hello()), &["chat_template.jinja", problem]);

@@ -147,6 +147,51 @@ fn rope_matches_transformers() {
 }
 
 #[test]
+fn theta_outlives_the_block_that_held_it() {
+    let yarn = json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256});
+    let saved = json!({"rope_type": "default", "rope_theta": 500});
+    let expected = changed(json!({"rope_theta": 500, "rope_scaling": yarn}));
+    assert_eq!(changed(json!({"rope_parameters": saved, "rope_scaling": yarn})), expected);
+    assert_eq!(
+        changed(json!({"rope_parameters": {"rope_theta": 7}, "rope_theta": 500, "rope_scaling": yarn})),
+        expected
+    );
+    for (parameters, named) in [
+        (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
+        (json!({"full_attention": saved}), "rope_parameters.full_attention"),
+    ] {
+        assert_refused(parse(&config_with(json!({"rope_parameters": parameters, "rope_scaling": yarn}))), &[named]);
+    }
+}
+
+/// vLLM's `YaRNScalingRotaryEmbedding` has `mscale = (0.1 ln(factor) + 1) * attn_factor`, and keeps
+/// `(1 - ramp) * extrapolation_factor` of each frequency.
+#[test]
+fn yarn_takes_vllms_keys_and_skips_those_that_play_no_part() {
+    let rope = |mut more: Value| {
+        (more["rope_type"], more["factor"]) = (json!("yarn"), json!(4));
+        changed(json!({"rope_scaling": more})).rope
+    };
+    assert_relative_eq!(rope(json!({"attn_factor": 0.8782488562869419})).attention_factor(), 1.0);
+    assert_eq!(rope(json!({"attn_factor": 0.5, "apply_yarn_scaling": false})).attention_factor(), 0.5);
+    assert_relative_eq!(
+        rope(json!({"extrapolation_factor": 0})).inverse_frequencies()[..],
+        [0.25, 0.025, 0.0025, 0.00025]
+    );
+    assert_eq!(rope(json!({"finetuned": true, "low_freq_factor": 1, "extrapolation_factor": 1})), rope(json!({})));
+    let unscaled = json!({"rope_type": "default", "factor": 1.0, "original_max_position_embeddings": 64});
+    assert_eq!(changed(json!({"rope_scaling": unscaled})), changed(json!({})));
+}
+
+#[test]
+fn dual_chunk_attention_leaves_the_context_that_it_does_not_change() {
+    let context = |chunks: Value| changed(json!({"dual_chunk_attention_config": chunks})).max_context;
+    assert_eq!(context(json!({"chunk_size": 64, "local_size": 8})), 56);
+    assert_eq!(context(json!({"chunk_size": 64, "local_size": 8, "original_max_position_embeddings": 32})), 32);
+    assert_eq!(context(json!({"chunk_size": 4096, "local_size": 8})), 512);
+}
+
+#[test]
 fn other_maths_and_impossible_values_are_refused_by_name() {
     for (changes, named) in [
         (json!({"model_type": "mixtral"}), "`model_type` = \"mixtral\""),
@@ -159,6 +204,10 @@ fn other_maths_and_impossible_values_are_refused_by_name() {
         (json!({"qkv_bias": true}), "`qkv_bias`"),
         (json!({"mlp_bias": true}), "`mlp_bias`"),
         (json!({"is_causal": false}), "`is_causal`"),
+        (json!({"final_logit_softcapping": 30.0}), "`final_logit_softcapping`"),
+        (json!({"clip_qkv": 8}), "`clip_qkv`"),
+        (json!({"logit_scale": 0.5}), "`logit_scale`"),
+        (json!({"dual_chunk_attention_config": {"chunk_size": 8}}), "`dual_chunk_attention_config.local_size`"),
         (json!({"use_sliding_window": true, "sliding_window": 16}), "`use_sliding_window`"),
         (json!({"model_type": "llama", "sliding_window": 16}), "`sliding_window` = 16"),
         (json!({"layer_types": ["full_attention", "sliding_attention"]}), "\"sliding_attention\" in `layer_types`"),

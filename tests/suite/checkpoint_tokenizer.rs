@@ -117,6 +117,40 @@ fn only_a_plain_prompt_gains_an_opening_token_and_none_is_cut_or_padded() {
     assert_eq!(tokenizer.encode_chat("a a a").unwrap(), [3, 3, 3]);
 }
 
+/// The ids are those of transformers 4, which rebuilds the post-processor from these keys.
+#[test]
+fn the_settings_say_what_goes_around_a_plain_prompt() {
+    let mut bare = sentencepiece();
+    bare["post_processor"] = Value::Null;
+    for (tokenizer, mut settings, expected) in [
+        (&bare, json!({}), &[3][..]),
+        (&bare, json!({"add_bos_token": true}), &[0, 3]),
+        (&bare, json!({"add_bos_token": true, "bos_token": null}), &[3]),
+        (&sentencepiece(), json!({"add_bos_token": true}), &[0, 3]),
+        (&sentencepiece(), json!({"add_bos_token": false}), &[3]),
+        (&sentencepiece(), json!({"add_bos_token": false, "tokenizer_class": "PreTrainedTokenizerFast"}), &[0, 3]),
+        (&sentencepiece(), json!({"add_eos_token": true, "eos_token": "</s>"}), &[0, 3, 260]),
+    ] {
+        let folder = Folder::new();
+        settings.as_object_mut().unwrap().entry("bos_token").or_insert(json!({"content": "<s>"}));
+        folder.write_json("tokenizer.json", tokenizer);
+        folder.write_json("tokenizer_config.json", &settings);
+        let tokenizer = Tokenizer::from_dir(folder.path()).unwrap();
+        assert_eq!(tokenizer.encode("a").unwrap(), expected, "{settings}");
+        assert_eq!(tokenizer.encode_chat("a").unwrap(), [3]);
+    }
+}
+
+#[test]
+fn white_space_too_long_to_split_is_refused() {
+    let (tokenizer, _) = load(&byte_level());
+    for run in [" ", "\n\t", "\u{3000}"] {
+        let text = format!("a{}b", run.repeat(900_001));
+        assert_refused(tokenizer.encode(&text), &["white space", "900000"]);
+        assert_refused(tokenizer.encode_chat(&text), &["white space"]);
+    }
+}
+
 #[test]
 fn a_continuation_keeps_its_first_space() {
     let (tokenizer, _) = load(&sentencepiece());

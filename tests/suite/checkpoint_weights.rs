@@ -124,11 +124,19 @@ fn types_come_from_the_header_and_must_be_floats() {
 }
 
 #[test]
-fn unused_tensors_are_refused_except_old_rope_buffers() {
+fn unused_tensors_are_refused_unless_they_play_no_part() {
     assert_refused(edited(json!({}), |t| t.set("model.norm.bias", &[6])), &["model.norm.bias", "has no place"]);
     assert_refused(edited(json!({"num_hidden_layers": 1}), |_| {}), &["model.layers.1.", "unused tensors: 15"]);
-    let buffer = "model.layers.0.self_attn.rotary_emb.inv_freq";
-    assert!(!edited(json!({}), |t| t.set(buffer, &[4])).unwrap().weights().contains(buffer));
+    let attention = |name| format!("model.layers.0.self_attn.{name}");
+    let caches =
+        ["rotary_emb.inv_freq", "k_scale", "v_zero_point", "k_proj.kv_cache_offset", "fa_q.scale"].map(attention);
+    let heads = ["v_head.summary.weight", "value_head.bias", "score.weight", "mtp.fc.weight"].map(String::from);
+    for spare in caches.iter().chain(&heads) {
+        assert!(!edited(json!({}), |t| t.set(spare, &[4])).unwrap().weights().contains(spare));
+    }
+    for needed in ["sinks", "o_proj.heads_rotation", "k_proj.weight_scale", "q_proj.lora_A.weight"].map(attention) {
+        assert_refused(edited(json!({}), |t| t.set(&needed, &[4])), &[&needed, "has no place"]);
+    }
 }
 
 #[test]
@@ -205,6 +213,33 @@ fn generation_defaults_follow_the_file() {
     assert_eq!((g.temperature, g.top_p, g.min_p, g.repetition_penalty), (0.6, 0.95, 0.1, 1.05));
     assert_eq!((g.top_k, g.max_new_tokens, g.stop_tokens), (Some(20), Some(9), vec![4, 3]));
     assert_refused(read(json!({"top_p": 95})), &["generation_config.json", "`top_p`", "95"]);
+}
+
+#[test]
+fn the_tokenizers_end_token_is_a_stop_token() {
+    let vocabulary = json!({"type": "WordLevel", "vocab": {"a": 0, "</s>": 1, "<end>": 2}, "unk_token": "a"});
+    let added = json!({
+        "id": 2, "content": "<end>", "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+    });
+    let tokenizer = json!({"model": vocabulary, "added_tokens": [added]});
+    for (file, settings, tokenizer, expected) in [
+        ("tokenizer_config.json", json!({"eos_token": "<end>"}), Some(&tokenizer), &[4, 2][..]),
+        ("special_tokens_map.json", json!({"eos_token": {"content": "</s>"}}), Some(&tokenizer), &[4, 1]),
+        (
+            "tokenizer_config.json",
+            json!({"eos_token": "x", "added_tokens_decoder": {"7": {"content": "x"}}}),
+            None,
+            &[4, 7],
+        ),
+        ("tokenizer_config.json", json!({"eos_token": "<end>"}), Some(&json!("damaged")), &[4]),
+    ] {
+        let folder = single(json!({"eos_token_id": 4}), &Tensors::of_default_config());
+        folder.write_json(file, &settings);
+        if let Some(tokenizer) = tokenizer {
+            folder.write_json("tokenizer.json", tokenizer);
+        }
+        assert_eq!(open(&folder).unwrap().generation().stop_tokens, expected, "{settings}");
+    }
 }
 
 proptest! {

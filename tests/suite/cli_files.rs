@@ -237,7 +237,7 @@ fn broken_configs_are_refused_by_every_command() {
         (|dir| edit_config(dir, "model_type", "gpt2"), &["gpt2", "qwen3_moe"]),
         (
             |dir| ["hidden_size", "moe_intermediate_size"].iter().for_each(|key| edit_config(dir, key, 1 << 20)),
-            &["`moe_intermediate_size` × `hidden_size`", "over the limit"],
+            &["their width × `hidden_size`", "over the limit"],
         ),
     ];
     for (change, words) in cases {

@@ -23,6 +23,8 @@ pub enum Style {
         bits: usize,
         act_order: bool,
     },
+    /// compressed-tensors' symmetric integers of this many bits, with a scale for each row.
+    Packed(usize),
     SlimDynamic,
     /// The input's scale. If it follows `input_layernorm`, it cancels that norm's bias.
     SlimStatic(f32),
@@ -36,7 +38,7 @@ impl Files {
         self.0.insert(name, (dtype, shape.into(), bytemuck::cast_slice(values).into()));
     }
 
-    fn put_bf16(&mut self, name: String, shape: &[usize], values: &[f32]) {
+    pub fn put_bf16(&mut self, name: String, shape: &[usize], values: &[f32]) {
         self.put(name, Dtype::BF16, shape, &values.iter().copied().map(bf16::from_f32).collect::<Vec<_>>());
     }
 
@@ -51,7 +53,7 @@ impl Files {
 
 pub struct Twins {
     pub quantised: Files,
-    float: Files,
+    pub float: Files,
     expert_width: usize,
     /// `quantization_config`, or null for msModelSlim.
     pub scheme: Value,
@@ -125,7 +127,11 @@ impl Twins {
     }
 
     fn linear(&mut self, path: &str, shape @ [rows, columns]: [usize; 2], style: Style) {
-        let (bits, group) = if let Style::Gptq { bits, .. } = style { (bits, GROUP) } else { (8, columns) };
+        let (bits, group) = match style {
+            Style::Gptq { bits, .. } => (bits, GROUP),
+            Style::Packed(bits) => (bits, columns),
+            _ => (8, columns),
+        };
         let (groups, half_range) = (columns.div_ceil(group), 1 << (bits - 1));
         let mut group_of: Vec<_> = (0..columns).map(|column| (column / group) as u32).collect();
         if matches!(style, Style::Gptq { act_order: true, .. }) {
@@ -172,6 +178,13 @@ impl Twins {
                 files.put(name("qzeros"), Dtype::I32, &[groups, rows.div_ceil(per_word)], &words);
                 files.put_bf16(name("scales"), &[groups, rows], &scales);
                 files.put(name("g_idx"), Dtype::I32, &[columns], &group_of);
+                ""
+            }
+            Style::Packed(_) => {
+                let pack = |run: &[u8]| run.iter().rev().fold(0, |word, &field| word << bits | u32::from(field));
+                let words: Vec<_> = fields.chunks(32 / bits).map(pack).collect();
+                files.put(name("weight_packed"), Dtype::I32, &[rows, columns * bits / 32], &words);
+                files.put_bf16(name("weight_scale"), &[rows, 1], &scales);
                 ""
             }
             Style::SlimDynamic => {

@@ -16,9 +16,9 @@ use crate::sharding::{load, logits, on_ranks};
 
 const TOKENS: [u32; 6] = [3, 49, 17, 0, 25, 8];
 /// The twin has the same weights, so only bf16's rounding of activations differs: a few of its steps of 2^-8.
-const WEIGHT_ONLY: f64 = 4.0 / 256.0;
+pub const WEIGHT_ONLY: f64 = 4.0 / 256.0;
 /// Each of eight products in a row also rounds its input to 255 levels.
-const INT8_INPUTS: f64 = 8.0 / 127.0;
+pub const INT8_INPUTS: f64 = 8.0 / 127.0;
 
 fn gptq(expert_width: usize, bits: usize, act_order: bool, is_float: fn(&str) -> bool) -> Twins {
     let scheme = json!({
@@ -45,7 +45,7 @@ fn load_alone<T>(folder: &Folder, work: impl FnOnce(Model) -> T) -> ascend_llm::
 }
 
 /// Each layout is a number of ranks, and whether they hold whole experts.
-fn check(twins: &Twins, bound: f64, profile: Profile, layouts: &[(usize, bool)]) {
+pub fn check(twins: &Twins, bound: f64, profile: Profile, layouts: &[(usize, bool)]) {
     let expected = load_alone(&twins.float_folder(), |model| logits(&model, &TOKENS)).unwrap();
     let folder = twins.quantised_folder();
     let checkpoint = Checkpoint::open(folder.path()).unwrap();

@@ -1,7 +1,7 @@
 //! Quantising a float checkpoint: `--quantize`, the `quantize` command and their library forms.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Command;
 
@@ -122,6 +122,37 @@ fn the_command_overwrites_nothing() {
     assert!(Quantization::new(TINY, IntType::Int2).write(at("out")).unwrap_err().to_string().contains("int2"));
     assert_eq!(names(scratch.path()), ["dangling", "file", "link"]);
     assert_eq!(names(model.path()), names(TINY));
+}
+
+#[test]
+fn a_folder_that_exists_is_filled_and_not_replaced() {
+    let out = tempfile::tempdir().unwrap();
+    fs::set_permissions(&out, fs::Permissions::from_mode(0o700)).unwrap();
+    let identity = || fs::metadata(&out).map(|folder| (folder.ino(), folder.mode())).unwrap();
+    let before = identity();
+    Quantization::new(TINY, IntType::Int8).write(&out).unwrap();
+    assert_eq!((identity(), names(&out)), (before, names(TINY)));
+}
+
+#[test]
+fn a_file_that_appears_in_the_output_meanwhile_is_kept() {
+    let out = tempfile::tempdir().unwrap();
+    let theirs = out.path().join("config.json");
+    let quantization = Quantization::new(TINY, IntType::Int8).on_progress(|_, _| fs::write(&theirs, "kept").unwrap());
+    assert!(quantization.write(&out).unwrap_err().to_string().contains("is not empty"));
+    assert_eq!((names(&out), fs::read(&theirs).unwrap()), (vec!["config.json".into()], b"kept".into()));
+}
+
+#[test]
+fn licences_are_copied_under_any_usual_name() {
+    let (model, out) = (common::copy_of_tiny(), tempfile::tempdir().unwrap());
+    let terms =
+        ["LICENSE.txt", "Licence.md", "MODEL_LICENSE", "NOTICE", "COPYING", "USE_POLICY.md", "LICENSES/MIT.txt"];
+    fs::create_dir(model.path().join("LICENSES")).unwrap();
+    terms.iter().chain(&["optimizer.pt"]).for_each(|name| fs::write(model.path().join(name), name).unwrap());
+    Quantization::new(model.path(), IntType::Int8).write(&out).unwrap();
+    assert_eq!(terms.map(|name| fs::read_to_string(out.path().join(name)).unwrap()), terms);
+    assert!(!out.path().join("optimizer.pt").exists());
 }
 
 #[test]

@@ -7,6 +7,8 @@ use ascend_llm::acl::{AbortSignal, Communicator, Device, RootInfo, Stream};
 use ascend_llm::checkpoint::{Checkpoint, Config};
 use ascend_llm::model::{BLOCK_SIZE, Batch, Model, Sharding};
 
+use crate::checkpoint_fixture::Folder;
+use crate::quantised_fixture::Files;
 use crate::random_model::random_model;
 use crate::{accuracy, common, validate};
 
@@ -103,6 +105,35 @@ fn ranks_whose_experts_get_no_token_add_nothing() {
         });
         assert!(results.iter().all(|result| *result == results[0]));
         assert!(common::relative_l2(&results[0], expected) <= 2.0 * noise, "{profile}");
+    }
+}
+
+/// Pruning leaves such counts. Every token goes to all experts, so one that no rank holds, or two do, shows.
+#[test]
+fn experts_that_the_ranks_do_not_divide_are_shared_unevenly() {
+    let read = |name| std::fs::read(Path::new(common::TINY).join(name)).unwrap();
+    let (file, mut pruned) = (read("model.safetensors"), Files::default());
+    for (name, tensor) in safetensors::SafeTensors::deserialize(&file).unwrap().iter() {
+        if name.ends_with("mlp.gate.weight") {
+            pruned.put(name.into(), tensor.dtype(), &[7, 128], &tensor.data()[..7 * 128 * 2]);
+        } else if !name.contains("experts.7.") {
+            pruned.put(name.into(), tensor.dtype(), tensor.shape(), tensor.data());
+        }
+    }
+    let model = Folder::new();
+    pruned.write(&model, "model.safetensors");
+    model.write("config.json", read("config.json"));
+    for key in ["num_experts", "num_local_experts", "num_experts_per_tok"] {
+        common::edit_config(model.path(), key, 7);
+    }
+    let (checkpoint, tokens, device) = (Checkpoint::open(model.path()).unwrap(), [5, 80, 300], common::device());
+    let expected = logits(&Model::load(&Stream::new(&device).unwrap(), &checkpoint, &mut |_, _| {}).unwrap(), &tokens);
+    for (ranks, profile) in [(2, Profile::Current), (4, Profile::Current), (4, Profile::Cann8_1)] {
+        let results = common::with_cpu_devices(common::strict_options().profile(profile), ranks, |devices, _| {
+            on_ranks(devices, |stream, ranks| logits(&load(stream, &checkpoint, ranks.expert_parallel(true)), &tokens))
+        });
+        let error = common::relative_l2(&results[0], &expected);
+        assert!(error < 0.02, "{ranks} ranks, {profile}: {error}");
     }
 }
 

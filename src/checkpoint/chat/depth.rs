@@ -1,8 +1,5 @@
 //! Bounds on what the template engine walks by recursion, and would otherwise overflow the stack on.
 
-use minijinja::Value;
-use minijinja::value::ValueKind;
-
 /// Keeps a template that recurses, or a value nested in itself, well inside a thread's default stack.
 pub(super) const MAX_DEPTH: usize = 150;
 const MAX_TAG_PARTS: usize = 1000;
@@ -34,29 +31,4 @@ fn parts(text: &str) -> usize {
         previous = symbol;
     }
     count
-}
-
-/// Whether a value holds itself, or is otherwise nested too deeply to print.
-pub(super) fn is_too_deep(value: &Value) -> bool {
-    /// Values can share parts, so that a small one takes for ever to walk. Printing those ends at the output's limit.
-    const MAX_VISITS: usize = 1 << 16;
-
-    fn walk(value: &Value, depth: usize, visits: &mut usize) -> bool {
-        let is_map = value.kind() == ValueKind::Map;
-        if !is_map && value.kind() != ValueKind::Seq {
-            return false;
-        }
-        for item in value.try_iter().into_iter().flatten() {
-            *visits += 1;
-            if *visits > MAX_VISITS {
-                return false;
-            }
-            let item = if is_map { value.get_item(&item).unwrap_or_default() } else { item };
-            if depth == MAX_DEPTH || walk(&item, depth + 1, visits) {
-                return true;
-            }
-        }
-        false
-    }
-    walk(value, 0, &mut 0)
 }

@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind};
+use minijinja::{Environment, ErrorKind, Template};
 use serde_json::{Map, Value};
 
 use self::message::Dialect;
 pub use self::message::Message;
+use self::python::NoContent;
 use super::json::Object;
 use super::tokenizer::settings::role_tokens;
 use super::{Error, Result, files};
@@ -136,7 +137,7 @@ impl ChatTemplate {
             if let Some(chain) = depth::overlong_chain(&source) {
                 return Err(Error::bad_file(&path, format!("has a chat template with {chain}"), fix));
             }
-            env.add_template_owned(name, python::prepare(&source)).map_err(invalid)?;
+            env.add_template_owned(name, python::prepare(&source).map_err(invalid)?).map_err(invalid)?;
         }
         for (role, token) in role_tokens(dir, &settings)? {
             env.add_global(role, token);
@@ -175,9 +176,9 @@ impl ChatTemplate {
             if tried.contains(&turns) {
                 continue;
             }
-            let mut output = BoundedOutput(Vec::new());
-            let Err(cause) = template.render_captured_to(context(&turns, options), &mut output) else {
-                return String::from_utf8(output.0).map_err(|cause| failed(cause.to_string()));
+            let cause = match render_turns(&template, &turns, options) {
+                Ok(prompt) => return Ok(prompt),
+                Err(cause) => cause,
             };
             first_failure.get_or_insert_with(|| describe(&cause));
             if matches!(cause.kind(), ErrorKind::OutOfFuel | ErrorKind::WriteFailure) {
@@ -225,10 +226,32 @@ fn read_sources(dir: &Path, settings: &Object) -> Result<(PathBuf, Vec<(&'static
     Ok((settings.path().into(), sources.ok_or_else(|| Error::missing_file(&path, fix))?))
 }
 
-fn context(turns: &[Value], options: &ChatOptions) -> minijinja::Value {
+/// Python prints null content as "None", which no model was trained on. Where a template does that, it is given content
+/// that tests as none and prints as nothing.
+fn render_turns(template: &Template, turns: &[Value], options: &ChatOptions) -> Result<String, minijinja::Error> {
+    let render = |messages: minijinja::Value| -> Result<String, minijinja::Error> {
+        let mut output = BoundedOutput(Vec::new());
+        template.render_captured_to(context(messages, options), &mut output)?;
+        Ok(String::from_utf8_lossy(&output.0).into_owned())
+    };
+    let nones = |prompt: &str| prompt.matches("None").count();
+    let prompt = render(Serde(turns).into())?;
+    if nones(&prompt) == 0 || !turns.iter().any(|turn| turn["content"].is_null()) {
+        return Ok(prompt);
+    }
+    let blanked = turns.iter().filter_map(Value::as_object).map(|turn| {
+        minijinja::Value::from_pairs(turn.iter().map(|(key, value)| match value {
+            Value::Null => (key.as_str(), minijinja::Value::from_object(NoContent)),
+            _ => (key.as_str(), Serde(value).into()),
+        }))
+    });
+    Ok(render(blanked.collect()).ok().filter(|other| nones(other) < nones(&prompt)).unwrap_or(prompt))
+}
+
+fn context(messages: minijinja::Value, options: &ChatOptions) -> minijinja::Value {
     let variables = options.variables.iter().map(|(name, value)| (name.as_str(), Serde(value).into()));
     let fixed: [(_, minijinja::Value); 3] = [
-        ("messages", Serde(turns).into()),
+        ("messages", messages),
         ("tools", Serde(&options.tools).into()),
         ("add_generation_prompt", options.add_generation_prompt.into()),
     ];

@@ -51,6 +51,7 @@ const INERT: &[&str] = &[
     "qk_head_dim",
     "return_dict",
     "router_aux_loss_coef",
+    "sep_token_id",
     "seq_aux",
     "sliding_window",
     "tokenizer_class",
