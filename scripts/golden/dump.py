@@ -20,7 +20,7 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 from golden import DumpError
 from golden.model import EMBEDDING, describe, describe_grouped_routing, streaming_model
 from golden.probes import Probe, probe_experts
-from golden.runs import Ids, Noise, padding_tokens, run_golden
+from golden.runs import REDRAW_SCALES, Ids, Noise, Redraw, padding_tokens, run_golden
 from golden.taps import layer_path, layer_taps, mlp_of
 from golden.weights import Weights
 
@@ -98,11 +98,12 @@ def checked_floor(floor: float, tap: str, precision: str) -> float:
     return float(f"{floor:.4g}")
 
 
-def noise_floors(tap: str, runs: dict[str, Noise], precision: str) -> dict[str, float]:
+def noise_floors(tap: str, runs: dict[str, list[Noise]], precision: str) -> dict[str, float]:
     floors = {}
-    for kind, noise in runs.items():
-        floors[kind], floors[f"{kind}_worst_token"] = noise.floors(tap)
-    return {kind: checked_floor(floor, tap, precision) for kind, floor in floors.items()}
+    for kind, draws in runs.items():
+        checked = [[checked_floor(floor, tap, precision) for floor in draw.floors(tap)] for draw in draws]
+        floors[kind], floors[f"{kind}_worst_token"] = map(max, zip(*checked, strict=True))
+    return floors
 
 
 class Dumper:
@@ -141,12 +142,13 @@ class Dumper:
         unprobed = [index for index in sparse if index not in self._probes]
 
         steps = [len(prompt), *[1] * decode_steps]
-        passes = 3 * (len(steps) + bool(padding_tokens(sum(steps))))
+        passes = 3 * (len(steps) + bool(padding_tokens(sum(steps)))) + len(REDRAW_SCALES)
         with self._progress(passes * num_layers + len(unprobed)) as advance:
             golden = run_golden(model, prompt, decode_steps, [*taps, *terms])
+            redraws = [Redraw(model, golden, self._dtype, scale) for scale in REDRAW_SCALES]
             runs = {
-                "isolated": Noise(self._low, golden, isolated=True),
-                "accumulated": Noise(self._low, golden, isolated=False),
+                "isolated": [Noise(self._low, golden, isolated=True)],
+                "accumulated": [Noise(self._low, golden, isolated=False), *redraws],
             }
             for index in unprobed:
                 self._probes[index] = probe_experts(model, self._low, self._dtype, index)

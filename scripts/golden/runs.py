@@ -17,6 +17,9 @@ MIN_NOISE_TOKENS = 16
 # The relative L2 error of rounding a tensor once, as a share of its dtype's epsilon.
 ONE_ROUNDING = 0.21
 
+# Scaled by each of these, values round differently. None is above 1, so that nothing overflows.
+REDRAW_SCALES = [2 ** -(draw / 5) for draw in range(1, 5)]
+
 Ids = list[int]
 
 
@@ -107,9 +110,12 @@ class Noise:
         self._rescaled_sums = rescaled_sums(model.config) if isolated else {}
         decoder = Decoder(model)
         with observed(model, self._compare):
-            for ids in golden.steps:
+            for ids in self._steps():
                 decoder.step(ids)
                 self._position += len(ids)
+
+    def _steps(self) -> list[Ids]:
+        return self._golden.steps
 
     def _compare(self, name: str, x: Tensor) -> Tensor:
         if name not in self._golden.values:
@@ -137,3 +143,24 @@ class Noise:
         # happened to round, so it is not allowed below a typical token's.
         whole = [ratio(errors[:own].sum(), norms[:own].sum()), per_token.mean()]
         return float(torch.stack(whole).max().sqrt()), float(per_token.max().sqrt())
+
+
+class Redraw(Noise):
+    """Another draw of the accumulated error: the f32 `model` with each tap rounded to `dtype` in units of 1 / `scale`.
+
+    Where a few huge values later cancel, or one sharp softmax decides, the error is how just a few values happened to
+    round. One run can then be several times luckier than a sound device.
+    """
+
+    def __init__(self, model: PreTrainedModel, golden: Golden, dtype: torch.dtype, scale: float) -> None:
+        self._dtype, self._scale = dtype, scale
+        super().__init__(model, golden, isolated=False)
+
+    def _steps(self) -> list[Ids]:
+        """In f32 the steps make no difference, and one pass reads the weights once."""
+        return [[token for step in self._golden.steps for token in step]]
+
+    def _compare(self, name: str, x: Tensor) -> Tensor:
+        if x.is_floating_point() and name != layer_path(-1):
+            x = (x * self._scale).to(self._dtype).float() / self._scale
+        return super()._compare(name, x)

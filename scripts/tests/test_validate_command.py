@@ -61,8 +61,17 @@ def test_a_file_is_not_opened_for_each_tensor(many_experts: Path, monkeypatch: p
     assert 1 < len(opened) < 5
 
 
-def test_huge_activations_on_three_ranks_are_no_false_alarm(tmp_path: Path) -> None:
+@pytest.mark.parametrize(
+    ("prompt", "layers", "ranks"),
+    [
+        # Each rank's term of one MLP holds a huge value.
+        ("Well, is it raining again?", "2", "3"),
+        # A huge value is taken out of the residual stream again, and leaves its error behind.
+        ("Once upon a time, in a village by the sea,", "0-10", "1"),
+    ],
+)
+def test_huge_activations_are_no_false_alarm(prompt: str, layers: str, ranks: str, tmp_path: Path) -> None:
     model, golden = Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])), tmp_path / "dump"
-    main(["--model", str(model), "--prompt", "Well, is it raining again?", "--layers", "2", "--out", str(golden)])
-    verdict = validate(COMMAND, model, golden, "--tp", "3", "--layers", "2")
+    main(["--model", str(model), "--prompt", prompt, "--layers", layers, "--out", str(golden)])
+    verdict = validate(COMMAND, model, golden, "--tp", ranks, "--layers", layers)
     assert verdict["passed"], verdict["first_failure"]
