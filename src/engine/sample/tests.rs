@@ -122,6 +122,7 @@ fn what_is_needed_gives_the_same_tokens_and_logprobs_as_the_whole_row() {
             frequency_penalty: pick(&[0.0, 0.0, 0.5, 0.5, -0.5]),
             logit_bias: if seed % 3 == 0 { vec![(3, pick(&[-100.0, -1.0, 5.0]))] } else { Vec::new() },
             logprobs: (seed % 2 == 0).then_some(3),
+            ..plain()
         };
         let row: Vec<f32> = (0..100).map(|_| random.random_range(-4.0..4.0)).collect();
         let mut ids: Vec<i64> = (0..100).collect();
