@@ -37,7 +37,7 @@ fn time_steps(max_draft: usize) -> Vec<Duration> {
         let drafter = (max_draft > 0).then(|| Box::new(Drafter::new(max_draft, usize::MAX)));
         scheduler.add(
             (0..1000 + request).map(|_| token()).collect(),
-            SequenceOptions { reuses_prefix: true, drafter },
+            SequenceOptions { reuses_prefix: true, drafter, ..Default::default() },
             (),
         );
     }

@@ -4,6 +4,8 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use serde_json::{Map, Value};
+
 use super::limits::Limits;
 use super::placement::Placement;
 use super::queue::Queue;
@@ -12,7 +14,7 @@ use super::schedule::{BlockPool, Scheduler, StepLimits};
 use super::worker::Worker;
 use super::{Engine, Request, Shared};
 use crate::acl::{self, Device, Stream};
-use crate::checkpoint::{self, Checkpoint, IntType, Overrides};
+use crate::checkpoint::{self, ChatTemplate, Checkpoint, IntType, Overrides};
 use crate::error::catch_panic;
 use crate::executor::{Executor, LoadOptions, MAX_COUNT, RankSetup, Sizing};
 use crate::group::Group;
@@ -26,6 +28,8 @@ pub struct EngineBuilder {
     pub(super) placement: Placement,
     overrides: Overrides,
     requires_tokenizer: bool,
+    template_file: Option<PathBuf>,
+    template_defaults: Map<String, Value>,
     prechecks: Vec<Request>,
     sizing: Sizing,
     prefix_cache: bool,
@@ -41,6 +45,8 @@ impl EngineBuilder {
             placement: Placement::default(),
             overrides: Overrides::default(),
             requires_tokenizer: false,
+            template_file: None,
+            template_defaults: Map::new(),
             prechecks: Vec::new(),
             sizing: Sizing::default(),
             prefix_cache: true,
@@ -65,7 +71,7 @@ impl EngineBuilder {
     /// assert_eq!(engine.config().max_context, 8192);
     /// # Ok::<(), ascend_llm::Error>(())
     /// ```
-    pub fn rope_scaling(mut self, scaling: serde_json::Value) -> Self {
+    pub fn rope_scaling(mut self, scaling: Value) -> Self {
         self.overrides.rope_scaling = Some(scaling);
         self
     }
@@ -82,6 +88,18 @@ impl EngineBuilder {
     /// only the requests that need one fail, and damage is logged as a warning.
     pub fn require_tokenizer(mut self, require: bool) -> Self {
         self.requires_tokenizer = require;
+        self
+    }
+
+    /// Renders chats with this Jinja file, in place of the model's template.
+    pub fn chat_template(mut self, file: impl Into<PathBuf>) -> Self {
+        self.template_file = Some(file.into());
+        self
+    }
+
+    /// Values for the chat template's variables, such as `enable_thinking`, where a request gives none.
+    pub fn chat_template_defaults(mut self, variables: impl IntoIterator<Item = (String, Value)>) -> Self {
+        self.template_defaults.extend(variables);
         self
     }
 
@@ -114,6 +132,13 @@ impl EngineBuilder {
     /// overrides it.
     pub fn memory_utilization(mut self, share: f64) -> Self {
         self.sizing.memory_utilization = share;
+        self
+    }
+
+    /// In place of [`memory_utilization`](Self::memory_utilization): the share of the device's whole memory that weights,
+    /// activations and the KV cache may take together, as vLLM counts it.
+    pub fn total_memory_utilization(mut self, share: f64) -> Self {
+        self.sizing.total_memory_utilization = Some(share);
         self
     }
 
@@ -248,7 +273,11 @@ impl EngineBuilder {
     }
 
     fn with_frontend(&self, setup: RankSetup) -> Result<(RankSetup, Frontend)> {
-        let frontend = Frontend::load(&setup.checkpoint, self.requires_tokenizer)?;
+        let mut frontend = Frontend::load(&setup.checkpoint, self.requires_tokenizer)?;
+        if self.template_file.is_some() || !self.template_defaults.is_empty() {
+            let (dir, file) = (setup.checkpoint.dir(), self.template_file.as_deref());
+            frontend.text.set_chat_template(ChatTemplate::load(dir, file, &self.template_defaults)?);
+        }
         for request in &self.prechecks {
             frontend.precheck(request, &setup.checkpoint, self.sizing.kv_blocks)?;
         }

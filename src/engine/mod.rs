@@ -11,6 +11,7 @@ mod limits;
 mod output;
 mod placement;
 mod queue;
+mod replicas;
 pub(crate) mod request;
 mod sample;
 mod schedule;
@@ -23,6 +24,7 @@ use std::sync::{Arc, mpsc};
 
 pub use builder::EngineBuilder;
 pub use output::{Completion, Event, FinishReason, Generation, GenerationStream, Score, TokenLogprobs};
+pub use replicas::Replicas;
 pub use request::Request;
 pub use schedule::Stats;
 pub(crate) use worker::Worker;
@@ -30,7 +32,7 @@ pub(crate) use worker::Worker;
 use self::job::{Generating, Job, Scoring};
 use self::limits::Limits;
 use self::queue::{Queue, WhenFull};
-use self::request::{Frontend, Prepared};
+use self::request::{Common, Frontend, Prepared};
 use self::schedule::{Drafter, SequenceOptions};
 use self::score::Scorer;
 use self::worker::{Task, WorkerHandle};
@@ -100,7 +102,12 @@ impl Engine {
 
     /// The first half of [`submit`](Self::submit), which is all the work that it does on the caller's thread.
     pub(crate) fn prepare(&self, request: Request) -> Result<Prepared> {
-        self.shared.frontend.prepare(request, &self.shared.limits, 1)
+        self.prepare_with(request, &Common::default())
+    }
+
+    /// For one of several requests that have the same settings, and so the same `common`.
+    pub(crate) fn prepare_with(&self, request: Request, common: &Common) -> Result<Prepared> {
+        self.shared.frontend.prepare(request, &self.shared.limits, 1, common)
     }
 
     /// The second half.
@@ -110,7 +117,7 @@ impl Engine {
 
     fn enqueue(&self, mut request: Prepared, when_full: WhenFull) -> Result<Generation> {
         let sampler = request.take_sampler();
-        let Prepared { ids, stop_tokens, max_length, text, may_speculate, prompt_logprobs, .. } = request;
+        let Prepared { ids, stop_tokens, max_length, text, may_speculate, prompt_logprobs, salt, parent, .. } = request;
         let scorer = prompt_logprobs.and_then(|alternatives| Scorer::new(&ids, alternatives));
         let drafter = (self.shared.speculate > 0 && may_speculate)
             .then(|| Box::new(Drafter::new(self.shared.speculate, max_length)));
@@ -121,7 +128,7 @@ impl Engine {
             let _ = events.unbounded_send(Ok(Event::end(FinishReason::Length)));
         } else {
             let tokens = ids[..ids.len() - usize::from(scorer.is_some())].to_vec();
-            let options = SequenceOptions { reuses_prefix: scorer.is_none(), drafter };
+            let options = SequenceOptions { reuses_prefix: scorer.is_none(), drafter, salt, parent };
             let job = Generating {
                 sampler,
                 scorer,

@@ -266,6 +266,12 @@ impl GenerationStream {
     pub fn cached_tokens(&self) -> usize {
         self.0.cached_tokens()
     }
+
+    /// When it left the queue for its first step.
+    #[cfg(feature = "serve")]
+    pub(crate) fn started(&self) -> Option<std::time::Instant> {
+        self.0.entry.started.get().copied()
+    }
 }
 
 impl Stream for GenerationStream {

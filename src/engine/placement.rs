@@ -31,6 +31,12 @@ impl Default for Devices {
 impl Placement {
     /// The devices of this process, at least one, in the order of their ranks.
     pub fn open(&self) -> Result<Vec<Device>> {
+        self.open_for(1)
+    }
+
+    /// As many again for each further replica.
+    pub fn open_for(&self, replicas: usize) -> Result<Vec<Device>> {
+        let needed = |given: usize| self.ranks.unwrap_or(given.div_ceil(replicas)).max(1) * replicas;
         if let (Some(launch), Some(ranks)) = (&self.launch, self.ranks) {
             let started = launch.ranks();
             ensure!(
@@ -40,12 +46,10 @@ impl Placement {
         }
         match (&self.devices, &self.launch) {
             (Devices::Open(specs), Some(launch)) => Ok(vec![launch.open_device(specs, self.threads)?]),
-            (Devices::Open(specs), None) => {
-                Ok(Device::open_group(specs, self.ranks.unwrap_or(specs.len()), self.threads)?)
-            }
+            (Devices::Open(specs), None) => Ok(Device::open_group(specs, needed(specs.len()), self.threads)?),
             (Devices::Opened(devices), launch) => {
                 let given = devices.len();
-                let needed = if launch.is_some() { 1 } else { self.ranks.unwrap_or(given).max(1) };
+                let needed = if launch.is_some() { 1 } else { needed(given) };
                 ensure!(given == needed, "{given} open devices were given for {needed} rank(s) in this process");
                 for (rank, device) in devices.iter().enumerate() {
                     let is_new = !devices[..rank].iter().any(|earlier| earlier.is(device));

@@ -1,7 +1,8 @@
 //! Bounds how many requests an engine has open.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::time::Instant;
 
 use crate::{Error, Result};
 
@@ -30,6 +31,14 @@ impl Queue {
         self.max_batch.saturating_add(self.max_queue)
     }
 
+    pub fn max_batch(&self) -> usize {
+        self.max_batch
+    }
+
+    pub fn open(&self) -> usize {
+        *self.open.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn enter(self: &Arc<Self>, when_full: WhenFull) -> Result<Ticket> {
         let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
         while *open == self.capacity() {
@@ -41,7 +50,12 @@ impl Queue {
             }
         }
         *open += 1;
-        Ok(Ticket(Arc::new(Entry { queue: self.clone(), has_left: false.into(), cached_tokens: 0.into() })))
+        Ok(Ticket(Arc::new(Entry {
+            queue: self.clone(),
+            has_left: false.into(),
+            cached_tokens: 0.into(),
+            started: OnceLock::new(),
+        })))
     }
 }
 
@@ -53,6 +67,8 @@ pub(super) struct Entry {
     has_left: AtomicBool,
     /// Set before the first event is sent, which orders it.
     cached_tokens: AtomicUsize,
+    /// When it was first put in a step.
+    pub started: OnceLock<Instant>,
 }
 
 impl Entry {
@@ -77,6 +93,10 @@ pub(super) struct Ticket(Arc<Entry>);
 impl Ticket {
     pub fn entry(&self) -> Arc<Entry> {
         self.0.clone()
+    }
+
+    pub fn mark_started(&self) {
+        self.0.started.get_or_init(Instant::now);
     }
 
     pub fn set_cached_tokens(&self, tokens: usize) {

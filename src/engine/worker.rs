@@ -191,6 +191,7 @@ impl Worker {
         self.plan.clear();
         for chunk in &self.chunks {
             let sequence = self.scheduler.get(chunk);
+            sequence.task.ticket.mark_started();
             let (tokens, read) = (&sequence.tokens[chunk.positions.clone()], sequence.task.job.read(chunk));
             self.plan.push(tokens, &chunk.draft, chunk.positions.start, sequence.blocks(), read);
         }

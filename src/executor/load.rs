@@ -40,6 +40,7 @@ impl Executor {
             stream.device().set_deterministic()?;
         }
         let sizing = agree(group, &setup)?;
+        let before = stream.device().memory()?;
         // HCCL waits only minutes for a rank to join, and loading can take longer, so this comes first.
         let model = match group.connect(stream)? {
             None => Model::load(stream, checkpoint, progress)?,
@@ -49,6 +50,7 @@ impl Executor {
                 Model::load_sharded(stream, checkpoint, sharding, progress)?
             }
         };
+        let sizing = sizing.after_weights(before, stream.device().memory()?.free);
         let blocks = group.minimum(sizing.blocks(&model)?)?;
         Self::new(model, blocks, !options.eager, group)?.with_graphs_ready(sizing.max_batch.min(sizing.max_step_tokens))
     }

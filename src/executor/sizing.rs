@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::readback::scored_rows;
+use crate::acl::MemoryInfo;
 use crate::model::{BLOCK_SIZE, Model};
 use crate::{Error, Result};
 
@@ -14,6 +15,7 @@ pub(crate) const MAX_COUNT: usize = i32::MAX as usize / BLOCK_SIZE;
 pub(crate) struct Sizing {
     pub kv_blocks: Option<usize>,
     pub memory_utilization: f64,
+    pub total_memory_utilization: Option<f64>,
     pub max_batch: usize,
     pub max_step_tokens: usize,
     pub speculate: usize,
@@ -21,7 +23,14 @@ pub(crate) struct Sizing {
 
 impl Default for Sizing {
     fn default() -> Self {
-        Self { kv_blocks: None, memory_utilization: 0.9, max_batch: 256, max_step_tokens: 2048, speculate: 0 }
+        Self {
+            kv_blocks: None,
+            memory_utilization: 0.9,
+            total_memory_utilization: None,
+            max_batch: 256,
+            max_step_tokens: 2048,
+            speculate: 0,
+        }
     }
 }
 
@@ -38,11 +47,24 @@ impl Sizing {
                 return Err(Error::BadSetting { name, value: count.to_string(), expected });
             }
         }
-        if !(self.memory_utilization > 0.0 && self.memory_utilization <= 1.0) {
-            let value = self.memory_utilization.to_string();
-            return Err(Error::BadSetting { name: "memory_utilization", value, expected: "above 0 and at most 1" });
+        for (name, share) in [
+            ("memory_utilization", self.memory_utilization),
+            ("total_memory_utilization", self.total_memory_utilization.unwrap_or(1.0)),
+        ] {
+            if !(share > 0.0 && share <= 1.0) {
+                return Err(Error::BadSetting { name, value: share.to_string(), expected: "above 0 and at most 1" });
+            }
         }
         Ok(())
+    }
+
+    /// Restates a share of the whole memory as one of what is `free` once the weights are loaded.
+    pub(super) fn after_weights(mut self, before: MemoryInfo, free: usize) -> Self {
+        if let Some(share) = self.total_memory_utilization {
+            let left = share * before.total as f64 - before.free.saturating_sub(free) as f64;
+            self.memory_utilization = (left / free.max(1) as f64).clamp(0.0, 1.0);
+        }
+        self
     }
 
     /// The size of the cache on the device that `model` was just loaded on.
@@ -108,6 +130,14 @@ mod tests {
         assert!(matches!(budget.blocks(Some(101), 7), Err(Error::NoRoomForCache { bytes: 1010, .. })));
         assert_eq!(CacheBudget { free: 110, ..budget }.blocks(None, 7).unwrap(), 1);
         assert!(matches!(CacheBudget { free: 50, ..budget }.blocks(None, 7), Err(Error::NoRoomForCache { .. })));
+    }
+
+    #[test]
+    fn a_share_of_the_whole_memory_counts_the_weights_and_not_other_programs() {
+        let sizing = Sizing { total_memory_utilization: Some(0.5), ..Sizing::default() };
+        let share =
+            |before, after| sizing.after_weights(MemoryInfo { free: before, total: 1000 }, after).memory_utilization;
+        assert_eq!([share(1000, 800), share(600, 400), share(300, 100), share(1000, 400)], [0.375, 0.75, 1.0, 0.0]);
     }
 
     #[test]

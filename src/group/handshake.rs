@@ -6,7 +6,8 @@
 //! rank 0:    verdict, proof
 //! ```
 //!
-//! A proof is an HMAC-SHA256 over the speaker's role and all that has been said. Every part has a fixed size.
+//! A proof is an HMAC-SHA256 over the speaker's role and all that has been said. Every part has a fixed size. Without
+//! a secret anyone could give one, so each side also checks that the other is a process of the same user.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -17,6 +18,7 @@ use rand::RngExt;
 use rand_chacha::ChaCha20Rng;
 
 use super::launch::{Launch, SECRET_VARIABLE};
+use super::owner::check_same_user;
 
 pub(super) const TIME_LIMIT: Duration = Duration::from_secs(10);
 const MAGIC: &[u8; 16] = b"ascend-llm ranks";
@@ -78,6 +80,9 @@ impl Visitor {
             self.socket.write_all(&[WRONG_SECRET; 1 + PROOF_BYTES])?;
             return Err(io::Error::other("it does not hold the job's secret"));
         }
+        if launch.secret.is_none() {
+            check_same_user(&self.socket)?;
+        }
         let verdict = match has_joined.get(rank) {
             Some(false) if ranks == launch.ranks => ADMITTED,
             Some(true) if ranks == launch.ranks => RANK_TAKEN,
@@ -100,6 +105,9 @@ pub(super) fn introduce(mut socket: &TcpStream, launch: &Launch) -> io::Result<(
     socket.read_exact(&mut greeting)?;
     if !greeting.starts_with(MAGIC) {
         return refusal("another program holds that port; set ASCEND_LLM_PORT to a free one on every host".into());
+    }
+    if launch.secret.is_none() {
+        check_same_user(socket)?;
     }
     let (rank, ranks) = (launch.rank, launch.ranks);
     let claim = [&challenge()[..], &(rank as u32).to_le_bytes(), &(ranks as u32).to_le_bytes()].concat();

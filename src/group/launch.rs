@@ -99,7 +99,8 @@ impl Launch {
         Self { local_rank, local_ranks, ..self }
     }
 
-    /// At least 16 bytes that every rank must hold. Only a job on a loopback address can do without. It is never sent.
+    /// At least 16 bytes that every rank must hold. It is never sent. Only a job on a loopback address can do without,
+    /// and then admits only processes of the same user.
     #[must_use]
     pub fn secret(self, secret: impl Into<Vec<u8>>) -> Self {
         Self { secret: Some(secret.into()), ..self }

@@ -12,6 +12,7 @@ mod hccl;
 mod join;
 mod launch;
 mod message;
+mod owner;
 mod socket;
 mod threads;
 

@@ -6,11 +6,12 @@ use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use futures_util::stream::{SelectAll, Stream, StreamExt};
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::sync::watch;
 
 use super::Shared;
-use super::admission::Submitted;
+use super::admission::{Pass, Submitted};
 use super::error::{ApiError, Result};
+use super::metrics::Meters;
 use crate::{Event, GenerationStream};
 
 /// A request's tokens. A prompt counts once, however many choices it has.
@@ -26,30 +27,40 @@ pub(super) struct Usage {
 pub(super) struct Choices {
     running: SelectAll<Choice>,
     unfinished: usize,
-    permits: OwnedSemaphorePermit,
+    pass: Pass,
+    first_token: Option<Instant>,
+    /// What the log is told when it is dropped.
+    outcome: &'static str,
     is_overdue: watch::Receiver<bool>,
     shared: Arc<Shared>,
     usage: Usage,
 }
 
 impl Choices {
-    pub fn new(shared: Arc<Shared>, submitted: Submitted, permits: OwnedSemaphorePermit, arrived: Instant) -> Self {
-        let Submitted { generations, n } = submitted;
+    pub fn new(shared: Arc<Shared>, submitted: Submitted, pass: Pass) -> Self {
+        let Submitted { generations, replicas, n } = submitted;
         let prompt_tokens = generations.iter().step_by(n).map(|generation| generation.prompt_ids().len()).sum();
-        shared.metrics.prompt_tokens.inc_by(prompt_tokens as u64);
-        let choice = |(index, generation)| Choice {
+        for (generation, &replica) in generations.iter().zip(&replicas).step_by(n) {
+            shared.metrics.meters[replica].prompt_tokens.inc_by(generation.prompt_ids().len() as u64);
+        }
+        let choice = |(index, generation): (usize, _)| Choice {
             index,
             generation,
             counts_prompt: index % n == 0,
-            arrived,
+            replica: replicas[index],
+            arrived: pass.arrived,
+            first_event: None,
             last_event: None,
+            tokens: 0,
             outcome: "abort",
             shared: shared.clone(),
         };
         Self {
             unfinished: generations.len(),
             running: generations.into_iter().enumerate().map(choice).collect(),
-            permits,
+            pass,
+            first_token: None,
+            outcome: "abort",
             is_overdue: shared.is_overdue.subscribe(),
             shared,
             usage: Usage { prompt: prompt_tokens, cached: 0, generated: 0 },
@@ -68,13 +79,18 @@ impl Choices {
                 return Err(ApiError::unavailable("the server is shutting down; send the request again"));
             }
         };
-        let event = item.event.inspect_err(|_| drop(self.shared.health()))?;
+        let event = item.event.inspect_err(|_| {
+            self.outcome = "error";
+            drop(self.shared.health());
+        })?;
+        self.first_token.get_or_insert_with(Instant::now);
         self.usage.generated += usize::from(event.token_id().is_some());
         self.usage.cached += item.cached_tokens;
-        if event.finish_reason().is_some() {
+        if let Some(reason) = event.finish_reason() {
             self.unfinished -= 1;
-            // Before the client can know, so that it always finds room for another.
-            drop(self.permits.split(1));
+            if self.unfinished == 0 {
+                self.outcome = reason.as_str();
+            }
         }
         Ok(Some((item.index, event)))
     }
@@ -85,12 +101,24 @@ impl Choices {
     }
 }
 
+impl Drop for Choices {
+    fn drop(&mut self) {
+        if let Some(line) = &self.pass.line {
+            let mut facts = line.facts();
+            (facts.usage, facts.first_token, facts.outcome) = (Some(self.usage), self.first_token, Some(self.outcome));
+        }
+    }
+}
+
 struct Choice {
     index: usize,
+    replica: usize,
     generation: GenerationStream,
     counts_prompt: bool,
     arrived: Instant,
+    first_event: Option<Instant>,
     last_event: Option<Instant>,
+    tokens: usize,
     /// What the metrics are told when it is dropped.
     outcome: &'static str,
     shared: Arc<Shared>,
@@ -104,20 +132,35 @@ struct Item {
 }
 
 impl Choice {
+    fn meters(&self) -> &Meters {
+        &self.shared.metrics.meters[self.replica]
+    }
+
     fn record(&mut self, event: &Event) {
-        let (metrics, now) = (&self.shared.metrics, Instant::now());
-        let last_event = self.last_event.replace(now);
+        let now = Instant::now();
+        let (first, last) = (*self.first_event.get_or_insert(now), self.last_event.replace(now));
+        self.tokens += usize::from(event.token_id().is_some());
+        let (meters, seconds) = (self.meters(), |from: Instant, to: Instant| (to - from).as_secs_f64());
         if event.token_id().is_some() {
-            metrics.generation_tokens.inc();
-            match last_event {
-                Some(last) => metrics.time_per_token.observe((now - last).as_secs_f64()),
-                None => metrics.time_to_first_token.observe((now - self.arrived).as_secs_f64()),
+            meters.generation_tokens.inc();
+            match last {
+                Some(last) => meters.time_per_token.observe(seconds(last, now)),
+                None => meters.time_to_first_token.observe(seconds(self.arrived, now)),
             }
         }
-        if let Some(reason) = event.finish_reason() {
-            metrics.latency.observe((now - self.arrived).as_secs_f64());
-            self.outcome = reason.as_str();
+        let Some(reason) = event.finish_reason() else { return };
+        let started = self.generation.started().unwrap_or(first);
+        meters.latency.observe(seconds(self.arrived, now));
+        meters.queue_time.observe(seconds(self.arrived, started));
+        meters.prefill_time.observe(seconds(started, first));
+        meters.decode_time.observe(seconds(first, now));
+        meters.inference_time.observe(seconds(started, now));
+        if self.tokens > 1 {
+            meters.mean_time_per_token.observe(seconds(first, now) / (self.tokens - 1) as f64);
         }
+        meters.prompt_length.observe(self.generation.prompt_ids().len() as f64);
+        meters.output_length.observe(self.tokens as f64);
+        self.outcome = reason.as_str();
     }
 }
 
@@ -138,6 +181,6 @@ impl Stream for Choice {
 
 impl Drop for Choice {
     fn drop(&mut self) {
-        self.shared.metrics.count_finished(self.outcome);
+        self.meters().count_finished(self.outcome);
     }
 }

@@ -25,6 +25,9 @@ mod chat;
 mod choices;
 mod dialect;
 mod error;
+mod lanes;
+mod log;
+mod memory;
 mod metrics;
 mod openai;
 mod respond;
@@ -34,6 +37,7 @@ use std::sync::{Arc, Once};
 use std::time::{Duration, SystemTime};
 
 use axum::extract::State;
+use axum::handler::Handler;
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::Response;
 use axum::routing::get;
@@ -47,7 +51,8 @@ use self::error::{ApiError, Reason};
 use self::metrics::Metrics;
 use self::openai::OpenAi;
 use self::transport::auth::{self, ApiKey};
-use crate::Engine;
+use crate::model::BLOCK_SIZE;
+use crate::{Engine, Replicas};
 
 /// The default body limit is this, for tools and schemas, and [`BODY_BYTES_PER_TOKEN`] for the context.
 const BASE_BODY_BYTES: usize = 4 << 20;
@@ -63,8 +68,9 @@ type DefaultDialect = OpenAi;
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Server {
-    engine: Engine,
-    model_name: Option<String>,
+    replicas: Replicas,
+    /// The name, then its aliases.
+    model_names: Vec<String>,
     api_key: Option<ApiKey>,
     max_body_bytes: usize,
     client_timeout: Duration,
@@ -72,12 +78,13 @@ pub struct Server {
 }
 
 impl Server {
-    /// A server without a key, which answers to any model name.
-    pub fn new(engine: Engine) -> Self {
+    /// A server for an [`Engine`] or [`Replicas`], without a key, which answers to any model name.
+    pub fn new(engine: impl Into<Replicas>) -> Self {
+        let replicas = engine.into();
         Self {
-            max_body_bytes: BASE_BODY_BYTES + BODY_BYTES_PER_TOKEN * engine.config().max_context,
-            engine,
-            model_name: None,
+            max_body_bytes: BASE_BODY_BYTES + BODY_BYTES_PER_TOKEN * replicas.smallest().config().max_context,
+            replicas,
+            model_names: Vec::new(),
             api_key: None,
             client_timeout: Duration::from_secs(60),
             drain_timeout: Duration::from_secs(25),
@@ -85,18 +92,25 @@ impl Server {
     }
 
     /// The name that `/v1/models` lists, in place of `default`. A request for any other gets a 404.
-    pub fn model_name(mut self, name: impl Into<String>) -> Self {
-        self.model_name = Some(name.into());
+    pub fn model_name(self, name: impl Into<String>) -> Self {
+        self.model_names([name])
+    }
+
+    /// Like [`model_name`](Self::model_name), with several names for the one model. The metrics have the first.
+    pub fn model_names(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.model_names = names.into_iter().map(Into::into).collect();
         self
     }
 
-    /// Requires `Authorization: Bearer KEY` under `/v1`. Only the key's hash is kept. An empty key lets nobody in.
+    /// Requires `Authorization: Bearer KEY` or `x-api-key: KEY`, except at `/health` and `/metrics`.
+    /// Only the key's hash is kept. An empty key lets nobody in.
     pub fn api_key(mut self, key: impl AsRef<str>) -> Self {
         self.api_key = Some(ApiKey::new(key.as_ref()));
         self
     }
 
-    /// A larger body gets a 413. The default is 4 MiB and 32 bytes for each token of the context.
+    /// A larger body gets a 413. The default is 4 MiB and 32 bytes for each token of the context. The memory that
+    /// open requests may take together is 128 MiB and 16 times this.
     pub fn max_body_bytes(mut self, bytes: usize) -> Self {
         self.max_body_bytes = bytes;
         self
@@ -126,7 +140,13 @@ impl Server {
     /// have ended. Those that outlast the [`drain_timeout`](Self::drain_timeout) end with an error.
     pub async fn run(self, listener: TcpListener, shutdown: impl Future<Output = ()>) {
         let shared = Shared::new(self);
-        transport::run(&shared, routes(shared.clone()).fallback(no_route), listener, shutdown).await;
+        transport::run(
+            &shared,
+            routes(shared.clone()).fallback(no_route.layer(middleware::from_fn(log::record))),
+            listener,
+            shutdown,
+        )
+        .await;
     }
 }
 
@@ -138,39 +158,74 @@ struct Shared {
     started: u64,
     /// Set when the drain runs out of time.
     is_overdue: watch::Sender<bool>,
-    failure_logged: Once,
+    /// By replica.
+    failures_logged: Vec<Once>,
 }
 
 impl Shared {
     fn new(server: Server) -> Arc<Self> {
-        Arc::new(Self {
-            admission: Admission::new(server.engine.capacity()),
-            metrics: Metrics::new(server.engine.clone()),
+        let name = server.model_names.first().map_or(DEFAULT_MODEL_NAME, String::as_str);
+        let shared = Self {
+            admission: Admission::new(server.max_body_bytes),
+            metrics: Metrics::new(&server.replicas, name),
+            failures_logged: server.replicas.engines().iter().map(|_| Once::new()).collect(),
             server,
             started: unix_time(),
             is_overdue: watch::Sender::new(false),
-            failure_logged: Once::new(),
-        })
+        };
+        let (held, context) = (shared.max_model_len(), shared.engine().config().max_context);
+        if held < context {
+            tracing::warn!(
+                "the KV cache holds {held} tokens, less than the context of {context}, so no request can be longer; \
+                 give the cache more memory, or set --max-model-len {held}"
+            );
+        }
+        Arc::new(shared)
     }
 
+    /// The engine that reads and checks requests for all replicas.
     fn engine(&self) -> &Engine {
-        &self.server.engine
+        self.server.replicas.smallest()
+    }
+
+    /// A figure summed over the replicas that work.
+    fn total(&self, figure: fn(&Engine) -> usize) -> usize {
+        let working = self.server.replicas.engines().iter().filter(|engine| engine.health().is_ok());
+        working.map(figure).fold(0, usize::saturating_add)
+    }
+
+    /// The longest request that both the context and the cache hold.
+    fn max_model_len(&self) -> usize {
+        self.engine().config().max_context.min(self.engine().kv_blocks() * BLOCK_SIZE)
+    }
+
+    /// The names to list.
+    fn model_names(&self) -> impl Iterator<Item = &str> {
+        let names = &self.server.model_names;
+        names.iter().map(String::as_str).chain(names.is_empty().then_some(DEFAULT_MODEL_NAME))
     }
 
     /// The name to answer under, for a request that `asked` for this one.
     fn model_name(&self, asked: Option<String>) -> error::Result<String> {
-        match (&self.server.model_name, asked.filter(|name| !name.is_empty())) {
-            (Some(served), Some(asked)) if *served != asked => {
+        match (self.server.model_names.first(), asked.filter(|name| !name.is_empty())) {
+            (Some(served), Some(asked)) if !self.server.model_names.contains(&asked) => {
                 let message = format!("the model {asked:?} does not exist; this server has {served:?}");
                 Err(ApiError::new(StatusCode::NOT_FOUND, message).field("model").reason(Reason::UnknownModel))
             }
-            (served, asked) => Ok(asked.or_else(|| served.clone()).unwrap_or_else(|| DEFAULT_MODEL_NAME.into())),
+            (served, asked) => Ok(asked.or_else(|| served.cloned()).unwrap_or_else(|| DEFAULT_MODEL_NAME.into())),
         }
     }
 
-    /// Logs the engine's failure the first time that it is seen.
+    /// Logs each replica's failure the first time that it is seen.
     fn health(&self) -> crate::Result<()> {
-        self.engine().health().inspect_err(|error| self.failure_logged.call_once(|| tracing::error!("{error}")))
+        let engines = self.server.replicas.engines();
+        for (index, (engine, logged)) in engines.iter().zip(&self.failures_logged).enumerate() {
+            if let Err(error) = engine.health() {
+                let replica = (engines.len() > 1).then_some(index);
+                logged.call_once(|| tracing::error!(replica, "{error}"));
+            }
+        }
+        self.server.replicas.health()
     }
 }
 
@@ -178,6 +233,7 @@ fn routes<S: Clone + Send + Sync + 'static>(shared: Arc<Shared>) -> Router<S> {
     openai::routes()
         .route_layer(middleware::from_fn_with_state(shared.clone(), auth::check::<OpenAi>))
         .route_layer(middleware::map_response_with_state(shared.clone(), metrics::count_response))
+        .route_layer(middleware::from_fn(log::record))
         .route("/health", get(health))
         .route("/metrics", get(render_metrics))
         .method_not_allowed_fallback(wrong_method)
@@ -187,6 +243,9 @@ fn routes<S: Clone + Send + Sync + 'static>(shared: Arc<Shared>) -> Router<S> {
 async fn health(State(shared): State<Arc<Shared>>) -> Response {
     // This route needs no key, so it keeps the cause to itself.
     match shared.health() {
+        Ok(()) if shared.admission.lanes.are_stuck() => {
+            DefaultDialect::refuse(ApiError::unavailable("the threads that read requests have been stuck for a minute"))
+        }
         Ok(()) => Response::default(),
         Err(_) => DefaultDialect::refuse(ApiError::unavailable("the engine has stopped; the server's log says why")),
     }

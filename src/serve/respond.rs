@@ -2,21 +2,17 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Instant;
 
 use axum::Json;
 use axum::extract::{Request, State};
-use axum::http::StatusCode;
 use axum::response::sse::{KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 
 use super::choices::Choices;
 use super::dialect::{Answer, Dialect};
-use super::error::{ApiError, Result};
-use super::transport::body;
+use super::error::Result;
 use super::{Shared, admission};
-use crate::engine::request::json::Fields;
 
 /// The server drops this future, or the stream that it returns, when the client disconnects. That cancels the choices.
 pub(super) async fn handle<D: Dialect, A: Answer>(State(shared): State<Arc<Shared>>, request: Request) -> Response {
@@ -24,17 +20,9 @@ pub(super) async fn handle<D: Dialect, A: Answer>(State(shared): State<Arc<Share
 }
 
 async fn respond<A: Answer>(shared: Arc<Shared>, request: Request) -> Result<Response> {
-    let body = body::read(request, &shared.server).await?;
-    let arrived = Instant::now();
-    let ((answer, submitted), permits) =
-        admission::admit(shared.clone(), move |admitted| A::start(parse(&body)?, admitted)).await?;
-    let choices = Choices::new(shared, submitted, permits, arrived);
+    let ((answer, submitted), pass) = admission::admit(shared.clone(), request, A::start).await?;
+    let choices = Choices::new(shared, submitted, pass);
     if answer.is_streamed() { Ok(streamed(answer, choices)) } else { whole(answer, choices).await }
-}
-
-fn parse(body: &[u8]) -> Result<Fields> {
-    let refuse = |cause| ApiError::new(StatusCode::BAD_REQUEST, format!("the body must be a JSON object: {cause}"));
-    serde_json::from_slice(body).map(Fields::new).map_err(refuse)
 }
 
 async fn whole(mut answer: impl Answer, mut choices: Choices) -> Result<Response> {

@@ -45,7 +45,7 @@ impl Drop for Process {
     }
 }
 
-fn as_rank(mut command: Command, rank: usize, port: u16) -> Command {
+pub fn as_rank(mut command: Command, rank: usize, port: u16) -> Command {
     command.env("RANK", rank.to_string()).env("WORLD_SIZE", "2").env("MASTER_ADDR", "127.0.0.1");
     command.env("ASCEND_LLM_PORT", port.to_string()).env_remove("ASCEND_LLM_SECRET").env("ACL_CPU_THREADS", "1");
     command

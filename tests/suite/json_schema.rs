@@ -189,6 +189,7 @@ fn what_cannot_be_enforced_is_refused_on_submission() {
         definitions.insert(definitions.len().to_string(), json!({}));
         json!({ "$ref": "#/$defs/0", "$defs": definitions })
     };
+    let keys = |count, start: &str| (0..count).map(|n| (format!("{start}{n}_"), json!({}))).collect::<Map<_, _>>();
     let draft_7 = "http://json-schema.org/draft-07/schema#";
     for (schema, word) in [
         (json!("object"), "must be an object"),
@@ -206,6 +207,14 @@ fn what_cannot_be_enforced_is_refused_on_submission() {
         (json!({ "description": "a".repeat(300_000) }), "bytes"),
         (chain(2000, |next| next), "levels deep"),
         (chain(30, |next| json!({ "properties": { "a": next, "b": next } })), "values"),
+        (json!({ "patternProperties": keys(100, "^k") }), "patterns compared"),
+        (
+            json!({ "allOf": (0..40).map(|n| json!({ "patternProperties": keys(1, &format!("^{n}")) })).collect::<Vec<_>>() }),
+            "values",
+        ),
+        (json!({ "properties": keys(1000, ""), "anyOf": vec![json!({ "type": "object" }); 1000] }), "values"),
+        (json!({ "properties": keys(1000, ""), "minProperties": 1, "additionalProperties": false }), "values"),
+        (json!({ "oneOf": (0..5000).map(|n| json!({ "const": n.to_string() })).collect::<Vec<_>>() }), "values"),
     ] {
         assert_refused(engine.submit(held(FRANCE).json_schema(schema)), &["JSON schema", word]);
     }

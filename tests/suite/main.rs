@@ -41,6 +41,7 @@ mod quantised_rows;
 mod quantize;
 mod random_model;
 mod ranks;
+mod replicas;
 mod reply;
 mod sampling;
 mod scheduling;
@@ -52,6 +53,10 @@ mod serve_client;
 mod serve_fixture;
 #[cfg(feature = "serve")]
 mod serve_lifecycle;
+#[cfg(feature = "serve")]
+mod serve_limits;
+#[cfg(feature = "serve")]
+mod serve_operations;
 mod sharding;
 mod soundness;
 mod validate;

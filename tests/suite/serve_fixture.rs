@@ -1,10 +1,8 @@
 //! A server to test, in this process or as the command.
 
-use std::io::{BufRead, BufReader, Read};
+use std::fs;
 use std::path::Path;
-use std::process::{Child, ChildStderr, Command, Stdio};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::process::{Child, Command};
 
 use ascend_llm::serve::Server;
 use serde_json::{Value, json};
@@ -12,6 +10,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 
 use crate::cli;
+pub use crate::common::eventually;
 use crate::serve_client::{Client, Reply};
 
 pub const CHAT: &str = "/v1/chat/completions";
@@ -30,8 +29,8 @@ pub fn start(server: Server) -> (Client, Runtime) {
 pub struct Process {
     pub client: Client,
     child: Child,
-    stderr: BufReader<ChildStderr>,
-    log: String,
+    /// A file, since a pipe that filled would stop the server.
+    log: tempfile::NamedTempFile,
 }
 
 pub fn command(model: impl AsRef<Path>, flags: &[&str]) -> Command {
@@ -42,33 +41,47 @@ pub fn command(model: impl AsRef<Path>, flags: &[&str]) -> Command {
 
 impl Process {
     pub fn start(command: &mut Command) -> Self {
-        let mut child = command.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
-        let (mut stderr, mut log) = (BufReader::new(child.stderr.take().unwrap()), String::new());
-        while !log.contains(" at http://") {
-            assert_ne!(stderr.read_line(&mut log).unwrap(), 0, "{log}");
-        }
-        let address = log.rsplit_once("http://").unwrap().1.trim().parse().unwrap();
-        Self { client: Client(address), child, stderr, log }
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let mut child = command.args(["--port", "0"]).stderr(log.reopen().unwrap()).spawn().unwrap();
+        let mut address = None;
+        eventually("the server listens", || {
+            let text = fs::read_to_string(&log).unwrap();
+            assert!(child.try_wait().unwrap().is_none(), "{text}");
+            address = text.split_once(" at http://").and_then(|(_, rest)| rest.split_once('\n')?.0.parse().ok());
+            address.is_some()
+        });
+        Self { client: Client(address.unwrap()), child, log }
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
     }
 
     pub fn terminate(&self) {
-        let kill = format!("kill -TERM {}", self.child.id());
-        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        terminate(&self.child);
     }
 
     /// Its exit status, and all that it logged.
     pub fn wait(mut self) -> (Option<i32>, String) {
         eventually("the server exits", || self.child.try_wait().unwrap().is_some());
-        self.stderr.read_to_string(&mut self.log).unwrap();
-        (self.child.wait().unwrap().code(), self.log.clone())
+        (self.child.wait().unwrap().code(), self.log())
     }
 
     #[cfg(target_os = "linux")]
     pub fn resident_kib(&self) -> usize {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        let line = status.lines().find(|line| line.starts_with("VmRSS:")).unwrap();
+        self.memory_kib("VmRSS:")
+    }
+
+    #[cfg(target_os = "linux")]
+    pub fn memory_kib(&self, name: &str) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(name)).unwrap();
         line.split_whitespace().nth(1).unwrap().parse().unwrap()
     }
+}
+
+pub fn terminate(child: &Child) {
+    assert!(Command::new("sh").args(["-c", &format!("kill -TERM {}", child.id())]).status().unwrap().success());
 }
 
 impl Drop for Process {
@@ -100,15 +113,6 @@ impl Client {
             self.metric("num_requests_running") == running as f64
                 && self.metric("num_requests_waiting") == waiting as f64
         });
-    }
-}
-
-#[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(60), "gave up waiting until {what}");
-        thread::sleep(Duration::from_millis(5));
     }
 }
 

@@ -52,7 +52,12 @@ pub fn follow_if_launched(args: &ModelArgs, eager: bool) -> ascend_llm::Result<(
 }
 
 fn launched(args: &ModelArgs, launch: Launch) -> EngineBuilder {
-    let mut builder = Engine::builder(&args.model).launch(launch).devices(args.devices().iter().copied());
+    placed(args).launch(launch)
+}
+
+/// A builder that opens the devices and finds the model itself.
+fn placed(args: &ModelArgs) -> EngineBuilder {
+    let mut builder = Engine::builder(&args.model).devices(args.devices().iter().copied());
     if let Some(ranks) = args.tp {
         builder = builder.tensor_parallel(ranks.get());
     }
@@ -93,6 +98,33 @@ fn with_model_flags(builder: EngineBuilder, args: &ModelArgs, eager: bool) -> En
 pub fn engine(args: &EngineArgs, adjust: impl FnOnce(EngineBuilder) -> EngineBuilder) -> ascend_llm::Result<Engine> {
     let builder = builder(&args.model, args.eager)?;
     let start = Instant::now();
+    let engine = adjust(with_engine_flags(builder, args)).build()?;
+    note_loaded(engine.device(), engine.ranks(), start);
+    Ok(engine)
+}
+
+/// `count` such engines, which divide the devices between them.
+#[cfg(feature = "serve")]
+pub fn replicas(
+    args: &EngineArgs,
+    count: usize,
+    adjust: impl Fn(EngineBuilder) -> EngineBuilder,
+) -> ascend_llm::Result<ascend_llm::Replicas> {
+    if count == 1 {
+        return engine(args, adjust).map(Into::into);
+    }
+    let start = Instant::now();
+    let replicas = ascend_llm::Replicas::build(count, || {
+        // A failed rank ends its own replica, and not the process.
+        let builder = with_model_flags(placed(&args.model), &args.model, args.eager).on_rank_failure(|_| {});
+        adjust(with_engine_flags(builder, args)).on_load_progress(progress_bar("loading"))
+    })?;
+    let first = &replicas.engines()[0];
+    note_loaded(first.device(), first.ranks() * count, start);
+    Ok(replicas)
+}
+
+fn with_engine_flags(builder: EngineBuilder, args: &EngineArgs) -> EngineBuilder {
     let mut builder = builder.max_batch(args.max_batch.map_or(1, NonZeroUsize::get));
     if let Some(tokens) = args.max_step_tokens {
         builder = builder.max_step_tokens(tokens.get());
@@ -103,11 +135,12 @@ pub fn engine(args: &EngineArgs, adjust: impl FnOnce(EngineBuilder) -> EngineBui
     if let Some(share) = args.memory_utilization {
         builder = builder.memory_utilization(share);
     }
-    let builder = builder.prefix_cache(!args.no_prefix_cache).speculate(args.speculate);
-    let engine = adjust(builder).build()?;
-    let others = if engine.ranks() > 1 { format!(" and {} more", engine.ranks() - 1) } else { String::new() };
-    note(format_args!("device: {}{others}; loaded in {:.1} s", engine.device(), start.elapsed().as_secs_f64()));
-    Ok(engine)
+    builder.prefix_cache(!args.no_prefix_cache).speculate(args.speculate)
+}
+
+fn note_loaded(first: &Device, devices: usize, start: Instant) {
+    let others = if devices > 1 { format!(" and {} more", devices - 1) } else { String::new() };
+    note(format_args!("device: {first}{others}; loaded in {:.1} s", start.elapsed().as_secs_f64()));
 }
 
 /// A callback that shows the bytes done and in all.

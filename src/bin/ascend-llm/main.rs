@@ -38,7 +38,7 @@ enum Command {
     Score(score::Args),
     /// Talk to a model, one line a turn, until the input ends (Ctrl-D)
     Chat(chat::Args),
-    /// Serve a model over HTTP, with OpenAI's API
+    /// Serve a model over HTTP, with OpenAI's API; it also takes the command line of `vllm serve`
     #[cfg(feature = "serve")]
     Serve(serve::Args),
     /// Check every layer's numbers on a device, and name the first module that is wrong
@@ -77,13 +77,23 @@ enum Error {
     #[cfg(feature = "serve")]
     #[error("the API key in {0} is empty or not one line of text; correct it, or remove it to serve without a key")]
     BadKey(&'static str),
+    #[cfg(feature = "serve")]
+    #[error("cannot watch for signals: {0}")]
+    Signals(io::Error),
 }
 
 type Result<T = ()> = std::result::Result<T, Error>;
 
 fn main() {
-    let command = Command::parse();
-    output::log_warnings();
+    let args = std::env::args_os().collect::<Vec<_>>();
+    #[cfg(feature = "serve")]
+    let args = serve::in_our_terms(args);
+    let command = Command::parse_from(args);
+    match &command {
+        #[cfg(feature = "serve")]
+        Command::Serve(args) => output::log_with_times(args.log_level),
+        _ => output::log_warnings(),
+    }
     let result = match command {
         Command::Doctor(args) => doctor::run(&args),
         Command::Generate(args) => generate::run(&args),

@@ -5,6 +5,10 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use ascend_llm::{Event, FinishReason, Generation};
+use tracing::Level;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::fmt::SubscriberBuilder;
+use tracing_subscriber::fmt::format::{DefaultFields, Format};
 
 use crate::{Error, Result};
 
@@ -25,8 +29,21 @@ pub fn note(message: impl Display) {
 
 /// Sends the library's warnings to stderr.
 pub fn log_warnings() {
-    let logger = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN).with_writer(io::stderr);
-    logger.without_time().with_target(false).log_internal_errors(false).init();
+    logger().with_max_level(Level::WARN).without_time().init();
+}
+
+/// For a process that runs long. Other crates add no more than warnings, since they may quote what they send.
+#[cfg(feature = "serve")]
+pub fn log_with_times(level: Level) {
+    use tracing_subscriber::prelude::*;
+
+    let ours = tracing_subscriber::filter::Targets::new().with_target("ascend_llm", level);
+    logger().with_max_level(level).finish().with(ours.with_default(Level::WARN)).init();
+}
+
+fn logger() -> SubscriberBuilder<DefaultFields, Format, LevelFilter, fn() -> io::Stderr> {
+    let logger = tracing_subscriber::fmt().with_ansi(false).with_target(false).log_internal_errors(false);
+    logger.with_writer(io::stderr as fn() -> _)
 }
 
 /// A generation that was read to its end.

@@ -121,9 +121,17 @@ impl ChatTemplate {
     /// # Errors
     /// If the model has no template, or it does not compile.
     pub fn from_dir(dir: impl AsRef<Path>) -> Result<Self> {
-        let dir = dir.as_ref();
+        Self::load(dir.as_ref(), None, &Map::new())
+    }
+
+    /// As [`from_dir`](Self::from_dir), but a `file` replaces the model's own, and `defaults` are the variables that a
+    /// chat leaves unset.
+    pub(crate) fn load(dir: &Path, file: Option<&Path>, defaults: &Map<String, Value>) -> Result<Self> {
         let settings = Object::read_optional(&dir.join(files::TOKENIZER_CONFIG))?;
-        let (path, sources) = read_sources(dir, &settings)?;
+        let (path, sources) = match file {
+            Some(file) => (file.into(), vec![(DEFAULT, files::read_text(file)?)]),
+            None => read_sources(dir, &settings)?,
+        };
         let fix = "correct it, or put a working chat_template.jinja in the model's folder";
         let invalid =
             |cause| Error::bad_file(&path, format!("has an invalid chat template: {}", describe(&cause)), fix);
@@ -143,6 +151,9 @@ impl ChatTemplate {
             env.add_global(role, token);
         }
         env.add_global("documents", ());
+        for (name, value) in defaults {
+            env.add_global(name.clone(), Serde(value));
+        }
         Ok(Self { path, env })
     }
 

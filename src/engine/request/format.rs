@@ -21,3 +21,19 @@ pub(crate) enum Format {
         answer: Option<std::sync::Arc<Self>>,
     },
 }
+
+#[cfg(feature = "serve")]
+impl Format {
+    /// Its length as text.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Json(schema) => schema.to_string().len(),
+            Self::Regex(pattern) => pattern.len(),
+            Self::Choice(texts) => texts.iter().map(String::len).sum(),
+            Self::CallsOr { strict, answer, .. } => {
+                strict.as_ref().map_or(0, |(schema, _)| schema.to_string().len())
+                    + answer.as_deref().map_or(0, Self::bytes)
+            }
+        }
+    }
+}

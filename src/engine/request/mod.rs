@@ -12,7 +12,7 @@ mod text;
 #[cfg(feature = "json-schema")]
 pub(crate) use self::format::Format;
 pub(super) use self::prepare::Frontend;
-pub(crate) use self::prepare::Prepared;
+pub(crate) use self::prepare::{Common, Prepared};
 pub(crate) use self::settings::Settings;
 pub(super) use self::text::OutputText;
 use crate::checkpoint::{ChatOptions, Message};
@@ -171,6 +171,13 @@ impl Request {
     /// With `false`, keeps this request out of the engine's [speculation](crate::EngineBuilder::speculate).
     pub fn allow_speculation(mut self, allow: bool) -> Self {
         self.settings.never_speculates = !allow;
+        self
+    }
+
+    /// Shares cached prefixes only with requests that have the same salt. Give each tenant a secret one, so that none
+    /// can tell from its speed, or its cached tokens, what another has sent.
+    pub fn cache_salt(mut self, salt: impl AsRef<[u8]>) -> Self {
+        self.settings.set_cache_salt(salt.as_ref());
         self
     }
 

@@ -1,5 +1,7 @@
 //! Renders, tokenises and checks a request. It needs no weights, so it also runs before they are loaded.
 
+use std::cell::OnceCell;
+
 use super::Request;
 #[cfg(feature = "json-schema")]
 use super::schema::{Guide, Schemas};
@@ -8,6 +10,7 @@ use crate::Result;
 use crate::checkpoint::{Checkpoint, GenerationConfig};
 use crate::engine::limits::Limits;
 use crate::engine::sample::{Sampler, Sampling};
+use crate::engine::schedule::Salt;
 use crate::executor::MAX_COUNT;
 
 /// What requests are prepared with: a model's tokenizer, chat template and default settings.
@@ -16,6 +19,14 @@ pub(in crate::engine) struct Frontend {
     defaults: GenerationConfig,
     #[cfg(feature = "json-schema")]
     schemas: Schemas,
+}
+
+/// What is built from a request's settings alone, and so only once for prompts that have the same.
+#[derive(Default)]
+pub(crate) struct Common {
+    stops: OnceCell<StopStrings>,
+    #[cfg(feature = "json-schema")]
+    guide: OnceCell<Guide>,
 }
 
 /// A request that only a full queue or a stopped engine can still refuse. A clone is another choice for the same
@@ -27,6 +38,9 @@ pub(crate) struct Prepared {
     #[cfg_attr(not(feature = "json-schema"), allow(dead_code, reason = "only schemas and the server read it"))]
     pub rendered: Option<std::sync::Arc<str>>,
     pub seed: Option<u64>,
+    /// Names the call that it is one of several choices of. Those share a part of the batch.
+    pub parent: Option<u64>,
+    pub(in crate::engine) salt: Option<Salt>,
     /// In ascending order.
     pub(in crate::engine) stop_tokens: Vec<u32>,
     /// The length, prompt included, at which it ends.
@@ -52,11 +66,15 @@ impl Frontend {
     }
 
     /// The prompt must leave room in the context for `reserved` more tokens.
-    pub fn prepare(&self, request: Request, limits: &Limits, reserved: usize) -> Result<Prepared> {
+    pub fn prepare(&self, request: Request, limits: &Limits, reserved: usize, common: &Common) -> Result<Prepared> {
         let Request { prompt, settings } = request;
         settings.check_ids(limits.vocab_size)?;
         let sampling = settings.sampling(&self.defaults, limits.vocab_size)?;
-        let stops = StopStrings::new(&settings.stop_strings)?;
+        let stops = match common.stops.get() {
+            Some(stops) => stops.clone(),
+            None => StopStrings::new(&settings.stop_strings)?,
+        };
+        common.stops.get_or_init(|| stops.clone());
         let Encoded { ids, rendered, decoder } = self.text.encode(prompt, !stops.is_empty())?;
         limits.check_prompt(&ids, reserved)?;
         let prepared = Prepared {
@@ -64,6 +82,8 @@ impl Frontend {
             ids,
             rendered: rendered.map(Into::into),
             seed: settings.seed,
+            parent: None,
+            salt: settings.salt,
             stop_tokens: settings.all_stop_tokens(&self.defaults),
             text: decoder.map(|decoder| OutputText::new(decoder, stops, &settings)),
             may_speculate: !settings.never_speculates && settings.prompt_logprobs.is_none(),
@@ -73,7 +93,7 @@ impl Frontend {
             guide: None,
         };
         #[cfg(feature = "json-schema")]
-        if let Some(guide) = self.schemas.guide(&settings, &prepared, &self.text, limits.vocab_size)? {
+        if let Some(guide) = self.schemas.guide(&settings, &prepared, &self.text, limits.vocab_size, &common.guide)? {
             return Ok(Prepared { guide: Some(guide), may_speculate: false, ..prepared });
         }
         Ok(prepared)
@@ -84,7 +104,8 @@ impl Frontend {
         let (vocab_size, max_context) = (checkpoint.config().vocab_size, checkpoint.config().max_context);
         let limits = Limits { vocab_size, max_context, kv_blocks: kv_blocks.unwrap_or(MAX_COUNT) };
         // A prompt that is only scored may fill the context.
-        self.prepare(request.clone(), &limits, usize::from(request.settings.max_tokens != Some(0))).map(drop)
+        self.prepare(request.clone(), &limits, usize::from(request.settings.max_tokens != Some(0)), &Common::default())
+            .map(drop)
     }
 }
 

@@ -3,6 +3,7 @@
 use super::json::FieldError;
 use crate::checkpoint::GenerationConfig;
 use crate::engine::sample::{Sampling, check_alternatives};
+use crate::engine::schedule::Salt;
 use crate::{Error, Result};
 
 /// Everything in a request but its prompt. `None` leaves a setting to the model.
@@ -12,6 +13,7 @@ pub(crate) struct Settings {
     pub min_tokens: usize,
     pub seed: Option<u64>,
     pub never_speculates: bool,
+    pub salt: Option<Salt>,
     pub stop_strings: Vec<String>,
     pub stop_tokens: Vec<u32>,
     pub ignore_eos: bool,
@@ -31,6 +33,10 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
+    pub fn set_cache_salt(&mut self, salt: &[u8]) {
+        self.salt = Some(bytemuck::cast(hmac_sha256::Hash::hash(salt)));
+    }
+
     /// Refuses a token id that the model does not have.
     pub fn check_ids(&self, vocab_size: usize) -> std::result::Result<(), FieldError> {
         let biased = self.logit_bias.iter().map(|&(id, _)| ("logit_bias", id));

@@ -8,12 +8,15 @@
 //! - When blocks run out, the youngest running sequence gives up its own and is recomputed later.
 //! - The oldest sequence therefore always advances, and nobody starves.
 //!
+//! The sequences of a call that asks for several arrive a few at a time, as `siblings` lets them.
+//!
 //! [`Scheduler::schedule`] needs no result of an earlier step. [`Scheduler::commit`] takes the results in, and only then
 //! can other sequences find the blocks that the step filled.
 
 mod blocks;
 mod drafter;
 mod sequence;
+mod siblings;
 mod stats;
 #[cfg(test)]
 mod tests;
@@ -22,10 +25,12 @@ use std::collections::VecDeque;
 
 pub(super) use self::blocks::BlockPool;
 use self::blocks::BlockTable;
+pub(crate) use self::blocks::Salt;
 pub(super) use self::drafter::Drafter;
 pub(crate) use self::sequence::Chunk;
 use self::sequence::SequenceId;
 pub(super) use self::sequence::{Sequence, SequenceOptions};
+use self::siblings::Siblings;
 pub use self::stats::Stats;
 
 /// What one step may hold.
@@ -42,26 +47,46 @@ pub(super) struct Scheduler<Task> {
     pool: BlockPool,
     running: Vec<Sequence<Task>>,
     waiting: VecDeque<Sequence<Task>>,
+    siblings: Siblings<Task>,
     arrivals: u64,
     totals: Stats,
 }
 
 impl<Task> Scheduler<Task> {
     pub fn new(limits: StepLimits, pool: BlockPool) -> Self {
-        Self { limits, pool, running: Vec::new(), waiting: VecDeque::new(), arrivals: 0, totals: Stats::default() }
+        Self {
+            limits,
+            pool,
+            running: Vec::new(),
+            waiting: VecDeque::new(),
+            siblings: Siblings::new(),
+            arrivals: 0,
+            totals: Stats::default(),
+        }
     }
 
     /// Queues a sequence. It must not be empty, and must be removed before it outgrows the whole cache.
     pub fn add(&mut self, tokens: Vec<u32>, mut options: SequenceOptions, task: Task) {
         options.reuses_prefix &= self.pool.has_prefix_cache();
-        let (id, table) = (SequenceId(self.arrivals), BlockTable::default());
-        self.waiting.push_back(Sequence { id, tokens, planned: 0, table, options, reused: None, task });
+        let (id, table) = (SequenceId(self.arrivals), BlockTable::salted(options.salt));
+        let sequence = Sequence { id, tokens, planned: 0, table, options, reused: None, task };
+        match sequence.options.parent {
+            Some(parent) => self.siblings.hold(parent, sequence),
+            None => self.arrive(sequence),
+        }
+    }
+
+    fn arrive(&mut self, sequence: Sequence<Task>) {
+        self.waiting.push_back(Sequence { id: SequenceId(self.arrivals), ..sequence });
         self.arrivals += 1;
     }
 
     /// Replaces `chunks` with those of the next step, one-token ones first.
     pub fn schedule(&mut self, chunks: &mut Vec<Chunk>) {
         chunks.clear();
+        for sequence in self.siblings.release(self.running.iter().chain(&self.waiting), self.limits.sequences) {
+            self.arrive(sequence);
+        }
         let mut budget = self.limits.tokens;
         let mut index = 0;
         while budget > 0 && (index < self.running.len() || self.admit()) {
@@ -171,6 +196,7 @@ impl<Task> Scheduler<Task> {
 
     /// Ends every sequence, running or waiting, whose task `is_over`.
     pub fn remove_if(&mut self, is_over: impl Fn(&Task) -> bool) {
+        self.siblings.remove_if(&is_over);
         self.waiting.retain(|sequence| !is_over(&sequence.task));
         for mut sequence in self.running.extract_if(.., |sequence| is_over(&sequence.task)) {
             self.pool.shrink(&mut sequence.table, 0);
@@ -185,13 +211,13 @@ impl<Task> Scheduler<Task> {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.waiting.is_empty()
+        self.running.is_empty() && self.waiting.is_empty() && self.siblings.count() == 0
     }
 
     pub fn stats(&self) -> Stats {
         Stats {
             running: self.running.len(),
-            waiting: self.waiting.len(),
+            waiting: self.waiting.len() + self.siblings.count(),
             used_blocks: self.pool.used_blocks(),
             free_blocks: self.pool.free_blocks(),
             cached_blocks: self.pool.idle_blocks(),

@@ -2,19 +2,22 @@
 
 use std::ops::{ControlFlow, Range};
 
-use super::blocks::BlockTable;
+use super::blocks::{BlockTable, Salt};
 use super::drafter::Drafter;
 
 /// Names a sequence. Ids rise in order of arrival and are never reused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct SequenceId(pub u64);
 
-/// The speed-ups that a sequence may use. The default is none.
+/// The speed-ups that a sequence may use, and whom it shares with. The default is none.
 #[derive(Debug, Default)]
 pub(in super::super) struct SequenceOptions {
     /// Whether it may start from cached blocks, and so get no answer for their positions.
     pub reuses_prefix: bool,
     pub drafter: Option<Box<Drafter>>,
+    pub salt: Option<Salt>,
+    /// Names the call that it is one of several sequences of.
+    pub parent: Option<u64>,
 }
 
 /// A request's tokens and their place in the cache, with whatever its owner keeps beside them.

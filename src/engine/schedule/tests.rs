@@ -13,7 +13,7 @@ fn scheduler<Task>(blocks: usize, sequences: usize, tokens: usize) -> Scheduler<
 }
 
 fn reusing() -> SequenceOptions {
-    SequenceOptions { reuses_prefix: true, drafter: None }
+    SequenceOptions { reuses_prefix: true, ..Default::default() }
 }
 
 /// Runs a step that gives a 0 to each sequence that predicts a token, and returns who ran which positions.
@@ -44,6 +44,42 @@ fn a_long_prompt_is_chunked_beside_a_running_decode() {
     assert_eq!(step(&mut scheduler), [('a', 0..2), ('b', 0..3)]);
     assert_eq!(step(&mut scheduler), [('a', 2..3), ('b', 3..7)]);
     assert_eq!(step(&mut scheduler), [('a', 3..4), ('c', 0..1), ('b', 7..9)]);
+}
+
+#[test]
+fn only_sequences_with_the_same_salt_share_blocks() {
+    let mut scheduler = scheduler(16, 4, 64);
+    let mut cached = |salt: Option<u32>| {
+        scheduler.add(vec![1; 9], SequenceOptions { salt: salt.map(|word| [word; 8]), ..reusing() }, 'v');
+        let start = step(&mut scheduler)[0].1.start;
+        scheduler.remove_if(|_| true);
+        start
+    };
+    assert_eq!([None, Some(1), Some(2), Some(1), None].map(&mut cached), [0, 0, 0, 8, 8]);
+
+    // Nor does one wait for a block that it could not use, which would tell it that another is computing that.
+    scheduler.add(vec![2; 9], reusing(), 'a');
+    scheduler.add(vec![2; 9], SequenceOptions { salt: Some([1; 8]), ..reusing() }, 'b');
+    assert_eq!(step(&mut scheduler), [('a', 0..9), ('b', 0..9)]);
+}
+
+#[test]
+fn the_sequences_of_one_call_leave_room_for_others() {
+    let mut scheduler = scheduler(256, 16, 64);
+    let count = |step: &[(char, Range<usize>)], name| step.iter().filter(|chunk| chunk.0 == name).count();
+    for name in ['a'; 12].into_iter().chain(['b'; 28]) {
+        scheduler.add(vec![1], SequenceOptions { parent: Some(7), ..reusing() }, name);
+    }
+    assert_eq!((step(&mut scheduler).len(), scheduler.stats().waiting), (12, 28));
+    scheduler.add(vec![2], reusing(), 'c');
+    assert_eq!(count(&step(&mut scheduler), 'c'), 1);
+
+    scheduler.remove_if(|&name| name == 'a');
+    assert_eq!(count(&step(&mut scheduler), 'b'), 2);
+    scheduler.remove_if(|&name| name == 'c');
+    assert_eq!(count(&step(&mut scheduler), 'b'), 12);
+    scheduler.remove_if(|_| true);
+    assert!(scheduler.is_idle());
 }
 
 #[test]
@@ -152,7 +188,7 @@ proptest! {
         for now in 0.. {
             for (name, visitor) in visitors.iter().enumerate().filter(|(_, visitor)| visitor.arrives == now) {
                 let drafter = (visitor.max_draft > 0).then(|| Drafter::new(visitor.max_draft, max_length(visitor)).into());
-                scheduler.add(visitor.prompt.clone(), SequenceOptions { reuses_prefix: visitor.reuses_prefix, drafter }, name);
+                scheduler.add(visitor.prompt.clone(), SequenceOptions { reuses_prefix: visitor.reuses_prefix, drafter, ..Default::default() }, name);
                 open.insert(name);
             }
             scheduler.remove_if(|&name| visitors[name].leaves == Some(now));

@@ -23,7 +23,7 @@ const HARMLESS: [&str; 10] = [
 fn neutral_value(name: &str) -> Option<Value> {
     Some(match name {
         "audio" | "web_search_options" | "moderation" | "prompt_logprobs" | "truncate_prompt_tokens" => Value::Null,
-        "allowed_token_ids" | "chat_template" | "cache_salt" | "thinking_token_budget" => Value::Null,
+        "allowed_token_ids" | "chat_template" | "thinking_token_budget" => Value::Null,
         "structured_outputs" | "guided_json" | "guided_regex" | "guided_choice" | "guided_grammar" => Value::Null,
         "echo" | "use_beam_search" | "include_stop_str_in_output" | "continue_final_message" => json!(false),
         "return_tokens_as_token_ids" | "add_special_tokens" => json!(false),

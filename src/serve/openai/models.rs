@@ -15,7 +15,8 @@ use crate::serve::dialect::Dialect;
 use crate::serve::error::{ApiError, Result};
 
 pub(super) async fn list(State(shared): State<Arc<Shared>>) -> Response {
-    respond(card(&shared, None).map(|card| json!({"object": "list", "data": [card]})))
+    let cards: Result<Vec<_>> = shared.model_names().map(|name| card(&shared, Some(name.into()))).collect();
+    respond(cards.map(|cards| json!({"object": "list", "data": cards})))
 }
 
 /// By name, because a service that nests the router may capture more of the path.
@@ -42,6 +43,6 @@ fn card(shared: &Shared, asked: Option<String>) -> Result<Value> {
         "object": "model",
         "created": shared.started,
         "owned_by": "ascend-llm",
-        "max_model_len": shared.engine().config().max_context,
+        "max_model_len": shared.max_model_len(),
     }))
 }

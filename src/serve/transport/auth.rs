@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use hmac_sha256::Hash;
@@ -24,10 +24,14 @@ impl ApiKey {
         Self(Hash::hash(key.as_bytes()))
     }
 
-    fn accepts(&self, authorization: &[u8]) -> bool {
-        let Some((scheme, key)) = authorization.split_at_checked("Bearer ".len()) else { return false };
-        let key = key.trim_ascii();
-        scheme.eq_ignore_ascii_case(b"Bearer ") && !key.is_empty() && Hash::hash(key).ct_eq(&self.0).into()
+    fn accepts(&self, headers: &HeaderMap) -> bool {
+        let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
+            let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
+            scheme.eq_ignore_ascii_case(b"Bearer ").then_some(key)
+        });
+        // Anthropic's clients send either, or both.
+        let keys = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
+        keys.map(<[u8]>::trim_ascii).any(|key| !key.is_empty() && Hash::hash(key).ct_eq(&self.0).into())
     }
 }
 
@@ -42,8 +46,7 @@ pub(in crate::serve) async fn check<D: Dialect>(
     request: Request,
     next: Next,
 ) -> Response {
-    let given = request.headers().get(header::AUTHORIZATION);
-    if shared.server.api_key.as_ref().is_none_or(|key| given.is_some_and(|given| key.accepts(given.as_bytes()))) {
+    if shared.server.api_key.as_ref().is_none_or(|key| key.accepts(request.headers())) {
         return next.run(request).await;
     }
     body::discard(request);

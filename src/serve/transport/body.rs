@@ -1,20 +1,26 @@
-//! Reading a request's body within the limits on size and time.
+//! Reading a request's body within the limits on size, memory and time.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use axum::body::{BodyDataStream, HttpBody};
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use futures_util::StreamExt;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use crate::serve::Server;
+use crate::serve::Shared;
 use crate::serve::error::{ApiError, Result};
+use crate::serve::memory::Lease;
 
 /// How long the rest of a refused body is read for.
 const LINGER: Duration = Duration::from_secs(5);
+/// An upload that has taken longer than this gives way when memory runs short.
+const PATIENCE: Duration = Duration::from_secs(2);
 
-pub(in crate::serve) async fn read(request: Request, server: &Server) -> Result<Vec<u8>> {
+/// `memory` grows by the body's length.
+pub(in crate::serve) async fn read(request: Request, shared: &Shared, memory: &mut Lease) -> Result<Vec<u8>> {
+    let server = &shared.server;
     let limit = server.max_body_bytes;
     let too_large = || {
         let message = format!("the request's body is over the limit of {limit} bytes; shorten it");
@@ -26,16 +32,33 @@ pub(in crate::serve) async fn read(request: Request, server: &Server) -> Result<
     }
     let reading = async {
         let (mut chunks, mut bytes) = (request.into_body().into_data_stream(), Vec::new());
-        while let Some(chunk) = chunks.next().await {
+        let mut crowded_out = pin!(async {
+            sleep(PATIENCE).await;
+            shared.admission.memory.shortage().await;
+        });
+        loop {
+            let chunk = tokio::select! {
+                chunk = chunks.next() => chunk,
+                () = &mut crowded_out, if memory.is_pooled() => {
+                    linger(chunks);
+                    let message = "the request's body arrives too slowly for a server this busy; send it again";
+                    return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message));
+                }
+            };
+            let Some(chunk) = chunk else { return Ok(bytes) };
             let chunk = chunk
                 .map_err(|cause| ApiError::new(StatusCode::BAD_REQUEST, format!("cannot read the body: {cause}")))?;
-            if bytes.len() + chunk.len() > limit {
+            let room = if bytes.len() + chunk.len() > limit {
+                Err(too_large())
+            } else {
+                memory.grow(chunk.len(), "shorten it")
+            };
+            if let Err(error) = room {
                 linger(chunks);
-                return Err(too_large());
+                return Err(error);
             }
             bytes.extend_from_slice(&chunk);
         }
-        Ok(bytes)
     };
     timeout(server.client_timeout, reading).await.unwrap_or_else(|_| {
         let message = format!("the request's body did not arrive within {:?}", server.client_timeout);

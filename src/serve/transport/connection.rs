@@ -2,56 +2,86 @@
 
 use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::watch;
 use tokio::time::{Sleep, sleep};
+
+/// What hyper may buffer for a connection, which also limits a request's head.
+const BUFFER_BYTES: usize = 64 << 10;
+/// How often a connection with unread bytes is checked for its end.
+const HANG_UP_CHECK: Duration = Duration::from_millis(50);
 
 /// A client that breaks the protocol or the connection is nothing to report.
 pub(super) async fn serve(socket: TcpStream, router: Router, timeout: Duration, mut draining: watch::Receiver<bool>) {
     // Tokens are small writes, which must not wait for each other.
     let _ = socket.set_nodelay(true);
-    let socket = TokioIo::new(WriteTimeout { socket, timeout, stall: None });
+    let (reader, writer) = socket.into_split();
+    let socket = TokioIo::new(Socket { reader: &reader, writer, timeout, stall: None });
     let mut builder = http1::Builder::new();
     // It runs from the end of the last answer, so it also closes idle connections.
-    builder.timer(TokioTimer::new()).header_read_timeout(timeout);
+    builder.timer(TokioTimer::new()).header_read_timeout(timeout).max_buf_size(BUFFER_BYTES);
     let mut connection = pin!(builder.serve_connection(socket, TowerToHyperService::new(router)));
+    let serving = async {
+        tokio::select! {
+            biased;
+            _ = &mut connection => return,
+            _ = draining.changed() => connection.as_mut().graceful_shutdown(),
+        }
+        let _ = connection.await;
+    };
     tokio::select! {
         biased;
-        _ = &mut connection => return,
-        _ = draining.changed() => connection.as_mut().graceful_shutdown(),
+        () = serving => {}
+        () = hang_up(&reader) => {}
     }
-    let _ = connection.await;
 }
 
-/// A socket whose writes fail once the peer has taken nothing for too long.
-struct WriteTimeout {
-    socket: TcpStream,
+/// Completes soon after the client has closed its end. hyper sees that only if nothing has followed the request.
+async fn hang_up(reader: &OwnedReadHalf) {
+    let mut is_closed = false;
+    while !is_closed {
+        is_closed = reader.ready(Interest::READABLE).await.map_or(true, |ready| ready.is_read_closed());
+        sleep(HANG_UP_CHECK).await;
+    }
+}
+
+/// A socket that can be watched while it is read, and whose writes fail once the peer has taken nothing for too long.
+struct Socket<'a> {
+    reader: &'a OwnedReadHalf,
+    writer: OwnedWriteHalf,
     timeout: Duration,
     stall: Option<Pin<Box<Sleep>>>,
 }
 
-impl AsyncRead for WriteTimeout {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_read(context, buffer)
+impl AsyncRead for Socket<'_> {
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        loop {
+            ready!(self.reader.as_ref().poll_read_ready(context))?;
+            match self.reader.try_read(buffer.initialize_unfilled()) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                read => return Poll::Ready(read.map(|bytes| buffer.advance(bytes))),
+            }
+        }
     }
 }
 
-impl AsyncWrite for WriteTimeout {
+impl AsyncWrite for Socket<'_> {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(context, &[IoSlice::new(bytes)])
     }
 
     fn poll_write_vectored(self: Pin<&mut Self>, context: &mut Context, parts: &[IoSlice]) -> Poll<io::Result<usize>> {
-        let Self { socket, timeout, stall } = self.get_mut();
-        let written = Pin::new(socket).poll_write_vectored(context, parts);
+        let Self { writer, timeout, stall, .. } = self.get_mut();
+        let written = Pin::new(writer).poll_write_vectored(context, parts);
         if written.is_ready() {
             *stall = None;
             return written;
@@ -65,11 +95,11 @@ impl AsyncWrite for WriteTimeout {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(context)
+        Pin::new(&mut self.writer).poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(context)
+        Pin::new(&mut self.writer).poll_shutdown(context)
     }
 }
 

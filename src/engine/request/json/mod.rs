@@ -35,6 +35,17 @@ impl Settings {
         if let Some(skips) = fields.take::<bool>("skip_special_tokens")? {
             self.shows_special_tokens = !skips;
         }
+        match fields.take::<String>("cache_salt")?.as_deref() {
+            // Usually a variable that was never set, which would put all tenants together.
+            Some("") => {
+                return Err(FieldError::invalid(
+                    "cache_salt",
+                    "`cache_salt` is empty; give a secret text, or leave it out",
+                ));
+            }
+            Some(salt) => self.set_cache_salt(salt.as_bytes()),
+            None => {}
+        }
         if let Some(biases) = fields.take::<BTreeMap<u32, f32>>("logit_bias")? {
             self.logit_bias = biases.into_iter().collect();
         }

@@ -6,6 +6,7 @@ mod grammar;
 mod rewrite;
 mod size;
 
+use std::cell::OnceCell;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
@@ -27,8 +28,16 @@ const NEWLINES_AFTER_THINKING: usize = 2;
 pub(super) struct Schemas(OnceLock<std::result::Result<Arc<Vocabulary>, String>>);
 
 impl Schemas {
-    /// The request's compiled schema, if it has one. The model has `width` logits.
-    pub fn guide(&self, settings: &Settings, request: &Prepared, text: &Text, width: usize) -> Result<Option<Guide>> {
+    /// The request's compiled schema, if it has one. The model has `width` logits. `earlier` keeps it for
+    /// other prompts with the same settings.
+    pub fn guide(
+        &self,
+        settings: &Settings,
+        request: &Prepared,
+        text: &Text,
+        width: usize,
+        earlier: &OnceCell<Guide>,
+    ) -> Result<Option<Guide>> {
         let Some(format) = &settings.format else { return Ok(None) };
         ensure!(!settings.ignore_eos, "nothing can follow a JSON schema's value; leave out ignore_eos");
         let tokenizer = text.tokenizer().ok_or_else(|| {
@@ -37,7 +46,8 @@ impl Schemas {
         let vocabulary = self.0.get_or_init(|| Vocabulary::new(tokenizer, width).map(Arc::new)).clone();
         let vocabulary = vocabulary
             .map_err(|cause| Error::Unsupported(format!("JSON schemas do not work with this tokenizer: {cause}")))?;
-        let matcher = vocabulary.compile(format)?;
+        let matcher =
+            earlier.get().map_or_else(|| vocabulary.compile(format), |guide| Ok(guide.matcher.deep_clone()))?;
 
         let phase = if request.rendered.is_none() {
             Phase::after_text(&request.ids, &vocabulary)
@@ -47,7 +57,9 @@ impl Schemas {
             Phase::Value
         };
         let stop_tokens = request.stop_tokens.iter().copied().filter(|&id| (id as usize) < width).collect();
-        Ok(Some(Guide { vocabulary, matcher, phase, stop_tokens }))
+        let guide = Guide { vocabulary, matcher, phase, stop_tokens };
+        earlier.get_or_init(|| guide.clone());
+        Ok(Some(guide))
     }
 }
 

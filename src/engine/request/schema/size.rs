@@ -1,5 +1,6 @@
-//! Bounds a schema before it is compiled. llguidance limits its own work, but not the copies that it makes of what
-//! references point to, which can double with every line of a schema.
+//! Bounds a schema before it is compiled, which cannot be interrupted. llguidance limits some of its work. It does not
+//! limit the copies that it makes of what references point to or of what stands beside alternatives, which can double
+//! with every line of a schema, nor its comparisons of each pattern, alternative or property with every other.
 
 use std::collections::HashMap;
 use std::ptr;
@@ -10,6 +11,11 @@ const MAX_BYTES: usize = 256 << 10;
 /// These two count each reference as its target.
 const MAX_VALUES: usize = 250_000;
 const MAX_DEPTH: usize = 128;
+
+// Other work, counted as the values that take as long to compile.
+const VALUES_PER_PATTERN: usize = 100;
+const VALUES_PER_PAIR_OF_PATTERNS: usize = 100;
+const PLAIN_PAIRS_PER_VALUE: usize = 64;
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -25,37 +31,91 @@ pub(super) fn check(schema: &Value) -> Result<()> {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Size {
+    values: usize,
+    /// How many alternatives it has, once those within alternatives are multiplied out.
+    alternatives: usize,
+    /// The most `patternProperties` that one of them has.
+    patterns: usize,
+}
+
+impl Size {
+    const ONE: Self = Self { values: 1, alternatives: 1, patterns: 0 };
+    const NONE: Self = Self { values: 0, alternatives: 0, patterns: 0 };
+
+    fn or(self, other: Self) -> Result<Self> {
+        let (alternatives, patterns) = (self.alternatives + other.alternatives, self.patterns.max(other.patterns));
+        Ok(Self { values: add(self.values, other.values)?, alternatives, patterns })
+    }
+
+    /// Each alternative of one is joined with a copy of each of the other, and then its patterns are compared anew.
+    fn and(self, other: Self) -> Result<Self> {
+        let (ours, theirs) = (self.alternatives.max(1), other.alternatives.max(1));
+        let (alternatives, patterns) = (ours * theirs, self.patterns + other.patterns);
+        let copies = add(self.values * theirs, other.values * ours)?;
+        Ok(Self { values: add(copies, alternatives.saturating_mul(comparing(patterns)))?, alternatives, patterns })
+    }
+}
+
+fn comparing(patterns: usize) -> usize {
+    patterns * patterns.saturating_sub(1) / 2 * VALUES_PER_PAIR_OF_PATTERNS
+}
+
 struct Walk<'a> {
     root: &'a Value,
-    /// How many values each reference stands for. One that is still being counted is recursive, and is not copied.
-    targets: HashMap<&'a str, usize>,
+    /// What each reference stands for. One that is still being counted is recursive, and is not copied.
+    targets: HashMap<&'a str, Size>,
     has_inner_id: bool,
 }
 
 impl<'a> Walk<'a> {
-    fn count(&mut self, value: &'a Value, depth: usize) -> Result<usize> {
+    fn count(&mut self, value: &'a Value, depth: usize) -> Result<Size> {
         if depth > MAX_DEPTH {
             return Err(format!("with its references followed it is more than {MAX_DEPTH} levels deep; flatten it"));
         }
         let is_root = ptr::eq(value, self.root);
         // A long string costs as much to copy as many short ones.
-        let mut count = 1 + value.as_str().map_or(0, |text| text.len() / 256);
+        let mut own = Size { values: 1 + value.as_str().map_or(0, |text| text.len() / 256), ..Size::ONE };
         for item in value.as_array().into_iter().flatten() {
-            count = add(count, self.count(item, depth + 1)?)?;
+            own.values = add(own.values, self.count(item, depth + 1)?.values)?;
         }
+        let (mut applied, mut comparisons) = (Vec::new(), 0_usize);
         for (key, field) in value.as_object().into_iter().flatten() {
             self.has_inner_id |= !is_root && field.is_string() && key == "$id";
-            let more = match (key.as_str(), field) {
-                ("$defs" | "definitions", _) if is_root => 0,
-                ("$ref", Value::String(reference)) => self.follow(reference, depth + 1)?,
-                _ => self.count(field, depth + 1)?,
-            };
-            count = add(count, more + key.len() / 256)?;
+            match (key.as_str(), field) {
+                ("$defs" | "definitions", _) if is_root => {}
+                ("$ref", Value::String(reference)) => applied.push(self.follow(reference, depth + 1)?),
+                ("allOf", Value::Array(parts)) => {
+                    for part in parts {
+                        applied.push(self.count(part, depth + 2)?);
+                    }
+                }
+                ("anyOf" | "oneOf" | "enum", Value::Array(options)) => {
+                    let any =
+                        options.iter().try_fold(Size::NONE, |any, option| any.or(self.count(option, depth + 2)?))?;
+                    applied.push(any);
+                }
+                _ => own.values = add(own.values, self.count(field, depth + 1)?.values + key.len() / 256)?,
+            }
         }
-        Ok(count)
+        let length = |key: &str| value.get(key).and_then(Value::as_object).map_or(0, |fields| fields.len());
+        own.patterns = length("patternProperties");
+        let searches = own.patterns + usize::from(value["pattern"].is_string());
+        own.values = add(own.values, comparing(own.patterns) + searches * VALUES_PER_PATTERN)?;
+        let size = applied.into_iter().try_fold(own, Size::and)?;
+
+        if value["oneOf"].is_array() {
+            comparisons = size.alternatives.pow(2);
+        }
+        let properties = length("properties").max(value["required"].as_array().map_or(0, Vec::len));
+        // With a bound on their number, the properties are listed once for each that could be the one.
+        let is_counted = value["minProperties"].is_number() || value["maxProperties"].is_number();
+        comparisons = comparisons.saturating_add(properties.saturating_pow(2 + u32::from(is_counted)));
+        Ok(Size { values: add(size.values, comparisons / PLAIN_PAIRS_PER_VALUE)?, ..size })
     }
 
-    fn follow(&mut self, reference: &'a str, depth: usize) -> Result<usize> {
+    fn follow(&mut self, reference: &'a str, depth: usize) -> Result<Size> {
         if let Some(&count) = self.targets.get(reference) {
             return Ok(count);
         }
@@ -66,7 +126,7 @@ impl<'a> Walk<'a> {
                  under $defs, and refer to it as \"#/$defs/NAME\""
             )
         })?;
-        self.targets.insert(reference, 1);
+        self.targets.insert(reference, Size::ONE);
         let count = self.count(target, depth)?;
         self.targets.insert(reference, count);
         Ok(count)
@@ -74,8 +134,13 @@ impl<'a> Walk<'a> {
 }
 
 fn add(count: usize, more: usize) -> Result<usize> {
-    let sum = Some(count + more).filter(|&sum| sum <= MAX_VALUES);
-    sum.ok_or_else(|| format!("with its references followed it has more than {MAX_VALUES} values; simplify it"))
+    let sum = count.checked_add(more).filter(|&sum| sum <= MAX_VALUES);
+    sum.ok_or_else(|| {
+        format!(
+            "it is as much work as over {MAX_VALUES} values, with its references followed, its alternatives multiplied \
+             out and its patterns compared; simplify it"
+        )
+    })
 }
 
 fn percent_decode(text: &str) -> Option<String> {

@@ -47,6 +47,10 @@ impl Text {
         self.tokenizer.as_ref()
     }
 
+    pub fn set_chat_template(&mut self, template: ChatTemplate) {
+        self.template = template.into();
+    }
+
     /// A template that did not load is tried again, which gives each caller the reason.
     pub fn chat_template(&self) -> Result<&ChatTemplate> {
         if let Some(template) = self.template.get() {

@@ -1,5 +1,7 @@
 //! Finding stop strings in text that arrives in pieces.
 
+use std::sync::Arc;
+
 use crate::{Error, Result};
 
 // Each output byte is tried against each string on the engine's thread, which all requests share.
@@ -9,10 +11,12 @@ const MAX_BYTES: usize = 4096;
 /// Passes text on as soon as it cannot be the start of a stop string.
 ///
 /// The text ends before the stop string that is complete first, and before the longest of several that are complete
-/// at once. So the result does not depend on where tokens begin and end.
+/// at once. So the result does not depend on where tokens begin and end. Clones share the strings.
 #[derive(Debug, Clone)]
 pub(in crate::engine) struct StopStrings {
-    matchers: Vec<Matcher>,
+    patterns: Arc<[Pattern]>,
+    /// For each, the longest start of it that the text ends with.
+    matched: Vec<u16>,
     held: String,
 }
 
@@ -25,11 +29,12 @@ impl StopStrings {
         if let Some(string) = strings.iter().find(|string| !(1..=MAX_BYTES).contains(&string.len())) {
             return refuse(format!("given a string of {} bytes", string.len()), "given strings of 1 to 4096 bytes");
         }
-        Ok(Self { matchers: strings.iter().map(|string| Matcher::new(string)).collect(), held: String::new() })
+        let patterns = strings.iter().map(|string| Pattern::new(string)).collect();
+        Ok(Self { patterns, matched: vec![0; strings.len()], held: String::new() })
     }
 
     pub fn is_empty(&self) -> bool {
-        self.matchers.is_empty()
+        self.patterns.is_empty()
     }
 
     /// Returns the text that is now safe to show, and whether a stop string follows it, which ends the search.
@@ -40,14 +45,22 @@ impl StopStrings {
         let start = self.held.len();
         self.held += &piece;
         for (end, byte) in (start + 1..).zip(piece.bytes()) {
-            if let Some(length) = self.matchers.iter_mut().filter_map(|matcher| matcher.push(byte)).max() {
+            let searches = self.patterns.iter().zip(&mut self.matched);
+            if let Some(length) = searches.filter_map(|(pattern, matched)| pattern.push(matched, byte)).max() {
                 self.held.truncate(end - length);
                 return (self.finish(), true);
             }
         }
         // A match starts with a character's first byte, so this splits none.
-        let undecided = self.matchers.iter().map(|matcher| matcher.matched).max().unwrap_or(0);
+        let undecided = self.matched.iter().copied().max().map_or(0, usize::from);
         (self.held.drain(..self.held.len() - undecided).collect(), false)
+    }
+
+    /// The stop string that has ended the search.
+    pub fn met(&self) -> Option<&str> {
+        let searches = self.patterns.iter().zip(&self.matched);
+        let complete = searches.filter(|&(pattern, &matched)| pattern.string.len() == usize::from(matched));
+        complete.map(|(pattern, _)| &*pattern.string).max_by_key(|string| string.len())
     }
 
     /// What was held back for a stop string that never came.
@@ -57,32 +70,32 @@ impl StopStrings {
 }
 
 /// Knuth-Morris-Pratt for one string.
-#[derive(Debug, Clone)]
-struct Matcher {
-    bytes: Box<[u8]>,
+#[derive(Debug)]
+struct Pattern {
+    string: Box<str>,
     /// How much is still matched when a match of `index + 1` bytes cannot go on.
-    fallback: Vec<usize>,
-    /// The longest start of the string that the text ends with.
-    matched: usize,
+    fallback: Vec<u16>,
 }
 
-impl Matcher {
+impl Pattern {
     fn new(string: &str) -> Self {
-        let mut matcher = Self { bytes: string.as_bytes().into(), fallback: vec![0], matched: 0 };
+        let (mut pattern, mut matched) = (Self { string: string.into(), fallback: vec![0] }, 0);
         for byte in string.bytes().skip(1) {
-            matcher.push(byte);
-            matcher.fallback.push(matcher.matched);
+            pattern.push(&mut matched, byte);
+            pattern.fallback.push(matched);
         }
-        Self { matched: 0, ..matcher }
+        pattern
     }
 
-    /// The string's length, if this byte completes it.
-    fn push(&mut self, byte: u8) -> Option<usize> {
-        while self.matched > 0 && self.bytes.get(self.matched) != Some(&byte) {
-            self.matched = self.fallback[self.matched - 1];
+    /// Moves `matched` past a byte. Returns the string's length, if that completes it.
+    fn push(&self, matched: &mut u16, byte: u8) -> Option<usize> {
+        let (bytes, mut length) = (self.string.as_bytes(), usize::from(*matched));
+        while length > 0 && bytes.get(length) != Some(&byte) {
+            length = self.fallback[length - 1].into();
         }
-        self.matched += usize::from(self.bytes[self.matched] == byte);
-        (self.matched == self.bytes.len()).then_some(self.matched)
+        length += usize::from(bytes[length] == byte);
+        *matched = length as u16;
+        (length == bytes.len()).then_some(length)
     }
 }
 

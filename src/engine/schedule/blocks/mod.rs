@@ -7,7 +7,8 @@ mod lru;
 mod prefix;
 
 use self::lru::Lru;
-use self::prefix::PrefixIndex;
+pub(crate) use self::prefix::Salt;
+use self::prefix::{Parent, PrefixIndex};
 
 /// A sequence's blocks, in order.
 #[derive(Debug, Default)]
@@ -15,15 +16,20 @@ pub(crate) struct BlockTable {
     blocks: Vec<u32>,
     /// How many of them, from the first, are in the prefix cache.
     published: usize,
+    salt: Option<Salt>,
 }
 
 impl BlockTable {
+    pub fn salted(salt: Option<Salt>) -> Self {
+        Self { salt, ..Self::default() }
+    }
+
     pub fn blocks(&self) -> &[u32] {
         &self.blocks
     }
 
-    fn last_published(&self) -> Option<u32> {
-        self.blocks[..self.published].last().copied()
+    fn last_published(&self) -> Parent {
+        self.blocks[..self.published].last().map_or(Parent::Start(self.salt), |&block| Parent::Block(block))
     }
 }
 

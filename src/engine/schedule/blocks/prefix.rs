@@ -3,7 +3,18 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-/// The serial number of the block before, or 0 at the start of a sequence, as two words; then the block's tokens.
+/// The hash of a request's `cache_salt`. Sequences share blocks only if theirs are equal, or neither has one.
+pub(crate) type Salt = [u32; 8];
+
+/// What comes before a block.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Parent {
+    Start(Option<Salt>),
+    Block(u32),
+}
+
+/// The serial number of the block before, or 0 at the start of a sequence, as two words; a first block's salt; then the
+/// block's tokens.
 ///
 /// The map compares whole keys, and a serial number is never given out twice, even when a block is used again. So by
 /// induction equal keys mean equal prefixes, whatever their hashes are.
@@ -33,12 +44,12 @@ impl PrefixIndex {
     }
 
     /// The block that holds `tokens` after `parent`, which must be in the index.
-    pub fn find(&self, parent: Option<u32>, tokens: &[u32]) -> Option<u32> {
+    pub fn find(&self, parent: Parent, tokens: &[u32]) -> Option<u32> {
         self.blocks.get(&self.key(parent, tokens)).copied()
     }
 
     /// As [`find`](Self::find), but if there is no such block, `block` becomes it.
-    pub fn find_or_insert(&mut self, parent: Option<u32>, tokens: &[u32], block: u32) -> u32 {
+    pub fn find_or_insert(&mut self, parent: Parent, tokens: &[u32], block: u32) -> u32 {
         *self.blocks.entry(self.key(parent, tokens)).or_insert_with_key(|key| {
             self.last_serial += 1;
             self.entries[block as usize] = Some(Entry { key: key.clone(), serial: self.last_serial });
@@ -52,9 +63,12 @@ impl PrefixIndex {
         }
     }
 
-    fn key(&self, parent: Option<u32>, tokens: &[u32]) -> Key {
-        let serial =
-            parent.map_or(0, |block| self.entries[block as usize].as_ref().expect("a parent is cached").serial);
-        [serial as u32, (serial >> 32) as u32].into_iter().chain(tokens.iter().copied()).collect()
+    fn key(&self, parent: Parent, tokens: &[u32]) -> Key {
+        let (serial, salt) = match parent {
+            Parent::Start(salt) => (0, salt),
+            Parent::Block(block) => (self.entries[block as usize].as_ref().expect("a parent is cached").serial, None),
+        };
+        let before = [serial as u32, (serial >> 32) as u32].into_iter().chain(salt.into_iter().flatten());
+        before.chain(tokens.iter().copied()).collect()
     }
 }
