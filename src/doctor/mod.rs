@@ -136,12 +136,18 @@ fn guarded(name: &str, check: impl FnOnce(&str) -> Check) -> Check {
 /// Every other check stands on this one.
 fn copies(subject: &Subject) -> Vec<Check> {
     let round_trip = || -> crate::acl::Result<Option<f64>> {
-        let sent: Vec<i32> = (0..1 << 16).collect();
+        let mut sent: Vec<i32> = (0..1 << 19).collect();
         let tensor = Tensor::from_slice(&Stream::new(subject.device)?, &sent, &[sent.len()])?;
+        // Enough to be cleared by an operator, as a cache is.
+        let kept = sent.len() / 4;
+        tensor.narrow(0, kept, sent.len() - kept)?.zero()?;
+        sent[kept..].fill(0);
         if tensor.to_vec::<i32>()? == sent {
             return Ok(None);
         }
-        Err(crate::acl::Error::Mismatch("other bytes came back than were sent".into()))
+        Err(crate::acl::Error::Mismatch(
+            "other bytes came back than were sent, or than aclnnInplaceZero should leave".into(),
+        ))
     };
     vec![guarded("copy to the device and back", |name| Check::of(name, round_trip()))]
 }
