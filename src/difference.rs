@@ -82,6 +82,20 @@ impl Difference {
     }
 }
 
+/// How far a probe's result may be from its known answer, in relative L2. Rounding to bf16 or int8 stays below half of it.
+pub(crate) const PROBE_LIMIT: f64 = 2e-2;
+
+/// Inputs for a test: `len` scattered multiples of `step`, from `first` to 15 steps above it. They have so few bits that
+/// every float type holds them exactly.
+pub(crate) fn scattered(len: usize, first: f32, step: f32) -> Vec<f32> {
+    let mut state = (len as u32 ^ first.to_bits()).wrapping_mul(0x9e37_79b9);
+    let mut next = || {
+        state = state.wrapping_mul(0x2c92_77b5).wrapping_add(0xac56_4b05);
+        first + step * (state >> 28) as f32
+    };
+    (0..len).map(|_| next()).collect()
+}
+
 /// The index of the first largest value, where NaN is larger than any.
 pub(crate) fn worst(values: impl IntoIterator<Item = f64>) -> usize {
     let ranked = values.into_iter().map(|value| if value.is_nan() { f64::INFINITY } else { value }).enumerate();

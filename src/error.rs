@@ -23,6 +23,9 @@ pub enum Error {
     /// The model is valid, but this device cannot run it.
     #[error("{0}")]
     Unsupported(String),
+    /// The device computed a small test wrongly at load, and has no other way to do that job.
+    #[error("{0}")]
+    WrongResult(String),
     /// The caller's input cannot be used.
     #[error("{0}")]
     InvalidInput(String),

@@ -308,6 +308,11 @@ impl Device {
         matches!(&self.0.provider, Provider::Cann(cann) if !cann.is_cpu_device())
     }
 
+    /// False for a dry run, whose results mean nothing.
+    pub(crate) fn computes(&self) -> bool {
+        !matches!(&self.0.provider, Provider::Cpu(instance) if instance.is_dry_run())
+    }
+
     /// Whether the installed release has `operator`. It may still refuse some modes of it.
     pub fn offers(&self, operator: Operator) -> bool {
         self.0.api.offers(operator)

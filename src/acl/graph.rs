@@ -256,7 +256,7 @@ impl Recording {
 }
 
 /// The workspace that an attention call needs at any lengths. Of the versions that we call, only V4 tells.
-fn largest_workspace(call: &Call, api: &Api) -> Result<u64> {
+pub(super) fn largest_workspace(call: &Call, api: &Api) -> Result<u64> {
     require!(call.operator == Operator::FusedInferAttentionScoreV4, "{} cannot be captured; use V4", call.operator);
     let missing = Error::Missing { function: "aclnnFusedInferAttentionScoreV4GetMaxWorkspaceSize" };
     let mut sizing = *api;

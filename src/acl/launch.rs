@@ -12,6 +12,7 @@ use super::error::{Error, Result, log_failure, recent_message, require};
 use super::graph;
 use super::stream::Stream;
 use super::tensor::Tensor;
+use super::workspaces::Workspaces;
 
 /// What an operator does with a tensor. CANN's prototypes do not tell: many outputs are `const`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -133,6 +134,11 @@ pub(crate) struct Call<'a> {
 pub(crate) trait Hook: Send + Sync {
     /// `queue` makes the call.
     fn around(&self, call: &Call, queue: &dyn Fn() -> Result<()>) -> Result<()>;
+
+    /// Whether it looks for wrong results, so that a kernel which gives them must not be passed over.
+    fn checks_results(&self) -> bool {
+        false
+    }
 }
 
 /// Queues `operator` on the stream of its tensors.
@@ -182,7 +188,8 @@ impl<'a> Call<'a> {
         }
         let planned = self.plan(api)?;
         if stream.plans_only() {
-            queue.largest_planned_workspace = queue.largest_planned_workspace.max(planned.workspace_bytes as usize);
+            queue.planned_workspaces =
+                queue.planned_workspaces.max(Workspaces::of(self, api, planned.workspace_bytes)?);
             return Ok(());
         }
         let workspace = stream.workspace(&mut queue, planned.workspace_bytes as usize)?;

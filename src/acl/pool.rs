@@ -7,6 +7,20 @@ const SMALLEST_BLOCK: usize = 512;
 /// From this size on a request may take a larger free block, so that prefills of many lengths share one set of
 /// buffers rather than each leaving its own behind.
 const SHARED_FROM: usize = 1 << 20;
+/// By how many doublings it may be larger. Otherwise a small tensor takes a workspace's block, and a second is needed.
+const SHARED_CLASSES: usize = 3;
+
+/// The device memory that an allocation takes. CANN pads it, and gives whole pages to one of over half a page.
+pub(crate) fn allocated_bytes(bytes: usize) -> usize {
+    const PAGE: usize = 2 << 20;
+    let padded = bytes.min(isize::MAX as usize).next_multiple_of(32) + 32;
+    if padded > PAGE / 2 { padded.next_multiple_of(PAGE) } else { padded }
+}
+
+/// The device memory that an activation or a workspace takes in a pool.
+pub(crate) fn pooled_bytes(bytes: usize) -> usize {
+    if bytes == 0 { 0 } else { allocated_bytes(1 << size_class(bytes.min(isize::MAX as usize))) }
+}
 
 /// One driver allocation. Dropping it frees at once, so it must be kept until the stream has passed it.
 #[derive(Debug)]
@@ -81,10 +95,14 @@ impl Pool {
 
     pub(super) fn take(&mut self, bytes: usize) -> Option<Block> {
         let classes = if self.capture.is_some() { &mut self.in_graphs } else { &mut self.free };
-        let class = size_class(bytes);
-        let block =
-            if bytes < SHARED_FROM { classes[class].pop() } else { classes[class..].iter_mut().find_map(Vec::pop) };
+        let larger = if bytes < SHARED_FROM { 0 } else { SHARED_CLASSES };
+        let block = classes[size_class(bytes)..].iter_mut().take(1 + larger).find_map(Vec::pop);
         block.map(|block| self.hand_out(block))
+    }
+
+    /// For a capture on a full device, which cannot wait for the stream and free what eager work has left behind.
+    pub(super) fn take_from_eager(&mut self, bytes: usize) -> Option<Block> {
+        self.free[size_class(bytes)..].iter_mut().find_map(Vec::pop)
     }
 
     /// Notes on a block that is about to be used whether a capture is under way.

@@ -13,6 +13,7 @@ use super::health::Health;
 use super::launch::Hook;
 use super::pool::{Block, Lifetime, Pool};
 use super::staging::{Staging, Ticket};
+use super::workspaces::Workspaces;
 
 /// A stream that can be aborted holds at most twice this many calls. A card's queue takes about 2,000 tasks, and a call
 /// can be several.
@@ -63,7 +64,7 @@ pub(super) struct Queue {
     /// Tasks on one stream never overlap, so they all share one workspace.
     workspace: Option<Block>,
     /// Kept by a stream for probing only.
-    pub(super) largest_planned_workspace: usize,
+    pub(super) planned_workspaces: Workspaces,
 }
 
 impl Queue {
@@ -93,9 +94,9 @@ impl Stream {
         Self::create(device, true, None)
     }
 
-    /// The largest workspace that a call on this [probing](Self::for_probing) stream has asked for.
-    pub(crate) fn largest_planned_workspace(&self) -> usize {
-        self.queue().largest_planned_workspace
+    /// The largest workspaces that the calls on this [probing](Self::for_probing) stream have asked for.
+    pub(crate) fn planned_workspaces(&self) -> Workspaces {
+        self.queue().planned_workspaces
     }
 
     fn create(device: &Device, plans_only: bool, hook: Option<Arc<dyn Hook>>) -> Result<Self> {
@@ -250,6 +251,9 @@ impl Stream {
                 self.release_blocks(queue)?;
                 Block::allocate(self.device(), bytes, lifetime)
             }
+            Err(error @ Error::OutOfMemory { .. }) if lifetime == Lifetime::Brief => {
+                self.pool().take_from_eager(bytes).ok_or(error)
+            }
             result => result,
         }?;
         Ok(self.pool().hand_out(block))
@@ -301,6 +305,10 @@ impl Stream {
 
     pub(crate) fn has_hook(&self) -> bool {
         self.0.hook.is_some()
+    }
+
+    pub(crate) fn has_checking_hook(&self) -> bool {
+        self.hook().is_some_and(Hook::checks_results)
     }
 
     pub(super) fn hook(&self) -> Option<&dyn Hook> {

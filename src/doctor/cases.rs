@@ -4,15 +4,24 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::built_in::{BUILT_IN, Need};
-use super::{Check, Outcome, Subject, guarded};
-use crate::acl::{self, Case, Device, Error, Operator, Stream};
+use super::{Check, Outcome, Subject};
+use crate::acl::{self, Case, Error, Operator, Stream};
 
-pub(super) fn built_in(subject: &Subject) -> Vec<Check> {
-    let mut checks = Vec::new();
+pub(super) fn checks(subject: &Subject) {
+    match subject.cases {
+        Some(path) => in_path(subject, path),
+        None => built_in(subject),
+    }
+}
+
+fn built_in(subject: &Subject) {
     for entry in BUILT_IN.iter().copied().flatten() {
         let needed = match entry.need {
             Need::Always => true,
-            Need::By(kernel) => subject.kernels.contains(&kernel),
+            // Through the report, since another process may have made the choice.
+            Need::By(kernel) => {
+                subject.log.read(|report| report.sequences.iter().any(|job| job.chosen == Some(kernel.to_string())))
+            }
             Need::Never => false,
         };
         let name = match (entry.version, entry.name.split_once('.')) {
@@ -24,38 +33,43 @@ pub(super) fn built_in(subject: &Subject) -> Vec<Check> {
             None => case,
         });
         let expects_refusal = case.as_ref().is_ok_and(Case::expects_refusal);
-        let check = run(subject.device, &name, case, |error| match error {
+        run(subject, &name, needed, case, |error| match error {
             Error::Mismatch(_) if expects_refusal => Outcome::Note,
             Error::Missing { .. } | Error::Operator { .. } if !needed => Outcome::NotOffered,
             _ => Outcome::Failed,
         });
-        checks.push(Check { needed, ..check });
     }
-    checks
 }
 
-pub(super) fn in_path(device: &Device, path: &Path) -> Vec<Check> {
-    let failure = |why: String| Check::failed(format!("cases in {}", path.display()), why);
+fn in_path(subject: &Subject, path: &Path) {
+    let (device, log) = (subject.device, subject.log);
+    let fail = |why: String| log.check(&format!("cases in {}", path.display()), |name| Check::failed(name, why));
     let files = match case_files(path) {
         Ok(files) => files,
-        Err(error) => return vec![failure(error.to_string())],
+        Err(error) => return fail(error.to_string()),
     };
-    let mut checks = Vec::new();
     for file in &files {
         let case = Case::read(file).map(|case| match case.operator() {
             old @ Operator::GroupedMatmulV4 if !device.offers(old) => case.for_version(Operator::GroupedMatmulV5),
             _ => case,
         });
-        checks.push(run(device, &file.file_stem().unwrap_or_default().to_string_lossy(), case, |error| match error {
+        run(subject, &name_of(file), false, case, |error| match error {
             Error::Missing { .. } => Outcome::NotOffered,
             _ if error.is_not_implemented() => Outcome::NotRun,
             _ => Outcome::Failed,
-        }));
+        });
     }
-    if !checks.iter().any(|check| matches!(check.outcome, Outcome::Passed | Outcome::Failed)) {
-        checks.push(failure(format!("no case was run, of {} .safetensors files", files.len())));
+    let has_run = |check: &Check| {
+        matches!(check.outcome, Outcome::Passed | Outcome::Failed)
+            && files.iter().any(|file| name_of(file) == check.name)
+    };
+    if !log.read(|report| report.checks.iter().any(has_run)) {
+        fail(format!("no case was run, of {} .safetensors files", files.len()));
     }
-    checks
+}
+
+fn name_of(file: &Path) -> String {
+    file.file_stem().unwrap_or_default().to_string_lossy().into()
 }
 
 fn case_files(path: &Path) -> io::Result<Vec<PathBuf>> {
@@ -68,12 +82,12 @@ fn case_files(path: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn run(device: &Device, name: &str, case: acl::Result<Case>, judge: impl FnOnce(&Error) -> Outcome) -> Check {
+fn run(subject: &Subject, name: &str, needed: bool, case: acl::Result<Case>, judge: impl FnOnce(&Error) -> Outcome) {
     // A fault ends its stream, so each case has its own.
-    let check = |case: Case| Ok(Some(case.check(&Stream::new(device)?)?).filter(|_| !case.expects_refusal()));
-    guarded(name, |name| {
+    let check = |case: Case| Ok(Some(case.check(&Stream::new(subject.device)?)?).filter(|_| !case.expects_refusal()));
+    subject.log.check(name, |name| {
         let result: acl::Result<_> = case.and_then(check);
         let outcome = result.as_ref().map_or_else(judge, |_| Outcome::Passed);
-        Check { outcome, ..Check::of(name, result) }
-    })
+        Check { outcome, needed, ..Check::of(name, result) }
+    });
 }

@@ -6,12 +6,15 @@ use std::thread;
 use std::time::Duration;
 
 use super::report::{Check, Outcome};
-use super::{Subject, guarded};
+use super::{Subject, timing};
 use crate::acl::{Communicator, DType, Device, DeviceSpec, Error, Graph, Result, Stream, Tensor, ops};
 use crate::group::{Group, run_ranks};
 
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 const LEN: usize = 4096;
+
+/// What each rank does.
+type Test<T> = fn(&Stream, &Communicator) -> Result<T>;
 
 /// Which NPUs take part. The CPU device is always checked as a pair.
 pub(super) enum Participants<'a> {
@@ -21,19 +24,35 @@ pub(super) enum Participants<'a> {
     Alone,
 }
 
-pub(super) fn checks(&Subject { device, participants, .. }: &Subject) -> Vec<Check> {
-    vec![guarded("collectives", |name| {
+pub(super) fn checks(subject: &Subject) {
+    on_all_ranks(subject, "collectives", run_rank, |()| {});
+}
+
+pub(super) fn times(subject: &Subject) {
+    on_all_ranks(subject, "timing a small all-reduce", time_rank, |(time, ranks)| {
+        subject.log.measure(
+            format!("an all-reduce of {LEN} bf16 across {ranks} device(s)"),
+            time,
+            timing::MICROSECONDS,
+        );
+    });
+}
+
+/// One check, which hands rank 0's result to `note`.
+fn on_all_ranks<T: Send + 'static>(subject: &Subject, name: &str, test: Test<T>, note: impl FnOnce(T)) {
+    let Subject { device, participants, log, .. } = *subject;
+    log.check(name, |name| {
         if let (Err(why), Participants::AllVisible | Participants::Alone) = (device.require_hccl(), participants) {
             return Check { outcome: Outcome::NotOffered, ..Check::failed(name, why) };
         }
         match open(device, participants) {
             Ok(devices) => {
                 let name = format!("{name} across {} device(s)", devices.len());
-                Check::of(name, within(TIME_LIMIT, &devices, run_rank).map(|()| None))
+                Check::of(name, within(TIME_LIMIT, &devices, test).map(note).map(|()| None))
             }
             Err(error) => Check::failed(name, error),
         }
-    })]
+    });
 }
 
 fn open(device: &Device, participants: &Participants) -> Result<Vec<Device>> {
@@ -47,11 +66,7 @@ fn open(device: &Device, participants: &Participants) -> Result<Vec<Device>> {
 
 /// Runs `test` on every rank. The job is not waited for beyond `limit`: nothing can interrupt a call that is stuck in the
 /// driver.
-fn within(
-    limit: Duration,
-    devices: &[Device],
-    test: fn(&Stream, &Communicator) -> Result<()>,
-) -> std::result::Result<(), String> {
+fn within<T: Send + 'static>(limit: Duration, devices: &[Device], test: Test<T>) -> std::result::Result<T, String> {
     let running = Arc::new(Mutex::new(BTreeSet::from_iter(0..devices.len())));
     let (done, outcome) = mpsc::channel();
     let any_rank = Arc::new(OnceLock::<Weak<Group>>::new());
@@ -60,16 +75,16 @@ fn within(
         move || {
             let work = |stream: &Stream, group: &Arc<Group>| {
                 any_rank.get_or_init(|| Arc::downgrade(group));
-                test(stream, &group.new_communicator(stream)?)?;
+                let result = test(stream, &group.new_communicator(stream)?)?;
                 running.lock().unwrap_or_else(PoisonError::into_inner).remove(&group.rank());
-                Ok(())
+                Ok(result)
             };
             run_ranks(&devices, work, work)
         }
     };
     thread::spawn(move || drop(done.send(job())));
     match outcome.recv_timeout(limit) {
-        Ok(Ok(_)) => Ok(()),
+        Ok(Ok(mut results)) => Ok(results.remove(0)),
         Ok(Err(crate::Error::RankFailed { rank, cause })) => Err(format!("rank {rank} on {}: {cause}", devices[rank])),
         Ok(Err(error)) => Err(error.to_string()),
         Err(_) => {
@@ -111,6 +126,14 @@ fn run_rank(stream: &Stream, communicator: &Communicator) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Every rank makes the same number of calls, so that cannot follow from the time.
+fn time_rank(stream: &Stream, communicator: &Communicator) -> Result<(f64, usize)> {
+    let zeros = Tensor::from_f32(stream, &[0.0; LEN], &[LEN], DType::Bf16)?;
+    let time = |runs| timing::mean(stream, runs, || communicator.all_reduce_sum(&zeros));
+    time(2)?;
+    Ok((time(50)?, communicator.ranks()))
 }
 
 #[cfg(test)]

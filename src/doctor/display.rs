@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter, Write};
 
-use super::{DeviceFacts, Installation, Outcome, Report};
+use super::{DeviceFacts, Installation, Measurement, Outcome, Report};
 
 const OUTCOMES: [(Outcome, &str, &str); 5] = [
     (Outcome::Passed, "ok", "passed"),
@@ -93,6 +93,20 @@ impl Display for Report {
                 (None, Some(error)) => entry(f, label, format_args!("{:<72} {error:.1e}", check.name))?,
                 (None, None) => entry(f, label, &check.name)?,
             }
+        }
+        if !self.parts.is_empty() {
+            writeln!(f, "\nMeasurements")?;
+            for Measurement { name, value, unit } in &self.measurements {
+                entry(f, &format!("{value:>15.0}"), format_args!("{unit:<13} {name}"))?;
+            }
+            writeln!(f, "\nParts")?;
+        }
+        for part in &self.parts {
+            entry(
+                f,
+                if part.passed { "ok" } else { "FAILED" },
+                format_args!("{}, in {:.1} s", part.name, part.seconds),
+            )?;
         }
         let counts = OUTCOMES.iter().filter_map(|(outcome, _, word)| {
             let count = self.checks.iter().filter(|check| check.outcome == *outcome).count();

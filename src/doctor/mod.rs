@@ -12,34 +12,53 @@ mod cases;
 mod collectives;
 mod display;
 mod facts;
+mod full;
+mod log;
 mod replay;
 mod report;
 #[cfg(test)]
 mod tests;
+mod timing;
 mod zero_points;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use collectives::Participants;
-pub use report::{Check, DeviceFacts, Installation, Outcome, Refusal, Report, Sequence};
+use log::{Log, Progress};
+pub use report::{Check, DeviceFacts, Installation, Measurement, Outcome, Part, Refusal, Report, Sequence};
 
 use crate::acl::{DType, Device, DeviceSpec, Stream, Tensor};
 use crate::checkpoint::{Config, FloatType};
-use crate::layers::{Kernel, Kernels};
+use crate::layers::{Decision, Probe};
 use crate::weights::Shares;
 
-/// What a group of checks may look at.
+/// What a group of checks may look at, and where it writes.
 struct Subject<'a> {
     device: &'a Device,
     participants: &'a Participants<'a>,
-    /// Those that the engine would choose.
-    kernels: &'a [Kernel],
+    /// Whose shapes are used, with its name.
+    model: (String, Config),
+    /// In place of the built-in ones.
+    cases: Option<&'a Path>,
+    log: &'a Log,
+}
+
+impl Subject<'_> {
+    fn config(&self) -> &Config {
+        &self.model.1
+    }
+
+    fn dtype(&self) -> DType {
+        if self.config().dtype == FloatType::F16 { DType::F16 } else { DType::Bf16 }
+    }
+
+    fn probe(&self) -> crate::Result<Probe<'_>> {
+        Probe::new(&Stream::new(self.device)?, self.config(), Shares::whole(self.config()), self.dtype())
+    }
 }
 
 /// The self-test, in order.
-const SELF_TEST: &[fn(&Subject) -> Vec<Check>] =
-    &[copies, cases::built_in, zero_points::checks, replay::checks, collectives::checks];
+const SELF_TEST: &[fn(&Subject)] = &[copies, cases::checks, zero_points::checks, replay::checks, collectives::checks];
 
 /// An examination of one device. It never fails: whatever is broken is in the [`Report`].
 #[derive(Clone, Debug, Default)]
@@ -72,69 +91,81 @@ impl Doctor {
 
     /// Examines the first of these devices, and tests the collectives across all of them.
     pub fn run_group(&self, specs: &[DeviceSpec]) -> Report {
-        let (spec, participants) = match *specs {
-            [] | [DeviceSpec::Auto] => (DeviceSpec::Auto, Participants::AllVisible),
-            [only] => (only, Participants::Alone),
-            [first, ..] => (first, Participants::Listed(specs)),
-        };
-        let mut report = facts::of_host();
-        let has_cann = report.cann.searched.is_empty();
-        let first_choice = match spec {
-            DeviceSpec::Auto if has_cann => DeviceSpec::Npu(0),
-            DeviceSpec::Auto => DeviceSpec::Cpu,
-            named => named,
-        };
-        let mut open = |spec| {
-            let failure = |error| Check::failed(format!("opening {spec}"), error);
-            Device::open(spec).map_err(|error| report.checks.push(failure(error))).ok()
-        };
-        // The failure is in the report, and the rest of it can still tell whether the engine works.
-        let falls_back = spec == DeviceSpec::Auto && has_cann;
-        if let Some(device) = open(first_choice).or_else(|| falls_back.then(|| open(DeviceSpec::Cpu))?) {
-            self.examine(&device, &participants, &mut report);
+        let log = Log::new(Progress::new(facts::of_host()), None);
+        if let Some((device, participants)) = open(specs, &log, true) {
+            self.examine(&device, &participants, &log);
         }
-        report.concluded()
+        log.finish()
     }
 
     /// Examines a device that is already open.
     pub fn run_on(&self, device: &Device) -> Report {
-        let mut report = facts::of_host();
-        self.examine(device, &Participants::Alone, &mut report);
-        report.concluded()
+        let log = Log::new(Progress::new(Report { cann: facts::installation(), ..facts::of_host() }), None);
+        self.examine(device, &Participants::Alone, &log);
+        log.finish()
     }
 
-    fn examine(&self, device: &Device, participants: &Participants, report: &mut Report) {
-        report.device = Some(facts::of_device(device, &mut report.checks));
+    fn subject<'a>(&'a self, device: &'a Device, participants: &'a Participants<'a>, log: &'a Log) -> Subject<'a> {
+        let model = self.model.clone().unwrap_or_else(|| ("Qwen3-30B-A3B".into(), Config::qwen3_30b_a3b()));
+        Subject { device, participants, model, cases: self.cases.as_deref(), log }
+    }
 
-        let (name, config) = self.model.clone().unwrap_or_else(|| ("Qwen3-30B-A3B".into(), Config::qwen3_30b_a3b()));
-        let dtype = if config.dtype == FloatType::F16 { DType::F16 } else { DType::Bf16 };
-        let mut decisions = Vec::new();
-        report.checks.push(guarded("choice of operators", |name| {
-            Check::of(
-                name,
-                Kernels::probe_logged(device, &config, &Shares::whole(&config), dtype, &mut decisions).map(|_| None),
-            )
-        }));
-        report.probed_with = Some(format!("{name} in {dtype}"));
-        let kernels: Vec<_> = decisions.iter().filter_map(|decision| decision.chosen).collect();
-        report.sequences = decisions.into_iter().map(Sequence::of).collect();
-
-        let subject = Subject { device, participants, kernels: &kernels };
-        match &self.cases {
-            Some(path) => report.checks.extend(cases::in_path(device, path)),
-            None => report.checks.extend(SELF_TEST.iter().flat_map(|checks| checks(&subject))),
+    fn examine(&self, device: &Device, participants: &Participants, log: &Log) {
+        let subject = self.subject(device, participants, log);
+        facts::describe_device(&subject);
+        choice_of_operators(&subject);
+        match self.cases {
+            Some(_) => cases::checks(&subject),
+            None => SELF_TEST.iter().for_each(|checks| checks(&subject)),
         }
     }
 }
 
-/// Keeps a panic in one check from costing the report.
-fn guarded(name: &str, check: impl FnOnce(&str) -> Check) -> Check {
-    catch_unwind(AssertUnwindSafe(|| check(name)))
-        .unwrap_or_else(|_| Check::failed(name, "the check panicked, which is a bug in ascend-llm"))
+/// Loads CANN and opens the first of `specs`. If that was left to us and fails, one that `falls_back` gives the CPU.
+fn open<'a>(specs: &'a [DeviceSpec], log: &Log, falls_back: bool) -> Option<(Device, Participants<'a>)> {
+    let (spec, participants) = match *specs {
+        [] | [DeviceSpec::Auto] => (DeviceSpec::Auto, Participants::AllVisible),
+        [only] => (only, Participants::Alone),
+        [first, ..] => (first, Participants::Listed(specs)),
+    };
+    log.doing("loading CANN");
+    let cann = facts::installation();
+    let has_cann = cann.searched.is_empty();
+    log.edit(|report| report.cann = cann);
+    let first_choice = match spec {
+        DeviceSpec::Auto if has_cann => DeviceSpec::Npu(0),
+        DeviceSpec::Auto => DeviceSpec::Cpu,
+        named => named,
+    };
+    let open = |spec| {
+        let name = format!("opening {spec}");
+        log.doing(&name);
+        Device::open(spec).map_err(|error| log.edit(|report| report.checks.push(Check::failed(name, error)))).ok()
+    };
+    let falls_back = falls_back && spec == DeviceSpec::Auto && has_cann;
+    Some((open(first_choice).or_else(|| falls_back.then(|| open(DeviceSpec::Cpu))?)?, participants))
+}
+
+/// The engine would do without a kernel that computes wrongly, but a card's owner wants to hear of it.
+fn choice_of_operators(subject: &Subject) {
+    subject.log.check("choice of operators", |name| {
+        let mut decisions = Vec::new();
+        let chosen = subject.probe().and_then(|probe| probe.choose(&mut decisions));
+        let wrong = Vec::from_iter(decisions.iter().flat_map(Decision::wrong_results));
+        subject.log.edit(|report| {
+            report.probed_with = Some(format!("{} in {}", subject.model.0, subject.dtype()));
+            report.shapes = facts::shapes(subject.config());
+            report.sequences = decisions.into_iter().map(Sequence::of).collect();
+        });
+        match chosen {
+            Ok(_) if !wrong.is_empty() => Check::failed(name, wrong.join("\n")),
+            chosen => Check::of(name, chosen.map(|_| None)),
+        }
+    });
 }
 
 /// Every other check stands on this one.
-fn copies(subject: &Subject) -> Vec<Check> {
+fn copies(subject: &Subject) {
     let round_trip = || -> crate::acl::Result<Option<f64>> {
         let mut sent: Vec<i32> = (0..1 << 19).collect();
         let tensor = Tensor::from_slice(&Stream::new(subject.device)?, &sent, &[sent.len()])?;
@@ -149,5 +180,5 @@ fn copies(subject: &Subject) -> Vec<Check> {
             "other bytes came back than were sent, or than aclnnInplaceZero should leave".into(),
         ))
     };
-    vec![guarded("copy to the device and back", |name| Check::of(name, round_trip()))]
+    subject.log.check("copy to the device and back", |name| Check::of(name, round_trip()));
 }

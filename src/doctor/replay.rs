@@ -1,7 +1,7 @@
 //! Checks of the two things that the engine does around operators: replaying them, and asking before it calls.
 
+use super::Subject;
 use super::report::{Check, Outcome};
-use super::{Subject, guarded};
 use crate::acl::ops::{self, Attend, AttentionLayout, CausalMask};
 use crate::acl::{DType, Device, Error, Graph, Result, Stream, Tensor};
 use crate::difference::Difference;
@@ -12,15 +12,15 @@ const HEAD_DIM: usize = 128;
 /// A replay may split the keys over cores differently, so it can differ by bf16's rounding.
 const TOLERANCE: f64 = 1e-2;
 
-pub(super) fn checks(subject: &Subject) -> Vec<Check> {
-    let replay = guarded("graph replay against eager", |name| {
+pub(super) fn checks(subject: &Subject) {
+    subject.log.check("graph replay against eager", |name| {
         if !Graph::is_offered(subject.device) {
             let why = "this release cannot capture attention, so every step runs eagerly";
             return Check { outcome: Outcome::NotOffered, ..Check::failed(name, why) };
         }
         Check::of(name, replay_against_eager(subject.device))
     });
-    vec![replay, guarded("a call that was first only probed", |name| Check::of(name, probe_then_run(subject.device)))]
+    subject.log.check("a call that was first only probed", |name| Check::of(name, probe_then_run(subject.device)));
 }
 
 fn wavy(stream: &Stream, shape: &[usize], phase: f32) -> Result<Tensor> {

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::layers::Decision;
 
 /// All that a bug report needs. It prints as text and serialises.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Report {
     /// Whether no check [`Failed`](Outcome::Failed).
@@ -27,10 +27,40 @@ pub struct Report {
     pub device: Option<DeviceFacts>,
     /// The model and dtype whose shapes chose the sequences.
     pub probed_with: Option<String>,
+    /// Its sizes.
+    pub shapes: BTreeMap<String, usize>,
     /// The operators that will do each job that differs between releases.
     pub sequences: Vec<Sequence>,
     /// In the order run.
     pub checks: Vec<Check>,
+    /// The parts of a [full](super::Doctor::run_full) examination that were run.
+    pub parts: Vec<Part>,
+    /// Its times and sizes.
+    pub measurements: Vec<Measurement>,
+}
+
+/// Some checks that ran apart from the others.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Part {
+    /// Such as `graphs`.
+    pub name: String,
+    /// Whether none of them failed.
+    pub passed: bool,
+    /// How long it took.
+    pub seconds: f64,
+}
+
+/// A time or a size on the device.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Measurement {
+    /// What was measured, and at what size.
+    pub name: String,
+    /// In `unit`.
+    pub value: f64,
+    /// `microseconds` or `bytes`.
+    pub unit: String,
 }
 
 impl Report {
@@ -40,7 +70,7 @@ impl Report {
 }
 
 /// The result of looking for CANN.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Installation {
     /// Its folder, if it loaded.
@@ -54,7 +84,7 @@ pub struct Installation {
 }
 
 /// The device that was examined.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct DeviceFacts {
     /// As logs name it.
@@ -78,7 +108,7 @@ pub struct DeviceFacts {
 }
 
 /// The operators chosen for one job.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Sequence {
     /// Such as `attention`.
@@ -91,7 +121,7 @@ pub struct Sequence {
 
 impl Sequence {
     pub(super) fn of(decision: Decision) -> Self {
-        let refused = decision.refused.into_iter();
+        let refused = decision.rejected.into_iter();
         let refused = refused
             .map(|(candidate, error)| Refusal { candidate: candidate.to_string(), reason: error.to_string() })
             .collect();
@@ -99,8 +129,8 @@ impl Sequence {
     }
 }
 
-/// A candidate that the device would not run.
-#[derive(Clone, Debug, Serialize)]
+/// A candidate that the device would not run, or ran wrongly.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Refusal {
     /// Its operators.
@@ -110,7 +140,7 @@ pub struct Refusal {
 }
 
 /// One test and its result.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Check {
     /// For a case, its operator and what it covers.
@@ -139,7 +169,7 @@ impl Check {
 }
 
 /// How a [`Check`] went. Only `Failed` fails the report.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Outcome {

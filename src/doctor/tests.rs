@@ -17,6 +17,9 @@ fn a_wrong_operator_fails_its_cases_and_no_others() {
     );
     let report = Doctor::new().run_on(&faulty::idle::<561000>(Operator::Matmul));
     assert_eq!(with_outcome(&report, Outcome::Failed), ["aclnnMatmul.bf16-transposed-weight"]);
+    // The engine would fall back, so this is not among the cases that it needs.
+    let report = Doctor::new().run_on(&faulty::idle::<0>(Operator::GroupedMatmulV4));
+    assert!(with_outcome(&report, Outcome::Failed).contains(&"choice of operators"), "{report}");
 }
 
 #[test]

@@ -1,10 +1,10 @@
 //! Int4 experts with a zero point for each group, as AWQ and GPTQ have them. Huawei documents zero points per channel
 //! only, and no source shows these on a card. The expected values come from the formula.
 
-use super::{Check, Outcome, Subject, guarded};
+use super::{Check, Outcome, Subject};
 use crate::acl::ops::{self, GroupedMatmulVersion, QuantisedWeight};
 use crate::acl::{DType, Device, Error, Result, Stream, Tensor};
-use crate::difference::Difference;
+use crate::difference::{Difference, scattered};
 
 const NAME: &str = "zero points per group for int4 experts";
 const COUNTS: [usize; 3] = [1, 0, 7];
@@ -14,19 +14,13 @@ const GROUP_SIZE: usize = 128;
 /// In relative L2: that of the weight-only vectors.
 const LIMIT: f64 = 8e-3;
 
-pub(super) fn checks(subject: &Subject) -> Vec<Check> {
-    vec![guarded(NAME, |name| match error_on(subject.device) {
+pub(super) fn checks(subject: &Subject) {
+    subject.log.check(NAME, |name| match error_on(subject.device) {
         Err(error @ (Error::Missing { .. } | Error::Operator { .. })) => {
             Check { outcome: Outcome::NotOffered, ..Check::failed(name, error) }
         }
         result => Check::of(name, result.map(Some)),
-    })]
-}
-
-/// `len` scattered multiples of `step`, from `first` to 15 steps above it.
-fn scattered(len: usize, first: f32, step: f32) -> Vec<f32> {
-    let sixteenth = |at: u32| (at.wrapping_mul(at).wrapping_add(first.to_bits())).wrapping_mul(0x9e37_79b9) >> 28;
-    (0..len as u32).map(|at| first + step * sixteenth(at) as f32).collect()
+    });
 }
 
 fn error_on(device: &Device) -> Result<f64> {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::readback::scored_rows;
 use crate::acl::MemoryInfo;
-use crate::model::{BLOCK_SIZE, Model};
+use crate::model::{BLOCK_SIZE, Model, StepSizes};
 use crate::{Error, Result};
 
 /// The most blocks whose slots an i32 can number, and far more than any other count needs.
@@ -69,49 +69,59 @@ impl Sizing {
 
     /// The size of the cache on the device that `model` was just loaded on.
     pub(super) fn blocks(&self, model: &Model) -> Result<usize> {
-        let sequences = self.max_batch.min(self.max_step_tokens);
-        let usable = (sequences * model.config().max_context.div_ceil(BLOCK_SIZE)).min(MAX_COUNT);
-        self.budget(model, model.stream().device().memory()?.free).blocks(self.kv_blocks, usable)
+        self.budget(model, model.stream().device().memory()?.free).blocks()
     }
 
-    /// How `free` bytes are divided, once the largest step's activations are kept out of the cache.
-    pub fn budget(&self, model: &Model, free: usize) -> CacheBudget {
-        let tokens = self.max_step_tokens.min(self.max_batch * model.config().max_context);
+    /// How `free` bytes are divided, once the largest step's activations are kept out of the cache. The engine and
+    /// `plan` both go by this.
+    pub fn budget(&self, model: &Model, free: usize) -> CacheBudget<impl Fn(usize) -> usize> {
+        let (context, sequences) = (model.config().max_context, self.max_batch.min(self.max_step_tokens));
+        let tokens = self.max_step_tokens.min(self.max_batch * context);
         // A step's sampled rows are done with before its scored ones begin.
         let logit_rows =
             (self.max_batch * (1 + self.speculate)).max(scored_rows(model.config().vocab_size)).min(tokens);
         CacheBudget {
-            free: free as u64,
-            activations: model.activation_bytes(tokens, logit_rows) as u64,
-            block: model.cache_block_bytes() as u64,
+            free,
+            activations: model.activation_bytes(StepSizes { tokens, logit_rows, graph_rows: sequences }),
+            // Graphs have a block of their own, for padding rows.
+            cache_bytes: |blocks: usize| model.cache_bytes(blocks + 1),
             utilization: self.memory_utilization,
+            asked: self.kv_blocks,
+            usable: (sequences * context.div_ceil(BLOCK_SIZE)).min(MAX_COUNT),
         }
     }
 }
 
 /// Device memory after the weights are loaded, in bytes.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct CacheBudget {
-    pub free: u64,
-    pub activations: u64,
-    pub block: u64,
+#[derive(Clone, Copy)]
+pub(crate) struct CacheBudget<F> {
+    free: usize,
+    pub activations: usize,
+    /// What a cache of so many blocks takes.
+    cache_bytes: F,
     /// The share of `free` that activations and a cache of no given size take together.
-    pub utilization: f64,
+    utilization: f64,
+    asked: Option<usize>,
+    /// The most blocks that running requests can fill.
+    usable: usize,
 }
 
-impl CacheBudget {
+impl<F: Fn(usize) -> usize> CacheBudget<F> {
     /// The blocks that the cache's share of the memory holds.
-    pub fn share(&self) -> u64 {
-        ((self.free as f64 * self.utilization) as u64).saturating_sub(self.activations) / self.block
+    pub fn share(&self) -> usize {
+        let room = ((self.free as f64 * self.utilization) as usize).saturating_sub(self.activations);
+        // Pages make the size a staircase, so the count is found bit by bit.
+        let bits = (0..=MAX_COUNT.ilog2()).rev().map(|bit| 1 << bit);
+        bits.fold(0, |blocks, bit| if (self.cache_bytes)(blocks + bit) <= room { blocks + bit } else { blocks })
     }
 
-    /// The blocks that were `asked` for, or else a share of the memory, but no more than could ever be `used`.
-    pub fn blocks(&self, asked: Option<usize>, used: usize) -> Result<usize> {
-        let room = self.free.saturating_sub(self.activations) / self.block;
-        let blocks = asked.unwrap_or(self.share().min(used as u64).max(1) as usize);
-        if blocks as u64 > room {
-            let bytes = self.block.saturating_mul(blocks as u64);
-            return Err(Error::NoRoomForCache { blocks, bytes, activations: self.activations, free: self.free });
+    /// The blocks that were asked for, or else a share of the memory, but no more than could ever be used.
+    pub fn blocks(&self) -> Result<usize> {
+        let blocks = self.asked.unwrap_or_else(|| self.share().clamp(1, self.usable));
+        let bytes = (self.cache_bytes)(blocks);
+        if bytes.saturating_add(self.activations) > self.free {
+            let [bytes, activations, free] = [bytes, self.activations, self.free].map(|bytes| bytes as u64);
+            return Err(Error::NoRoomForCache { blocks, bytes, activations, free });
         }
         Ok(blocks)
     }
@@ -123,13 +133,16 @@ mod tests {
 
     #[test]
     fn the_cache_takes_its_share_of_what_is_left_and_no_more_than_can_be_used() {
-        let budget = CacheBudget { free: 1100, activations: 100, block: 10, utilization: 0.5 };
-        assert_eq!(budget.blocks(None, 1000).unwrap(), 45);
-        assert_eq!(budget.blocks(None, 7).unwrap(), 7);
-        assert_eq!(budget.blocks(Some(100), 7).unwrap(), 100);
-        assert!(matches!(budget.blocks(Some(101), 7), Err(Error::NoRoomForCache { bytes: 1010, .. })));
-        assert_eq!(CacheBudget { free: 110, ..budget }.blocks(None, 7).unwrap(), 1);
-        assert!(matches!(CacheBudget { free: 50, ..budget }.blocks(None, 7), Err(Error::NoRoomForCache { .. })));
+        let cache_bytes = |blocks: usize| 10 * blocks;
+        let budget =
+            CacheBudget { free: 1100, activations: 100, cache_bytes, utilization: 0.5, asked: None, usable: 7 };
+        assert_eq!(CacheBudget { usable: 1000, ..budget }.blocks().unwrap(), 45);
+        assert_eq!(budget.blocks().unwrap(), 7);
+        assert_eq!(CacheBudget { asked: Some(100), ..budget }.blocks().unwrap(), 100);
+        let too_many = CacheBudget { asked: Some(101), ..budget };
+        assert!(matches!(too_many.blocks(), Err(Error::NoRoomForCache { bytes: 1010, .. })));
+        assert_eq!(CacheBudget { free: 110, ..budget }.blocks().unwrap(), 1);
+        assert!(matches!(CacheBudget { free: 50, ..budget }.blocks(), Err(Error::NoRoomForCache { .. })));
     }
 
     #[test]

@@ -56,7 +56,9 @@ pub use attention::Attention;
 pub use embedding::Embedding;
 pub(crate) use embedding::Head;
 pub use kernels::BLOCK_SIZE;
-pub(crate) use kernels::{AttentionKernel, Decision, GatingKernel, Kernel, Kernels, RopeKernel, RoutingKernel};
+pub(crate) use kernels::{
+    AttentionKernel, Decision, GatingKernel, Kernel, Probe, Rejection, RopeKernel, RoutingKernel,
+};
 pub use latent::LatentAttention;
 pub use linear::{ExpertLinear, Linear};
 pub use mlp::Mlp;

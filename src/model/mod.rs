@@ -23,17 +23,19 @@
 //! ```
 
 mod decoder;
+mod memory;
 
 use std::ops::Range;
 
 pub(crate) use decoder::DecoderLayer;
+pub(crate) use memory::StepSizes;
 
-use crate::acl::{Stream, Tensor};
+use crate::acl::{Stream, Tensor, Workspaces};
 use crate::checkpoint::{Checkpoint, Config};
 use crate::error::ensure;
 pub use crate::layers::{BLOCK_SIZE, Batch, Sharding};
 use crate::layers::{Backdrop, Embedding, Head, LayerCache, Loader, Observer, RmsNorm, Step};
-use crate::weights::{Footprint, Shares};
+use crate::weights::Footprint;
 use crate::{Error, Result};
 
 /// A model's weights on one stream, or one rank's share of them.
@@ -44,8 +46,8 @@ pub struct Model {
     layers: Vec<DecoderLayer>,
     norm: RmsNorm,
     lm_head: Head,
-    /// What the device wants for its quantised products. A card expands a whole layer of experts there.
-    workspace_bytes: usize,
+    /// What the device wants for this model's calls.
+    workspaces: Workspaces,
 }
 
 /// Every layer's keys and values, made by [`Model::new_cache`]. A block has the same number in each layer.
@@ -97,14 +99,14 @@ impl Model {
 
     fn load_range(loader: Loader, layers: Range<usize>, progress: &mut dyn FnMut(u64, u64)) -> Result<Self> {
         let check = |footprint: &Footprint| {
-            check_fit(&loader, footprint.bytes)?;
+            check_fit(&loader, footprint.allocated)?;
             let backdrop = Backdrop::new(&loader)?;
             Ok((backdrop.probe(footprint)?, backdrop))
         };
-        let ((workspace_bytes, backdrop), (embed_tokens, layers, (norm, lm_head))) =
+        let ((workspaces, backdrop), (embed_tokens, layers, (norm, lm_head))) =
             loader.check_then_load(check, |loader| load_weights(loader, layers.clone()), progress)?;
         loader.stream().release_cached_memory()?;
-        Ok(Self { backdrop, embed_tokens, layers, norm, lm_head, workspace_bytes })
+        Ok(Self { backdrop, embed_tokens, layers, norm, lm_head, workspaces })
     }
 
     /// Its dimensions and options.
@@ -129,37 +131,7 @@ impl Model {
 
     /// The device memory that one cache block takes on this rank, over all layers.
     pub fn cache_block_bytes(&self) -> usize {
-        self.layers.len() * LayerCache::block_bytes(&self.backdrop)
-    }
-
-    /// The device memory to leave free for steps of up to `tokens` tokens, `logit_rows` of which get f32 logits.
-    pub(crate) fn activation_bytes(&self, tokens: usize, logit_rows: usize) -> usize {
-        let config = self.config();
-        let hidden = config.hidden_size;
-        let Shares { heads, kv_heads, mlp_width, expert_width, shared_width, vocab, .. } = *self.backdrop.shares();
-        let (attention, per_cached_token) = match config.latent {
-            // A long step projects up the whole of a sequence's cache, and may copy the keys once more.
-            Some(latent) => {
-                let head = 2 * latent.plain_dim + latent.rotary_dim + latent.value_dim;
-                (heads.len * (head + 3 * latent.kv_rank), heads.len * head + latent.kv_rank + latent.rotary_dim)
-            }
-            None => (3 * (heads.len + kv_heads.len) * config.head_dim, 0),
-        };
-        let has_dense = (0..config.num_layers).any(|layer| !config.is_sparse(layer));
-        let dense = if has_dense { 3 * mlp_width.len } else { 0 };
-        let sparse =
-            config.moe.as_ref().map_or(0, |moe| moe.top_k * (2 * hidden + 3 * expert_width.len)) + 3 * shared_width.len;
-        let per_token = (6 * hidden + attention + dense + sparse) * self.backdrop.dtype().size();
-        // As computed, cast to f32, and after a softmax.
-        let whole_logits = vocab.whole * (2 + 4 + 4);
-        // Before that, a rank's own logits and everybody's as gathered.
-        let per_logit_row = whole_logits + if vocab.is_all() { 0 } else { (vocab.len + vocab.whole) * 2 };
-        // The pool rounds up to powers of two, and smaller steps may have left buffers of their own in it.
-        let projected = config.max_context * per_cached_token * self.backdrop.dtype().size();
-        let step = tokens.saturating_mul(per_token).saturating_add(logit_rows.saturating_mul(per_logit_row));
-        // Eager steps and graphs have a workspace each.
-        let workspaces = if self.workspace_bytes == 0 { 0 } else { 2 * self.workspace_bytes.next_power_of_two() };
-        step.saturating_add(projected).saturating_mul(3).saturating_add(workspaces)
+        self.layers.len() * LayerCache::part_bytes(&self.backdrop).iter().sum::<usize>()
     }
 
     /// Queues one forward pass, and returns the final hidden state, `[rows, hidden]`, of the rows that `batch` wants.

@@ -13,6 +13,8 @@
 
 mod rehearsal;
 mod report;
+#[cfg(test)]
+mod tests;
 
 use std::path::PathBuf;
 
@@ -21,7 +23,7 @@ pub use self::report::{Layout, Report, StepCounts};
 use crate::acl::Device;
 use crate::checkpoint::{Config, Overrides};
 use crate::error::ensure;
-use crate::executor::MAX_COUNT;
+use crate::executor::{MAX_COUNT, Sizing};
 use crate::model::{BLOCK_SIZE, Sharding};
 use crate::{Error, Result};
 
@@ -37,13 +39,21 @@ pub struct Plan {
     layout: Layout,
     chip: String,
     batch: usize,
+    sizing: Sizing,
 }
 
 impl Plan {
     /// One request of the model's whole context on one Ascend 910B3. `model` is a `config.json` or its folder.
     pub fn new(model: impl Into<PathBuf>) -> Self {
         let layout = Layout { tensor_parallel: 1, expert_parallel: false };
-        Self { model: model.into(), overrides: Overrides::default(), layout, chip: "910B3".into(), batch: 1 }
+        Self {
+            model: model.into(),
+            overrides: Overrides::default(),
+            layout,
+            chip: "910B3".into(),
+            batch: 1,
+            sizing: Sizing::default(),
+        }
     }
 
     /// The number of cards.
@@ -68,6 +78,24 @@ impl Plan {
         Self { batch, ..self }
     }
 
+    /// As the [engine's](crate::EngineBuilder::max_batch), and at least the [`batch`](Self::batch).
+    pub fn max_batch(mut self, requests: usize) -> Self {
+        self.sizing.max_batch = requests;
+        self
+    }
+
+    /// As the [engine's](crate::EngineBuilder::max_step_tokens), and at least the [`batch`](Self::batch).
+    pub fn max_step_tokens(mut self, tokens: usize) -> Self {
+        self.sizing.max_step_tokens = tokens;
+        self
+    }
+
+    /// As the [engine's](crate::EngineBuilder::memory_utilization).
+    pub fn memory_utilization(mut self, share: f64) -> Self {
+        self.sizing.memory_utilization = share;
+        self
+    }
+
     /// Changes to the config, among them the tokens per request, [`Overrides::max_context`].
     pub fn overrides(self, overrides: Overrides) -> Self {
         Self { overrides, ..self }
@@ -82,10 +110,14 @@ impl Plan {
         if !(1..=MAX_BATCH).contains(&self.batch) {
             return Err(Error::BadSetting { name: "batch", value: self.batch.to_string(), expected: "from 1 to 4096" });
         }
+        self.sizing.check()?;
+        let [max_batch, max_step_tokens] =
+            [self.sizing.max_batch, self.sizing.max_step_tokens].map(|n| n.max(self.batch));
+        let sizing = Sizing { max_batch, max_step_tokens, ..self.sizing };
         let path = if self.model.is_dir() { self.model.join("config.json") } else { self.model.clone() };
         let config = Config::read(&path, &self.overrides)?;
         Sharding::check(&config, self.layout.tensor_parallel, self.layout.expert_parallel)?;
-        let workload = Workload { batch: self.batch, context: config.max_context };
+        let workload = Workload { batch: self.batch, context: config.max_context, sizing };
         ensure!(
             workload.blocks() < MAX_COUNT,
             "{} requests of {} tokens are more than a cache's {} slots; lower the batch or the context",

@@ -22,16 +22,13 @@ const TIMED_STEPS: usize = 21;
 pub(super) struct Workload {
     pub batch: usize,
     pub context: usize,
+    /// The engine's settings.
+    pub sizing: Sizing,
 }
 
 impl Workload {
     pub fn blocks(self) -> usize {
         self.batch * self.context.div_ceil(BLOCK_SIZE)
-    }
-
-    fn sizing(self) -> Sizing {
-        let default = Sizing::default();
-        Sizing { max_batch: self.batch, max_step_tokens: default.max_step_tokens.max(self.batch), ..default }
     }
 }
 
@@ -40,16 +37,19 @@ pub(super) struct Memory {
     pub card: usize,
     pub weights: usize,
     pub tables: usize,
+    pub padding: usize,
     pub communicator: usize,
     pub reserved: usize,
     pub block: usize,
     pub needed_blocks: usize,
     pub room_blocks: usize,
+    /// `None` if the engine would not start.
+    pub engine_blocks: Option<usize>,
 }
 
 impl Memory {
     pub fn fits(&self) -> bool {
-        self.needed_blocks <= self.room_blocks
+        self.engine_blocks.is_some_and(|blocks| self.needed_blocks <= blocks)
     }
 }
 
@@ -80,22 +80,24 @@ impl Rehearsal {
         Ok(Self { model: Model::load_weightless(&Stream::new(&device)?, config, sharding)?, instance })
     }
 
-    /// How an engine with default settings would divide a card of `card` bytes.
+    /// How the engine would divide a card of `card` bytes.
     pub fn memory(&self, card: usize, workload: Workload) -> Memory {
         let used = self.instance.memory_use()[0];
         let tables =
             Backdrop::table_bytes(&Loader::weightless(self.model.stream(), self.model.config())) + CausalMask::BYTES;
         let free = card.saturating_sub(used.bytes_in_use + used.communicator_bytes);
-        let budget = workload.sizing().budget(&self.model, free);
+        let budget = workload.sizing.budget(&self.model, free);
         Memory {
             card,
-            weights: used.bytes_in_use.saturating_sub(tables),
+            weights: used.bytes_in_use.saturating_sub(tables + used.padding_bytes),
             tables,
+            padding: used.padding_bytes,
             communicator: used.communicator_bytes,
-            reserved: budget.activations as usize,
-            block: budget.block as usize,
+            reserved: budget.activations,
+            block: self.model.cache_block_bytes(),
             needed_blocks: workload.blocks(),
-            room_blocks: budget.share() as usize,
+            room_blocks: budget.share(),
+            engine_blocks: budget.blocks().ok(),
         }
     }
 
@@ -104,7 +106,7 @@ impl Rehearsal {
         let Self { model, instance } = self;
         let device = model.stream().device().clone();
         let blocks: Vec<u32> = (0..workload.blocks() as u32).collect();
-        let chunk = vec![0; workload.sizing().max_step_tokens.min(workload.context)];
+        let chunk = vec![0; workload.sizing.max_step_tokens.min(workload.context)];
         let mut executor = Executor::new(model, blocks.len(), use_graphs, &Group::alone())?;
         let resident = instance.counters().bytes_in_use;
 

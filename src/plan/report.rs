@@ -44,7 +44,7 @@ pub struct StepCounts {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// Whether an engine with default settings would have cache for `batch` requests of `context` tokens.
+    /// Whether the engine would have cache for `batch` requests of `context` tokens.
     pub fits: bool,
     /// If not, the layout with the fewest cards that would, if there is one.
     pub smallest_layout_that_fits: Option<Layout>,
@@ -57,15 +57,17 @@ pub struct Report {
     pub batch: usize,
     /// Tokens per request.
     pub context: usize,
-    /// The chip's nominal memory. A real card keeps some for its system.
+    /// The memory that a card's system leaves to applications.
     pub memory_bytes_per_device: usize,
     /// The weights.
     pub weight_bytes_per_device: usize,
     /// The rotary tables and the causal mask.
     pub table_bytes_per_device: usize,
+    /// What CANN's padding and its pages add to the weights and tables.
+    pub padding_bytes_per_device: usize,
     /// HCCL's buffers.
     pub communicator_bytes_per_device: usize,
-    /// What the rehearsed steps took for activations and workspaces. Most of a card's workspaces differ from the CPU device's.
+    /// What the rehearsed steps took for activations and workspaces.
     pub activation_bytes_per_device: usize,
     /// What the engine keeps free for them.
     pub activation_reserve_bytes_per_device: usize,
@@ -75,6 +77,8 @@ pub struct Report {
     pub kv_needed_bytes_per_device: usize,
     /// The cache that there is room for.
     pub kv_room_bytes_per_device: usize,
+    /// The blocks of 128 tokens that the engine would give its cache, or `None` if it would not start.
+    pub kv_blocks: Option<usize>,
     /// Operator launches in an eager decode step.
     pub operator_calls_per_step: u64,
     /// What a card contributes to the collectives of a decode step.
@@ -134,12 +138,14 @@ impl Report {
             memory_bytes_per_device: memory.card,
             weight_bytes_per_device: memory.weights,
             table_bytes_per_device: memory.tables,
+            padding_bytes_per_device: memory.padding,
             communicator_bytes_per_device: memory.communicator,
             activation_bytes_per_device: eager.activation_bytes.max(replayed.activation_bytes),
             activation_reserve_bytes_per_device: memory.reserved,
             kv_bytes_per_token_per_device: memory.block / BLOCK_SIZE,
             kv_needed_bytes_per_device: memory.needed_blocks * memory.block,
             kv_room_bytes_per_device: memory.room_blocks * memory.block,
+            kv_blocks: memory.engine_blocks,
             operator_calls_per_step: eager.decode.operator_calls,
             collective_bytes_per_step: eager.decode.collective_bytes,
             decode: eager.decode,
@@ -164,8 +170,9 @@ impl fmt::Display for Report {
         let room_tokens = self.kv_room_bytes_per_device / self.kv_bytes_per_token_per_device;
         let used = self.activation_bytes_per_device as f64 / 1e9;
         for (name, bytes, note) in [
-            ("memory", self.memory_bytes_per_device, "nominal; a card keeps some for its system".into()),
+            ("memory", self.memory_bytes_per_device, "what a card's system leaves".into()),
             ("weights", self.weight_bytes_per_device, String::new()),
+            ("padding", self.padding_bytes_per_device, "to whole pages of 2 MiB".into()),
             ("tables and HCCL", self.table_bytes_per_device + self.communicator_bytes_per_device, String::new()),
             (
                 "activations",

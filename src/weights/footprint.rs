@@ -7,13 +7,15 @@ use super::probe::Trials;
 use super::stack::{Stack, Storage};
 use crate::Result;
 use crate::acl::ops::GroupedMatmulVersion;
-use crate::acl::{DType, Device};
+use crate::acl::{DType, Stream, Workspaces};
 use crate::checkpoint::quant::Quantized;
 
 /// What weights ask of a device.
 #[derive(Debug, Default)]
 pub(crate) struct Footprint {
     pub bytes: usize,
+    /// The same with the padding and the pages that the device adds.
+    pub allocated: usize,
     /// For each reason, the bytes of the weights concerned as stored and on the device.
     widened: BTreeMap<Widening, [usize; 2]>,
     trials: Trials,
@@ -44,9 +46,9 @@ impl Footprint {
         }
     }
 
-    /// Asks the device whether it takes each integer format, and gives the largest workspace that it wants for one.
-    pub fn probe(&self, device: &Device, dtype: DType, version: GroupedMatmulVersion) -> Result<usize> {
-        self.trials.run(device, dtype, version)
+    /// Tries each integer format on the device of `stream`, and gives the largest workspaces that it wants for one.
+    pub fn probe(&self, stream: &Stream, dtype: DType, version: GroupedMatmulVersion) -> Result<Workspaces> {
+        self.trials.run(stream, dtype, version)
     }
 
     /// Warns of any weights that the card cannot hold as compactly as the checkpoint does.

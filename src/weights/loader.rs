@@ -89,8 +89,9 @@ impl<'a> Loader<'a> {
         let nowhere = Stream::new(&Device::without_memory()?)?;
         let fresh = Loader::over(&nowhere, self.config(), self.lookup.checkpoint, self.config().dtype);
         let dry_run = Loader { files: None, dtype: self.dtype, shares: self.shares, ..fresh };
-        load(&dry_run)?;
-        let footprint = dry_run.footprint.take();
+        let (_weights, memory) = (load(&dry_run)?, nowhere.device().memory()?);
+        let mut footprint = dry_run.footprint.take();
+        footprint.allocated = memory.total - memory.free;
         // `plan` loads several cut-down models, whose figures would mislead.
         if !self.is_weightless() && self.communicator().is_none_or(|all| all.rank() == 0) {
             footprint.warn_if_widened(self.dtype, self.communicator.is_some());

@@ -130,3 +130,64 @@ fn a_damaged_case_fails_alone_and_an_empty_folder_is_no_pass() {
     let (status, text) = doctor(&folder, &flags, &[]);
     assert!(status == 1 && text.contains("not a safetensors file") && text.contains("2 passed, 1 failed"), "{text}");
 }
+
+/// The exit status and the file, for the tiny model's shapes.
+fn full(flags: &[&str], variables: &[(&str, &str)]) -> (i32, Value) {
+    let (home, temporary) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let out = home.path().join("report.json");
+    let flags = [&["--full", "--model", TINY, "--out", out.to_str().unwrap()], flags].concat();
+    let usual = [("TMPDIR", temporary.path().to_str().unwrap()), ("ACL_CPU_MEMORY", "256M"), ("ACL_CPU_STRICT", "1")];
+    let (status, _) = doctor(&home, &flags, &[&usual, variables].concat());
+    assert_eq!([&home, &temporary].map(|folder| folder.path().read_dir().unwrap().count()), [1, 0], "one file is left");
+    (status, serde_json::from_slice(&std::fs::read(out).unwrap()).unwrap())
+}
+
+#[test]
+fn the_full_examination_passes_and_its_file_holds_no_secret_or_prompt() {
+    let (status, report) =
+        full(&[], &[("ASCEND_LLM_API_KEY", "hunter2"), ("ASCEND_MIRROR", "ftp://me:hunter2@mirror")]);
+    assert_eq!((status, report["parts"].as_array().unwrap().len()), (0, 7), "{report:#}");
+    for check in report["checks"].as_array().unwrap() {
+        assert_eq!(check["outcome"], "passed", "{check}");
+    }
+    let measurements = report["measurements"].as_array().unwrap();
+    for name in ["a launch", "a replay", "an all-reduce", "Matmul", "attention", "GroupedMatmul"] {
+        let is_it =
+            |entry: &Value| entry["name"].as_str().unwrap().starts_with(name) && entry["value"].as_f64() > Some(0.0);
+        assert!(measurements.iter().any(is_it), "{name}: {report:#}");
+    }
+    let text = report.to_string();
+    assert!(text.contains("validate the built-in model") && !text.contains("hunter2") && !text.contains("France"));
+}
+
+#[test]
+fn a_crash_a_hang_and_a_wrong_result_are_each_named_and_the_rest_goes_on() {
+    let planted = [("ACL_CPU_PLANT", "crash:aclnnLogSoftmax,hang:aclnnAscendQuantV3,wrong:aclnnMoeGatingTopKSoftmax")];
+    let (status, report) = full(&["--timeout", "20"], &planted);
+    let checks = report["checks"].as_array().unwrap();
+    let failed = checks.iter().filter(|check| check["outcome"] == "failed");
+    let failed: Vec<_> = failed.map(|check| format!("{} {}", check["name"], check["detail"])).collect();
+    let expected = [
+        ["expert choice: aclnnMoeGatingTopKSoftmax,", "a wrong result"],
+        ["aclnnMoeGatingTopKSoftmax.not-renormalised", ""],
+        ["aclnnLogSoftmax.large-logits", "a crash"],
+        ["aclnnAscendQuantV3.quant-static", "a hang"],
+    ];
+    assert_eq!((status, failed.len()), (1, expected.len()), "{failed:#?}");
+    for (failure, words) in failed.iter().zip(expected) {
+        assert!(words.iter().all(|words| failure.contains(words)), "{failure}");
+    }
+    let passed =
+        |name: &str| checks.iter().filter(|check| check["name"] == name && check["outcome"] == "passed").count();
+    assert_eq!(["aclnnTopk.largest", "aclnnQuantMatmulV4.quant-dynamic", "timing a launch"].map(passed), [1; 3]);
+}
+
+#[test]
+fn a_full_examination_without_its_device_or_its_file_ends_at_once() {
+    let (status, report) = full(&["--device", "npu:0"], &[]);
+    assert_eq!((status, &report["checks"][0]["name"]), (1, &"opening npu:0".into()), "{report:#}");
+    assert_eq!(report["parts"].as_array().unwrap().len(), 1);
+    let home = tempfile::tempdir().unwrap();
+    let nowhere = home.path().join("absent/report.json");
+    assert_eq!(doctor(&home, &["--full", "--out", nowhere.to_str().unwrap()], &[]), (1, String::new()));
+}

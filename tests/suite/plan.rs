@@ -15,15 +15,17 @@ fn assert_within_two_percent(planned: usize, real: usize) {
 #[test]
 fn memory_figures_are_those_of_a_real_run() {
     let overrides = ascend_llm::checkpoint::Overrides::new().max_context(2048);
-    let report = Plan::new(TINY).overrides(overrides).run().unwrap();
+    let report = Plan::new(TINY).overrides(overrides).max_batch(1).run().unwrap();
 
-    let device = common::cpu_device(acl_cpu::Options::default().memory(1 << 30));
+    // Large enough to be asked for a card's workspaces.
+    let device = common::cpu_device(acl_cpu::Options::default().memory(2 << 30));
     let counters = || device.cpu.as_ref().unwrap().counters();
     let engine = Engine::builder(TINY).on_device((*device).clone()).max_model_len(2048).max_batch(1).build().unwrap();
     let loaded = counters().bytes_in_use;
-    // The engine adds one block for padding rows.
-    let cache = report.kv_needed_bytes_per_device + 128 * report.kv_bytes_per_token_per_device;
-    assert_within_two_percent(report.weight_bytes_per_device + report.table_bytes_per_device + cache, loaded);
+    // The engine adds one block for padding rows, and each of the eight buffers then just exceeds half a page.
+    assert_eq!(report.kv_blocks, Some(16));
+    let model = report.weight_bytes_per_device + report.table_bytes_per_device + report.padding_bytes_per_device;
+    assert_within_two_percent(model + 8 * (2 << 20), loaded);
     assert_within_two_percent(
         report.weight_bytes_per_device,
         std::fs::metadata(format!("{TINY}/model.safetensors")).unwrap().len() as usize,
@@ -33,6 +35,39 @@ fn memory_figures_are_those_of_a_real_run() {
     engine.submit(request).unwrap().wait().unwrap();
     assert_within_two_percent(report.activation_bytes_per_device, counters().peak_bytes - loaded);
     assert!(report.activation_bytes_per_device <= report.activation_reserve_bytes_per_device);
+}
+
+#[test]
+fn a_default_engine_takes_the_cache_that_was_planned() {
+    let model = common::copy_of_tiny();
+    common::edit_config(model.path(), "max_position_embeddings", 1 << 16);
+    let report = Plan::new(model.path()).chip("910B4").run().unwrap();
+    let card = common::cpu_device(acl_cpu::Options::default().dry_run(true).chip("910B4").unwrap());
+    let engine = Engine::builder(model.path()).on_device((*card).clone()).build().unwrap();
+    let blocks = engine.stats().free_blocks;
+    assert_eq!(report.kv_blocks, Some(blocks), "{report}");
+    assert_eq!(report.kv_room_bytes_per_device, blocks * 128 * report.kv_bytes_per_token_per_device);
+}
+
+/// The free memory is worked out from torch_npu's 60.96 GiB and CANN's pages, apart from our code.
+#[test]
+fn qwen3_30b_on_one_card_has_no_room_for_its_context_but_takes_long_steps() {
+    let dir = tempfile::tempdir().unwrap();
+    let config = json!({
+        "model_type": "qwen3_moe", "torch_dtype": "bfloat16", "vocab_size": 151936, "hidden_size": 2048,
+        "num_hidden_layers": 48, "intermediate_size": 6144, "num_attention_heads": 32, "num_key_value_heads": 4,
+        "head_dim": 128, "max_position_embeddings": 32768, "num_experts": 128, "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768, "norm_topk_prob": true, "tie_word_embeddings": false,
+    });
+    std::fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
+    let report = Plan::new(dir.path()).run().unwrap();
+    let held = report.weight_bytes_per_device + report.table_bytes_per_device + report.padding_bytes_per_device;
+    assert_within_two_percent(report.memory_bytes_per_device - held, 3780 << 20);
+    assert!(!report.fits && (14_700..21_500).contains(&(report.kv_blocks.unwrap() * 128)), "{report}");
+
+    let short = ascend_llm::checkpoint::Overrides::new().max_context(4096);
+    let report = Plan::new(dir.path()).overrides(short).max_step_tokens(8192).run().unwrap();
+    assert!(report.fits, "{report}");
 }
 
 #[test]
@@ -115,6 +150,10 @@ fn the_released_models_break_no_contract_at_full_size() {
             assert_eq!(report.kv_bytes_per_token_per_device, layers * kv_heads * 2 * 128 * 2);
             assert!(report.operator_calls_per_step <= 17 * layers as u64 + 8, "{name}: {report}");
             assert_eq!((report.prefill.tokens, report.decode.hidden_copies), (2048, 0));
+            if ranks == 8 {
+                let plan = Plan::new(common::repository_path("../shared/checkpoints").join(name)).max_step_tokens(8192);
+                assert!(plan.tensor_parallel(8).expert_parallel(expert_parallel).run().unwrap().kv_blocks > Some(1));
+            }
             assert!(ranks == 1 || report.decode.collective_calls >= 2 * layers as u64);
         }
     }

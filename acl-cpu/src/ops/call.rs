@@ -4,7 +4,7 @@ use acl_sys::{Operator, Param};
 
 use super::error::{Objection, Result, refuse};
 use super::operand::Operand;
-use super::plan::{Binding, Input, Output, Role};
+use super::plan::{Binding, CardWorkspace, Input, Output, Role};
 use super::{Arg, Args, Profile, Scalar, Tensor, overlap};
 use crate::kernels::dtype::Dtype;
 
@@ -19,8 +19,7 @@ pub(super) struct Call<'a> {
     pub profile: Profile,
     /// The kernels that a card would launch beside the operator's own.
     pub hidden_copies: usize,
-    /// Workspace that a card would want and our kernel does not.
-    pub card_workspace: usize,
+    pub card_workspace: CardWorkspace,
     params: &'static [Param],
     args: &'a Args,
     /// One bit for each parameter that the contract has asked for.
@@ -38,7 +37,7 @@ impl<'a> Call<'a> {
         Self {
             profile,
             hidden_copies: 0,
-            card_workspace: 0,
+            card_workspace: CardWorkspace::default(),
             params,
             args,
             asked: 0,

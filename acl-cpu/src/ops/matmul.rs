@@ -44,6 +44,8 @@ pub(super) fn matmul(call: &mut Call) -> Result<Kernel> {
         1 => (m * batch.count(), Walk::new(&[], [&[], &[]])),
         _ => (m, Walk::new(&batch, [&x_batch.broadcast_strides(&batch), &w_batch.broadcast_strides(&batch)])),
     };
+    // A card's tiling may split `k`, and then sums the parts in f32. We assume that it does.
+    call.card_workspace.always += (4 << 20) + out.count().saturating_mul(size_of::<f32>()).min(128 << 20);
     x.needs_packing &= x.untransposed().is_none();
     let (w, layout) = as_stored(w);
     let (x, w, out) = (call.read_as(x, dtype), call.read_as(w, dtype), call.write_as(out, dtype));

@@ -84,8 +84,10 @@ enum Build {
     FusedCube,
 }
 
-/// Stands for the megabytes that CANN reserves for a fused or cube kernel. It is small because strict mode fills it.
-const SYSTEM_WORKSPACE: usize = 1024;
+/// What CANN reserves for any fused or cube kernel.
+const SYSTEM_WORKSPACE: usize = 16 << 20;
+/// How much more every device asks for, however small, and strict mode fills.
+const SCRIBBLED_WORKSPACE: usize = 1024;
 
 type Contract = fn(&mut Call) -> Result<Kernel>;
 
@@ -159,7 +161,8 @@ pub(crate) fn plan(operator: Operator, args: &Args, profile: Profile) -> Result<
 
     let mut call = Call::new(operator, args, profile);
     if build != Build::Basic {
-        call.reserve(SYSTEM_WORKSPACE);
+        call.card_workspace.always = SYSTEM_WORKSPACE;
+        call.reserve(SCRIBBLED_WORKSPACE);
     }
     let kernel = contract(&mut call).map_err(object)?;
     let (hidden_copies, card_workspace) = (call.hidden_copies, call.card_workspace);
@@ -168,5 +171,14 @@ pub(crate) fn plan(operator: Operator, args: &Args, profile: Profile) -> Result<
         Build::Basic | Build::Fused => sys::ACL_ERROR_RT_VECTOR_CORE_EXCEPTION,
         Build::Cube | Build::FusedCube => sys::ACL_ERROR_RT_AICORE_EXCEPTION,
     };
-    Ok(Plan { operator, bindings, kernel, workspace_size, card_workspace, hidden_copies, fault_status })
+    Ok(Plan {
+        operator,
+        bindings,
+        kernel,
+        workspace_size,
+        card_workspace,
+        hidden_refusal: None,
+        hidden_copies,
+        fault_status,
+    })
 }

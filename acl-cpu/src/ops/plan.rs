@@ -7,7 +7,7 @@ use std::{ptr, slice};
 use acl_sys::Operator;
 use bytemuck::Pod;
 
-use super::error::Fault;
+use super::error::{Fault, Refusal};
 use super::operand::{ALIGNMENT, Operand};
 use crate::kernels::ThreadPool;
 use crate::kernels::dtype::{self, Dtype, Int, Lane};
@@ -111,18 +111,52 @@ pub(crate) struct Access {
     pub writes: bool,
 }
 
+/// The workspace that a card would want and our kernel does not, in bytes. The sizes are those of Huawei's tilings for
+/// a chip of 20 cube cores.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct CardWorkspace {
+    pub always: usize,
+    /// What `GetMaxWorkspaceSize` adds.
+    pub at_other_lengths: usize,
+    /// Quantised weights as floats.
+    pub expanded_weights: usize,
+}
+
 /// A checked call, which can run any number of times.
 pub(crate) struct Plan {
     pub(super) operator: Operator,
     pub(super) bindings: Vec<Binding>,
     pub(super) kernel: Kernel,
     pub(super) workspace_size: usize,
-    pub(super) card_workspace: usize,
+    pub(super) card_workspace: CardWorkspace,
+    pub(super) hidden_refusal: Option<String>,
     pub(super) hidden_copies: usize,
     pub(super) fault_status: i32,
 }
 
 impl Plan {
+    /// What phase one makes of a `refusal`. MoeInitRoutingV3 drops its tiling's status there, and fails in phase two.
+    pub fn hiding(operator: Operator, refusal: Refusal) -> Result<Self, Refusal> {
+        if (operator, refusal.status) != (Operator::MoeInitRoutingV3, acl_sys::ACLNN_ERR_INNER_TILING_ERROR) {
+            return Err(refusal);
+        }
+        Ok(Self {
+            operator,
+            bindings: Vec::new(),
+            kernel: Box::new(|_| Ok(())),
+            workspace_size: 0,
+            card_workspace: CardWorkspace::default(),
+            hidden_refusal: Some(refusal.message),
+            hidden_copies: 0,
+            fault_status: 0,
+        })
+    }
+
+    /// Why phase two must fail.
+    pub fn hidden_refusal(&self) -> Option<&str> {
+        self.hidden_refusal.as_deref()
+    }
+
     pub fn operator(&self) -> Operator {
         self.operator
     }
@@ -131,8 +165,7 @@ impl Plan {
         self.workspace_size
     }
 
-    /// What a card would want on top of that, where it is known to be large.
-    pub fn card_workspace(&self) -> usize {
+    pub fn card_workspace(&self) -> CardWorkspace {
         self.card_workspace
     }
 

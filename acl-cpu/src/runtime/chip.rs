@@ -5,12 +5,14 @@ use std::ffi::CStr;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Chip {
     pub name: &'static CStr,
-    /// Nominal, of one device. A card keeps some for its system.
+    /// What one device leaves to applications.
     pub memory: usize,
 }
 
-const fn chip(name: &'static CStr, gibibytes: usize) -> Chip {
-    Chip { name, memory: gibibytes << 30 }
+/// The platform files give nominal sizes. torch_npu's logs from cards show 60.96 of 64 GiB, and 29.50 of 32.
+const fn chip(name: &'static CStr, nominal_gibibytes: usize) -> Chip {
+    let system_mebibytes = if nominal_gibibytes > 32 { 3112 } else { 2560 };
+    Chip { name, memory: (nominal_gibibytes << 30) - (system_mebibytes << 20) }
 }
 
 const CHIPS: [Chip; 11] = [

@@ -43,6 +43,8 @@ pub struct MemoryUse {
     pub bytes_in_use: usize,
     /// The most that `bytes_in_use` has been.
     pub peak_bytes: usize,
+    /// How much of `bytes_in_use` nobody asked for: CANN's padding, and the rest of each last page.
+    pub padding_bytes: usize,
     /// What a card's communicators would take besides. Only a dry run charges it.
     pub communicator_bytes: usize,
 }

@@ -12,7 +12,7 @@ use super::descriptor::Descriptors;
 use super::determinism::Determinism;
 use super::fault::{Fault, Injection};
 use super::handle::FIELD_MAX;
-use super::memory::{self, Memory};
+use super::memory::{self, Memory, Workspaces};
 use super::plan_cache::PlanCache;
 use super::state::State;
 use super::{Error, Options, OptionsError, lock, thread};
@@ -89,6 +89,11 @@ impl Instance {
         }
     }
 
+    /// Whether it [holds no data and computes nothing](Options::dry_run).
+    pub fn is_dry_run(&self) -> bool {
+        self.0.options.dry_run
+    }
+
     /// The memory of each device, by index.
     pub fn memory_use(&self) -> Vec<MemoryUse> {
         self.0.memory().by_device().to_vec()
@@ -116,6 +121,7 @@ pub(super) struct Shared {
     /// The device of the first communicator, on which HCCL has loaded its vector kernels.
     pub aiv_device: OnceLock<usize>,
     pub tally: Tally,
+    pub workspaces: Workspaces,
     /// Wakes those who wait for a stream or an external event. Goes with `state`.
     pub progress: Condvar,
     state: Mutex<State>,
@@ -147,6 +153,7 @@ impl Shared {
             has_operators: AtomicBool::new(false),
             determinism: Determinism::default(),
             aiv_device: OnceLock::new(),
+            workspaces: Workspaces::for_device(options.dry_run, budget / options.devices.max(1)),
             tally: Tally::default(),
             progress: Condvar::new(),
             state: Mutex::new(State::new(id, options.devices)),

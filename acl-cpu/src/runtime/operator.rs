@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::descriptor::Descriptor;
 use super::kernel_type::KernelType;
 use super::memory::{Memory, Place};
+use super::options::Plant;
 use super::task::{Action, Use, Work};
 use super::thread::{self, Caller};
 use super::{Error, Handle, Result, determinism, fault, plan_cache, process, stream};
@@ -105,7 +106,7 @@ pub(crate) unsafe fn plan(operator: Operator, purpose: Purpose, raw_args: &[RawA
     }
     drop(table);
 
-    let plan = ops::plan(operator, &args, shared.options.profile);
+    let plan = ops::plan(operator, &args, shared.options.profile).or_else(|refusal| Plan::hiding(operator, refusal));
     match &plan {
         Ok(_) if shared.is_strict() && ops::is_generated(operator) => {
             shared.plans().keep(plan_cache::key(operator, &args));
@@ -118,9 +119,7 @@ pub(crate) unsafe fn plan(operator: Operator, purpose: Purpose, raw_args: &[RawA
         let reason = refusal.message.strip_prefix(operator.name()).and_then(|rest| rest.strip_prefix(": "));
         Error::new(refusal.status, reason.unwrap_or(&refusal.message))
     })?;
-    // A dry run stands for a card's memory, whereas a real run should not take the host's for nothing.
-    let unused = if shared.options.dry_run { plan.card_workspace() } else { 0 };
-    let workspace_size = plan.workspace_size().saturating_add(unused) as u64;
+    let workspace_size = shared.workspaces.size(&plan, purpose) as u64;
     let kernel_type = KernelType::of(operator, &args);
     let executor = Box::new(Executor { plan, purpose, kernel_type, is_repeatable, descriptors, bases });
     let executor = shared.descriptors().executors.insert(executor)?;
@@ -132,13 +131,24 @@ pub(crate) fn launch(operator: Operator, workspace: usize, size: u64, executor: 
     let caller = Caller::using(executor)?;
     let executor = take_executor(&caller, operator, executor)?;
     fault::in_call(operator.name())?;
+    if let Some(reason) = executor.plan.hidden_refusal() {
+        return Err(Error::new(ACLNN_ERR_INNER_NULLPTR, reason));
+    }
+    match caller.shared.options.planted.iter().find(|(_, planted)| *planted == operator) {
+        Some((Plant::Crash, _)) => std::process::abort(),
+        Some((Plant::Hang, _)) => loop {
+            std::thread::park();
+        },
+        Some((Plant::Wrong, _)) => return Ok(()),
+        None => {}
+    }
 
     let memory = caller.shared.memory();
     let mut uses = SmallVec::<[Use; 6]>::new();
     for access in executor.plan.accesses() {
         uses.push(executor.claim(&memory, caller.device, access)?);
     }
-    let needed = executor.plan.workspace_size();
+    let needed = caller.shared.workspaces.size(&executor.plan, Purpose::Launch);
     if needed > 0 {
         if workspace == 0 {
             return Err(Error::misuse(

@@ -3,6 +3,8 @@
 use std::time::Duration;
 use std::{env, fmt};
 
+use acl_sys::Operator;
+
 use super::chip::Chip;
 use crate::ops::Profile;
 
@@ -30,6 +32,16 @@ pub struct Options {
     pub(super) collective_timeout: Option<Duration>,
     pub(super) dry_run: bool,
     pub(super) chip: Chip,
+    pub(super) planted: Vec<(Plant, Operator)>,
+}
+
+/// What every launch of an operator does in place of its work, to test a program from outside its process.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Plant {
+    Crash,
+    Hang,
+    /// It succeeds and writes nothing.
+    Wrong,
 }
 
 impl Default for Options {
@@ -45,6 +57,7 @@ impl Default for Options {
             collective_timeout: None,
             dry_run: false,
             chip: Chip::DEFAULT,
+            planted: Vec::new(),
         }
     }
 }
@@ -60,6 +73,7 @@ impl Options {
     /// | `ACL_CPU_THREADS` | a number from 1 to 1024 |
     /// | `ACL_CPU_MEMORY` | bytes, or a size such as `512M` or `1.5GiB` |
     /// | `ACL_CPU_DEVICES` | a number from 1 to 1024 |
+    /// | `ACL_CPU_PLANT` | faults such as `crash:aclnnSwiGlu,hang:aclnnTopk,wrong:aclnnAdd` |
     ///
     /// # Errors
     /// If a variable has any other value.
@@ -69,7 +83,7 @@ impl Options {
 
     fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, OptionsError> {
         type Apply = fn(Options, &str) -> Option<Options>;
-        let variables: [(&str, &str, Apply); 6] = [
+        let variables: [(&str, &str, Apply); 7] = [
             ("ACL_CPU_STRICT", "1 or 0", |options, text| Some(options.strict(parse_switch(text)?))),
             ("ACL_CPU_CHECK_EXIT", "1 or 0", |options, text| {
                 Some(Options { checks_exit: parse_switch(text)?, ..options })
@@ -81,6 +95,9 @@ impl Options {
             ("ACL_CPU_MEMORY", "a size such as 512M or 16G", |options, text| Some(options.memory(parse_size(text)?))),
             ("ACL_CPU_DEVICES", "a number from 1 to 1024", |options, text| {
                 Some(options.devices(text.parse().ok().filter(|devices| (1..=MAX_DEVICES).contains(devices))?))
+            }),
+            ("ACL_CPU_PLANT", "a list such as crash:aclnnSwiGlu,hang:aclnnTopk,wrong:aclnnAdd", |options, text| {
+                Some(Options { planted: text.split(',').map(parse_plant).collect::<Option<_>>()?, ..options })
             }),
         ];
         variables.into_iter().try_fold(Self::default(), |options, (variable, expected, apply)| {
@@ -167,6 +184,17 @@ fn parse_switch(text: &str) -> Option<bool> {
     }
 }
 
+fn parse_plant(text: &str) -> Option<(Plant, Operator)> {
+    let (kind, operator) = text.trim().split_once(':')?;
+    let plant = match kind {
+        "crash" => Plant::Crash,
+        "hang" => Plant::Hang,
+        "wrong" => Plant::Wrong,
+        _ => return None,
+    };
+    Some((plant, Operator::from_name(operator)?))
+}
+
 /// Every unit is a power of 1024.
 fn parse_size(text: &str) -> Option<usize> {
     let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
@@ -239,6 +267,7 @@ mod tests {
             ("ACL_CPU_MEMORY", "-1G"),
             ("ACL_CPU_MEMORY", "lots"),
             ("ACL_CPU_DEVICES", "0"),
+            ("ACL_CPU_PLANT", "crash:aclnnNothing"),
         ] {
             let message = read(&[(variable, value)]).unwrap_err().to_string();
             assert!(message.starts_with(&format!("{variable} is {value:?}")), "{message}");

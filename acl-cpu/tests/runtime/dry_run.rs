@@ -9,6 +9,7 @@ use acl_sys::*;
 use crate::card::{BYTES, Card, LEN};
 
 const GIB: usize = 1 << 30;
+const PAGE: usize = 2 << 20;
 
 fn dry() -> Options {
     Options::default().dry_run(true).strict(true)
@@ -24,11 +25,11 @@ fn sixteen_devices_each_hold_their_chips_memory() {
         ok!(card, aclrtMemsetAsync(weights, 60 * GIB, 1, 60 * GIB, card.stream));
         card.sync();
         let mut more = null_mut();
-        fails!(card, ACL_ERROR_RT_MEMORY_ALLOCATION, "out of memory", aclrtMalloc(&mut more, 5 * GIB, 0));
-        ok!(card, aclrtFree(card.malloc(GIB)));
+        fails!(card, ACL_ERROR_RT_MEMORY_ALLOCATION, "out of memory", aclrtMalloc(&mut more, GIB, 0));
+        ok!(card, aclrtFree(card.malloc(GIB / 2)));
     }
     let used: Vec<_> = first.instance.memory_use().iter().map(|used| (used.bytes_in_use, used.peak_bytes)).collect();
-    assert_eq!(used, [(60 * GIB + 32, 61 * GIB + 64); 16]);
+    assert_eq!(used, [(60 * GIB + PAGE, 60 * GIB + GIB / 2 + 2 * PAGE); 16]);
 }
 
 #[test]
@@ -64,7 +65,7 @@ fn a_chip_has_its_name_and_memory_or_is_refused_by_name() {
     ok!(card, aclrtGetMemInfo(ACL_HBM_MEM, &mut free, &mut total));
     let name = call!(card, aclrtGetSocName());
     // SAFETY: a static C string.
-    assert_eq!((unsafe { CStr::from_ptr(name) }, total), (c"Ascend910B4", 32 * GIB));
+    assert_eq!((unsafe { CStr::from_ptr(name) }, total), (c"Ascend910B4", 29 * GIB + GIB / 2));
     for (name, problem) in [("Ascend910B", "has no bf16"), ("310P3", "has no bf16"), ("H100", "is not known")] {
         let message = dry().chip(name).unwrap_err().to_string();
         assert!(message.contains(&format!("{name:?} {problem}")) && message.contains("910B3"), "{message}");

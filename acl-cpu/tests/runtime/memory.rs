@@ -200,3 +200,16 @@ fn profile_8_1_refuses_the_copies_that_it_does_not_promise() {
     caught!(card, INVALID, "aclrtMallocHost", aclrtMemcpyAsync(x, BYTES, host, BYTES, TO_DEVICE, card.stream));
     caught!(card, INVALID, "a count of 0", aclrtMemcpy(x, BYTES, host, 0, TO_DEVICE));
 }
+
+#[test]
+fn an_allocation_over_a_mebibyte_with_its_padding_takes_whole_pages() {
+    const MIB: usize = 1 << 20;
+    let card = Card::new(Options::default().memory(64 * MIB));
+    for (asked, taken) in [(MIB - 32, MIB), (MIB, 2 * MIB), (2 * MIB - 32, 2 * MIB), (2 * MIB, 4 * MIB)] {
+        let (free, _) = free_and_total(&card);
+        let address = card.malloc(asked);
+        assert_eq!(free - free_and_total(&card).0, taken, "{asked}");
+        assert_eq!(card.instance.memory_use()[0].padding_bytes, taken - asked);
+        ok!(card, aclrtFree(address));
+    }
+}

@@ -58,6 +58,7 @@ pub(crate) fn idle<const STATUS: aclnnStatus>(operator: Operator) -> Device {
     spoiled(|api| {
         *match operator {
             Operator::GroupedMatmulV4 => &mut api.aclnnGroupedMatmulV4,
+            Operator::WeightQuantBatchMatmulV2 => &mut api.aclnnWeightQuantBatchMatmulV2,
             Operator::Matmul => &mut api.aclnnMatmul,
             Operator::IndexSelect => &mut api.aclnnIndexSelect,
             Operator::FusedInferAttentionScoreV4 => &mut api.aclnnFusedInferAttentionScoreV4,

@@ -31,6 +31,15 @@ pub struct Args {
     /// Requests that must fit at once
     #[arg(long, value_name = "N", default_value = "1")]
     batch: NonZeroUsize,
+    /// The engine's setting of this name [default: 256]
+    #[arg(long, value_name = "N")]
+    max_batch: Option<usize>,
+    /// The engine's setting of this name [default: 2048]
+    #[arg(long, value_name = "N")]
+    max_step_tokens: Option<usize>,
+    /// The engine's setting of this name [default: 0.9]
+    #[arg(long, value_name = "SHARE")]
+    memory_utilization: Option<f64>,
     /// Use this in place of config.json's rope_scaling, for example to extend the context with YaRN
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     rope_scaling: Option<Value>,
@@ -50,7 +59,16 @@ pub fn run(args: &Args) -> Result {
     // A folder may be a cache's, which holds the model's own.
     let model = if args.model.is_dir() { checkpoint::locate(&args.model)? } else { args.model.clone() };
     let overrides = overrides(args.context, args.rope_scaling.as_ref(), args.quantize);
-    let plan = Plan::new(model).overrides(overrides).chip(&args.chip).batch(args.batch.get());
+    let mut plan = Plan::new(model).overrides(overrides).chip(&args.chip).batch(args.batch.get());
+    if let Some(requests) = args.max_batch {
+        plan = plan.max_batch(requests);
+    }
+    if let Some(tokens) = args.max_step_tokens {
+        plan = plan.max_step_tokens(tokens);
+    }
+    if let Some(share) = args.memory_utilization {
+        plan = plan.memory_utilization(share);
+    }
     let report = plan.tensor_parallel(args.tp.get()).expert_parallel(args.expert_parallel).run()?;
     if args.json { print(format_args!("{}\n", json!(report))) } else { print(&report) }
 }

@@ -1,11 +1,15 @@
 //! The operators that differ between CANN releases, and the choice among them. A kernel here is one operator, or a few
 //! in a row, that does one job.
 
+mod answers;
 mod attention;
 mod latent;
 mod moe;
 mod probe;
 mod sequences;
+#[cfg(test)]
+mod tests;
+mod trials;
 
 use std::fmt;
 
@@ -15,9 +19,10 @@ pub(crate) use latent::LatentKernel;
 pub(super) use latent::{PagedLatents, UpProjection};
 pub(super) use moe::Routing;
 pub(crate) use moe::{GatingKernel, RoutingKernel};
-pub(crate) use probe::Decision;
+pub(crate) use probe::{Decision, Probe, Rejection};
 pub(super) use sequences::Sequences;
 
+use crate::acl::Workspaces;
 use crate::acl::ops::GroupedMatmulVersion;
 
 /// Tokens per cache block: the only size that every CANN release takes for both prefill and decode.
@@ -41,6 +46,8 @@ pub(crate) enum Kernel {
     Latent(LatentKernel),
     Gating(GatingKernel),
     Routing(RoutingKernel),
+    /// V3, quantising the rows that it sorts.
+    Int8Routing,
     GroupedMatmul(GroupedMatmulVersion),
 }
 
@@ -52,6 +59,7 @@ impl fmt::Display for Kernel {
             Self::Latent(kernel) => kernel.fmt(f),
             Self::Gating(kernel) => kernel.fmt(f),
             Self::Routing(kernel) => kernel.fmt(f),
+            Self::Int8Routing => write!(f, "{}, to int8", RoutingKernel::V3),
             Self::GroupedMatmul(kernel) => kernel.fmt(f),
         }
     }
@@ -68,4 +76,5 @@ pub(crate) struct Kernels {
     /// Whether routing can quantise the rows that it sorts.
     pub(super) routes_to_int8: bool,
     pub(super) grouped_matmul: GroupedMatmulVersion,
+    pub(super) workspaces: Workspaces,
 }

@@ -1,196 +1,206 @@
 //! Chooses the kernels for one model on one device.
 //!
-//! Neither a symbol nor a version number tells whether a release takes a given mode, so each candidate is put to the
-//! device's own `GetWorkspaceSize` with the model's shapes, best first.
+//! Neither a symbol nor a version number tells whether a release takes a given mode, and phase one can hide a refusal.
+//! So each candidate, best first, is launched on a few tokens of the model's shapes and held to the known answer.
 
-use std::cell::RefCell;
+use std::fmt;
 
-use super::latent::MAX_LATENT_TOKENS;
-use super::{
-    AttentionKernel, BLOCK_SIZE, Candidate, GatingKernel, Kernel, Kernels, LatentKernel, PagedAttention, PagedLatents,
-    RopeKernel, Routing, RoutingKernel, Sequences, UpProjection,
-};
-use crate::acl::ops::{self, CausalMask, GroupedMatmulVersion, RowForm};
-use crate::acl::{self, DType, Device, Stream, Tensor};
-use crate::checkpoint::{Config, LatentConfig, MoeConfig, Router};
-use crate::layers::rope::Angles;
+use super::trials::Trials;
+use super::{AttentionKernel, Candidate, GatingKernel, Kernel, Kernels, LatentKernel, RopeKernel, RoutingKernel};
+use crate::acl::ops::GroupedMatmulVersion;
+use crate::acl::{self, DType, Stream, Workspaces};
+use crate::checkpoint::{Config, Router};
+use crate::difference::PROBE_LIMIT;
 use crate::weights::Shares;
 use crate::{Error, Result};
+
+/// Why a candidate is not used.
+#[derive(Debug)]
+pub(crate) enum Rejection {
+    /// It was not put to the device. A call that tiling refuses stays in CANN's plan cache, which then never evicts.
+    KnownLimit(&'static str),
+    Refused(acl::Error),
+    /// With its relative L2 error.
+    Wrong(f64),
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::KnownLimit(limit) => write!(f, "not tried, since it takes {limit}"),
+            Self::Refused(error) => error.fmt(f),
+            Self::Wrong(error) => {
+                write!(f, "a wrong result, off by {error:.1e} in relative L2 where {PROBE_LIMIT:.0e} is allowed")
+            }
+        }
+    }
+}
 
 /// How one job's kernel was chosen.
 #[derive(Debug)]
 pub(crate) struct Decision {
     pub(crate) job: &'static str,
     pub(crate) chosen: Option<Kernel>,
-    /// The better candidates, each with the device's answer.
-    pub(crate) refused: Vec<(Kernel, acl::Error)>,
+    /// The better candidates.
+    pub(crate) rejected: Vec<(Kernel, Rejection)>,
 }
 
-impl Kernels {
-    pub(crate) fn probe(device: &Device, config: &Config, shares: &Shares, dtype: DType) -> Result<Self> {
-        Self::probe_logged(device, config, shares, dtype, &mut Vec::new())
+impl Decision {
+    pub(crate) fn wrong_results(&self) -> impl Iterator<Item = String> {
+        let wrong = self.rejected.iter().filter(|(_, why)| matches!(why, Rejection::Wrong(_)));
+        wrong.map(|(kernel, why)| format!("{} by {kernel} gave {why}", self.job))
+    }
+}
+
+/// One of a model's jobs, with its candidates, best first.
+pub(crate) struct Job {
+    pub(crate) name: &'static str,
+    pub(crate) candidates: Vec<Kernel>,
+}
+
+impl Job {
+    fn among<K: Candidate>(candidates: &[K]) -> Self {
+        Self { name: K::JOB, candidates: candidates.iter().copied().map(K::KEY).collect() }
+    }
+}
+
+/// Tries kernels with one model's shapes, on streams of its own.
+pub(crate) struct Probe<'a> {
+    launched: Trials<'a>,
+}
+
+impl<'a> Probe<'a> {
+    /// For a model that will run on `model_stream`.
+    pub(crate) fn new(model_stream: &Stream, config: &'a Config, shares: Shares, dtype: DType) -> Result<Self> {
+        let device = model_stream.device();
+        let compares = device.computes() && !model_stream.has_checking_hook();
+        Ok(Self { launched: Trials { stream: Stream::new(device)?, config, shares, dtype, compares } })
+    }
+
+    pub(crate) fn jobs(config: &Config) -> Vec<Job> {
+        let attention = match config.latent {
+            Some(_) => Job::among(LatentKernel::CANDIDATES),
+            None => Job::among(AttentionKernel::CANDIDATES),
+        };
+        let mut jobs = vec![Job::among(RopeKernel::CANDIDATES), attention];
+        if let Some(moe) = &config.moe {
+            jobs.extend([
+                Job::among(if moe.router == Router::Softmax {
+                    GatingKernel::CANDIDATES
+                } else {
+                    &[GatingKernel::Grouped]
+                }),
+                Job::among(RoutingKernel::CANDIDATES),
+                Job::among(GroupedMatmulVersion::CANDIDATES),
+            ]);
+        }
+        jobs
     }
 
     /// Adds each decision to `log`, even one that leaves no candidate.
-    pub(crate) fn probe_logged(
-        device: &Device,
-        config: &Config,
-        shares: &Shares,
-        dtype: DType,
-        log: &mut Vec<Decision>,
-    ) -> Result<Self> {
-        let probe = Probe { stream: Stream::for_probing(device)?, shares: *shares, dtype, log: RefCell::new(log) };
-        let mut kernels = Self {
-            rope: probe.rope(config)?,
+    pub(crate) fn choose(&self, log: &mut Vec<Decision>) -> Result<Kernels> {
+        let mut kernels = Kernels {
+            rope: RopeKernel::CANDIDATES[0],
             attention: AttentionKernel::CANDIDATES[0],
             latent: LatentKernel::CANDIDATES[0],
             gating: GatingKernel::CANDIDATES[0],
             routing: RoutingKernel::CANDIDATES[0],
             routes_to_int8: false,
             grouped_matmul: GroupedMatmulVersion::CANDIDATES[0],
+            workspaces: Workspaces::default(),
         };
-        match config.latent {
-            Some(latent) => kernels.latent = probe.latent(latent)?,
-            None => kernels.attention = probe.attention(config)?,
+        let (config, device) = (self.launched.config, self.launched.stream.device());
+        let planned = Trials { stream: Stream::for_probing(device)?, compares: false, ..self.launched };
+        for job in Self::jobs(config) {
+            let decision = self.decide(&job)?;
+            let chosen = decision.chosen.ok_or_else(|| self.nothing_left(&decision));
+            log.push(decision);
+            let chosen = chosen?;
+            // No other float operator wants as large a workspace as attention, but for a matmul's outputs.
+            if matches!(chosen, Kernel::Attention(_) | Kernel::Latent(_)) {
+                planned.run(chosen)?;
+            }
+            match chosen {
+                Kernel::Rope(kernel) => kernels.rope = kernel,
+                Kernel::Attention(kernel) => kernels.attention = kernel,
+                Kernel::Latent(kernel) => kernels.latent = kernel,
+                Kernel::Gating(kernel) => kernels.gating = kernel,
+                Kernel::Routing(kernel) => kernels.routing = kernel,
+                Kernel::GroupedMatmul(kernel) => kernels.grouped_matmul = kernel,
+                Kernel::Int8Routing => {}
+            }
         }
-        if let Some(moe) = &config.moe {
-            (kernels.gating, kernels.routing, kernels.grouped_matmul) = probe.moe(moe, config.hidden_size)?;
-            kernels.routes_to_int8 =
-                config.quantization.is_some() && probe.routes_to_int8(kernels.routing, moe, config.hidden_size)?;
+        kernels.workspaces = planned.stream.planned_workspaces();
+        if config.quantization.is_some() && config.moe.is_some() && kernels.routing == RoutingKernel::V3 {
+            let decision = self.decide(&Job { name: "int8 routing", candidates: vec![Kernel::Int8Routing] })?;
+            kernels.routes_to_int8 = decision.chosen.is_some();
+            log.push(decision);
         }
         Ok(kernels)
     }
-}
 
-struct Probe<'a> {
-    stream: Stream,
-    shares: Shares,
-    dtype: DType,
-    log: RefCell<&'a mut Vec<Decision>>,
-}
-
-impl Probe<'_> {
-    /// A mixed batch: two sequences that decode and one in mid-prefill.
-    const QUERY_LENGTHS: [usize; 3] = [1, 1, 3];
-    const KV_LENGTHS: [usize; 3] = [7, 2, 5];
-    const TOKENS: usize = 5;
-
-    fn floats(&self, shape: &[usize]) -> acl::Result<Tensor> {
-        Tensor::empty(&self.stream, shape, self.dtype)
-    }
-
-    fn first_accepted<K: Candidate, T>(&self, call: impl Fn(K) -> acl::Result<T>) -> Result<K> {
-        self.first_among(K::CANDIDATES, call)
-    }
-
-    fn first_among<K: Candidate, T>(&self, candidates: &[K], call: impl Fn(K) -> acl::Result<T>) -> Result<K> {
-        let (mut refusals, mut refused) = (String::new(), Vec::new());
-        let log = |chosen, refused| self.log.borrow_mut().push(Decision { job: K::JOB, chosen, refused });
-        for &candidate in candidates {
-            match call(candidate) {
-                Ok(_) => {
-                    log(Some(K::KEY(candidate)), refused);
-                    return Ok(candidate);
-                }
-                Err(error @ (acl::Error::Operator { .. } | acl::Error::Missing { .. })) => {
-                    tracing::debug!("{}: not using {candidate}: {error}", K::JOB);
-                    refusals += &format!("\n  {candidate}: {error}");
-                    refused.push((K::KEY(candidate), error));
-                }
-                Err(error) => return Err(error.into()),
-            }
+    /// The relative L2 error of a kernel that can be used. It fails only if the device does.
+    pub(crate) fn attempt(&self, kernel: Kernel) -> acl::Result<std::result::Result<f64, Rejection>> {
+        if let Some(limit) = self.known_limit(kernel)? {
+            return Ok(Err(Rejection::KnownLimit(limit)));
         }
-        log(None, refused);
-        let device = self.stream.device();
-        Err(Error::Unsupported(format!(
-            "the device {device} cannot run this model's {}. It refused:{refusals}",
-            K::JOB
-        )))
+        match self.launched.run(kernel) {
+            Ok(error) if error <= PROBE_LIMIT => Ok(Ok(error)),
+            Ok(error) => Ok(Err(Rejection::Wrong(error))),
+            Err(error @ (acl::Error::Operator { .. } | acl::Error::Missing { .. })) => {
+                Ok(Err(Rejection::Refused(error)))
+            }
+            Err(error) => Err(error),
+        }
     }
 
-    fn rope(&self, config: &Config) -> Result<RopeKernel> {
-        let heads = |count| self.floats(&[Self::TOKENS, count, config.head_dim]);
-        let table = || self.floats(&[Self::TOKENS, config.head_dim]);
-        let angles = Angles { cos: table()?, sin: table()? };
-        self.first_accepted(|rope: RopeKernel| {
-            rope.run(heads(self.shares.heads.len)?, heads(self.shares.kv_heads.len)?, &angles)
+    fn decide(&self, job: &Job) -> Result<Decision> {
+        let mut decision = Decision { job: job.name, chosen: None, rejected: Vec::new() };
+        for &candidate in &job.candidates {
+            let Err(why) = self.attempt(candidate)? else {
+                decision.chosen = Some(candidate);
+                break;
+            };
+            match why {
+                Rejection::Wrong(_) => tracing::warn!("{}: not using {candidate}, which gave {why}", job.name),
+                _ => tracing::debug!("{}: not using {candidate}: {why}", job.name),
+            }
+            decision.rejected.push((candidate, why));
+        }
+        Ok(decision)
+    }
+
+    /// What a kernel takes, if by Huawei's sources that rules out this model.
+    fn known_limit(&self, kernel: Kernel) -> acl::Result<Option<&'static str>> {
+        let Trials { stream, config, shares, dtype, .. } = &self.launched;
+        let (dim, heads) = (config.head_dim, shares.heads.len + shares.kv_heads.len);
+        // A vector core's 192 KiB must hold five copies of a token's heads, and its tables. bf16 is computed in f32.
+        let on_chip = dim * if *dtype == DType::Bf16 { 20 * heads + 16 } else { 10 * heads + 8 };
+        Ok(match kernel {
+            Kernel::Rope(RopeKernel::Fused)
+                if !(dim == 128 || dim == 64 && stream.device().major_release()? >= Some(9)) =>
+            {
+                Some("heads of 128, or from CANN 9.0 on of 64")
+            }
+            Kernel::Rope(RopeKernel::Fused) if heads > 255 || on_chip > 192 << 10 => {
+                Some("no more heads than fit a core's buffer")
+            }
+            Kernel::Attention(AttentionKernel::Tnd) if dim > 256 => Some("heads of at most 256"),
+            Kernel::Latent(LatentKernel::Apart)
+                if config.latent.is_some_and(|latent| (latent.plain_dim, latent.value_dim) != (128, 128)) =>
+            {
+                Some("heads of 128")
+            }
+            _ => None,
         })
     }
 
-    fn attention(&self, config: &Config) -> Result<AttentionKernel> {
-        let sequences = Self::QUERY_LENGTHS.len();
-        let cache = || self.floats(&[sequences, BLOCK_SIZE, self.shares.kv_heads.len * config.head_dim]);
-        let table = Tensor::empty(&self.stream, &[sequences, 1], DType::I32)?;
-        let call = PagedAttention {
-            query: &self.floats(&[Self::TOKENS, self.shares.heads.len, config.head_dim])?,
-            keys: &cache()?,
-            values: &cache()?,
-            sequences: Sequences::new(&Self::QUERY_LENGTHS, &Self::KV_LENGTHS, &table),
-            mask: &CausalMask::new(&self.stream)?,
-            scale: 1.0,
-        };
-        self.first_accepted(|attention: AttentionKernel| attention.run(&call))
-    }
-
-    fn routes_to_int8(&self, kernel: RoutingKernel, moe: &MoeConfig, hidden: usize) -> Result<bool> {
-        let routing = Routing::new(&self.stream, kernel, self.shares.experts, self.dtype)?;
-        let ids = Tensor::empty(&self.stream, &[Self::TOKENS, moe.top_k], DType::I32)?;
-        match routing.dispatch(&self.floats(&[Self::TOKENS, hidden])?, &ids, self.floats(ids.shape())?, RowForm::Int8) {
-            Ok((routed, _)) => Ok(routed.scales.is_some()),
-            Err(refusal @ acl::Error::Operator { .. }) => {
-                tracing::debug!("expert routing: not quantising rows: {refusal}");
-                Ok(false)
-            }
-            Err(error) => Err(error.into()),
+    fn nothing_left(&self, decision: &Decision) -> Error {
+        let reasons: String = decision.rejected.iter().map(|(kernel, why)| format!("\n  {kernel}: {why}")).collect();
+        let problem = format!("the device {} cannot run this model's {}", self.launched.stream.device(), decision.job);
+        match decision.wrong_results().next() {
+            Some(_) => Error::WrongResult(format!("{problem}; report it with `doctor --full`. It gave:{reasons}")),
+            None => Error::Unsupported(format!("{problem}. It refused:{reasons}")),
         }
-    }
-
-    fn latent(&self, config: LatentConfig) -> Result<LatentKernel> {
-        let LatentConfig { kv_rank, plain_dim, rotary_dim, value_dim, .. } = config;
-        let query_lengths = [1, 1, MAX_LATENT_TOKENS, MAX_LATENT_TOKENS + 1];
-        let (sequences, tokens, heads) = (query_lengths.len(), query_lengths.iter().sum(), self.shares.heads.len);
-        let (kv_lengths, table) =
-            (query_lengths.map(|new| new + 5), Tensor::empty(&self.stream, &[sequences, 1], DType::I32)?);
-        let call = PagedLatents {
-            plain_query: &self.floats(&[tokens, heads, plain_dim])?,
-            rotary_query: &self.floats(&[tokens, heads, rotary_dim])?,
-            latents: &self.floats(&[sequences, BLOCK_SIZE, kv_rank])?,
-            rotary_keys: &self.floats(&[sequences, BLOCK_SIZE, rotary_dim])?,
-            up: &UpProjection {
-                keys: self.floats(&[heads, plain_dim, kv_rank])?,
-                values: self.floats(&[heads, value_dim, kv_rank])?,
-            },
-            sequences: Sequences::new(&query_lengths, &kv_lengths, &table),
-            mask: &CausalMask::new(&self.stream)?,
-            scale: 1.0,
-        };
-        self.first_accepted(|latent: LatentKernel| latent.run(&call))
-    }
-
-    fn gating(&self, moe: &MoeConfig) -> Result<GatingKernel> {
-        let (candidates, dtype) = match moe.router {
-            Router::Softmax => (GatingKernel::CANDIDATES, self.dtype),
-            Router::GroupedSigmoid { .. } => (&[GatingKernel::Grouped][..], DType::F32),
-        };
-        let logits = Tensor::empty(&self.stream, &[Self::TOKENS, moe.num_experts], dtype)?;
-        let bias = Tensor::empty(&self.stream, &[moe.num_experts], dtype)?;
-        self.first_among(candidates, |gating| gating.run(&logits, Some(&bias), moe))
-    }
-
-    fn moe(&self, moe: &MoeConfig, hidden: usize) -> Result<(GatingKernel, RoutingKernel, GroupedMatmulVersion)> {
-        let x = self.floats(&[Self::TOKENS, hidden])?;
-        let ids = Tensor::empty(&self.stream, &[Self::TOKENS, moe.top_k], DType::I32)?;
-        // Two experts stand for all, whose weights would be gigabytes.
-        let weights = self.floats(&[2, 2 * self.shares.expert_width.len, hidden])?.transpose(1, 2)?;
-        let counts = Tensor::empty(&self.stream, &[2], DType::I64)?;
-        Ok((
-            self.gating(moe)?,
-            self.first_accepted(|kernel: RoutingKernel| {
-                let routing = Routing::new(&self.stream, kernel, self.shares.experts, self.dtype)?;
-                let (routed, weights) = routing.dispatch(&x, &ids, self.floats(ids.shape())?, RowForm::Float)?;
-                routing.combine(&routed.rows, &routed, &weights)
-            })?,
-            self.first_accepted(|version| ops::grouped_matmul(&x, &weights, &counts, version))?,
-        ))
     }
 }

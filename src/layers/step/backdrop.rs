@@ -4,9 +4,9 @@ use super::Step;
 use super::batch::{Batch, StepIndices};
 use crate::Result;
 use crate::acl::ops::CausalMask;
-use crate::acl::{Communicator, DType, Graph, Stream, Tensor};
+use crate::acl::{Communicator, DType, Graph, Stream, Tensor, Workspaces};
 use crate::checkpoint::Config;
-use crate::layers::kernels::{Kernels, Routing};
+use crate::layers::kernels::{Decision, Kernels, Probe, Routing};
 use crate::layers::rope::RopeTables;
 use crate::weights::{Footprint, Loader, Shares};
 
@@ -25,16 +25,19 @@ pub struct Backdrop {
     pub(in crate::layers) residual_unit: Option<Tensor>,
     pub(in crate::layers) mask: CausalMask,
     pub(in crate::layers) kernels: Kernels,
+    wrong_results: Vec<String>,
 }
 
 impl Backdrop {
-    /// Asks the device which operators take this model's shapes, and uploads the tables. No weight is read.
+    /// Tries which operators take this model's shapes and compute rightly, and uploads the tables. No weight is read.
     pub fn new(loader: &Loader) -> Result<Self> {
         let (stream, config, dtype) = (loader.stream(), loader.config(), loader.dtype());
         let (shares, unit) = (*loader.shares(), config.multipliers.residual);
-        let kernels = Kernels::probe(stream.device(), config, &shares, dtype)?;
+        let mut decisions = Vec::new();
+        let kernels = Probe::new(stream, config, shares, dtype)?.choose(&mut decisions)?;
         Ok(Self {
             kernels,
+            wrong_results: decisions.iter().flat_map(Decision::wrong_results).collect(),
             shares,
             communicator: loader.communicator().cloned(),
             routing: Routing::new(stream, kernels.routing, shares.experts, dtype)?,
@@ -52,9 +55,14 @@ impl Backdrop {
         RopeTables::bytes(loader)
     }
 
-    /// Asks the device whether it takes each quantised form, and gives the largest workspace that it wants for one.
-    pub(crate) fn probe(&self, weights: &Footprint) -> Result<usize> {
-        weights.probe(self.stream.device(), self.dtype, self.kernels.grouped_matmul)
+    /// Tries each quantised form, and gives the largest workspaces that the device wants for them and for the kernels.
+    pub(crate) fn probe(&self, weights: &Footprint) -> Result<Workspaces> {
+        Ok(weights.probe(&self.stream, self.dtype, self.kernels.grouped_matmul)?.max(self.kernels.workspaces))
+    }
+
+    /// A sentence for each kernel that was passed over because it computed wrongly, and not because it was refused.
+    pub(crate) fn wrong_results(&self) -> &[String] {
+        &self.wrong_results
     }
 
     /// `None` for a rank that is alone.

@@ -38,10 +38,9 @@ impl LayerCache {
         Ok(Self { parts: [pages(first)?, pages(second)?] })
     }
 
-    /// The device memory that one block takes.
-    pub(crate) fn block_bytes(backdrop: &Backdrop) -> usize {
-        let values: usize = token_shapes(backdrop).iter().map(|[heads, dim]| heads * dim).sum();
-        BLOCK_SIZE * values * backdrop.dtype().size()
+    /// The device memory that one block takes in each of the two buffers.
+    pub(crate) fn part_bytes(backdrop: &Backdrop) -> [usize; 2] {
+        token_shapes(backdrop).map(|[heads, dim]| BLOCK_SIZE * heads * dim * backdrop.dtype().size())
     }
 
     /// The number of blocks.

@@ -85,6 +85,10 @@ impl Referee {
 }
 
 impl Hook for Referee {
+    fn checks_results(&self) -> bool {
+        true
+    }
+
     fn around(&self, call: &Call, queue: &dyn Fn() -> acl::Result<()>) -> acl::Result<()> {
         let Some(site) = self.tally().site.clone() else { return queue() };
         let mut case = Case::of_call(call)?;

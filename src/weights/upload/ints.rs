@@ -22,31 +22,32 @@ pub(in crate::weights) struct IntUpload<'a> {
 
 /// What goes with the values, for all rows so far.
 #[derive(Default)]
-struct Tables {
+pub(in crate::weights) struct Tables {
     /// `[rows, groups]`
-    scales: Vec<f32>,
+    pub scales: Vec<f32>,
     /// Empty until a module has zero points.
-    offsets: Vec<f32>,
-    biases: Vec<i32>,
+    pub offsets: Vec<f32>,
+    pub biases: Vec<i32>,
 }
 
 impl IntUpload<'_> {
     /// Stacks the rows of `pieces`.
     pub fn run(&self, pieces: &[Piece]) -> Result<IntWeight> {
-        self.build(pieces.iter().map(|piece| piece.outputs.len).sum(), Some(pieces))
+        self.build(pieces.iter().map(|piece| piece.outputs.len).sum(), |values| self.fill(values, pieces).map(Some))
     }
 
     /// A weight of `rows` rows that holds nothing.
     pub fn allocate(&self, rows: usize) -> Result<IntWeight> {
-        self.build(rows, None)
+        self.build(rows, |_| Ok(None))
     }
 
-    fn build(&self, rows: usize, pieces: Option<&[Piece]>) -> Result<IntWeight> {
+    /// `write` fills the values and gives their tables, or does neither.
+    pub fn build(&self, rows: usize, write: impl FnOnce(&Tensor) -> Result<Option<Tables>>) -> Result<IntWeight> {
         let format = self.format;
         let outputs = self.experts.map_or(vec![rows], |experts| vec![experts, rows / experts]);
         let int = if format.int == IntType::Int8 { DType::I8 } else { DType::I4 };
         let values = Tensor::resident(self.stream, &[&outputs[..], &[format.width()]].concat(), int)?;
-        let tables = pieces.map(|pieces| self.fill(&values, pieces)).transpose()?;
+        let tables = write(&values)?;
 
         let matmul = Matmul::of(self.experts);
         let scales =

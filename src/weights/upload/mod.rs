@@ -4,7 +4,7 @@ mod floats;
 mod ints;
 
 pub(crate) use floats::Fill;
-pub(super) use ints::IntUpload;
+pub(super) use ints::{IntUpload, Tables};
 
 use super::piece::chunks;
 use super::stack::{Stack, Storage};

@@ -94,6 +94,9 @@ pub(super) fn fused_infer_attention_score(call: &mut Call) -> Result<Kernel> {
     };
     // A card keeps each query's running maximum and sum here. Only shapes count, so a graph's workspace fits any lengths.
     call.reserve(2 * size_of::<f32>() * q.batch * q.tokens);
+    // It takes 3 MiB for each cube core, and from CANN 9.0 on may split long keys, with room for at least 8 heads.
+    call.card_workspace.always += 20 * (3 << 20);
+    call.card_workspace.at_other_lengths = q.heads.max(8) * 2580 * 1024;
 
     let attend = Attend {
         query: Bound::queries(call, query, &q, q.dim),

@@ -8,8 +8,6 @@ use crate::ops::prelude::*;
 
 /// The dense operator's group sizes are multiples of this.
 const GROUP_ALIGNMENT: i64 = 32;
-/// What a card's GroupedMatmul asks for before its own needs.
-const CARD_SYSTEM_WORKSPACE: usize = 16 << 20;
 
 /// Scales and offsets as they are stored.
 struct Scales {
@@ -89,7 +87,7 @@ pub(super) fn grouped(call: &mut Call, x: Operand, out: Operand) -> Result<Kerne
     let scales = Scales { scales: scales.contiguous()?, offsets, layout: WeightLayout::Kn, span };
     let bias = float_bias(call, x.dtype, &[groups, n])?;
     // A card's general kernel expands the weights there, and has room for every expert's whether it has rows or not.
-    call.card_workspace = (groups * k * n).saturating_mul(x.dtype.size()).saturating_add(CARD_SYSTEM_WORKSPACE);
+    call.card_workspace.expanded_weights = (groups * k * n).saturating_mul(x.dtype.size());
     Ok(product(call, [x, out], weight, scales, bias, list))
 }
 

@@ -3,6 +3,7 @@
 mod block;
 mod host;
 mod pages;
+mod workspaces;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -12,6 +13,7 @@ use acl_sys::ACL_ERROR_RT_MEMORY_ALLOCATION;
 
 pub(super) use block::{Block, Place};
 pub(super) use host::available_on_host;
+pub(super) use workspaces::Workspaces;
 
 use super::task::Use;
 use super::thread::Caller;
@@ -31,9 +33,20 @@ pub(super) struct Memory {
     abandoned: Vec<String>,
 }
 
-/// What CANN sets aside for an allocation.
-fn reserved(len: usize) -> usize {
+/// An allocation of over half of this takes whole ones.
+const PAGE: usize = 2 << 20;
+
+/// What `aclrtMalloc` asks the driver for.
+fn padded(len: usize) -> usize {
     len.checked_next_multiple_of(32).map_or(usize::MAX, |len| len.saturating_add(32))
+}
+
+/// What the driver sets aside for it. This is only counted: the host holds `len` bytes.
+fn reserved(len: usize) -> usize {
+    match padded(len) {
+        small if small <= PAGE / 2 => small,
+        large => large.checked_next_multiple_of(PAGE).unwrap_or(usize::MAX),
+    }
 }
 
 fn describe(block: &Block) -> String {
@@ -134,12 +147,14 @@ impl Memory {
         let Place::Device(device) = place else { return Ok(()) };
         self.check_room(device, len, reserved(len))?;
         self.used[device].bytes_in_use += reserved(len);
+        self.used[device].padding_bytes += reserved(len) - len;
         Ok(())
     }
 
     fn release(&mut self, place: Place, len: usize) {
         if let Place::Device(device) = place {
             self.used[device].bytes_in_use -= reserved(len);
+            self.used[device].padding_bytes -= reserved(len) - len;
         }
     }
 

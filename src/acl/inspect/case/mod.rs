@@ -82,8 +82,9 @@ impl Case {
     /// device's, or a flaw in the case.
     pub fn check(&self, stream: &Stream) -> Result<f64> {
         let Some(expected) = self.refusal.as_deref() else { return self.compare(&self.run(stream)?) };
-        // A call that should be refused must not run if it is not.
-        let outcome = match self.queue(&Stream::for_probing(stream.device())?) {
+        // A call that should be refused must not run if it is not. But this operator may refuse only when launched.
+        let new_stream = if self.operator == Operator::MoeInitRoutingV3 { Stream::new } else { Stream::for_probing };
+        let outcome = match self.queue(&new_stream(stream.device())?) {
             Ok(_) => "it was accepted".into(),
             Err(error) if error.is_not_implemented() => return Err(error),
             Err(Error::Operator { status, .. }) if [&status.to_string(), "nonzero"].contains(&expected) => {
