@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from fixtures import attention, latent_layer, reference, seeded_deepseek, templates
+from fixtures import attention, latent_layer, operator_cases, reference, seeded_deepseek, templates
 from fixtures.command import quieten
 from fixtures.tiny import training
 
@@ -35,6 +35,7 @@ def parse() -> tuple[Callable[..., None], dict[str, object]]:
     command("latent-layer", latent_layer)
     command("attention", attention)
     command("templates", templates)
+    command("operator-cases", operator_cases)
     arguments = vars(parser.parse_args())
     return arguments.pop("write"), arguments
 

@@ -25,8 +25,11 @@ include!("generated/functions.rs");
 mod api;
 mod load;
 mod operator;
+mod undeclared;
 
 pub use api::Api;
 pub use load::{Cann, LoadError};
 pub use operator::{LaunchFn, Operator, Param, ParamKind, ParamType, RawArg};
 pub use types::*;
+#[doc(hidden)]
+pub use undeclared::Undeclared;

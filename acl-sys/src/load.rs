@@ -169,7 +169,7 @@ impl Cann {
     }
 }
 
-fn open(path: &Path, scope: c_int) -> Result<ManuallyDrop<Library>, LoadError> {
+pub(crate) fn open(path: &Path, scope: c_int) -> Result<ManuallyDrop<Library>, LoadError> {
     // SAFETY: the file is CANN's by its place and name, and CANN's initialisers have no preconditions.
     unsafe { Library::open(Some(path), RTLD_LAZY | scope) }.map(ManuallyDrop::new).map_err(|error| {
         let reason = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
@@ -177,7 +177,7 @@ fn open(path: &Path, scope: c_int) -> Result<ManuallyDrop<Library>, LoadError> {
     })
 }
 
-fn address(library: &Library, name: &str) -> Option<*const c_void> {
+pub(crate) fn address(library: &Library, name: &str) -> Option<*const c_void> {
     // SAFETY: the symbol is only read as an address.
     unsafe { library.get::<*const c_void>(name) }.ok().map(|symbol| *symbol).filter(|address| !address.is_null())
 }

@@ -56,6 +56,13 @@ pub enum RawArg {
     Int(i64),
     Float(f64),
     Bool(bool),
+    /// These three are for operators that this crate does not declare.
+    #[doc(hidden)]
+    Single(f32),
+    #[doc(hidden)]
+    FloatArray(*const aclFloatArray),
+    #[doc(hidden)]
+    BoolArray(*const aclBoolArray),
 }
 
 /// The C types that phase one's parameters have.

@@ -41,6 +41,11 @@ impl<'a> Descriptors<'a> {
         }
     }
 
+    /// For an operator whose parameters are not known, so that every one is given.
+    pub(super) fn describe_in_order(&mut self, args: &'a [(&str, Arg<'a>)]) -> Result<()> {
+        args.iter().try_for_each(|(_, arg)| self.create(arg).map(|arg| self.args.push(arg)))
+    }
+
     pub(super) fn args(&self) -> &[RawArg] {
         &self.args
     }
@@ -51,10 +56,13 @@ impl<'a> Descriptors<'a> {
             Arg::Tensor(tensor, _) => RawArg::Tensor(self.tensor(tensor)?),
             Arg::List(tensors, _) => RawArg::TensorList(self.list(tensors)?),
             Arg::Ints(values) => {
-                // SAFETY: CANN copies the array.
-                let array =
-                    self.api.aclCreateIntArray.map(|create| unsafe { create(values.as_ptr(), values.len() as u64) });
-                RawArg::IntArray(self.created("aclCreateIntArray", array)?)
+                RawArg::IntArray(self.array("aclCreateIntArray", self.api.aclCreateIntArray, values)?)
+            }
+            Arg::Floats(values) => {
+                RawArg::FloatArray(self.array("aclCreateFloatArray", self.api.aclCreateFloatArray, values)?)
+            }
+            Arg::Bools(values) => {
+                RawArg::BoolArray(self.array("aclCreateBoolArray", self.api.aclCreateBoolArray, values)?)
             }
             Arg::Scalar(value, dtype) => {
                 let mut bits: u64 = match dtype {
@@ -70,7 +78,18 @@ impl<'a> Descriptors<'a> {
             Arg::Int(value) => RawArg::Int(value),
             Arg::Float(value) => RawArg::Float(value),
             Arg::Bool(value) => RawArg::Bool(value),
+            Arg::Single(value) => RawArg::Single(value),
         })
+    }
+
+    fn array<T, Array>(
+        &self,
+        function: &'static str,
+        create: Option<unsafe extern "C" fn(*const T, u64) -> *mut Array>,
+        values: &[T],
+    ) -> Result<*const Array> {
+        // SAFETY: CANN copies the values.
+        self.created(function, create.map(|create| unsafe { create(values.as_ptr(), values.len() as u64) }))
     }
 
     fn tensor(&self, tensor: &Tensor) -> Result<*const aclTensor> {
@@ -127,6 +146,8 @@ impl<'a> Descriptors<'a> {
                 RawArg::Tensor(tensor) => self.api.aclDestroyTensor.map(|destroy| destroy(tensor)),
                 RawArg::TensorList(list) => self.api.aclDestroyTensorList.map(|destroy| destroy(list)),
                 RawArg::IntArray(array) => self.api.aclDestroyIntArray.map(|destroy| destroy(array)),
+                RawArg::FloatArray(array) => self.api.aclDestroyFloatArray.map(|destroy| destroy(array)),
+                RawArg::BoolArray(array) => self.api.aclDestroyBoolArray.map(|destroy| destroy(array)),
                 RawArg::Scalar(scalar) => self.api.aclDestroyScalar.map(|destroy| destroy(scalar)),
                 _ => None,
             };

@@ -330,6 +330,18 @@ impl Device {
         Ok(MemoryInfo { free, total })
     }
 
+    /// Makes this device's context the calling thread's, as CANN's functions need, and gives their table. Use the table
+    /// with [`Stream::as_raw`](super::Stream::as_raw) and [`Tensor::device_ptr`](super::Tensor::device_ptr): the
+    /// built-in CPU device's handles mean nothing to an installed CANN.
+    ///
+    /// Any call on another device, by this crate or another, changes the thread's context again.
+    ///
+    /// # Errors
+    /// If the driver refuses.
+    pub fn bind_to_thread(&self) -> Result<&Api> {
+        self.bind()
+    }
+
     /// The calls made so far through this handle and its clones.
     pub fn counters(&self) -> Counters {
         self.0.tally.read()

@@ -45,6 +45,28 @@ pub enum Error {
         /// CANN's own message, which may be empty.
         message: String,
     },
+    /// The same for an operator that was [called by name](super::ops::call) and that this crate does not declare.
+    #[error("{name}({arguments}) failed with status {status}{}", explain(*status, message))]
+    #[non_exhaustive]
+    NamedOperator {
+        /// Its C name.
+        name: String,
+        /// The arguments by position, tensors with dtype and shape.
+        arguments: String,
+        /// CANN's status code.
+        status: i32,
+        /// CANN's own message, which may be empty.
+        message: String,
+    },
+    /// An operator that was [called by name](super::ops::call) was not found.
+    #[error("there is no operator {name:?}: {reason}")]
+    #[non_exhaustive]
+    NoSuchOperator {
+        /// The name that was given.
+        name: String,
+        /// Where it was looked for, and what to do.
+        reason: String,
+    },
     /// The device has too little memory left.
     #[error("out of device memory: {requested} bytes were asked for, and {free} of {total} are free")]
     #[non_exhaustive]
@@ -74,7 +96,9 @@ impl Error {
     /// CANN's status code, if CANN reported this error.
     pub fn status(&self) -> Option<i32> {
         match self {
-            Self::Runtime { status, .. } | Self::Operator { status, .. } => Some(*status),
+            Self::Runtime { status, .. } | Self::Operator { status, .. } | Self::NamedOperator { status, .. } => {
+                Some(*status)
+            }
             _ => None,
         }
     }

@@ -14,7 +14,7 @@ use super::comm::Communicator;
 use super::device::Handle;
 use super::error::{Error, Result, log_failure, require};
 use super::event::Event;
-use super::launch::{Arg, Call, OwnedArg};
+use super::launch::{Arg, Call, Callee, OwnedArg};
 use super::stream::{Queue, Stream};
 use super::tensor::Tensor;
 
@@ -266,17 +266,19 @@ pub(super) fn largest_workspace(call: &Call, api: &Api) -> Result<u64> {
 }
 
 /// Records `call` into the capture that `queue` is in.
-pub(super) fn record(call: &Call, stream: &Stream, queue: &mut Queue) -> Result<()> {
+pub(super) fn record(call: &Call<impl Callee>, stream: &Stream, queue: &mut Queue) -> Result<()> {
     let api = stream.device().bind()?;
     if let Some(recording) = &mut queue.recording {
         call.tensors().for_each(|(_, tensor, _)| recording.retain(tensor));
     }
-    let Some((_, Arg::Ints(kv_lengths))) = call.args.iter().find(|(name, _)| name.starts_with(KV_LENGTHS)) else {
+    let kv_lengths = call.args.iter().find(|(name, _)| name.starts_with(KV_LENGTHS));
+    let (Some(operator), Some((_, Arg::Ints(kv_lengths)))) = (call.operator.declared(), kv_lengths) else {
         let planned = call.plan(api)?;
         let workspace = stream.workspace(queue, planned.workspace_bytes as usize)?;
         return planned.launch(stream, workspace);
     };
 
+    let call = &Call { operator, args: call.args };
     let workspace_bytes = largest_workspace(call, api)?;
     let workspace = stream.workspace(queue, workspace_bytes as usize)?;
     let updated = Event::external(stream.device())?;

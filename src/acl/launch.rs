@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString};
 use std::fmt;
 
-use acl_sys::{Api, Operator};
+use acl_sys::{Api, LaunchFn, Operator, RawArg, aclOpExecutor};
 
 use super::descriptors::Descriptors;
 use super::device::Handle;
@@ -33,6 +33,10 @@ pub(super) enum Arg<'a> {
     Int(i64),
     Float(f64),
     Bool(bool),
+    /// No operator that we declare takes these three.
+    Single(f32),
+    Floats(&'a [f32]),
+    Bools(&'a [bool]),
 }
 
 impl<'a> Arg<'a> {
@@ -83,6 +87,9 @@ impl fmt::Display for Arg<'_> {
             Self::Str(text) => write!(f, "{text:?}"),
             Self::Int(value) => write!(f, "{value}"),
             Self::Bool(value) => write!(f, "{value}"),
+            Self::Single(value) => write!(f, "{value:?}"),
+            Self::Floats(values) => write!(f, "{values:?}"),
+            Self::Bools(values) => write!(f, "{values:?}"),
         }
     }
 }
@@ -93,6 +100,8 @@ pub(super) enum OwnedArg {
     Tensor(Tensor, Role),
     List(Vec<Tensor>, Role),
     Ints(Vec<i64>),
+    Floats(Vec<f32>),
+    Bools(Vec<bool>),
     Str(CString),
 }
 
@@ -102,12 +111,15 @@ impl OwnedArg {
             Arg::Tensor(tensor, role) => Self::Tensor(keep(tensor), role),
             Arg::List(tensors, role) => Self::List(tensors.iter().map(keep).collect(), role),
             Arg::Ints(values) => Self::Ints(values.into()),
+            Arg::Floats(values) => Self::Floats(values.into()),
+            Arg::Bools(values) => Self::Bools(values.into()),
             Arg::Str(text) => Self::Str(text.into()),
             Arg::None => Self::Plain(Arg::None),
             Arg::Scalar(value, dtype) => Self::Plain(Arg::Scalar(value, dtype)),
             Arg::Int(value) => Self::Plain(Arg::Int(value)),
             Arg::Float(value) => Self::Plain(Arg::Float(value)),
             Arg::Bool(value) => Self::Plain(Arg::Bool(value)),
+            Arg::Single(value) => Self::Plain(Arg::Single(value)),
         }
     }
 
@@ -117,15 +129,53 @@ impl OwnedArg {
             Self::Tensor(tensor, role) => Arg::Tensor(tensor, *role),
             Self::List(tensors, role) => Arg::List(tensors, *role),
             Self::Ints(values) => Arg::Ints(values),
+            Self::Floats(values) => Arg::Floats(values),
+            Self::Bools(values) => Arg::Bools(values),
             Self::Str(text) => Arg::Str(text),
         }
     }
 }
 
+/// What differs between an [`Operator`] that we declare and one that is called by name.
+pub(super) trait Callee: Copy + fmt::Display {
+    fn declared(self) -> Option<Operator>;
+
+    fn phase_two(self, api: &Api) -> Result<LaunchFn>;
+
+    /// `None` if `args` do not fit.
+    ///
+    /// # Safety
+    /// Every pointer in `args` must be null or a live descriptor (or C string) of this provider.
+    unsafe fn phase_one(self, api: &Api, args: &[RawArg], size: &mut u64, executor: &mut Executor) -> Option<i32>;
+
+    fn failure(self, arguments: String, status: i32, message: String) -> Error;
+}
+
+pub(super) type Executor = *mut aclOpExecutor;
+
+impl Callee for Operator {
+    fn declared(self) -> Option<Operator> {
+        Some(self)
+    }
+
+    fn phase_two(self, api: &Api) -> Result<LaunchFn> {
+        api.launcher(self).ok_or_else(|| Error::Missing { function: self.name() })
+    }
+
+    unsafe fn phase_one(self, api: &Api, args: &[RawArg], size: &mut u64, executor: &mut Executor) -> Option<i32> {
+        // SAFETY: the caller's promise.
+        unsafe { api.plan(self, args, size, executor) }
+    }
+
+    fn failure(self, arguments: String, status: i32, message: String) -> Error {
+        Error::Operator { operator: self, arguments, status, message }
+    }
+}
+
 /// One call of an operator, as a record of named arguments in the order of its C parameters.
 #[derive(Clone, Copy)]
-pub(crate) struct Call<'a> {
-    pub(crate) operator: Operator,
+pub(crate) struct Call<'a, O = Operator> {
+    pub(crate) operator: O,
     pub(super) args: &'a [(&'a str, Arg<'a>)],
 }
 
@@ -151,7 +201,8 @@ pub(super) fn launch(operator: Operator, args: &[(&str, Arg)]) -> Result<()> {
     }
 }
 
-impl<'a> Call<'a> {
+#[expect(private_bounds, reason = "only hooks are outside this module, and they see declared operators")]
+impl<'a, O: Callee> Call<'a, O> {
     pub(super) fn tensors(&self) -> impl Iterator<Item = (&'a str, &'a Tensor, Role)> {
         self.args.iter().flat_map(|(name, arg)| {
             let (tensors, role) = arg.tensors();
@@ -178,7 +229,7 @@ impl<'a> Call<'a> {
         Ok(stream)
     }
 
-    fn queue_on(&self, stream: &Stream) -> Result<()> {
+    pub(super) fn queue_on(&self, stream: &Stream) -> Result<()> {
         let api = stream.device().bind()?;
         stream.device().note_operator();
         let mut queue = stream.queue();
@@ -198,17 +249,24 @@ impl<'a> Call<'a> {
     }
 
     /// Phase one.
-    pub(super) fn plan(&self, api: &'a Api) -> Result<Planned<'a>> {
+    pub(super) fn plan(&self, api: &'a Api) -> Result<Planned<'a, O>> {
         let operator = self.operator;
-        let phase_two = api.launcher(operator).ok_or_else(|| Error::Missing { function: operator.name() })?;
+        let phase_two = operator.phase_two(api)?;
         let mut descriptors = Descriptors::new(api);
-        descriptors.describe(operator, self.args)?;
+        match operator.declared() {
+            Some(operator) => descriptors.describe(operator, self.args)?,
+            None => descriptors.describe_in_order(self.args)?,
+        }
 
         let (mut workspace_bytes, mut executor) = (0, std::ptr::null_mut());
         // SAFETY: the descriptors are live and this provider's.
-        match unsafe { api.plan(operator, descriptors.args(), &mut workspace_bytes, &mut executor) } {
+        match unsafe { operator.phase_one(api, descriptors.args(), &mut workspace_bytes, &mut executor) } {
             Some(status) => self.check(api, status)?,
-            None => return Err(Error::Invalid(format!("{operator}({self}): an argument is of the wrong kind"))),
+            None => {
+                return Err(Error::Invalid(format!(
+                    "{operator}({self}): an argument is of the wrong kind, or one too many"
+                )));
+            }
         }
         Ok(Planned {
             call: *self,
@@ -224,23 +282,22 @@ impl<'a> Call<'a> {
         if status == acl_sys::ACLNN_SUCCESS {
             return Ok(());
         }
-        let message = recent_message(api);
-        Err(Error::Operator { operator: self.operator, arguments: self.to_string(), status, message })
+        Err(self.operator.failure(self.to_string(), status, recent_message(api)))
     }
 }
 
 /// A call between its two phases.
-pub(super) struct Planned<'a> {
-    call: Call<'a>,
+pub(super) struct Planned<'a, O> {
+    call: Call<'a, O>,
     api: &'a Api,
-    phase_two: acl_sys::LaunchFn,
+    phase_two: LaunchFn,
     /// `None` once launched.
-    executor: Option<*mut acl_sys::aclOpExecutor>,
+    executor: Option<Executor>,
     pub(super) workspace_bytes: u64,
     _descriptors: Descriptors<'a>,
 }
 
-impl Planned<'_> {
+impl<O: Callee> Planned<'_, O> {
     /// Phase two. `workspace` has `workspace_bytes` bytes and, like the tensors, outlives the task.
     pub(super) fn launch(mut self, stream: &Stream, workspace: Handle) -> Result<()> {
         let executor = self.executor.take().unwrap_or_default();
@@ -252,7 +309,7 @@ impl Planned<'_> {
     }
 }
 
-impl Drop for Planned<'_> {
+impl<O> Drop for Planned<'_, O> {
     fn drop(&mut self) {
         if let Some(executor) = self.executor {
             // SAFETY: the executor was never launched, so it is still ours to destroy.
@@ -261,7 +318,7 @@ impl Drop for Planned<'_> {
     }
 }
 
-impl fmt::Display for Call<'_> {
+impl<O> fmt::Display for Call<'_, O> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let given = self.args.iter().filter(|(_, arg)| !matches!(arg, Arg::None));
         f.write_str(&given.map(|(name, arg)| format!("{name}: {arg}")).collect::<Vec<_>>().join(", "))

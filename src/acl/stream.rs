@@ -122,6 +122,15 @@ impl Stream {
         &self.0.device
     }
 
+    /// Its `aclrtStream`, on which other code can queue work in order with this crate's. It is valid while a clone of
+    /// the stream or one of its tensors lives.
+    ///
+    /// Call [`Device::bind_to_thread`] first. Do not destroy or capture the stream, or queue on it while another thread
+    /// does.
+    pub fn as_raw(&self) -> *mut std::ffi::c_void {
+        self.raw()
+    }
+
     /// Blocks until everything queued has run, and reports a kernel's fault.
     ///
     /// # Errors

@@ -1,5 +1,6 @@
 //! Device tensors and their views.
 
+use std::ffi::c_void;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -62,6 +63,13 @@ fn checked_len(shape: &[usize]) -> Result<usize> {
     Ok(shape.iter().product())
 }
 
+fn checked_bytes(shape: &[usize], dtype: DType) -> Result<usize> {
+    let bytes = dtype.bytes_for(checked_len(shape)?);
+    let is_even = shape.last().is_some_and(|len| len % 2 == 0);
+    require!(dtype != DType::I4 || is_even, "the last axis of an i4 tensor must be even, but the shape is {shape:?}");
+    Ok(bytes)
+}
+
 fn row_major(shape: &[usize]) -> Dims {
     let mut strides = Dims::from_elem(1, shape.len());
     for axis in (1..shape.len()).rev() {
@@ -89,15 +97,51 @@ impl Tensor {
     }
 
     fn allocate(stream: &Stream, shape: &[usize], dtype: DType, lifetime: Lifetime) -> Result<Self> {
-        let bytes = dtype.bytes_for(checked_len(shape)?);
-        let is_even = shape.last().is_some_and(|len| len % 2 == 0);
-        require!(
-            dtype != DType::I4 || is_even,
-            "the last axis of an i4 tensor must be even, but the shape is {shape:?}"
-        );
+        let bytes = checked_bytes(shape, dtype)?;
         let block = stream.allocate(bytes, lifetime)?;
-        let buffer = Arc::new(Buffer { address: block.address, block: Some(block), bytes, stream: stream.clone() });
-        Ok(Self { buffer, dtype, shape: Dims::from_slice(shape), strides: row_major(shape), offset: 0 })
+        Ok(Self::over(
+            Buffer { address: block.address, block: Some(block), bytes, stream: stream.clone() },
+            shape,
+            dtype,
+        ))
+    }
+
+    /// A contiguous tensor over device memory that the caller owns, such as another framework's. Nothing is copied, and
+    /// dropping the tensor frees nothing.
+    ///
+    /// # Safety
+    /// `address` must be memory of `stream`'s device, large enough for the tensor. It must stay allocated until the
+    /// tensor, its views and every [`Graph`](super::Graph) that uses them are dropped, and `stream` has been
+    /// synchronised since. Work of other streams on it must be ordered against `stream`'s, by events or by waiting.
+    ///
+    /// # Errors
+    /// If `address` is null or not aligned to 32 bytes, or the shape is one that [`empty`](Self::empty) refuses.
+    pub unsafe fn from_device_ptr(
+        stream: &Stream,
+        address: *mut c_void,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<Self> {
+        require!(
+            !address.is_null() && address.addr().is_multiple_of(32),
+            "the device address {address:?} is null or not aligned to 32 bytes; give the start of the allocation, and \
+             take a view with as_strided"
+        );
+        let bytes = checked_bytes(shape, dtype)?;
+        Ok(Self::over(Buffer { address: Handle(address), block: None, bytes, stream: stream.clone() }, shape, dtype))
+    }
+
+    fn over(buffer: Buffer, shape: &[usize], dtype: DType) -> Self {
+        Self { buffer: Arc::new(buffer), dtype, shape: Dims::from_slice(shape), strides: row_major(shape), offset: 0 }
+    }
+
+    /// The device address of the first element, from which the [`strides`](Self::strides) count. The host cannot read it.
+    ///
+    /// It is valid while this tensor or a view of it lives. Work queued on the tensor's own stream may outlast that,
+    /// since the stream reuses memory in order. For work on another stream, or in a graph, keep the tensor until the
+    /// work has run.
+    pub fn device_ptr(&self) -> *mut c_void {
+        self.base().0.wrapping_byte_add(self.span().start)
     }
 
     /// A new tensor on the same stream, to take an operator's result.
@@ -281,11 +325,13 @@ impl Tensor {
         axes.into_iter().any(|(&stride, dim)| (stride <= reach, reach += (dim - 1) * stride).0)
     }
 
+    /// By address, since tensors over a caller's memory share it without sharing a buffer.
     pub(super) fn overlaps(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.buffer, &other.buffer) && {
-            let (ours, theirs) = (self.span(), other.span());
-            ours.start < theirs.end && theirs.start < ours.end
-        }
+        let [ours, theirs] = [self, other].map(|tensor| {
+            let (base, span) = (tensor.base().0.addr(), tensor.span());
+            base + span.start..base + span.end
+        });
+        ours.start < theirs.end && theirs.start < ours.end
     }
 }
 

@@ -123,8 +123,7 @@ impl Tensor {
 
     fn contiguous_bytes(&self) -> Result<(*mut c_void, usize)> {
         require!(self.is_contiguous(), "{self} must be contiguous to be written from the host");
-        let span = self.span();
-        Ok((self.base().0.wrapping_byte_add(span.start), span.len()))
+        Ok((self.device_ptr(), self.span().len()))
     }
 }
 

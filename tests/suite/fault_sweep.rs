@@ -269,6 +269,8 @@ fn every_function_can_fail() {
     swept.extend(["aclGetRecentErrMsg", "HcclGetErrorString"]);
     // Only an installed CANN is finalised.
     swept.extend(["aclFinalize", "aclnnFinalize"]);
+    // Only operators that the CPU device does not have take these.
+    swept.extend(["aclCreateFloatArray", "aclDestroyFloatArray", "aclCreateBoolArray", "aclDestroyBoolArray"]);
     let in_use = functions_in_use();
     assert!(in_use.len() > 100, "the scan of the source found only {in_use:?}");
     assert_eq!(in_use.difference(&swept).collect::<Vec<_>>(), [&""; 0], "no life cycle calls these");

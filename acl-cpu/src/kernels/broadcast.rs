@@ -66,3 +66,20 @@ pub fn sum_rows<L: Lane>(pool: &ThreadPool, dtype: Dtype, x: &[u8], width: usize
         L::store(dtype, &[total], out);
     });
 }
+
+/// The running sum along each `width`-long row, accumulated in `L`.
+pub fn running_sums<L: Lane>(pool: &ThreadPool, dtype: Dtype, x: &[u8], width: usize, out: &mut [u8]) {
+    let size = dtype.size();
+    pool.for_each_row(out, width * size, |row, out| {
+        let (mut tile, mut total) = ([L::zeroed(); TILE], L::zeroed());
+        for (x, out) in x[row * width * size..][..width * size].chunks(TILE * size).zip(out.chunks_mut(TILE * size)) {
+            let tile = &mut tile[..x.len() / size];
+            L::load(dtype, x, tile);
+            for value in tile.iter_mut() {
+                total = total + *value;
+                *value = total;
+            }
+            L::store(dtype, tile, out);
+        }
+    });
+}

@@ -18,11 +18,13 @@ struct Elementwise<const N: usize> {
 impl<const N: usize> Elementwise<N> {
     /// Binds `inputs` and the parameter `out`, to be computed in `dtype`.
     fn new(call: &mut Call, inputs: [Operand; N], dtype: Dtype) -> Result<Self> {
+        let out = call.tensor("out")?;
+        Self::onto(call, inputs, dtype, out)
+    }
+
+    fn onto(call: &mut Call, inputs: [Operand; N], dtype: Dtype, out: Operand) -> Result<Self> {
         let shape = inputs.iter().try_fold(Shape::default(), |shape, input| shape.broadcast(&input.shape))?;
-        let out = call.tensor("out")?.shaped(&shape)?;
-        if !fits(dtype, out.dtype) {
-            refuse!(Invalid, "the result is {dtype}, which out, of {}, cannot hold", out.dtype);
-        }
+        let out = out.shaped(&shape)?.holding(dtype)?;
         let strides = inputs.each_ref().map(|input| input.shape.broadcast_strides(&shape));
         let walk = Walk::new(&shape, strides.each_ref().map(|strides| &**strides));
         Ok(Self { dtype, walk, inputs: inputs.map(|input| call.read_as(input, dtype)), out: call.write_as(out, dtype) })
@@ -35,11 +37,6 @@ impl<const N: usize> Elementwise<N> {
             Ok(())
         })
     }
-}
-
-/// Whether a `from` may be stored as a `to`: never a float as an integer, nor a number as a bool.
-fn fits(from: Dtype, to: Dtype) -> bool {
-    (to.is_float() || !from.is_float()) && (to != Dtype::Bool || from == Dtype::Bool)
 }
 
 /// The scalar parameter `name` in the lane of `dtype`.
@@ -55,12 +52,33 @@ fn scalar<L: Lane>(call: &mut Call, name: &str, dtype: Dtype) -> Result<L> {
 }
 
 pub(super) fn add(call: &mut Call) -> Result<Kernel> {
+    scaled_sum(call, false)
+}
+
+pub(super) fn sub(call: &mut Call) -> Result<Kernel> {
+    scaled_sum(call, true)
+}
+
+fn scaled_sum(call: &mut Call, subtracts: bool) -> Result<Kernel> {
     let (x, y) = (call.tensor("self")?, call.tensor("other")?);
     let dtype = x.dtype.promote(y.dtype);
     with_lane!(dtype, L => {
         let alpha: L = scalar(call, "alpha", dtype)?;
+        let alpha = if subtracts { -alpha } else { alpha };
         Ok(Elementwise::new(call, [x, y], dtype)?.kernel::<L>(move |[x, y]| x + alpha * y))
     })
+}
+
+pub(super) fn s_where(call: &mut Call) -> Result<Kernel> {
+    let condition = call.tensor("condition")?.typed(&[Dtype::Bool, Dtype::U8])?;
+    let (x, y) = (call.tensor("self")?, call.tensor("other")?);
+    let choice = Elementwise::new(call, [condition, x, y], x.dtype.promote(y.dtype))?;
+    // A card reads a bool condition as it is.
+    call.hidden_copies -= usize::from(condition.dtype == Dtype::Bool && choice.dtype != Dtype::Bool);
+    Ok(with_lane!(choice.dtype, L => {
+        let zero = <L as bytemuck::Zeroable>::zeroed();
+        choice.kernel::<L>(move |[condition, x, y]| if condition == zero { y } else { x })
+    }))
 }
 
 pub(super) fn mul(call: &mut Call) -> Result<Kernel> {
@@ -114,6 +132,33 @@ pub(super) fn silu(call: &mut Call) -> Result<Kernel> {
     let x = call.tensor("self")?.typed(FLOATS)?;
     call.tensor("out")?.like(&x)?;
     Ok(Elementwise::new(call, [x], x.dtype)?.kernel::<f32>(|[x]| x / (1.0 + (-x).exp())))
+}
+
+pub(super) fn sigmoid(call: &mut Call) -> Result<Kernel> {
+    use Dtype::*;
+    let (x, out) = (call.tensor("self")?, call.tensor("out")?.typed(&[F16, BF16, F32, F64])?);
+    let dtype = if x.dtype.is_float() { x.dtype } else { out.dtype };
+    Ok(Elementwise::onto(call, [x], dtype, out)?.kernel::<f64>(|[x]| 1.0 / (1.0 + (-x).exp())))
+}
+
+pub(super) fn exp(call: &mut Call) -> Result<Kernel> {
+    use Dtype::*;
+    let x = call.tensor("self")?.typed(&[F16, BF16, F32, F64, Bool, I64])?;
+    let dtype = if x.dtype.is_float() { x.dtype } else { F32 };
+    Ok(Elementwise::new(call, [x], dtype)?.kernel::<f64>(|[x]| x.exp()))
+}
+
+pub(super) fn gelu(call: &mut Call) -> Result<Kernel> {
+    use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+    let x = call.tensor("x")?.typed(FLOATS)?;
+    let y = call.tensor("y")?.like(&x)?;
+    let gelu = Elementwise::onto(call, [x], x.dtype, y)?;
+    // Any other value means the exact form.
+    Ok(if call.int("approximate") == 1 {
+        gelu.kernel::<f64>(|[x]| 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()))
+    } else {
+        gelu.kernel::<f64>(|[x]| 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2))
+    })
 }
 
 pub(super) fn swi_glu(call: &mut Call) -> Result<Kernel> {

@@ -86,6 +86,16 @@ impl<'a> Call<'a> {
         self.descriptor(name).and_then(|(name, tensor)| Operand::new(name, tensor))
     }
 
+    /// The members of a list.
+    pub fn tensors(&mut self, name: &str) -> Result<Vec<Operand>> {
+        let (name, Arg::TensorList(list)) = self.arg(name) else { refuse!(Null, "{name} is NULL") };
+        let member = |member: &Option<Tensor>| match member {
+            Some(tensor) => Operand::new(name, tensor),
+            None => refuse!(Null, "a member of {name} is NULL"),
+        };
+        list.iter().map(member).collect()
+    }
+
     /// [`tensor`](Self::tensor) before any check, with the parameter's full name.
     pub fn descriptor(&mut self, name: &str) -> Result<(&'static str, &'a Tensor)> {
         match self.arg(name) {

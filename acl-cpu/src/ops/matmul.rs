@@ -60,6 +60,23 @@ pub(super) fn matmul(call: &mut Call) -> Result<Kernel> {
     }))
 }
 
+pub(super) fn batch_matmul(call: &mut Call) -> Result<Kernel> {
+    let (x, w, out) = (call.tensor("self")?, call.tensor("mat2")?, call.tensor("out")?);
+    if call.int("cubeMathType") == 0 {
+        let mixes_halves = x.dtype != w.dtype && x.dtype.size() == 2 && w.dtype.size() == 2;
+        require!(
+            !mixes_halves && (x.dtype, out.dtype) != (Dtype::F32, Dtype::F16),
+            "with cubeMathType 0, {} times {} cannot give {}; cast them first",
+            x.dtype,
+            w.dtype,
+            out.dtype
+        );
+    }
+    x.dims::<3>("[batch, m, k]")?;
+    w.dims::<3>("[batch, k, n]")?;
+    matmul(call)
+}
+
 /// A batch of `[m, k]` by `[k, n]` products.
 struct Product {
     m: usize,

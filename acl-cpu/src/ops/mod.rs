@@ -11,6 +11,7 @@ mod call;
 mod copy;
 mod error;
 mod index;
+mod join;
 mod matmul;
 mod moe;
 mod norm;
@@ -97,7 +98,9 @@ fn contract(operator: Operator) -> (Build, Contract) {
     match operator {
         RmsNorm => (Fused, norm::rms_norm),
         AddRmsNorm => (Fused, norm::add_rms_norm),
+        LayerNorm => (Basic, norm::layer_norm),
         Matmul => (Cube, matmul::matmul),
+        BatchMatMul => (Cube, matmul::batch_matmul),
         GroupedMatmulV4 | GroupedMatmulV5 => (Cube, matmul::grouped_matmul),
         WeightQuantBatchMatmulV2 => (Cube, quant::weight_quant_batch_matmul),
         QuantMatmulV4 => (Cube, quant::quant_matmul),
@@ -115,8 +118,13 @@ fn contract(operator: Operator) -> (Build, Contract) {
         MoeTokenUnpermute => (Fused, moe::token_unpermute),
         SwiGlu => (Fused, arithmetic::swi_glu),
         Silu => (Basic, arithmetic::silu),
+        Sigmoid => (Basic, arithmetic::sigmoid),
+        GeluV2 => (Basic, arithmetic::gelu),
+        Exp => (Basic, arithmetic::exp),
         Neg => (Basic, arithmetic::neg),
         Add => (Basic, arithmetic::add),
+        Sub => (Basic, arithmetic::sub),
+        SWhere => (Basic, arithmetic::s_where),
         Mul => (Basic, arithmetic::mul),
         Div => (Basic, arithmetic::div),
         Addcmul => (Basic, arithmetic::addcmul),
@@ -124,10 +132,13 @@ fn contract(operator: Operator) -> (Build, Contract) {
         Cast => (Basic, copy::cast),
         InplaceCopy => (Basic, copy::inplace_copy),
         InplaceZero => (Basic, copy::inplace_zero),
+        Cat => (Basic, join::cat),
+        SplitWithSize => (Basic, join::split_with_size),
         IndexSelect => (Basic, index::index_select),
         ScatterNdUpdate => (Fused, index::scatter_nd_update),
         ScatterPaKvCache => (Fused, index::scatter_pa_kv_cache),
         ReduceSum => (Basic, reduce::reduce_sum),
+        Cumsum => (Basic, reduce::cumsum),
         ArgMax => (Basic, reduce::arg_max),
         Softmax => (Basic, reduce::softmax),
         LogSoftmax => (Basic, reduce::log_softmax),

@@ -1,6 +1,7 @@
-//! RMS normalisation.
+//! RMS and layer normalisation.
 
 use super::prelude::*;
+use crate::kernels::dtype::Lane;
 
 /// Requires that `gamma` covers trailing axes of `x`. Gives the shape of `x` with those axes set to 1.
 fn rstd_shape(x: &Operand, gamma: &Operand) -> Result<Shape> {
@@ -71,6 +72,59 @@ pub(super) fn add_rms_norm(call: &mut Call) -> Result<Kernel> {
             let x = x.map(|x| run.read::<T>(x));
             kernels::add_rms_norm(run.pool, x, run.read(gamma), epsilon, run.write(y), rstd, run.write(sum));
         });
+        Ok(())
+    }))
+}
+
+pub(super) fn layer_norm(call: &mut Call) -> Result<Kernel> {
+    let x = call.tensor("input")?.typed(FLOATS)?;
+    let Some(normalised) = call.ints("normalizedShape") else { refuse!(Null, "normalizedShape is NULL") };
+    let leading = x.rank().checked_sub(normalised.len()).filter(|&leading| {
+        !normalised.is_empty() && x.shape[leading..].iter().map(|&size| size as i64).eq(normalised.iter().copied())
+    });
+    let Some(leading) = leading else {
+        refuse!(Rule, "normalizedShape is {normalised:?}, but must be the last axes of input, {:?}", x.shape)
+    };
+    let affine = |operand: Operand| operand.typed(&[x.dtype, Dtype::F32])?.shaped(&x.shape[leading..]);
+    let (weight, bias) = (call.optional("weight", affine)?, call.optional("bias", affine)?);
+    if let (Some(weight), Some(bias)) = (&weight, bias) {
+        bias.like(weight)?;
+    }
+    let epsilon = call.float("eps") as f32;
+    let out = call.tensor("out")?.typed(FLOATS)?.shaped(&x.shape)?;
+    let mut per_row = x.shape;
+    per_row[leading..].fill(1);
+    let statistic = |operand: Operand| operand.typed(FLOATS)?.shaped(&per_row);
+    let statistics = [call.optional("meanOut", statistic)?, call.optional("rstdOut", statistic)?];
+
+    let (dtype, width) = (x.dtype, x.shape[leading..].iter().product::<usize>());
+    if width == 0 {
+        refuse!(NotImplemented, "an empty axis in normalizedShape");
+    }
+    let (x, out) = (call.read(x), call.write_as(out, dtype));
+    let [weight, bias] = [weight, bias].map(|operand| operand.map(|operand| call.read(operand)));
+    let statistics = statistics.map(|operand| operand.map(|operand| call.write_as(operand, Dtype::F32)));
+    Ok(Box::new(move |run| {
+        let [weight, bias] = [(weight, 1.0), (bias, 0.0)]
+            .map(|(input, absent)| input.map_or_else(|| vec![absent; width], |input| run.floats(input)));
+        let mut statistics = statistics.map(|output| output.map(|output| run.write::<f32>(output)));
+        let (row_bytes, mut row) = (width * dtype.size(), vec![0.0f32; width]);
+        let rows = run.read::<u8>(x).chunks(row_bytes).zip(run.write::<u8>(out).chunks_mut(row_bytes));
+        for (index, (x, out)) in rows.enumerate() {
+            f32::load(dtype, x, &mut row);
+            let mean = row.iter().map(|&x| f64::from(x)).sum::<f64>() / width as f64;
+            let variance = row.iter().map(|&x| (f64::from(x) - mean).powi(2)).sum::<f64>() / width as f64;
+            let (mean, rstd) = (mean as f32, (variance as f32 + epsilon).sqrt().recip());
+            for ((x, weight), bias) in row.iter_mut().zip(&weight).zip(&bias) {
+                *x = (*x - mean) * rstd * weight + bias;
+            }
+            f32::store(dtype, &row, out);
+            for (output, value) in statistics.iter_mut().zip([mean, rstd]) {
+                if let Some(output) = output {
+                    output[index] = value;
+                }
+            }
+        }
         Ok(())
     }))
 }

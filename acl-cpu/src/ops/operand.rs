@@ -179,6 +179,14 @@ impl Operand {
         }
     }
 
+    /// Requires a dtype in which a `result` may be stored: never a float as an integer, nor a number as a bool.
+    pub fn holding(self, result: Dtype) -> Result<Self> {
+        if (result.is_float() && !self.dtype.is_float()) || (self.dtype == Dtype::Bool && result != Dtype::Bool) {
+            refuse!(Invalid, "the result is {result}, which {}, of {}, cannot hold", self.name, self.dtype);
+        }
+        Ok(self)
+    }
+
     /// Requires exactly `shape`.
     pub fn shaped(self, shape: &[usize]) -> Result<Self> {
         require!(*self.shape == *shape, "{} has shape {:?}, but must have {shape:?}", self.name, self.shape);

@@ -1,11 +1,12 @@
 //! A checked call, and the one place where its addresses become slices.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::ops::Range;
 use std::{ptr, slice};
 
 use acl_sys::Operator;
 use bytemuck::Pod;
+use smallvec::SmallVec;
 
 use super::error::{Fault, Refusal};
 use super::operand::{ALIGNMENT, Operand};
@@ -197,7 +198,7 @@ impl Plan {
             // SAFETY: our caller's promise, the check of the workspace above, and no slice is alive yet.
             unsafe { binding.stage(pool, workspace) };
         }
-        let run = Run { pool, strict, bindings: &self.bindings, workspace, taken: Cell::new(0) };
+        let run = Run { pool, strict, bindings: &self.bindings, workspace, taken: RefCell::default() };
         (self.kernel)(&run).map_err(fault)?;
         for (i, binding) in self.bindings.iter().enumerate().filter(|(_, binding)| binding.writes()) {
             if binding.role == Role::Clobber {
@@ -236,8 +237,8 @@ pub(super) struct Run<'a> {
     pub strict: bool,
     bindings: &'a [Binding],
     workspace: usize,
-    /// One bit for each output that has been handed out.
-    taken: Cell<u64>,
+    /// The outputs that have been handed out.
+    taken: RefCell<SmallVec<[usize; 8]>>,
 }
 
 impl Run<'_> {
@@ -253,7 +254,8 @@ impl Run<'_> {
     #[allow(clippy::mut_from_ref)]
     pub fn write<T: Pod>(&self, Output(i): Output) -> &mut [T] {
         let binding = &self.bindings[i];
-        assert!(binding.writes() && self.taken.replace(self.taken.get() | 1 << i) & 1 << i == 0);
+        assert!(binding.writes() && !self.taken.borrow().contains(&i));
+        self.taken.borrow_mut().push(i);
         // SAFETY: `Plan::run`'s caller vouches for the memory, `Call::finish` that no other binding's slice overlaps
         // it, and the assertion that this is its only slice.
         bytemuck::cast_slice_mut(unsafe { exclusive(binding.kernel_bytes(self.workspace)) })

@@ -2,7 +2,7 @@
 
 use super::operand::dtype_of;
 use super::prelude::*;
-use crate::kernels::broadcast::sum_rows;
+use crate::kernels::broadcast::{running_sums, sum_rows};
 use crate::kernels::dtype::{Int, Lane, with_lane};
 use crate::kernels::sort::{Order, Sorter};
 
@@ -31,6 +31,20 @@ pub(super) fn reduce_sum(call: &mut Call) -> Result<Kernel> {
     let (x, out) = (call.read_as(x.permuted(kept.chain(summed)), dtype), call.write(out));
     Ok(Box::new(move |run| {
         with_lane!(dtype, L => sum_rows::<L>(run.pool, dtype, run.read(x), width, run.write(out)));
+        Ok(())
+    }))
+}
+
+pub(super) fn cumsum(call: &mut Call) -> Result<Kernel> {
+    let x = call.tensor("self")?;
+    let (axis, dtype) = (x.axis(call.int("dim"))?, dtype_of("dtype", call.int("dtype"))?);
+    require!(dtype != Dtype::Bool, "dtype may not be Bool");
+    let (x, out) = (x.at_least_1d(), call.tensor("out")?.is(dtype, &x.shape)?.at_least_1d());
+
+    let width = x.shape[axis];
+    let (x, out) = (call.read_as(x.with_last(axis), dtype), call.write(out.with_last(axis)));
+    Ok(Box::new(move |run| {
+        with_lane!(dtype, L => running_sums::<L>(run.pool, dtype, run.read(x), width, run.write(out)));
         Ok(())
     }))
 }

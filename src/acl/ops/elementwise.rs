@@ -1,7 +1,5 @@
 //! Element-wise operators and copies. Operands broadcast as in PyTorch, and results have the first one's dtype.
 
-use std::borrow::Borrow;
-
 use super::{broadcast, last_dim, with_last};
 use crate::acl::launch::{Arg, launch};
 use crate::acl::{DType, Operator, Result, Tensor};
@@ -40,6 +38,63 @@ pub fn silu(x: &Tensor) -> Result<Tensor> {
     unary(Operator::Silu, x)
 }
 
+/// `1 / (1 + exp(-x))`
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
+pub fn sigmoid(x: &Tensor) -> Result<Tensor> {
+    unary(Operator::Sigmoid, x)
+}
+
+/// `e` to the power of `x`.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
+pub fn exp(x: &Tensor) -> Result<Tensor> {
+    unary(Operator::Exp, x)
+}
+
+/// `x` times the normal distribution's cumulative probability of `x`: transformers' `gelu`.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
+pub fn gelu(x: &Tensor) -> Result<Tensor> {
+    gelu_v2(x, 0)
+}
+
+/// [`gelu`] approximated with `tanh`: transformers' `gelu_pytorch_tanh` and `gelu_new`.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
+pub fn gelu_tanh(x: &Tensor) -> Result<Tensor> {
+    gelu_v2(x, 1)
+}
+
+/// The older `aclnnGelu` does not let the caller choose the form.
+fn gelu_v2(x: &Tensor, approximate: i64) -> Result<Tensor> {
+    let y = x.output_like()?;
+    launch(Operator::GeluV2, &[("x", Arg::input(x)), ("approximate", Arg::Int(approximate)), ("y", Arg::output(&y))])?;
+    Ok(y)
+}
+
+/// `x` where `condition`, of bool or u8, is not zero, and `y` elsewhere: `torch.where`. The result has `x`'s dtype.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
+pub fn where_cond(condition: &Tensor, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+    let out = x.output(&broadcast(&broadcast(condition.shape(), x.shape()), y.shape()), x.dtype())?;
+    launch(
+        Operator::SWhere,
+        &[
+            ("condition", Arg::input(condition)),
+            ("self", Arg::input(x)),
+            ("other", Arg::input(y)),
+            ("out", Arg::output(&out)),
+        ],
+    )?;
+    Ok(out)
+}
+
 /// `x * y`
 ///
 /// # Errors
@@ -71,9 +126,21 @@ pub fn div(x: &Tensor, y: &Tensor) -> Result<Tensor> {
 /// # Errors
 /// As [every operator](crate::acl::ops#errors).
 pub fn add(x: &Tensor, y: &Tensor) -> Result<Tensor> {
+    binary_with_alpha(Operator::Add, x, y)
+}
+
+/// `x - y`
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
+pub fn sub(x: &Tensor, y: &Tensor) -> Result<Tensor> {
+    binary_with_alpha(Operator::Sub, x, y)
+}
+
+fn binary_with_alpha(operator: Operator, x: &Tensor, y: &Tensor) -> Result<Tensor> {
     let out = x.output(&broadcast(x.shape(), y.shape()), x.dtype())?;
     launch(
-        Operator::Add,
+        operator,
         &[("self", Arg::input(x)), ("other", Arg::input(y)), ("alpha", scalar(1.0, x)), ("out", Arg::output(&out))],
     )?;
     Ok(out)
@@ -138,18 +205,6 @@ pub fn cast(x: &Tensor, dtype: DType) -> Result<Tensor> {
 /// As [every operator](crate::acl::ops#errors).
 pub fn copy_into(target: &Tensor, source: &Tensor) -> Result<()> {
     launch(Operator::InplaceCopy, &[("selfRef", Arg::in_place(target)), ("src", Arg::input(source))])
-}
-
-/// `parts` side by side on the last axis, by one copy each. Their other axes are broadcast to `leading`.
-pub(crate) fn concat(leading: &[usize], parts: &[impl Borrow<Tensor>]) -> Result<Tensor> {
-    let (first, axis) = (parts[0].borrow(), leading.len());
-    let width = parts.iter().map(|part| part.borrow().shape()[axis]).sum();
-    let (joined, mut start) = (Tensor::empty(first.stream(), &[leading, &[width]].concat(), first.dtype())?, 0);
-    for part in parts.iter().map(Borrow::borrow) {
-        copy_into(&joined.narrow(axis, start, part.shape()[axis])?, part)?;
-        start += part.shape()[axis];
-    }
-    Ok(joined)
 }
 
 /// `x` itself if it is contiguous, else a packed copy.

@@ -27,13 +27,25 @@ const KEEP_DTYPE: i64 = 0;
 /// # Errors
 /// As [every operator](crate::acl::ops#errors).
 pub fn matmul(x: &Tensor, y: &Tensor) -> Result<Tensor> {
+    product(Operator::Matmul, x, y)
+}
+
+/// `[batch, m, k] @ [batch, k, n]`: `torch.bmm`. Either batch may be 1.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
+pub fn batch_matmul(x: &Tensor, y: &Tensor) -> Result<Tensor> {
+    product(Operator::BatchMatMul, x, y)
+}
+
+fn product(operator: Operator, x: &Tensor, y: &Tensor) -> Result<Tensor> {
     let (left, right) = (x.shape(), y.shape());
     require!(left.len() >= 2 && right.len() >= 2, "matmul needs two axes or more on each side, but got {x} and {y}");
     let mut shape = broadcast(&left[..left.len() - 2], &right[..right.len() - 2]);
     shape.extend([left[left.len() - 2], right[right.len() - 1]]);
     let out = x.output(&shape, x.dtype())?;
     launch(
-        Operator::Matmul,
+        operator,
         &[
             ("self", Arg::input(x)),
             ("mat2", Arg::input(y)),

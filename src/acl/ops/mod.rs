@@ -1,4 +1,5 @@
 //! Typed wrappers, one per CANN operator. Each allocates its results on its inputs' stream and returns at once.
+//! [`call`] reaches any other operator by its name.
 //!
 //! Shapes are written with `T` for tokens, `H` for the hidden size, `N` for heads, `D` for the head dimension, `E` for
 //! experts and `K` for experts per token. What an operator accepts is decided by the device.
@@ -16,9 +17,11 @@
 //! What goes wrong while it runs, such as an index out of range, is reported by the stream's next wait.
 
 mod attention;
+mod by_name;
 mod elementwise;
 mod gating;
 mod index;
+mod join;
 mod matmul;
 mod moe;
 mod norm;
@@ -26,11 +29,16 @@ mod quant;
 mod reduce;
 
 pub use attention::{Attend, Attended, AttentionLayout, CausalMask, apply_rotary_pos_emb};
-pub(crate) use elementwise::concat;
-pub use elementwise::{add, add_scalar_in_place, addcmul, cast, contiguous, copy_into, div, mul, neg, silu, swiglu};
+pub use by_name::{CallBuilder, call};
+pub use elementwise::{
+    add, add_scalar_in_place, addcmul, cast, contiguous, copy_into, div, exp, gelu, gelu_tanh, mul, neg, sigmoid, silu,
+    sub, swiglu, where_cond,
+};
 pub use gating::GroupedGating;
 pub use index::{index_select, scatter_rows};
-pub use matmul::{GroupedMatmulVersion, grouped_matmul, matmul};
+pub(crate) use join::side_by_side;
+pub use join::{concat, split};
+pub use matmul::{GroupedMatmulVersion, batch_matmul, grouped_matmul, matmul};
 pub use moe::{
     Choice, Routed, TopKWeights, moe_finalize_routing, moe_gating, moe_gating_v2, moe_init_routing_v2,
     moe_init_routing_v3,
@@ -38,12 +46,12 @@ pub use moe::{
 pub(crate) use moe::{
     RowForm, moe_finalize_partial_routing, moe_init_routing_v2_for_first, moe_init_routing_v3_for, moe_token_unpermute,
 };
-pub use norm::{add_rms_norm, rms_norm};
+pub use norm::{add_rms_norm, layer_norm, rms_norm};
 pub use quant::{
     QuantisedRows, QuantisedWeight, dynamic_quant, grouped_quant_matmul, grouped_weight_quant_matmul, quant_matmul,
     static_quant, weight_quant_matmul,
 };
-pub use reduce::{Order, arg_max, argsort, log_softmax, reduce_sum, softmax, top_k};
+pub use reduce::{Order, arg_max, argsort, cumsum, log_softmax, reduce_sum, softmax, top_k};
 
 use super::error::{Error, Result};
 use super::tensor::{Dims, Tensor};

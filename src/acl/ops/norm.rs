@@ -1,11 +1,11 @@
-//! RMS normalisation over the last axis.
+//! RMS and layer normalisation over the last axis.
 
-use super::with_last;
+use super::{last_dim, with_last};
 use crate::acl::launch::{Arg, launch};
 use crate::acl::{DType, Operator, Result, Tensor};
 
-/// Both operators always write `1 / rms`, and AddRmsNorm takes only this shape for it.
-fn unused_rstd(x: &Tensor) -> Result<Tensor> {
+/// The operators write a statistic of each row, and AddRmsNorm takes only this shape for it.
+fn unused_statistic(x: &Tensor) -> Result<Tensor> {
     x.output(&with_last(x, 1)?, DType::F32)
 }
 
@@ -24,7 +24,7 @@ fn unused_rstd(x: &Tensor) -> Result<Tensor> {
 /// # Errors
 /// As [every operator](crate::acl::ops#errors).
 pub fn rms_norm(x: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Tensor> {
-    let (normed, rstd) = (x.output_like()?, unused_rstd(x)?);
+    let (normed, rstd) = (x.output_like()?, unused_statistic(x)?);
     launch(
         Operator::RmsNorm,
         &[
@@ -43,7 +43,7 @@ pub fn rms_norm(x: &Tensor, weight: &Tensor, epsilon: f64) -> Result<Tensor> {
 /// # Errors
 /// As [every operator](crate::acl::ops#errors).
 pub fn add_rms_norm(x: &Tensor, y: &Tensor, weight: &Tensor, epsilon: f64) -> Result<(Tensor, Tensor)> {
-    let (normed, rstd, sum) = (x.output_like()?, unused_rstd(x)?, x.output_like()?);
+    let (normed, rstd, sum) = (x.output_like()?, unused_statistic(x)?, x.output_like()?);
     launch(
         Operator::AddRmsNorm,
         &[
@@ -57,4 +57,26 @@ pub fn add_rms_norm(x: &Tensor, y: &Tensor, weight: &Tensor, epsilon: f64) -> Re
         ],
     )?;
     Ok((normed, sum))
+}
+
+/// `(x - mean(x)) / sqrt(variance(x) + epsilon) * weight + bias`. The last two are both of `x`'s dtype or both f32.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
+pub fn layer_norm(x: &Tensor, weight: Option<&Tensor>, bias: Option<&Tensor>, epsilon: f64) -> Result<Tensor> {
+    let (out, mean, rstd) = (x.output_like()?, unused_statistic(x)?, unused_statistic(x)?);
+    launch(
+        Operator::LayerNorm,
+        &[
+            ("input", Arg::input(x)),
+            ("normalizedShape", Arg::Ints(&[last_dim(x)? as i64])),
+            ("weight", Arg::optional(weight)),
+            ("bias", Arg::optional(bias)),
+            ("eps", Arg::Float(epsilon)),
+            ("out", Arg::output(&out)),
+            ("meanOut", Arg::output(&mean)),
+            ("rstdOut", Arg::output(&rstd)),
+        ],
+    )?;
+    Ok(out)
 }

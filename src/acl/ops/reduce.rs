@@ -35,6 +35,16 @@ pub fn reduce_sum(x: &Tensor) -> Result<Tensor> {
     Ok(out)
 }
 
+/// The running sum of each row, in `x`'s dtype. For another axis, pass a [transposed](Tensor::transpose) view.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
+pub fn cumsum(x: &Tensor) -> Result<Tensor> {
+    let (out, dtype) = (x.output_like()?, Arg::Int(x.dtype().to_acl().into()));
+    launch(Operator::Cumsum, &[("self", Arg::input(x)), LAST_AXIS, ("dtype", dtype), ("out", Arg::output(&out))])?;
+    Ok(out)
+}
+
 /// The position (i32) of each row's largest value. Which of several equal ones a card picks is not documented.
 ///
 /// # Errors

@@ -116,7 +116,7 @@ impl PagedLatents<'_> {
         let (key, value) = (project(&self.up.keys)?, project(&self.up.values)?);
         let rotary_key = gather(self.rotary_keys)?.reshape(&[length, 1, rotary_dim])?;
         // This also repeats the one rotary key for every head.
-        let join = |parts: &[&Tensor]| ops::concat(&[parts[0].shape()[0], heads], parts);
+        let join = |parts: &[&Tensor]| ops::side_by_side(&[parts[0].shape()[0], heads], parts);
         let launch = |attend: Attend| {
             Ok(attend.lengths(one.query_lengths, one.kv_lengths).causal(self.mask).launch_v4()?.output)
         };

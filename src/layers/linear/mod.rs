@@ -68,7 +68,7 @@ impl Linear {
             [weight] => weight.matmul(x)?,
             several => {
                 let products: Vec<_> = several.iter().map(|weight| weight.matmul(x)).collect::<Result<_>>()?;
-                ops::concat(&x.shape()[..1], &products)?
+                ops::side_by_side(&x.shape()[..1], &products)?
             }
         };
         Ok(match &self.bias {

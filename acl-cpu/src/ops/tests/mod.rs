@@ -4,6 +4,7 @@
 
 mod attention;
 mod basic;
+mod everyday;
 mod layers;
 mod moe;
 mod quant;
@@ -146,6 +147,10 @@ macro_rules! values {
 }
 values! {
     &Buffer: |buffer, kind, kept| buffer.clone().arg(kind, kept);
+    &[Buffer]: |list, _, kept| {
+        kept.extend_from_slice(list);
+        Arg::TensorList(list.iter().map(|buffer| Some(buffer.tensor.clone())).collect())
+    };
     Arg: |arg, _, _| arg;
     i64: |value, _, _| Arg::Int(value);
     f64: |value, _, _| Arg::Float(value);

@@ -37,6 +37,9 @@ impl Case {
                 Arg::Int(value) => json!(value),
                 Arg::Float(value) => json!(value),
                 Arg::Bool(value) => json!(value),
+                Arg::Single(value) => json!(value),
+                Arg::Floats(values) => json!(values),
+                Arg::Bools(values) => json!(values),
             };
             case.args.insert(c_name(call.operator, name).into(), value);
         }
