@@ -92,10 +92,14 @@ pub enum Error {
     #[error("a step of this request failed, though the engine still runs: {cause}")]
     #[non_exhaustive]
     StepFailed { cause: Arc<Error> },
-    /// The engine failed, for every request. A new one has to be built.
+    /// The engine failed or was shut down, for every request. A new one has to be built.
     #[error("the engine has stopped: {cause}")]
     #[non_exhaustive]
     EngineStopped { cause: Arc<Error> },
+    /// [`Engine::shutdown`](crate::Engine::shutdown) was called. It is the cause of an
+    /// [`EngineStopped`](Self::EngineStopped).
+    #[error("it was shut down")]
+    ShutDown,
     /// One of several ranks failed or died, which ends the job on all. Once built, it is the cause of an
     /// [`EngineStopped`](Self::EngineStopped).
     #[error("rank {rank} failed: {cause}")]

@@ -60,6 +60,7 @@ pub use weights::{StoredTensor, Weights};
 #[derive(Debug)]
 pub struct Checkpoint {
     dir: PathBuf,
+    overrides: Overrides,
     config: Config,
     generation: GenerationConfig,
     weights: Weights,
@@ -97,12 +98,16 @@ impl Checkpoint {
         let mut weights = Weights::open(dir)?;
         let stored_type = reconcile::reconcile(&mut config, &mut weights)?;
         let float_type = config.compute_type(stored_type);
-        Ok(Self { dir: dir.into(), config, generation, weights, float_type })
+        Ok(Self { dir: dir.into(), overrides: overrides.clone(), config, generation, weights, float_type })
     }
 
     /// The folder that was opened.
     pub fn dir(&self) -> &Path {
         &self.dir
+    }
+
+    pub(crate) fn overrides(&self) -> &Overrides {
+        &self.overrides
     }
 
     /// The model's dimensions and options.

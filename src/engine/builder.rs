@@ -198,7 +198,7 @@ impl EngineBuilder {
     /// rank fails.
     pub fn build(self) -> Result<Engine> {
         let (engine, worker) = self.load(Stream::new)?;
-        engine.shared.worker.spawn(worker)?;
+        engine.shared.worker.spawn(|| worker.run())?;
         Ok(engine)
     }
 
@@ -238,7 +238,8 @@ impl EngineBuilder {
         let queue = Queue::new(max_batch, self.max_queue);
         let scheduler = Scheduler::new(StepLimits { sequences: max_batch, tokens: max_step_tokens }, pool);
         let (worker, handle) = Worker::new(scheduler, executor);
-        let shared = Shared { worker: handle, queue, speculate, device, ranks, config, frontend, limits };
+        let overrides = self.overrides;
+        let shared = Shared { worker: handle, queue, speculate, device, ranks, config, overrides, frontend, limits };
         Ok((Engine { shared: Arc::new(shared) }, worker))
     }
 

@@ -30,8 +30,14 @@ impl Job {
         }
     }
 
-    pub fn is_cancelled(&self) -> bool {
-        matches!(self, Self::Generate(job) if job.events.is_closed())
+    /// Ends a generation with what it has so far.
+    pub fn cancel(&mut self) {
+        let Self::Generate(job) = self else { return };
+        job.deliver();
+        if !job.is_over {
+            job.unsent = Some(Event::end(FinishReason::Cancelled));
+            job.deliver();
+        }
     }
 
     /// Sends the event that [`advance`](Self::advance) has left for later, if any.

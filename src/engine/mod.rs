@@ -6,7 +6,9 @@
 //! rank 0, and the other ranks' executors follow its steps.
 
 mod builder;
+mod handle;
 mod job;
+mod lifecycle;
 mod limits;
 mod output;
 mod placement;
@@ -23,27 +25,29 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
 pub use builder::EngineBuilder;
-pub use output::{Completion, Event, FinishReason, Generation, GenerationStream, Score, TokenLogprobs};
+pub use lifecycle::Shutdown;
+pub use output::{CancelHandle, Completion, Event, FinishReason, Generation, GenerationStream, Score, TokenLogprobs};
 pub use replicas::Replicas;
 pub use request::Request;
 pub use schedule::Stats;
 pub(crate) use worker::Worker;
 
+use self::handle::{Task, WorkerHandle};
 use self::job::{Generating, Job, Scoring};
 use self::limits::Limits;
 use self::queue::{Queue, WhenFull};
 use self::request::{Common, Frontend, Prepared};
 use self::schedule::{Drafter, SequenceOptions};
 use self::score::Scorer;
-use self::worker::{Task, WorkerHandle};
 use crate::Result;
 use crate::acl::Device;
-use crate::checkpoint::{ChatTemplate, Config, Tokenizer};
+use crate::checkpoint::{ChatTemplate, Config, Overrides, Tokenizer};
 
 /// A loaded model that serves requests from any number of threads, batching those that overlap.
 ///
 /// Clones share one model, cache and thread. When the last clone and the last [`Generation`] are dropped, the drop
-/// waits for the current step, and the thread ends and frees the device's memory.
+/// waits for the current step, and the thread ends and frees the device's memory. [`shutdown`](Self::shutdown) ends it
+/// whoever still holds it.
 ///
 /// If the device fails, every open and later request gets [`Error::EngineStopped`](crate::Error::EngineStopped) with
 /// the cause. If it only lacks memory for a step or refuses one of its operators, that step's requests get
@@ -70,6 +74,7 @@ struct Shared {
     device: Device,
     ranks: usize,
     config: Config,
+    overrides: Overrides,
     frontend: Frontend,
     limits: Limits,
 }
@@ -125,6 +130,7 @@ impl Engine {
         let entry = ticket.entry();
         let (events, receiver) = futures_channel::mpsc::unbounded();
         if max_length == ids.len() && scorer.is_none() {
+            self.health()?;
             let _ = events.unbounded_send(Ok(Event::end(FinishReason::Length)));
         } else {
             let tokens = ids[..ids.len() - usize::from(scorer.is_some())].to_vec();
@@ -211,7 +217,8 @@ impl Engine {
     /// Whether the engine can still serve requests. It does not wait for the device.
     ///
     /// # Errors
-    /// [`Error::EngineStopped`](crate::Error::EngineStopped), for good, once the device or the thread has failed.
+    /// [`Error::EngineStopped`](crate::Error::EngineStopped), for good, once the device or the thread has failed
+    /// or a [`shutdown`](Self::shutdown) has begun.
     pub fn health(&self) -> Result<()> {
         self.shared.worker.health()
     }

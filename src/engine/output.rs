@@ -11,6 +11,7 @@ use futures_channel::mpsc::UnboundedReceiver;
 use futures_core::Stream;
 
 use super::Engine;
+use super::handle::Commands;
 use super::queue::Entry;
 use crate::{Error, Result};
 
@@ -22,14 +23,17 @@ pub enum FinishReason {
     Stop,
     /// It reached the request's `max_tokens`, or filled the context or the whole KV cache.
     Length,
+    /// Its [`CancelHandle`] was used.
+    Cancelled,
 }
 
 impl FinishReason {
-    /// The name that the OpenAI API uses: `stop` or `length`.
+    /// The name that the OpenAI API uses: `stop` or `length`. A cancelled request's is vLLM's `abort`.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Stop => "stop",
             Self::Length => "length",
+            Self::Cancelled => "abort",
         }
     }
 }
@@ -75,7 +79,7 @@ impl Event {
         }
     }
 
-    /// The token, or `None` if the generation ends without one, as it does for `max_tokens(0)`.
+    /// The token, or `None` if the generation ends without one, as it does for `max_tokens(0)` and when cancelled.
     pub fn token_id(&self) -> Option<u32> {
         self.token_id
     }
@@ -174,6 +178,11 @@ impl Generation {
         self.entry.cached_tokens()
     }
 
+    /// A way to end this request from another thread or task.
+    pub fn cancel_handle(&self) -> CancelHandle {
+        CancelHandle { entry: self.entry.clone(), worker: self.engine.shared.worker.commands() }
+    }
+
     /// Blocks until the end, and gathers the events that have not been read yet.
     ///
     /// # Errors
@@ -237,7 +246,7 @@ impl Drop for Generation {
     fn drop(&mut self) {
         if !self.has_ended {
             self.events.close();
-            self.engine.shared.worker.remove_cancelled();
+            self.cancel_handle().cancel();
         }
     }
 }
@@ -272,6 +281,11 @@ impl GenerationStream {
     pub(crate) fn started(&self) -> Option<std::time::Instant> {
         self.0.entry.started.get().copied()
     }
+
+    /// As [`Generation::cancel_handle`].
+    pub fn cancel_handle(&self) -> CancelHandle {
+        self.0.cancel_handle()
+    }
 }
 
 impl Stream for GenerationStream {
@@ -279,5 +293,33 @@ impl Stream for GenerationStream {
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
         self.get_mut().0.poll(context)
+    }
+}
+
+/// Cancels one request from anywhere. Clones cancel the same one, and none keeps the engine or the request alive.
+///
+/// ```
+/// use ascend_llm::{Engine, FinishReason, Request};
+///
+/// let engine = Engine::builder("test-data/tiny-qwen3-moe").max_batch(1).build()?;
+/// let generation = engine.submit(Request::text("The capital of France is").ignore_eos(true).max_tokens(1000))?;
+/// let handle = generation.cancel_handle();
+/// std::thread::spawn(move || handle.cancel());
+/// let so_far = generation.wait()?;
+/// assert!(so_far.finish_reason == FinishReason::Cancelled || so_far.token_ids.len() == 1000);
+/// # Ok::<(), ascend_llm::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct CancelHandle {
+    entry: Arc<Entry>,
+    worker: Commands,
+}
+
+impl CancelHandle {
+    /// Ends the request before the next step, without waiting for that. Its reader gets the tokens so far, and then an
+    /// event with [`FinishReason::Cancelled`]. A request that has already ended is left as it is.
+    pub fn cancel(&self) {
+        self.entry.cancel();
+        self.worker.remove_cancelled();
     }
 }

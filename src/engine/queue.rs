@@ -55,6 +55,7 @@ impl Queue {
             has_left: false.into(),
             cached_tokens: 0.into(),
             started: OnceLock::new(),
+            is_cancelled: false.into(),
         })))
     }
 }
@@ -65,6 +66,8 @@ impl Queue {
 pub(super) struct Entry {
     queue: Arc<Queue>,
     has_left: AtomicBool,
+    /// Set before the worker is told to look, which orders it.
+    is_cancelled: AtomicBool,
     /// Set before the first event is sent, which orders it.
     cached_tokens: AtomicUsize,
     /// When it was first put in a step.
@@ -79,6 +82,10 @@ impl Entry {
             *open -= 1;
             self.queue.has_room.notify_one();
         }
+    }
+
+    pub fn cancel(&self) {
+        self.is_cancelled.store(true, Ordering::Relaxed);
     }
 
     pub fn cached_tokens(&self) -> usize {
@@ -97,6 +104,10 @@ impl Ticket {
 
     pub fn mark_started(&self) {
         self.0.started.get_or_init(Instant::now);
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.0.is_cancelled.load(Ordering::Relaxed)
     }
 
     pub fn set_cached_tokens(&self, tokens: usize) {

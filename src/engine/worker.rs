@@ -3,90 +3,21 @@
 //! The device is idle from a step's one synchronisation until the next launch. So in steady decoding only picking the
 //! tokens and scheduling are left there: the tokens are turned to text and sent while the next step runs.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
-use std::thread::{self, JoinHandle};
+use std::collections::VecDeque;
+use std::sync::{Arc, PoisonError, mpsc};
 
-use super::job::Job;
-use super::queue::Ticket;
+use super::handle::{Command, Status, Task, Work, WorkerHandle};
 use super::sample::Candidate;
-use super::schedule::{Chunk, Scheduler, Sequence, SequenceOptions, Stats};
+use super::schedule::{Chunk, Scheduler, Sequence};
 use crate::error::catch_panic;
 use crate::executor::{Answer, Executor, StepPlan};
 use crate::{Error, Result};
 
-/// A request while it is in the engine.
-pub(super) struct Task {
-    pub ticket: Ticket,
-    pub job: Job,
-}
-
-enum Command {
-    Add(Vec<u32>, SequenceOptions, Task),
-    RemoveCancelled,
-    Stop,
-}
-
-/// What the worker tells the handles.
-struct Status {
-    stats: Mutex<Stats>,
-    failure: OnceLock<Arc<Error>>,
-}
-
-/// The way to a [`Worker`]. Dropping it waits for the current step and until the device's memory is freed.
-pub(super) struct WorkerHandle {
-    commands: mpsc::Sender<Command>,
-    status: Arc<Status>,
-    thread: OnceLock<JoinHandle<()>>,
-}
-
-impl WorkerHandle {
-    /// Gives the worker a thread, on which it steps whenever there is work.
-    pub fn spawn(&self, worker: Worker) -> Result<()> {
-        let thread = thread::Builder::new().name("ascend-llm-engine".into()).spawn(|| worker.run());
-        let thread = thread.map_err(|cause| Error::Thread { cause })?;
-        self.thread.get_or_init(|| thread);
-        Ok(())
-    }
-
-    pub fn add(&self, tokens: Vec<u32>, options: SequenceOptions, task: Task) -> Result<()> {
-        self.health()?;
-        self.commands.send(Command::Add(tokens, options, task)).map_err(|_| self.failure())
-    }
-
-    pub fn health(&self) -> Result<()> {
-        if self.status.failure.get().is_none() { Ok(()) } else { Err(self.failure()) }
-    }
-
-    /// Frees the blocks of requests whose reader has gone, before the next step.
-    pub fn remove_cancelled(&self) {
-        // A thread that has stopped holds no blocks.
-        let _ = self.commands.send(Command::RemoveCancelled);
-    }
-
-    pub fn stats(&self) -> Stats {
-        *self.status.stats.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Why the worker dropped a request without finishing it.
-    pub fn failure(&self) -> Error {
-        let unrecorded = || Arc::new(Error::Panic { message: "the request was dropped".into() });
-        Error::EngineStopped { cause: self.status.failure.get().cloned().unwrap_or_else(unrecorded) }
-    }
-}
-
-impl Drop for WorkerHandle {
-    fn drop(&mut self) {
-        let _ = self.commands.send(Command::Stop);
-        // A waker runs on the engine's thread and may drop the last stream there.
-        if let Some(thread) = self.thread.take().filter(|thread| thread.thread().id() != thread::current().id()) {
-            let _ = thread.join();
-        }
-    }
-}
-
-/// Dropping `scheduler` and `inbox` ends the open requests. They come first, since a failed device may be slow to free.
+/// Dropping the first three ends the open requests, which should not wait for a failed device to be freed.
 pub(crate) struct Worker {
     scheduler: Scheduler<Task>,
+    /// What has arrived but must wait for a reload.
+    backlog: VecDeque<Work>,
     inbox: mpsc::Receiver<Command>,
     executor: Executor,
     status: Arc<Status>,
@@ -94,21 +25,20 @@ pub(crate) struct Worker {
     chunks: Vec<Chunk>,
     plan: StepPlan,
     scratch: Vec<Candidate>,
+    is_draining: bool,
     is_stopping: bool,
 }
 
 impl Worker {
     pub(super) fn new(scheduler: Scheduler<Task>, executor: Executor) -> (Self, WorkerHandle) {
-        let (commands, inbox) = mpsc::channel();
-        let waker = commands.clone();
-        executor.group().on_failure(move || drop(waker.send(Command::Stop)));
-        let status = Arc::new(Status { stats: Mutex::new(scheduler.stats()), failure: OnceLock::new() });
-        let handle = WorkerHandle { commands, status: status.clone(), thread: OnceLock::new() };
-        let (chunks, plan, scratch) = Default::default();
-        (Self { scheduler, inbox, executor, status, chunks, plan, scratch, is_stopping: false }, handle)
+        let (handle, inbox) = WorkerHandle::new(scheduler.stats());
+        let (waker, status) = (handle.commands(), handle.status.clone());
+        executor.group().on_failure(move || drop(waker.0.send(Command::Stop)));
+        let (backlog, chunks, plan, scratch, is_draining, is_stopping) = Default::default();
+        (Self { scheduler, backlog, inbox, executor, status, chunks, plan, scratch, is_draining, is_stopping }, handle)
     }
 
-    fn run(mut self) {
+    pub(super) fn run(mut self) {
         if let Err(cause) = catch_panic(|| self.serve()) {
             self.stop(cause);
         }
@@ -118,10 +48,12 @@ impl Worker {
     fn serve(&mut self) -> Result<()> {
         loop {
             self.try_step()?;
-            if self.is_stopping {
+            let is_idle = self.scheduler.is_idle() && self.backlog.is_empty();
+            if self.is_stopping || (self.is_draining && is_idle) {
+                self.drop_requests();
                 return self.executor.group().check();
             }
-            if self.scheduler.is_idle() {
+            if is_idle {
                 self.publish_stats();
                 self.take_commands(Some(self.inbox.recv().unwrap_or(Command::Stop)));
             }
@@ -140,6 +72,7 @@ impl Worker {
     /// Ends every request without a last event.
     pub fn drop_requests(&mut self) {
         self.scheduler.remove_if(|_| true);
+        self.backlog.clear();
         self.publish_stats();
     }
 
@@ -155,18 +88,46 @@ impl Worker {
         let mut has_cancelled = false;
         for command in first.into_iter().chain(self.inbox.try_iter()) {
             match command {
-                Command::Add(tokens, options, task) => self.scheduler.add(tokens, options, task),
+                Command::Queue(work) => self.backlog.push_back(work),
                 Command::RemoveCancelled => has_cancelled = true,
+                Command::Drain => self.is_draining = true,
                 Command::Stop => self.is_stopping = true,
             }
         }
         if has_cancelled {
-            self.scheduler.remove_if(|task| task.job.is_cancelled());
+            self.scheduler.remove_if(end_if_cancelled);
+            self.backlog
+                .retain_mut(|work| if let Work::Request(.., task) = work { !end_if_cancelled(task) } else { true });
         }
+    }
+
+    /// Passes the backlog's requests to the scheduler, as far as a reload that has to wait.
+    fn admit(&mut self) -> Result<()> {
+        while let Some(work) = self.backlog.pop_front() {
+            match work {
+                Work::Request(tokens, options, task) => self.scheduler.add(tokens, options, task),
+                Work::Reload { model, checkpoint, outcome } if self.scheduler.is_idle() && !self.is_stopping => {
+                    // The failure is recorded before `outcome` is dropped, which sends the caller to look for it.
+                    let reloaded = catch_panic(|| self.executor.reload(&model, &checkpoint));
+                    let reloaded = reloaded.map_err(|cause| self.stop(cause))?;
+                    if reloaded.is_ok() {
+                        self.scheduler.clear_prefix_cache();
+                    }
+                    self.publish_stats();
+                    let _ = outcome.send(reloaded);
+                }
+                reload => {
+                    self.backlog.push_front(reload);
+                    break;
+                }
+            }
+        }
+        Ok(())
     }
 
     fn try_step(&mut self) -> Result<()> {
         self.take_commands(None);
+        self.admit()?;
         if self.is_stopping || self.scheduler.is_idle() {
             self.chunks.clear();
             return self.executor.group().check();
@@ -231,4 +192,12 @@ impl Worker {
     fn publish_stats(&self) {
         *self.status.stats.lock().unwrap_or_else(PoisonError::into_inner) = self.scheduler.stats();
     }
+}
+
+fn end_if_cancelled(task: &mut Task) -> bool {
+    let is_cancelled = task.ticket.is_cancelled();
+    if is_cancelled {
+        task.job.cancel();
+    }
+    is_cancelled
 }

@@ -52,7 +52,9 @@ impl Executor {
         };
         let sizing = sizing.after_weights(before, stream.device().memory()?.free);
         let blocks = group.minimum(sizing.blocks(&model)?)?;
-        Self::new(model, blocks, !options.eager, group)?.with_graphs_ready(sizing.max_batch.min(sizing.max_step_tokens))
+        let overrides = checkpoint.overrides().clone();
+        Self { overrides, ..Self::new(model, blocks, !options.eager, group)? }
+            .with_graphs_ready(sizing.max_batch.min(sizing.max_step_tokens))
     }
 }
 
@@ -71,8 +73,22 @@ fn agree(group: &Group<Order>, setup: &RankSetup) -> Result<Sizing> {
 
 /// What must be the same in every process. The version is first, since the rest may differ in form if that does.
 fn identity(RankSetup { stream, checkpoint, options }: &RankSetup) -> Result<Vec<(String, String)>> {
+    let identity = [
+        ("version", concat!(env!("CARGO_PKG_VERSION"), " (", env!("ASCEND_LLM_COMMIT"), ")").into()),
+        ("device", if stream.device().is_card() { "an NPU" } else { "the CPU" }.into()),
+        ("max_model_len", checkpoint.config().max_context.to_string()),
+        ("config's fingerprint", digest(Hash::hash(format!("{:?}", checkpoint.config()).as_bytes()))),
+        ("weights' fingerprint", weights_fingerprint(checkpoint)?),
+        ("expert_parallel", options.expert_parallel.to_string()),
+        ("deterministic", options.deterministic.to_string()),
+        ("eager", options.eager.to_string()),
+    ];
+    Ok(identity.map(|(name, value): (&str, String)| (name.into(), value)).into())
+}
+
+/// Two fine-tunes of one model differ in nothing but their values, so a few of those are read.
+pub(super) fn weights_fingerprint(checkpoint: &Checkpoint) -> Result<String> {
     let weights = checkpoint.weights();
-    // Two fine-tunes of one model differ in nothing but their values, so a few of those are read.
     let mut sample = Hash::new();
     sample.update(weights.total_bytes().to_le_bytes());
     for name in weights.names().step_by(weights.names().len() / SAMPLED_TENSORS + 1) {
@@ -80,16 +96,9 @@ fn identity(RankSetup { stream, checkpoint, options }: &RankSetup) -> Result<Vec
         sample.update(name);
         sample.update(&bytes[..bytes.len().min(SAMPLED_BYTES)]);
     }
-    let digest = |hash: [u8; 32]| hash[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-    let identity = [
-        ("version", concat!(env!("CARGO_PKG_VERSION"), " (", env!("ASCEND_LLM_COMMIT"), ")").into()),
-        ("device", if stream.device().is_card() { "an NPU" } else { "the CPU" }.into()),
-        ("max_model_len", checkpoint.config().max_context.to_string()),
-        ("config's fingerprint", digest(Hash::hash(format!("{:?}", checkpoint.config()).as_bytes()))),
-        ("weights' fingerprint", digest(sample.finalize())),
-        ("expert_parallel", options.expert_parallel.to_string()),
-        ("deterministic", options.deterministic.to_string()),
-        ("eager", options.eager.to_string()),
-    ];
-    Ok(identity.map(|(name, value): (&str, String)| (name.into(), value)).into())
+    Ok(digest(sample.finalize()))
+}
+
+fn digest(hash: [u8; 32]) -> String {
+    hash[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -7,6 +7,7 @@
 mod graphs;
 mod load;
 mod readback;
+mod reload;
 mod sizing;
 mod step;
 #[cfg(test)]
@@ -19,9 +20,11 @@ use serde::{Deserialize, Serialize};
 use self::graphs::Replayer;
 pub(crate) use self::load::{LoadOptions, RankSetup};
 pub(crate) use self::readback::InFlight;
+use self::reload::Reload;
 pub(crate) use self::sizing::{MAX_COUNT, Sizing};
 pub(crate) use self::step::{Answer, Logits, Read, Scored, StepPlan};
 use crate::acl::Tensor;
+use crate::checkpoint::Overrides;
 use crate::error::catch_panic;
 use crate::group::{Group, out_of_step};
 use crate::layers::Observer;
@@ -33,12 +36,15 @@ use crate::{Error, Result};
 pub(crate) enum Order {
     Load(Sizing),
     Step { plan: StepPlan, is_observed: bool },
+    Reload(Reload),
 }
 
 /// One rank's model, cache and graphs.
 pub(crate) struct Executor {
     model: Model,
     replayer: Replayer,
+    /// What the checkpoint was opened with, as the next one will be.
+    overrides: Overrides,
     /// Last, so that the job ends after this rank's work has.
     group: Arc<Group<Order>>,
 }
@@ -51,7 +57,7 @@ impl Executor {
         if !group.all(replayer.is_on())? {
             replayer.turn_off();
         }
-        Ok(Self { model, replayer, group: group.clone() })
+        Ok(Self { model, replayer, overrides: Overrides::default(), group: group.clone() })
     }
 
     /// With several ranks, captures the graphs for up to `sequences` now. Capturing a collective sets up links, which is
@@ -88,8 +94,13 @@ impl Executor {
     /// On a follower, runs rank 0's steps until it ends. `taps` sees those that rank 0 observes.
     pub fn follow(&mut self, taps: &mut dyn Observer) -> Result<()> {
         while let Some(order) = self.group.next_broadcast()? {
-            let Order::Step { plan, is_observed } = order else { return Err(out_of_step()) };
-            self.launch(&plan, if is_observed { Some(&mut *taps) } else { None })?.wait()?;
+            match order {
+                Order::Step { plan, is_observed } => {
+                    self.launch(&plan, if is_observed { Some(&mut *taps) } else { None })?.wait()?;
+                }
+                Order::Reload(reload) => self.follow_reload(&reload)?,
+                Order::Load(_) => return Err(out_of_step()),
+            }
         }
         Ok(())
     }

@@ -30,6 +30,17 @@ impl<'a> Residual<'a> {
         Ok(Self { sum, pending: None })
     }
 
+    /// A stream whose sum so far is `x`, in true values.
+    pub(crate) fn from_tensor(step: &Step, x: &Tensor) -> Result<Self> {
+        Ok(Self { sum: scaled(x, unit(step.backdrop).recip())?, pending: None })
+    }
+
+    /// The sum, in true values.
+    pub(crate) fn into_tensor(mut self, step: &Step) -> Result<Tensor> {
+        self.settle(step)?;
+        scaled(&self.sum, unit(step.backdrop))
+    }
+
     pub(crate) fn add(&mut self, step: &Step, x: Tensor, sum_name: &'a str) -> Result<()> {
         self.settle(step)?;
         self.pending = Some((x, sum_name));
@@ -70,6 +81,17 @@ impl<'a> Residual<'a> {
 
 fn unit(backdrop: &Backdrop) -> f64 {
     backdrop.config().multipliers.residual
+}
+
+/// `x * factor`, rounded once. The factor is not uploaded, so that a graph can hold this.
+fn scaled(x: &Tensor, factor: f64) -> Result<Tensor> {
+    if factor == 1.0 {
+        return Ok(x.clone());
+    }
+    let scale = Tensor::empty(x.stream(), &[1], DType::F32)?;
+    scale.zero()?;
+    ops::add_scalar_in_place(&scale, factor)?;
+    Ok(ops::mul(x, &scale)?)
 }
 
 /// Shows an observer the true values of `sum`. They are scaled in f32, so that if it leaves them alone `sum` comes back

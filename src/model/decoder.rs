@@ -1,7 +1,9 @@
 //! One decoder layer.
 
 use crate::Result;
+use crate::acl::Tensor;
 use crate::checkpoint::spec::{LayerSpec, MixerSpec, MlpSpec};
+use crate::error::ensure;
 use crate::layers::{Attention, LatentAttention, LayerCache, Loader, Mlp, Residual, RmsNorm, SparseMoe, Step};
 
 #[derive(Debug)]
@@ -18,9 +20,9 @@ enum FeedForward {
     Sparse(SparseMoe),
 }
 
-/// `h += attention(norm(h)); h += mlp(norm(h))`
+/// One whole layer of any architecture: `h += attention(norm(h)); h += mlp(norm(h))`.
 #[derive(Debug)]
-pub(crate) struct DecoderLayer {
+pub struct DecoderLayer {
     /// Also the tap name of the layer's output.
     path: String,
     attention_residual_name: String,
@@ -31,7 +33,10 @@ pub(crate) struct DecoderLayer {
 }
 
 impl DecoderLayer {
-    pub(crate) fn load(loader: &Loader, index: usize) -> Result<Self> {
+    /// Loads `model.layers.<index>`.
+    pub fn load(loader: &Loader, index: usize) -> Result<Self> {
+        let layers = loader.spec().layers.len();
+        ensure!(index < layers, "there is no layer {index}: the model's {layers} are numbered from 0");
         let LayerSpec { path, norms: [input_norm, post_attention_norm], mixer, mlp } = &loader.spec().layers[index];
         Ok(Self {
             path: path.clone(),
@@ -47,6 +52,14 @@ impl DecoderLayer {
                 MlpSpec::Sparse(spec) => FeedForward::Sparse(SparseMoe::from_spec(loader, spec)?),
             },
         })
+    }
+
+    /// `hidden` and the result are `[tokens, hidden]`. The step's keys and values are written to `cache`.
+    pub fn forward(&self, step: &Step, hidden: &Tensor, cache: &mut LayerCache) -> Result<Tensor> {
+        let mut hidden = Residual::from_tensor(step, hidden)?;
+        self.attend(step, &mut hidden, cache)?;
+        self.feed_forward(step, &mut hidden)?;
+        hidden.into_tensor(step)
     }
 
     pub(crate) fn attend<'a>(&'a self, step: &Step, hidden: &mut Residual<'a>, cache: &mut LayerCache) -> Result<()> {

@@ -24,10 +24,11 @@
 
 mod decoder;
 mod memory;
+mod reload;
 
 use std::ops::Range;
 
-pub(crate) use decoder::DecoderLayer;
+pub use decoder::DecoderLayer;
 pub(crate) use memory::StepSizes;
 
 use crate::acl::{Stream, Tensor, Workspaces};
@@ -35,7 +36,7 @@ use crate::checkpoint::{Checkpoint, Config};
 use crate::error::ensure;
 pub use crate::layers::{BLOCK_SIZE, Batch, Sharding};
 use crate::layers::{Backdrop, Embedding, Head, LayerCache, Loader, Observer, RmsNorm, Step};
-use crate::weights::Footprint;
+use crate::weights::{Footprint, Slots};
 use crate::{Error, Result};
 
 /// A model's weights on one stream, or one rank's share of them.
@@ -46,6 +47,8 @@ pub struct Model {
     layers: Vec<DecoderLayer>,
     norm: RmsNorm,
     lm_head: Head,
+    /// The memory of all those, in the order in which they asked for it.
+    weights: Vec<Tensor>,
     /// What the device wants for this model's calls.
     workspaces: Workspaces,
 }
@@ -98,6 +101,8 @@ impl Model {
     }
 
     fn load_range(loader: Loader, layers: Range<usize>, progress: &mut dyn FnMut(u64, u64)) -> Result<Self> {
+        let slots = Slots::over(&[]);
+        let loader = loader.filling(&slots);
         let check = |footprint: &Footprint| {
             check_fit(&loader, footprint.allocated)?;
             let backdrop = Backdrop::new(&loader)?;
@@ -106,7 +111,7 @@ impl Model {
         let ((workspaces, backdrop), (embed_tokens, layers, (norm, lm_head))) =
             loader.check_then_load(check, |loader| load_weights(loader, layers.clone()), progress)?;
         loader.stream().release_cached_memory()?;
-        Ok(Self { backdrop, embed_tokens, layers, norm, lm_head, workspaces })
+        Ok(Self { backdrop, embed_tokens, layers, norm, lm_head, weights: slots.tensors(), workspaces })
     }
 
     /// Its dimensions and options.

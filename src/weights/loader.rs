@@ -1,12 +1,14 @@
 //! Takes the modules that layers ask for through the stages of loading.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use super::footprint::Footprint;
 use super::int_format::Widening;
 use super::lookup::Lookup;
 use super::piece::Part;
 use super::sharding::{Sharding, Share, Shares};
+use super::slots::Slots;
 use super::stack::{Stack, Storage};
 use super::upload::{Fill, Upload};
 use super::weight::Weight;
@@ -20,6 +22,8 @@ type Progress<'a> = Box<dyn FnMut(usize) + 'a>;
 /// Reads one checkpoint's weights onto one stream, straight from the mapped files.
 pub struct Loader<'a> {
     stream: &'a Stream,
+    /// `None` if only the layers keep their tensors.
+    slots: Option<Rc<Slots>>,
     spec: ModelSpec,
     lookup: Lookup<'a>,
     /// `None` if tensors are only allocated.
@@ -46,6 +50,7 @@ impl<'a> Loader<'a> {
     fn over(stream: &'a Stream, config: &'a Config, checkpoint: Option<&'a Checkpoint>, stored: FloatType) -> Self {
         Self {
             stream,
+            slots: None,
             spec: config.spec(),
             lookup: Lookup::new(config, checkpoint),
             files: checkpoint.map(Checkpoint::weights),
@@ -78,6 +83,21 @@ impl<'a> Loader<'a> {
         self.footprint.borrow().bytes
     }
 
+    /// Makes the layers take `shares`, with no ties to other ranks: for loading over the weights of layers that have them.
+    pub(crate) fn with_shares(self, shares: Shares) -> Self {
+        Self { shares, ..self }
+    }
+
+    /// Puts the weights into `slots`.
+    pub(crate) fn filling(self, slots: &Rc<Slots>) -> Self {
+        Self { slots: Some(slots.clone()), ..self }
+    }
+
+    /// Allocates every tensor as the checkpoint needs it, and writes none.
+    pub(crate) fn without_values(self) -> Self {
+        Self { files: None, ..self }
+    }
+
     /// Runs `load` twice: first on a device that holds nothing, to give `check` its footprint, and then for real.
     /// `progress` is told how many bytes are done, of how many.
     pub(crate) fn check_then_load<Checked, Loaded>(
@@ -104,7 +124,14 @@ impl<'a> Loader<'a> {
             progress(done, total);
         });
         let (communicator, progress) = (self.communicator.clone(), RefCell::new(advance));
-        let loaded = load(&Loader { stream: self.stream, files: self.files, communicator, progress, ..dry_run })?;
+        let loaded = load(&Loader {
+            stream: self.stream,
+            slots: self.slots.clone(),
+            files: self.files,
+            communicator,
+            progress,
+            ..dry_run
+        })?;
         Ok((checked, loaded))
     }
 
@@ -222,6 +249,12 @@ impl<'a> Loader<'a> {
     }
 
     fn upload<T>(&self, dtype: DType, run: impl FnOnce(Upload) -> T) -> T {
-        run(Upload { stream: self.stream, dtype, files: self.files, progress: &mut *self.progress.borrow_mut() })
+        run(Upload {
+            stream: self.stream,
+            slots: self.slots.as_deref(),
+            dtype,
+            files: self.files,
+            progress: &mut *self.progress.borrow_mut(),
+        })
     }
 }

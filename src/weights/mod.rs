@@ -18,6 +18,7 @@ mod piece;
 mod probe;
 mod rows;
 mod sharding;
+mod slots;
 mod stack;
 #[cfg(test)]
 mod tests;
@@ -30,4 +31,5 @@ pub(crate) use piece::Part;
 pub use rows::PackedRows;
 pub use sharding::Sharding;
 pub(crate) use sharding::{Share, Shares};
+pub(crate) use slots::Slots;
 pub(crate) use weight::Weight;

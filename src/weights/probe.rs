@@ -110,7 +110,7 @@ impl Trial {
             }
         }
 
-        let weight = IntUpload { stream, dtype, format: &format, experts }.build(rows, |tensor| {
+        let weight = IntUpload { stream, slots: None, dtype, format: &format, experts }.build(rows, |tensor| {
             tensor.write_bytes(&tensor.dtype().encode(&values))?;
             Ok(Some(tables))
         })?;
@@ -127,7 +127,8 @@ impl Trial {
 
     /// At full size, since a card's workspace grows with the number of experts.
     fn plan(&self, stream: &Stream, dtype: DType, version: GroupedMatmulVersion) -> Result<()> {
-        let weight = IntUpload { stream, dtype, format: &self.format, experts: self.experts }.allocate(self.rows)?;
+        let weight = IntUpload { stream, slots: None, dtype, format: &self.format, experts: self.experts }
+            .allocate(self.rows)?;
         // A card has one kernel for up to 64 rows of each expert, and another for more.
         for rows in [1, self.experts.map_or(65, |experts| 65 * experts)] {
             let x = Tensor::empty(stream, &[rows, self.format.inputs.len()], dtype)?;

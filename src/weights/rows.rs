@@ -98,5 +98,5 @@ fn upload(stream: &Stream, stack: &Stack, dtype: DType) -> Result<Weight> {
         "a quantised layer's activations must be f16 or bf16, not {dtype}"
     );
     let Storage::Int(format) = &stack.storage else { unreachable!("rows with one scale each have an integer format") };
-    Ok(IntUpload { stream, dtype, format, experts: stack.experts }.run(&stack.pieces)?.into())
+    Ok(IntUpload { stream, slots: None, dtype, format, experts: stack.experts }.run(&stack.pieces)?.into())
 }

@@ -27,7 +27,7 @@ fn partial(
         Matmul::Grouped => Stack::of_experts(pieces, inputs, 1),
     };
     let Storage::Int(format) = &stack.storage else { return None };
-    let weight = IntUpload { stream, dtype, format, experts: stack.experts }.run(&stack.pieces).unwrap();
+    let weight = IntUpload { stream, slots: None, dtype, format, experts: stack.experts }.run(&stack.pieces).unwrap();
     let own: Vec<_> = x.chunks(inputs.whole).flat_map(|row| &row[inputs.range()]).copied().collect();
     let x = Tensor::from_f32(stream, &own, &[own.len() / inputs.len, inputs.len], dtype).unwrap();
     let counts = Tensor::from_slice(stream, &[x.shape()[0] as i64], &[1]).unwrap();

@@ -102,6 +102,29 @@ impl Multipliers {
 }
 
 impl Config {
+    /// The first setting in which a model of this config would compute otherwise than one of `other`, as each has it. How
+    /// the weights are named and stored does not count.
+    pub(crate) fn first_difference(&self, other: &Self) -> Option<[String; 2]> {
+        let Self { dtype, declares_dtype, moe_names, stop_tokens, prediction_layers, .. } = self.clone();
+        let [ours, theirs] = [self, other].map(|config| {
+            let stop_tokens = stop_tokens.clone();
+            format!(
+                "{:#?}",
+                Self {
+                    dtype,
+                    declares_dtype,
+                    moe_names,
+                    stop_tokens,
+                    prediction_layers,
+                    quantization: None,
+                    ..config.clone()
+                }
+            )
+        });
+        let (ours, theirs) = ours.lines().zip(theirs.lines()).find(|(ours, theirs)| ours != theirs)?;
+        Some([ours, theirs].map(|line| format!("`{}`", line.trim().trim_end_matches([',', '(', '{', ' ']))))
+    }
+
     /// Whether a layer has experts in place of a dense MLP.
     pub fn is_sparse(&self, layer: usize) -> bool {
         self.moe.as_ref().is_some_and(|moe| moe.is_sparse(layer))

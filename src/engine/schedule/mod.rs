@@ -195,10 +195,10 @@ impl<Task> Scheduler<Task> {
     }
 
     /// Ends every sequence, running or waiting, whose task `is_over`.
-    pub fn remove_if(&mut self, is_over: impl Fn(&Task) -> bool) {
+    pub fn remove_if(&mut self, is_over: impl Fn(&mut Task) -> bool) {
         self.siblings.remove_if(&is_over);
-        self.waiting.retain(|sequence| !is_over(&sequence.task));
-        for mut sequence in self.running.extract_if(.., |sequence| is_over(&sequence.task)) {
+        self.waiting.retain_mut(|sequence| !is_over(&mut sequence.task));
+        for mut sequence in self.running.extract_if(.., |sequence| is_over(&mut sequence.task)) {
             self.pool.shrink(&mut sequence.table, 0);
         }
     }
@@ -208,6 +208,11 @@ impl<Task> Scheduler<Task> {
             return chunk.index;
         }
         self.running.binary_search_by_key(&chunk.id, |sequence| sequence.id).expect("a planned sequence is running")
+    }
+
+    /// For an idle scheduler whose model has changed.
+    pub fn clear_prefix_cache(&mut self) {
+        self.pool.clear();
     }
 
     pub fn is_idle(&self) -> bool {

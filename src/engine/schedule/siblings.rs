@@ -49,9 +49,9 @@ impl<Task> Siblings<Task> {
         released
     }
 
-    pub fn remove_if(&mut self, is_over: impl Fn(&Task) -> bool) {
+    pub fn remove_if(&mut self, is_over: impl Fn(&mut Task) -> bool) {
         self.0.retain(|_, held| {
-            held.retain(|sequence| !is_over(&sequence.task));
+            held.retain_mut(|sequence| !is_over(&mut sequence.task));
             !held.is_empty()
         });
     }

@@ -93,7 +93,7 @@ fn the_youngest_is_preempted_and_recomputed() {
     assert_eq!((running, waiting, free_blocks, preemptions), (1, 1, 0, 1));
     scheduler.add(vec![3], reusing(), 'c');
     assert_eq!(String::from_iter(scheduler.started_tasks().map(|task| *task)), "ab");
-    scheduler.remove_if(|&task| task != 'b');
+    scheduler.remove_if(|&mut task| task != 'b');
     assert_eq!(step(&mut scheduler), [('b', 0..3)]);
     assert_eq!(scheduler.stats().prefix_queried_tokens, 6);
 }
@@ -191,7 +191,7 @@ proptest! {
                 scheduler.add(visitor.prompt.clone(), SequenceOptions { reuses_prefix: visitor.reuses_prefix, drafter, ..Default::default() }, name);
                 open.insert(name);
             }
-            scheduler.remove_if(|&name| visitors[name].leaves == Some(now));
+            scheduler.remove_if(|&mut name| visitors[name].leaves == Some(now));
             open.retain(|&name| visitors[name].leaves != Some(now));
             if now > 30 && scheduler.is_idle() {
                 break;

@@ -108,10 +108,12 @@ impl Backdrop {
     pub(crate) fn step_on(&self, indices: &Tensor, packed: StepIndices) -> Result<Step<'_>> {
         let tokens = packed.query_lengths.iter().sum();
         let table_shape = [packed.query_lengths.len(), packed.table_width];
+        let positions = indices.narrow(0, packed.positions_at, tokens)?;
         Ok(Step {
             backdrop: self,
             embedding_rows: indices.narrow(0, 0, tokens)?,
-            angles: self.rope.at(&indices.narrow(0, packed.positions_at, tokens)?)?,
+            angles: self.rope.at(&positions)?,
+            positions,
             slots: indices.narrow(0, packed.slots_at, tokens)?,
             wanted_rows: indices.narrow(0, packed.wanted_at, packed.wanted_len)?,
             block_table: indices.as_strided(&table_shape, &[packed.table_width, 1], packed.table_at)?,

@@ -47,6 +47,7 @@ type ShowTerm<'a> = &'a dyn Fn(&Tensor) -> Result<()>;
 pub struct Step<'a> {
     pub(super) backdrop: &'a Backdrop,
     pub(super) embedding_rows: Tensor,
+    positions: Tensor,
     pub(super) angles: Angles,
     pub(super) slots: Tensor,
     pub(super) wanted_rows: Tensor,
@@ -66,6 +67,11 @@ impl<'a> Step<'a> {
     /// Hands `show` this rank's term of each sum over ranks, which the sum then overwrites.
     pub(crate) fn showing_terms(self, show: ShowTerm<'a>) -> Self {
         Self { show_term: Some(show), ..self }
+    }
+
+    /// Each token's position in its sequence, from 0: `[tokens]`, of i32. It is on the device, and the layers share it.
+    pub fn positions(&self) -> &Tensor {
+        &self.positions
     }
 
     pub(crate) fn is_observed(&self) -> bool {

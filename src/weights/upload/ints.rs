@@ -6,6 +6,7 @@ use crate::acl::{self, DType, Stream, Tensor, Writer};
 use crate::checkpoint::IntType;
 use crate::checkpoint::quant::{Activations, Block};
 use crate::error::ensure;
+use crate::weights::Slots;
 use crate::weights::int_format::{IntFormat, Matmul};
 use crate::weights::int_weight::{FixedInput, IntWeight, Product};
 use crate::weights::piece::{Piece, chunks};
@@ -13,6 +14,7 @@ use crate::weights::piece::{Piece, chunks};
 /// Puts quantised modules on the device in one format.
 pub(in crate::weights) struct IntUpload<'a> {
     pub stream: &'a Stream,
+    pub slots: Option<&'a Slots>,
     /// That of the activations.
     pub dtype: DType,
     pub format: &'a IntFormat,
@@ -46,7 +48,7 @@ impl IntUpload<'_> {
         let format = self.format;
         let outputs = self.experts.map_or(vec![rows], |experts| vec![experts, rows / experts]);
         let int = if format.int == IntType::Int8 { DType::I8 } else { DType::I4 };
-        let values = Tensor::resident(self.stream, &[&outputs[..], &[format.width()]].concat(), int)?;
+        let values = self.resident(&[&outputs[..], &[format.width()]].concat(), int, None)?;
         let tables = write(&values)?;
 
         let matmul = Matmul::of(self.experts);
@@ -173,7 +175,7 @@ impl IntUpload<'_> {
     }
 
     fn resident(&self, shape: &[usize], dtype: DType, bytes: Option<&[u8]>) -> acl::Result<Tensor> {
-        let tensor = Tensor::resident(self.stream, shape, dtype)?;
+        let tensor = Slots::take(self.slots, self.stream, shape, dtype)?;
         bytes.map_or(Ok(()), |bytes| tensor.write_bytes(bytes))?;
         Ok(tensor)
     }

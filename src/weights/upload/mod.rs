@@ -7,6 +7,7 @@ pub(crate) use floats::Fill;
 pub(super) use ints::{IntUpload, Tables};
 
 use super::piece::chunks;
+use super::slots::Slots;
 use super::stack::{Stack, Storage};
 use super::weight::Weight;
 use crate::Result;
@@ -15,6 +16,7 @@ use crate::checkpoint::Weights;
 
 pub(super) struct Upload<'a> {
     pub stream: &'a Stream,
+    pub slots: Option<&'a Slots>,
     /// That of float tensors and of activations.
     pub dtype: DType,
     /// `None` to allocate every tensor and write none.
@@ -26,7 +28,8 @@ pub(super) struct Upload<'a> {
 impl Upload<'_> {
     pub fn weight(self, stack: &Stack) -> Result<Weight> {
         let Storage::Int(format) = &stack.storage else { return Weight::over(&self.floats(stack)?) };
-        let upload = IntUpload { stream: self.stream, dtype: self.dtype, format, experts: stack.experts };
+        let upload =
+            IntUpload { stream: self.stream, slots: self.slots, dtype: self.dtype, format, experts: stack.experts };
         let weight = if self.files.is_some() { upload.run(&stack.pieces)? } else { upload.allocate(stack.rows())? };
         (self.progress)(stack.bytes(self.dtype));
         Ok(weight.into())
@@ -52,8 +55,8 @@ impl Upload<'_> {
 
     /// A float tensor of `shape`, whose elements `write` gives in order.
     pub fn filled(self, shape: &[usize], write: impl FnOnce(&mut Fill) -> Result<()>) -> Result<Tensor> {
-        let Self { stream, dtype, files, progress } = self;
-        let tensor = Tensor::resident(stream, shape, dtype)?;
+        let Self { stream, slots, dtype, files, progress } = self;
+        let tensor = Slots::take(slots, stream, shape, dtype)?;
         match files {
             Some(weights) => {
                 let mut fill = Fill { weights, writer: Writer::new(&tensor)?, dtype, progress };

@@ -58,6 +58,11 @@ impl BlockPool {
         Self { index: is_on.then(|| PrefixIndex::new(self.holders.len())), ..self }
     }
 
+    /// Forgets what every block holds. None may be in use.
+    pub fn clear(&mut self) {
+        *self = Self::new(self.holders.len(), self.block_size).with_prefix_cache(self.has_prefix_cache());
+    }
+
     pub fn has_prefix_cache(&self) -> bool {
         self.index.is_some()
     }
