@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::HubId;
+use super::variables::Variables;
+use super::{Hub, HubId};
 use crate::checkpoint::files::{self, Listing};
 use crate::checkpoint::weights::Index;
 
@@ -15,53 +16,59 @@ pub(super) struct Caches {
 }
 
 impl Caches {
-    /// Follows the variables that each client follows. `home` is the user's home folder.
-    pub fn new(variable: impl Fn(&str) -> Option<PathBuf>, home: &Path) -> Self {
-        // The Python clients expand a tilde that the shell has left, as in a Dockerfile.
-        let path =
-            |name| variable(name).map(|path| path.strip_prefix("~").map_or(path.clone(), |rest| home.join(rest)));
-        let hugging_face = path("HF_HUB_CACHE")
-            .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
-            .or_else(|| Some(path("HF_HOME")?.join("hub")))
-            .unwrap_or_else(|| path("XDG_CACHE_HOME").unwrap_or_else(|| home.join(".cache")).join("huggingface/hub"));
-        Self { hugging_face, modelscope: path("MODELSCOPE_CACHE").unwrap_or_else(|| home.join(".cache/modelscope")) }
+    pub fn new(variables: &Variables) -> Self {
+        let named = variables.path("HF_HUB_CACHE").or_else(|| variables.path("HUGGINGFACE_HUB_CACHE"));
+        Self {
+            hugging_face: named.unwrap_or_else(|| variables.hugging_face_home().join("hub")),
+            modelscope: variables.path("MODELSCOPE_CACHE").unwrap_or_else(|| variables.home.join(".cache/modelscope")),
+        }
     }
 
-    pub fn hugging_face_copy(&self, id: &HubId) -> Option<PathBuf> {
-        snapshot(&self.hugging_face.join(format!("models--{}--{}", id.owner, id.name)))
+    /// The folder in which a hub's client keeps all revisions of a model.
+    pub fn repo(&self, hub: Hub, id: &HubId) -> PathBuf {
+        match hub {
+            Hub::HuggingFace => self.hugging_face.join(format!("models--{}--{}", id.owner, id.name)),
+            Hub::ModelScope => self.modelscope.join(format!("models/{}--{}", id.owner, id.name)),
+        }
     }
 
-    /// Every folder that holds some of the model, Hugging Face's first.
-    pub fn copies(&self, id: &HubId) -> Vec<PathBuf> {
-        let mut copies = Vec::from_iter(self.hugging_face_copy(id));
+    /// Every folder that holds some of the model's main branch, those from the `preferred` hub first.
+    pub fn copies(&self, preferred: Hub, id: &HubId) -> Vec<PathBuf> {
+        let mut copies = Vec::new();
         // ModelScope's layout, and whether `hub` is part of its root, have changed between releases.
         for models in ["models", "hub/models", "hub", ""].map(|level| self.modelscope.join(level)) {
-            copies.extend(snapshot(&models.join(format!("{}--{}", id.owner, id.name))));
+            copies.extend(snapshot(&models.join(format!("{}--{}", id.owner, id.name)), Hub::ModelScope));
             for name in [id.name.replace('.', "___"), id.name.clone()] {
                 let dir = models.join(&id.owner).join(name);
-                copies.extend(snapshot(&dir).or_else(|| dir.is_dir().then_some(dir)));
+                let is_flat = dir.is_dir() && !dir.join("snapshots").is_dir();
+                copies.extend(snapshot(&dir, Hub::ModelScope).or(is_flat.then_some(dir)));
             }
+        }
+        if let Some(dir) = snapshot(&self.repo(Hub::HuggingFace, id), Hub::HuggingFace) {
+            copies.insert(if preferred == Hub::HuggingFace { 0 } else { copies.len() }, dir);
         }
         copies
     }
 }
 
-/// The folder of the main revision in a cache's folder for one model, or of its only revision.
-pub(super) fn snapshot(repo: &Path) -> Option<PathBuf> {
-    let snapshots: Vec<_> = repo
-        .join("snapshots")
-        .read_dir()
-        .ok()?
-        .flatten()
-        .map(|entry| entry.path())
-        .filter(|dir| dir.is_dir())
-        .collect();
-    let referenced = |branch: &str| {
-        let commit = fs::read_to_string(repo.join("refs").join(branch)).unwrap_or_else(|_| branch.into());
-        snapshots.iter().find(|dir| dir.file_name().is_some_and(|name| name == commit.trim()))
+/// The folder of the main branch in a cache's folder for one model.
+pub(super) fn snapshot(repo: &Path, hub: Hub) -> Option<PathBuf> {
+    let branch = hub.main_branch();
+    let revision = fs::read_to_string(repo.join("refs").join(branch)).unwrap_or_else(|_| branch.into());
+    let snapshots = repo.join("snapshots");
+    let dir = snapshots.join(files::list(&snapshots).get(revision.trim())?);
+    dir.is_dir().then_some(dir)
+}
+
+/// What a user means who gives a cache's folder for one model: its main branch, or its only revision if that is not
+/// known to be of another branch.
+pub(super) fn named_snapshot(repo: &Path) -> Option<PathBuf> {
+    let only = || {
+        let snapshots = repo.join("snapshots");
+        let mut dirs = files::list(&snapshots).into_iter().map(|name| snapshots.join(name)).filter(|dir| dir.is_dir());
+        dirs.next().filter(|_| dirs.next().is_none() && files::list(&repo.join("refs")).is_empty())
     };
-    let only = snapshots.first().filter(|_| snapshots.len() == 1);
-    referenced("main").or_else(|| referenced("master")).or(only).cloned()
+    snapshot(repo, Hub::HuggingFace).or_else(|| snapshot(repo, Hub::ModelScope)).or_else(only)
 }
 
 /// Whether the config and every weight file are there. Clients give a file its name only once it is whole.

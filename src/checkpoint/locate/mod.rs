@@ -2,21 +2,23 @@
 
 mod cache;
 #[cfg(feature = "hub")]
-mod hub;
+mod download;
 #[cfg(test)]
 mod tests;
+mod variables;
 
+use std::fmt;
 use std::path::{Path, PathBuf};
-use std::{env, fmt};
 
 use self::cache::Caches;
+use self::variables::Variables;
 use super::{Error, Result, files, weights};
 
 /// The folder of a model that is named by a path or by a hub id such as `Qwen/Qwen3-30B-A3B`.
 ///
 /// A path is a model's folder, or a cache's folder for one model. An id is looked up in the Hugging Face and
 /// ModelScope caches. If neither has the model, it is downloaded, unless `HF_HUB_OFFLINE` is set or the `hub`
-/// feature is off. The call blocks until then, and may be made inside an async runtime.
+/// feature is off: from ModelScope if `VLLM_USE_MODELSCOPE` is `true`, and else from Hugging Face. The call blocks until then, and may be made inside an async runtime.
 ///
 /// ```
 /// let dir = ascend_llm::checkpoint::locate("test-data/tiny-qwen3-moe")?;
@@ -35,29 +37,46 @@ pub fn locate(model: impl AsRef<Path>) -> Result<PathBuf> {
 /// # Errors
 /// Those of [`locate`].
 pub fn locate_with_progress(model: impl AsRef<Path>, mut progress: impl FnMut(u64, u64)) -> Result<PathBuf> {
-    Sources::from_env().locate(model.as_ref(), &mut progress)
+    Sources::new(&Variables::from_env()).locate(model.as_ref(), &mut progress)
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Hub {
+    HuggingFace,
+    ModelScope,
+}
+
+impl Hub {
+    fn main_branch(self) -> &'static str {
+        match self {
+            Self::HuggingFace => "main",
+            Self::ModelScope => "master",
+        }
+    }
 }
 
 /// The places where a model can be.
 struct Sources {
     caches: Caches,
-    offline: bool,
+    hub: Hub,
+    /// `None` when offline.
     #[cfg(feature = "hub")]
-    hub: hub::Hub,
+    downloader: Option<download::Downloader>,
 }
 
 impl Sources {
-    fn from_env() -> Self {
-        let path = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let offline = variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE"));
+    fn new(variables: &Variables) -> Self {
+        let hub =
+            if variables.switch("VLLM_USE_MODELSCOPE") == Some(true) { Hub::ModelScope } else { Hub::HuggingFace };
         Self {
-            caches: Caches::new(path, &env::home_dir().unwrap_or_default()),
-            offline: offline.is_some_and(|value| matches!(&*value.to_lowercase(), "1" | "true" | "yes" | "on")),
+            caches: Caches::new(variables),
+            hub,
             #[cfg(feature = "hub")]
-            hub: hub::Hub::from_env(),
+            downloader: download::Downloader::new(hub, variables),
         }
     }
 
+    #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
     fn locate(&self, model: &Path, progress: &mut dyn FnMut(u64, u64)) -> Result<PathBuf> {
         let not_found =
             |reason: &str| Error::ModelNotFound { model: model.display().to_string(), reason: reason.into() };
@@ -67,7 +86,7 @@ impl Sources {
                     return Ok(model.into());
                 }
                 let reason = "this cache folder has no main revision; give one of the folders in its `snapshots`";
-                return cache::snapshot(model).ok_or_else(|| not_found(reason));
+                return cache::named_snapshot(model).ok_or_else(|| not_found(reason));
             }
             Ok(_) if model.extension().is_some_and(|end| end == "gguf") => {
                 return Err(weights::gguf_unsupported(model));
@@ -82,46 +101,39 @@ impl Sources {
             ));
         };
 
-        let copies = self.caches.copies(&id);
+        let (copies, repo) = (self.caches.copies(self.hub, &id), self.caches.repo(self.hub, &id));
         let mut usable = copies.iter().filter(|dir| cache::has_model(dir));
-        if let Some(whole) = usable.clone().find(|dir| cache::has_tokenizer(dir)) {
-            return Ok(whole.clone());
-        }
-        if let Some(dir) = usable.next() {
-            // transformers fetches a tokenizer only when asked for one. The weights are of use without it.
-            if self.caches.hugging_face_copy(&id).as_ref() == Some(dir)
-                && let Some(commit) = dir.file_name()
-                && let Some(Err(error)) = self.download(&id, &commit.to_string_lossy(), progress)
+        // The weights are of use without a tokenizer.
+        if let Some(dir) = usable.clone().find(|dir| cache::has_tokenizer(dir)).or_else(|| usable.next()) {
+            // transformers fetches only the files that it is asked for, so a copy may lack the others.
+            #[cfg(feature = "hub")]
+            if let Some(downloader) = &self.downloader
+                && let Ok(revision) = dir.strip_prefix(repo.join("snapshots"))
+                && let Err(error) = downloader.complete(&id, &repo, &revision.to_string_lossy(), progress)
             {
-                tracing::warn!("the cached model has no complete tokenizer: {error}");
+                tracing::warn!(
+                    "the cached model may lack its tokenizer, chat template or generation config, and is used as it \
+                     is (HF_HUB_OFFLINE=1 skips this check): {error}"
+                );
             }
             return Ok(dir.clone());
         }
-        if copies.is_empty() && Path::new(&id.owner).is_dir() {
+        if copies.is_empty() && !repo.is_dir() && Path::new(&id.owner).is_dir() {
             let hint = "if a hub id was meant, run this from another folder";
             return Err(not_found(&format!("the folder {} has no {}; {hint}", id.owner, id.name)));
         }
-        self.download(&id, "main", progress).unwrap_or_else(|| {
-            let Caches { hugging_face, modelscope } = &self.caches;
-            let state = match copies.first() {
-                Some(partial) => format!("its download in {} is incomplete", partial.display()),
-                None => {
-                    format!("it is not a folder, nor cached in {} or {}", hugging_face.display(), modelscope.display())
-                }
-            };
-            let fix = if cfg!(feature = "hub") { "unset HF_HUB_OFFLINE" } else { "build with the `hub` feature" };
-            Err(not_found(&format!("{state}; {fix} to download it, or give its folder")))
-        })
-    }
-
-    /// `None` if downloads are off.
-    #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
-    fn download(&self, id: &HubId, revision: &str, progress: &mut dyn FnMut(u64, u64)) -> Option<Result<PathBuf>> {
-        if !self.offline {
-            #[cfg(feature = "hub")]
-            return Some(self.hub.download(id, revision, &self.caches.hugging_face, progress));
+        #[cfg(feature = "hub")]
+        if let Some(downloader) = &self.downloader {
+            return downloader.download(&id, &repo, progress);
         }
-        None
+        let (Caches { hugging_face, modelscope }, snapshots) = (&self.caches, repo.join("snapshots"));
+        let state = match copies.first() {
+            Some(partial) => format!("its download in {} is incomplete", partial.display()),
+            None if snapshots.is_dir() => format!("no revision in {} is its main branch", snapshots.display()),
+            None => format!("it is not a folder, nor cached in {} or {}", hugging_face.display(), modelscope.display()),
+        };
+        let fix = if cfg!(feature = "hub") { "unset HF_HUB_OFFLINE" } else { "build with the `hub` feature" };
+        Err(not_found(&format!("{state}; {fix} to download it, or give its folder")))
     }
 }
 
@@ -150,9 +162,4 @@ impl fmt::Display for HubId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.owner, self.name)
     }
-}
-
-/// An environment variable, unless it is unset or empty.
-fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
 }

@@ -1,118 +1,174 @@
-//! Downloads from a stand-in hub on the loopback interface.
+//! Downloads from stand-in hubs.
 
-use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::net::TcpListener;
 use std::thread;
-use std::time::Duration;
 
-use serde_json::json;
-
+use super::mock::{COMMIT, Mock, sha256};
 use super::*;
 
-const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const HUBS: [Hub; 2] = [Hub::HuggingFace, Hub::ModelScope];
+const CUT: &str = "HTTP/1.1 200 OK\r\ncontent-length: 12\r\n\r\nsec";
+const DAMAGED: &str = "HTTP/1.1 200 OK\r\ncontent-length: 12\r\n\r\nsecond shaRd";
+const BUSY: &str = "HTTP/1.1 503 Service Unavailable\r\n\r\n";
 
-#[derive(Default)]
-struct MockHub {
-    files: BTreeMap<&'static str, &'static str>,
-    /// What to answer, once, in place of the second shard.
-    fault: Option<&'static str>,
-    requests: usize,
-    fetched: Vec<String>,
+fn start(hub: Hub) -> (TempDir, Mock, Sources) {
+    let (root, mock) = (TempDir::new().unwrap(), Mock::start());
+    let sources = mock.sources(&root, hub);
+    (root, mock, sources)
 }
 
-impl MockHub {
-    fn start(root: &TempDir) -> (Sources, Arc<Mutex<Self>>) {
-        let files = BTreeMap::from([
-            (files::CONFIG, r#"{"model_type": "qwen3"}"#),
-            (files::WEIGHTS_INDEX, r#"{"weight_map": {"a": "one", "b": "two"}}"#),
-            (files::TOKENIZER, "tokens"),
-            (files::TOKENIZER_CONFIG, "{}"),
-            ("one", "first shard"),
-            ("two", "second shard"),
-            ("pytorch_model.bin", "not needed"),
-        ]);
-        let hub = Arc::new(Mutex::new(Self { files, ..Self::default() }));
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (sources, served) = (online(root, &listener), hub.clone());
-        thread::spawn(move || listener.incoming().flatten().for_each(|stream| served.lock().unwrap().serve(stream)));
-        (sources, hub)
-    }
-
-    fn serve(&mut self, mut stream: TcpStream) {
-        let lines: Vec<_> =
-            BufReader::new(&stream).lines().map_while(Result::ok).take_while(|l| !l.is_empty()).collect();
-        let mut request = lines[0].split([' ', '?']);
-        let (is_get, path) = (request.next() == Some("GET"), request.next().unwrap());
-        let name = path.rsplit('/').next().unwrap();
-        self.requests += 1;
-        let body = if !path.contains(ID) || !lines.iter().any(|line| line.ends_with("Bearer secret")) {
-            return stream.write_all(b"HTTP/1.1 401 Unauthorized\r\nconnection: close\r\n\r\n").unwrap();
-        } else if path.starts_with("/api/") {
-            let entry =
-                |(path, body): (&&str, &&str)| json!({"type": "file", "oid": "", "path": path, "size": body.len()});
-            json!(self.files.iter().map(entry).collect::<Vec<_>>()).to_string()
-        } else if let Some(fault) = self.fault.take_if(|_| is_get && name == "two") {
-            return stream.write_all(fault.as_bytes()).unwrap();
-        } else {
-            self.fetched.extend(is_get.then(|| name.into()));
-            self.files[name].into()
-        };
-        let headers = format!("etag: \"{name}\"\r\nx-repo-commit: {COMMIT}\r\ncontent-length: {}", body.len());
-        let body = if is_get { &body } else { "" };
-        write!(stream, "HTTP/1.1 200 OK\r\nconnection: close\r\n{headers}\r\n\r\n{body}").unwrap();
-    }
-}
-
-fn online(root: &TempDir, listener: &TcpListener) -> Sources {
-    let mut sources = Sources { offline: false, ..offline(root) };
-    sources.hub.endpoint = format!("http://{}", listener.local_addr().unwrap());
-    sources
+fn read(dir: &Path, name: &str) -> String {
+    fs::read_to_string(dir.join(name)).unwrap()
 }
 
 #[test]
 fn just_the_needed_files_are_fetched_once_even_inside_a_runtime() {
-    let root = TempDir::new().unwrap();
-    let (sources, hub) = MockHub::start(&root);
-    let mut progress = Vec::new();
-    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-    let dir =
-        runtime.block_on(async { sources.locate(Path::new(ID), &mut |done, total| progress.push((done, total))) });
-    let dir = dir.unwrap();
-    assert_eq!(dir, root.path().join(REPO).join("snapshots").join(COMMIT));
-    let order = [files::CONFIG, files::WEIGHTS_INDEX, files::TOKENIZER_CONFIG, files::TOKENIZER, "one", "two"];
-    assert_eq!(hub.lock().unwrap().fetched, order);
-    assert!(progress.is_sorted() && progress[0] == (0, 31) && progress.ends_with(&[(31, 31)]), "{progress:?}");
+    let folders = [format!("{REPO}/snapshots/{COMMIT}"), "ms/models/Owner--Model-0.6B/snapshots/master".into()];
+    for (hub, folder) in HUBS.into_iter().zip(folders) {
+        let (root, mock, sources) = start(hub);
+        let mut progress = Vec::new();
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let located = async { sources.locate(Path::new(ID), &mut |done, total| progress.push((done, total))) };
+        let dir = runtime.block_on(located).unwrap();
+        assert_eq!(dir, root.path().join(folder));
+        let texts = [files::TOOL_CHAT_TEMPLATE, files::TOKENIZER_CONFIG, files::TOKENIZER, "LICENSE"];
+        let order = [&[files::CONFIG, files::WEIGHTS_INDEX][..], &texts, &["one", "two"]].concat();
+        assert_eq!(mock.state().fetched, order);
+        order.iter().for_each(|name| assert_eq!(read(&dir, name), mock.state().files[name]));
+        assert!(progress.is_sorted() && progress[0] == (0, 41) && progress.ends_with(&[(41, 41)]), "{progress:?}");
+        assert!(!mock.state().storage_saw_token);
 
-    hub.lock().unwrap().requests = 0;
-    assert_eq!(find(&sources, ID), Ok(dir));
-    assert_eq!(hub.lock().unwrap().requests, 0);
-}
-
-#[test]
-fn an_interrupted_or_spoilt_download_is_completed() {
-    for fault in
-        ["HTTP/1.1 200 OK\r\ncontent-length: 12\r\n\r\nsec", "HTTP/1.1 403 Forbidden\r\n\r\nlink expired, sorry"]
-    {
-        let root = TempDir::new().unwrap();
-        let (sources, hub) = MockHub::start(&root);
-        hub.lock().unwrap().fault = Some(fault);
-        assert!(find(&sources, ID).unwrap_err().contains("try again"));
-        assert!(find(&offline(&root), ID).unwrap_err().contains("is incomplete"));
-        assert_eq!(fs::read_to_string(find(&sources, ID).unwrap().join("two")).unwrap(), "second shard");
-        assert_eq!(hub.lock().unwrap().fetched.iter().filter(|name| *name == "one").count(), 1);
+        mock.state().requests = 0;
+        assert_eq!(find(&sources, ID), Ok(dir));
+        assert_eq!(mock.state().requests, 0);
     }
 }
 
 #[test]
-fn cached_weights_gain_their_tokenizer() {
-    let root = TempDir::new().unwrap();
-    let (sources, _hub) = MockHub::start(&root);
+fn the_cache_has_the_layout_of_huggingface_hub() {
+    let (root, _mock, sources) = start(Hub::HuggingFace);
     let dir = find(&sources, ID).unwrap();
-    fs::remove_file(dir.join(files::TOKENIZER)).unwrap();
-    assert_eq!(find(&offline(&root), ID).as_ref(), Ok(&dir));
-    assert!(find(&sources, ID).unwrap().join(files::TOKENIZER).is_file());
+    let link = |name| fs::read_link(dir.join(name)).unwrap().display().to_string();
+    // As `printf {} | git hash-object --stdin` prints it.
+    assert_eq!(link(files::TOKENIZER_CONFIG), "../../blobs/9e26dfeeb6e641a33dae4961196235bdb965b21b");
+    assert_eq!(link("two"), format!("../../blobs/{}", sha256("second shard")));
+    assert_eq!(read(&root.path().join(REPO), "refs/main"), COMMIT);
+    assert_eq!(read(&root.path().join(REPO), &format!(".no_exist/{COMMIT}/{}", files::CHAT_TEMPLATE)), "");
+}
+
+#[test]
+fn a_transfer_that_fails_is_resumed_or_repeated() {
+    let whole_again = "HTTP/1.1 200 OK\r\ncontent-length: 12\r\n\r\nsecond";
+    let error_page = "HTTP/1.1 200 OK\r\ncontent-length: 5\r\n\r\nsorry";
+    let wrong_part = "HTTP/1.1 206 Partial Content\r\ncontent-range: bytes 7-11/12\r\n\r\nshard";
+    for hub in HUBS {
+        for (faults, last) in [
+            (&[CUT][..], "two@3"),
+            (&[CUT, whole_again], "two@6"),
+            (&[CUT, error_page, BUSY], "two@3"),
+            (&[CUT, wrong_part], "two"),
+            (&[CUT, "HTTP/1.1 416 Range Not Satisfiable\r\n\r\n"], "two"),
+            (&[BUSY, BUSY, BUSY, CUT, BUSY, BUSY, BUSY], "two@3"),
+            (&["HTTP/1.1 403 Forbidden\r\n\r\nlink expired"], "two"),
+            (&["HTTP/1.1 200 OK\r\n\r\nsecond shard and more"], "two"),
+            (&[DAMAGED], "two"),
+        ] {
+            let (_root, mock, sources) = start(hub);
+            mock.state().faults.extend(faults.iter().map(|&fault| ("two", fault)));
+            assert_eq!(read(&find(&sources, ID).unwrap(), "two"), "second shard", "{faults:?}");
+            assert_eq!(mock.state().fetched.last().unwrap(), last, "{faults:?}");
+        }
+    }
+}
+
+#[test]
+fn a_damaged_file_is_never_cached_and_a_later_run_carries_on() {
+    let tokens = "HTTP/1.1 200 OK\r\ncontent-length: 6\r\n\r\nTokens";
+    for hub in HUBS {
+        for (name, fault, problem, rest) in [
+            ("two", DAMAGED, "two arrived damaged", &["two"][..]),
+            ("two", CUT, "try again", &["two@3"]),
+            (files::TOKENIZER, tokens, "tokenizer.json arrived damaged", &[files::TOKENIZER, "LICENSE", "one", "two"]),
+        ] {
+            let (root, mock, sources) = start(hub);
+            mock.state().faults.extend([(name, fault); 5]);
+            assert!(find(&sources, ID).unwrap_err().contains(problem), "{problem}");
+            assert!(find(&offline(&root), ID).unwrap_err().contains("is incomplete"));
+            mock.state().fetched.clear();
+            assert_eq!(read(&find(&sources, ID).unwrap(), name), mock.state().files[name]);
+            assert_eq!(mock.state().fetched, rest);
+        }
+    }
+}
+
+#[test]
+fn what_an_earlier_download_left_is_checked_before_it_is_used() {
+    let (root, _mock, sources) = start(Hub::HuggingFace);
+    fs::write(fill(&root, &format!("{REPO}/blobs"), &[]).join(sha256("first shard")), "first shaRd").unwrap();
+    assert_eq!(read(&find(&sources, ID).unwrap(), "one"), "first shard");
+
+    let (_root, mock, sources) = start(Hub::ModelScope);
+    mock.state().faults.extend([("two", CUT); 5]);
+    find(&sources, ID).unwrap_err();
+    mock.state().files.extend([("one", "newer shard"), ("two", "latest shard")]);
+    let dir = find(&sources, ID).unwrap();
+    assert_eq!([read(&dir, "one"), read(&dir, "two")], ["newer shard", "latest shard"]);
+}
+
+#[test]
+fn ranks_that_share_a_cache_fetch_each_file_once() {
+    for hub in HUBS {
+        let (_root, mock, sources) = start(hub);
+        thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| assert_eq!(read(&find(&sources, ID).unwrap(), "two"), "second shard"));
+            }
+        });
+        assert_eq!(mock.state().fetched.len(), 8);
+    }
+}
+
+#[test]
+fn main_is_fetched_beside_another_branch() {
+    let (root, _mock, sources) = start(Hub::HuggingFace);
+    fill(&root, &format!("{REPO}/snapshots/abc"), &WHOLE);
+    set_ref(&root, "experiment", "abc");
+    assert!(find(&sources, ID).unwrap().ends_with(COMMIT));
+}
+
+#[test]
+fn cached_weights_gain_the_files_that_they_lack() {
+    for hub in HUBS {
+        for name in [files::TOKENIZER, files::TOOL_CHAT_TEMPLATE] {
+            let (root, mock, sources) = start(hub);
+            let dir = find(&sources, ID).unwrap();
+            fs::remove_file(dir.join(name)).unwrap();
+            assert_eq!(find(&offline(&root), ID).as_ref(), Ok(&dir));
+            assert_eq!(find(&mock.sources_with(&root, &[]), ID).as_ref(), Ok(&dir), "a hub that refuses");
+            assert_eq!(read(&find(&sources, ID).unwrap(), name), mock.state().files[name]);
+        }
+    }
+}
+
+#[test]
+fn the_token_is_found_as_python_finds_it() {
+    let mock = Mock::start();
+    for (set, saved, is_accepted) in [
+        (&[("HUGGING_FACE_HUB_TOKEN", " secret")][..], "", true),
+        (&[("HF_TOKEN", "secret"), ("HUGGING_FACE_HUB_TOKEN", "old")], "old", true),
+        (&[("HF_HOME", "~")], "secret\r\n", true),
+        (&[("HF_TOKEN_PATH", "~/token")], "secret", true),
+        (&[("HF_HOME", "~"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")], "secret", false),
+        (&[("HF_TOKEN", "secret"), ("VLLM_USE_MODELSCOPE", "1")], "", false),
+        (&[("MODELSCOPE_API_TOKEN", "secret")], "", false),
+        (&[("HF_TOKEN", "secret\nmore")], "", false),
+    ] {
+        let root = TempDir::new().unwrap();
+        fs::write(root.path().join("token"), saved).unwrap();
+        let found = find(&mock.sources_with(&root, set), ID);
+        assert_eq!(found.is_ok(), is_accepted, "{set:?}: {found:?}");
+        assert!(!format!("{found:?}").contains("secret"));
+    }
 }
 
 #[test]
@@ -123,36 +179,37 @@ fn an_unusable_model_costs_no_weights() {
         (files::WEIGHTS_INDEX, r#"{"weight_map": {"a": "one", "b": "../two"}}"#, "inside the model's folder"),
         (files::WEIGHTS_INDEX, r#"{"weight_map": {"a": "one", "b": "three"}}"#, "three is missing"),
     ] {
-        let root = TempDir::new().unwrap();
-        let (sources, hub) = MockHub::start(&root);
-        hub.lock().unwrap().files.insert(name, content);
+        let (_root, mock, sources) = start(Hub::HuggingFace);
+        mock.state().files.insert(name, content);
         assert!(find(&sources, ID).unwrap_err().contains(problem), "{problem}");
-        assert!(!hub.lock().unwrap().fetched.contains(&"one".into()));
+        assert!(!mock.state().fetched.contains(&"one".into()));
     }
 }
 
 #[test]
 fn paths_and_offline_lookups_never_reach_the_hub() {
-    let root = TempDir::new().unwrap();
-    let (mut sources, hub) = MockHub::start(&root);
+    let (root, mock, sources) = start(Hub::HuggingFace);
     // Tests run in the crate's folder, which has `src`.
     for path in
         ["/no/model", "./model", "../model", "~/model", "a/b/c", "a/b/", "model", "模型/a", "src/no-such-model", ""]
     {
         assert!(find(&sources, path).unwrap_err().contains("folder"), "{path}");
     }
-    sources.offline = true;
-    assert!(find(&sources, ID).unwrap_err().contains("unset HF_HUB_OFFLINE"));
-    assert_eq!(hub.lock().unwrap().requests, 0);
+    for switch in ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"] {
+        assert!(find(&mock.sources_with(&root, &[(switch, "Yes")]), ID).unwrap_err().contains("unset HF_HUB_OFFLINE"));
+    }
+    assert_eq!(mock.state().requests, 0);
 }
 
 #[test]
 fn a_hub_that_refuses_or_stays_silent_is_explained() {
-    let root = TempDir::new().unwrap();
-    assert!(find(&MockHub::start(&root).0, "Owner/Other").unwrap_err().contains("set HF_TOKEN"));
-
-    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut sources = online(&root, &silent);
-    sources.hub.patience = Duration::from_millis(50);
-    assert!(find(&sources, ID).unwrap_err().contains("sent nothing for 50ms"));
+    for (hub, fix) in HUBS.into_iter().zip(["set HF_TOKEN", "set MODELSCOPE_API_TOKEN"]) {
+        let (_root, _mock, sources) = start(hub);
+        assert!(find(&sources, "Owner/Other").unwrap_err().contains(fix));
+    }
+    let (root, silent) = (TempDir::new().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let endpoint = format!("http://user:password@{}", silent.local_addr().unwrap());
+    let error =
+        find(&sources(&root, &[("HF_ENDPOINT", &endpoint), ("HF_HUB_DOWNLOAD_TIMEOUT", "0.05")]), ID).unwrap_err();
+    assert!(error.contains("sent nothing") && !error.contains("password"), "{error}");
 }

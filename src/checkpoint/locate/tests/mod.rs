@@ -10,17 +10,22 @@ const ID: &str = "Owner/Model-0.6B";
 const REPO: &str = "hf/models--Owner--Model-0.6B";
 const WHOLE: [&str; 4] = [files::CONFIG, files::WEIGHTS, files::TOKENIZER, files::TOKENIZER_CONFIG];
 
+fn variables(set: &[(&str, &str)]) -> Variables {
+    Variables { values: set.iter().map(|&(name, value)| (name.into(), value.into())).collect(), home: "/u".into() }
+}
+
+/// With the caches and the home folder in `root`.
+fn sources(root: &TempDir, set: &[(&str, &str)]) -> Sources {
+    let set = [&[("HF_HUB_CACHE", "~/hf"), ("MODELSCOPE_CACHE", "~/ms")], set].concat();
+    Sources::new(&Variables { home: root.path().into(), ..variables(&set) })
+}
+
 fn offline(root: &TempDir) -> Sources {
-    Sources {
-        caches: Caches { hugging_face: root.path().join("hf"), modelscope: root.path().join("ms") },
-        offline: true,
-        #[cfg(feature = "hub")]
-        hub: hub::Hub {
-            endpoint: String::new(),
-            token: Some("secret".into()),
-            patience: std::time::Duration::from_secs(60),
-        },
-    }
+    sources(root, &[("HF_HUB_OFFLINE", "1")])
+}
+
+fn set_ref(root: &TempDir, branch: &str, commit: &str) {
+    fs::write(fill(root, &format!("{REPO}/refs"), &[]).join(branch), commit).unwrap();
 }
 
 fn find(sources: &Sources, model: impl AsRef<Path>) -> Result<PathBuf, String> {
@@ -37,14 +42,18 @@ fn fill(root: &TempDir, folder: &str, names: &[&str]) -> PathBuf {
 #[test]
 fn variables_choose_the_caches() {
     let caches = |set: &[(&str, &str)]| {
-        let found =
-            Caches::new(|name| set.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into()), Path::new("/u"));
+        let found = Caches::new(&variables(set));
         [found.hugging_face, found.modelscope].map(|path| path.display().to_string())
     };
     assert_eq!(caches(&[]), ["/u/.cache/huggingface/hub", "/u/.cache/modelscope"]);
     assert_eq!(caches(&[("XDG_CACHE_HOME", "/x"), ("MODELSCOPE_CACHE", "/m")]), ["/x/huggingface/hub", "/m"]);
     assert_eq!(caches(&[("XDG_CACHE_HOME", "/x"), ("HF_HOME", "~/h")])[0], "/u/h/hub");
     assert_eq!(caches(&[("HF_HOME", "/h"), ("HF_HUB_CACHE", "/c")])[0], "/c");
+    assert_eq!(caches(&[("HF_HOME", "$A/${B}/$UNSET"), ("A", "/a"), ("B", "b")])[0], "/a/b/$UNSET/hub");
+    assert_eq!(
+        caches(&[("HF_HOME", ""), ("MODELSCOPE_CACHE", "$A"), ("A", "/a")]),
+        ["/u/.cache/huggingface/hub", "/a"]
+    );
 }
 
 #[test]
@@ -58,6 +67,7 @@ fn every_cache_layout_is_found() {
     ] {
         let root = TempDir::new().unwrap();
         let dir = fill(&root, folder, &WHOLE);
+        set_ref(&root, "main", "abc");
         assert_eq!(find(&offline(&root), ID), Ok(dir));
     }
 }
@@ -68,9 +78,24 @@ fn the_main_revision_is_chosen_by_id_and_by_path() {
     let [_, main, _] = ["a", "b", "c"].map(|commit| fill(&root, &format!("{REPO}/snapshots/{commit}"), &WHOLE));
     let (sources, repo) = (offline(&root), root.path().join(REPO));
     assert!(find(&sources, &repo).unwrap_err().contains("no main revision"));
-    fs::write(fill(&root, &format!("{REPO}/refs"), &[]).join("main"), "b\n").unwrap();
+    set_ref(&root, "main", "b\n");
     for name in [Path::new(ID), &repo, &main] {
         assert_eq!(find(&sources, name).as_ref(), Ok(&main));
+    }
+}
+
+#[test]
+fn another_revision_never_stands_in_for_main() {
+    let root = TempDir::new().unwrap();
+    let other = fill(&root, &format!("{REPO}/snapshots/abc"), &WHOLE);
+    fill(&root, "ms/models/Owner--Model-0.6B/snapshots/v1", &WHOLE);
+    let (sources, repo) = (offline(&root), root.path().join(REPO));
+    assert!(find(&sources, ID).unwrap_err().contains("is its main branch"));
+    assert_eq!(find(&sources, &repo), Ok(other));
+    for (branch, commit) in [("experiment", "abc"), ("main", "def")] {
+        set_ref(&root, branch, commit);
+        assert!(find(&sources, ID).unwrap_err().contains("is its main branch"));
+        assert!(find(&sources, &repo).unwrap_err().contains("no main revision"));
     }
 }
 
@@ -79,6 +104,7 @@ fn a_partial_copy_is_not_a_model() {
     let root = TempDir::new().unwrap();
     assert!(find(&offline(&root), ID).unwrap_err().contains("nor cached in"));
     let partial = fill(&root, &format!("{REPO}/snapshots/abc"), &[files::CONFIG, "one"]);
+    set_ref(&root, "main", "abc");
     fs::write(partial.join(files::WEIGHTS_INDEX), r#"{"weight_map": {"a": "one", "b": "two"}}"#).unwrap();
     assert!(find(&offline(&root), ID).unwrap_err().contains("is incomplete"));
     let whole = fill(&root, "ms/models/Owner/Model-0___6B", &WHOLE);
@@ -95,3 +121,5 @@ fn a_file_is_not_a_model() {
 
 #[cfg(feature = "hub")]
 mod downloads;
+#[cfg(feature = "hub")]
+mod mock;
