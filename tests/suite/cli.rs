@@ -151,10 +151,38 @@ fn chat_keeps_history_past_a_turn_that_is_too_long() {
 #[test]
 fn chat_forgets_the_oldest_turns_when_the_context_is_full() {
     let model = common::copy_of_tiny();
-    common::edit_config(model.path(), "max_position_embeddings", 64);
-    let run = chat(&model, &"What is the capital of France?\n".repeat(5));
-    assert_eq!(prompt_lengths(&run).len(), 5);
-    assert!(run.stderr.contains("forgetting its oldest"), "{}", run.stderr);
+    common::edit_config(model.path(), "max_position_embeddings", 128);
+    let (short, long) = (model.path(), Path::new(TINY));
+    for (model, flags) in [(short, &[][..]), (short, &["--max-tokens", "40"]), (long, &["--kv-blocks", "1"])] {
+        let mut command =
+            assert_cmd::Command::from_std(command("chat", model, &[&["--temperature", "0"], flags].concat()));
+        let run =
+            Run::from(command.write_stdin("What is the capital of France?\n".repeat(8)).output().unwrap()).succeeds();
+        assert_eq!(run.stdout.matches("The capital of France is Paris.\n").count(), 8, "{flags:?}: {}", run.stdout);
+        assert!(run.stderr.contains("forgetting its oldest"), "{}", run.stderr);
+        assert!(matches!(prompt_lengths(&run)[..], [first, .., last] if last > first), "{}", run.stderr);
+    }
+}
+
+#[test]
+fn a_signal_waits_for_the_end_of_a_line() {
+    use std::io::{Read, Write};
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Stdio;
+
+    let mut command = command("generate", TINY, &["--input", "-"]);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    // Its answer is larger than a pipe, so the command is inside that line until it has all been read.
+    let mut stdin = child.stdin.take().unwrap();
+    writeln!(stdin, r#"{{"prompt": "Hi", "max_tokens": 16, "ignore_eos": true, "logprobs": 500}}"#).unwrap();
+    let (mut stdout, mut output) = (child.stdout.take().unwrap(), vec![0]);
+    stdout.read_exact(&mut output).unwrap();
+    // SAFETY: it signals the child, which has not been waited for.
+    assert_eq!(unsafe { libc::kill(child.id() as i32, libc::SIGTERM) }, 0);
+    stdout.read_to_end(&mut output).unwrap();
+    assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGTERM));
+    assert!(output.ends_with(b"\n"));
+    assert_eq!(serde_json::from_slice::<Value>(&output).unwrap()["token_ids"].as_array().unwrap().len(), 16);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::Instant;
 
+use ascend_llm::layers::BLOCK_SIZE;
 use ascend_llm::{Engine, Generation, Message, Request};
 
 use crate::args::EngineArgs;
@@ -72,16 +73,22 @@ fn read_turn(max_bytes: usize) -> Result<Option<std::result::Result<String, Stri
     Ok(Some(line.map(|bytes| String::from_utf8_lossy(&bytes).trim_end_matches(['\r', '\n']).into())))
 }
 
-/// Submits the conversation, and forgets as many of its oldest exchanges as it takes to fit. If not even the newest
-/// turn fits, nothing is forgotten.
+/// Submits the conversation, and forgets as many of its oldest exchanges as it takes to leave room for an answer. If
+/// not even the newest turn fits, nothing is forgotten.
 fn submit(engine: &Engine, sampling: &SamplingArgs, history: &mut Vec<Message>) -> ascend_llm::Result<Generation> {
+    let context = engine.config().max_context.min(engine.kv_blocks() * BLOCK_SIZE);
+    let room = sampling.max_tokens.filter(|&tokens| tokens < context).unwrap_or(context / 2);
+    let request = |start: usize| Request::chat(history[start..].to_vec());
     let mut start = 0;
-    let generation = loop {
-        match engine.submit(sampling.apply(Request::chat(history[start..].to_vec()))) {
-            Err(error) if is_too_long(&error) && start + 1 < history.len() => start += 2,
-            result => break result?,
+    while start + 1 < history.len() {
+        // A request for no tokens gives the prompt's length, and runs nothing.
+        match engine.submit(request(start).max_tokens(0)) {
+            Ok(measured) if measured.prompt_ids().len() + room <= context => break,
+            Err(error) if !is_too_long(&error) => return Err(error),
+            _ => start += 2,
         }
-    };
+    }
+    let generation = engine.submit(sampling.apply(request(start)))?;
     if start > 0 {
         note(format_args!("the conversation has outgrown the context; forgetting its oldest {start} messages"));
         history.drain(..start);

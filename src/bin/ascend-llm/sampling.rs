@@ -10,7 +10,7 @@ use crate::args::token_id;
 pub struct SamplingArgs {
     /// Generate at most this many tokens
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    max_tokens: Option<usize>,
+    pub max_tokens: Option<usize>,
     /// Divide the logits by this; 0 is greedy
     #[arg(long, value_name = "T", allow_negative_numbers = true, value_parser = temperature)]
     temperature: Option<f32>,

@@ -11,8 +11,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 
 use super::input::Input;
-use super::to_json;
-use crate::output::{note, print, rate, tokens};
+use super::{print_line, to_json};
+use crate::output::{note, rate, tokens};
 use crate::{Error, Result};
 
 /// How far reading may run ahead of printing. It bounds the memory, and is many batches so that the batch stays full
@@ -56,7 +56,7 @@ pub fn run(engine: Engine, input: Input, max_batch: usize, defaults: Request) ->
                 json!({ "error": problem, "line": number })
             }
         };
-        let show = || print(format_args!("{object}\n"));
+        let show = || print_line(&object);
         if io::stdout().is_terminal() { bar.suspend(show) } else { show() }?;
         total += 1;
         bar.inc(1);

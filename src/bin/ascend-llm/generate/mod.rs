@@ -2,6 +2,7 @@
 
 mod batch;
 mod input;
+mod whole_lines;
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ use clap::builder::RangedU64ValueParser;
 use serde_json::{Value, json};
 
 use self::input::Input;
+use self::whole_lines::print_line;
 use crate::args::{DEFAULT_MAX_BATCH, EngineArgs, PromptArgs};
 use crate::output::{Transcript, print};
 use crate::sampling::SamplingArgs;
@@ -96,9 +98,10 @@ fn run_one(args: &Args) -> Result {
     if args.json {
         let Transcript { prompt_ids, token_ids, text, finish_reason, .. } = &transcript;
         let logprobs = args.settings.logprobs.map(|_| &logprobs[..]);
-        print(object(prompt_ids, token_ids, has_text.then_some(text), *finish_reason, logprobs))?;
+        print_line(&object(prompt_ids, token_ids, has_text.then_some(text), *finish_reason, logprobs))?;
+    } else {
+        print("\n")?;
     }
-    print("\n")?;
     transcript.note_speed();
     Ok(())
 }
