@@ -58,8 +58,8 @@ mod weights;
 pub use acl::DeviceSpec;
 pub use checkpoint::{ChatOptions, Message};
 pub use engine::{
-    CancelHandle, Completion, Engine, EngineBuilder, Event, FinishReason, Generation, GenerationStream, Replicas,
-    Request, Score, Shutdown, Stats, TokenLogprobs,
+    CancelHandle, ChatGeneration, Completion, Engine, EngineBuilder, Event, FinishReason, Generation, GenerationStream,
+    Replicas, Reply, Request, Score, Shutdown, Stats, TokenLogprobs,
 };
 pub use error::{Error, Result};
 pub use group::Launch;

@@ -13,16 +13,21 @@ use crate::choices::Choices;
 use crate::edit::edit;
 
 /// A template only has to mention a syntax.
-const TEMPLATES: [&str; 3] =
-    [r#"<think></think><tool_call>"arguments":"#, "<think></think><tool_call><function=<parameter=", "plain"];
+const TEMPLATES: [&str; 4] = [
+    r#"<think></think><tool_call>"arguments":"#,
+    "<think></think><tool_call><function=<parameter=",
+    "<think></think><｜tool▁call▁begin｜><｜tool▁sep｜>",
+    "plain",
+];
 /// What replies are made of, between bars.
 const PIECES: &str = "<think>|</think>|<tool_call>|</tool_call>|<function=f>|<function=|</function>|<parameter=|\
     <parameter=n>|<parameter=o>|<parameter=s>|<parameter=u>|</parameter>|\n| |>|<|{|}|[|]|\"|\\|,|:|1|-0.5e3|true|\
     None|null|世|\u{3000}|<tool_call>\n{\"name\": \"f\", \"arguments\": |}\n</tool_call>|{\"n\": 1}|\"{}\"|\
-    <tool_call>\n<function=f>\n|\n</parameter>\n</function>\n</tool_call>";
+    <tool_call>\n<function=f>\n|\n</parameter>\n</function>\n</tool_call>|{\"name\":|```|<｜tool▁calls▁begin｜>|\
+    <｜tool▁call▁begin｜>|f<｜tool▁sep｜>|<｜tool▁call▁end｜>|<｜tool▁calls▁end｜>";
 
 pub fn run(choices: &mut Choices, dir: &Path) -> Outcome {
-    static COMPILED: OnceLock<[ChatTemplate; 3]> = OnceLock::new();
+    static COMPILED: OnceLock<[ChatTemplate; 4]> = OnceLock::new();
     let templates = COMPILED.get_or_init(|| {
         TEMPLATES.map(|source| {
             fs::write(dir.join("chat_template.jinja"), source).unwrap();
@@ -35,7 +40,7 @@ pub fn run(choices: &mut Choices, dir: &Path) -> Outcome {
     });
     edit(choices, &mut properties);
     let tool = json!({ "type": "function", "function": { "name": "f", "parameters": { "properties": properties } } });
-    let parser = ReplyParser::new(&templates[choices.below(3)], choices.pick(&["", "<think>", "</think>"]));
+    let parser = ReplyParser::new(&templates[choices.below(4)], choices.pick(&["", "<think>", "</think>"]));
     let (parser, pieces, mut text) = (parser.tools(&[tool]), Vec::from_iter(PIECES.split('|')), String::new());
     while !choices.is_spent() {
         text += &if choices.below(8) == 7 { choices.text() } else { choices.pick(&pieces).into() };
@@ -63,7 +68,7 @@ pub fn run(choices: &mut Choices, dir: &Path) -> Outcome {
 /// The parts, with neighbouring texts of one kind joined.
 fn parse<'a>(mut parser: ReplyParser, pieces: impl IntoIterator<Item = &'a str>) -> Vec<Part> {
     let mut parts: Vec<_> = pieces.into_iter().flat_map(|piece| parser.push(piece)).collect();
-    parts.extend(parser.finish());
+    parts.extend(parser.finish_whole());
     parts.dedup_by(|next, earlier| match (next, earlier) {
         (Part::Content(more), Part::Content(text)) | (Part::Reasoning(more), Part::Reasoning(text)) => {
             text.push_str(more);

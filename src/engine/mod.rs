@@ -6,6 +6,7 @@
 //! rank 0, and the other ranks' executors follow its steps.
 
 mod builder;
+mod chat;
 mod handle;
 mod job;
 mod lifecycle;
@@ -25,6 +26,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 
 pub use builder::EngineBuilder;
+pub use chat::{ChatGeneration, Reply};
 pub use lifecycle::Shutdown;
 pub use output::{CancelHandle, Completion, Event, FinishReason, Generation, GenerationStream, Score, TokenLogprobs};
 pub use replicas::Replicas;

@@ -1,5 +1,7 @@
 //! Splits what a chat model writes into its thinking, its answer and its tool calls, as the text arrives.
 //!
+//! [`Engine::chat`](crate::Engine::chat) does so for a request. A [`ReplyParser`] takes text from anywhere:
+//!
 //! ```
 //! use ascend_llm::reply::{Part, ReplyParser};
 //! use ascend_llm::{ChatOptions, Engine, Message, Request};
@@ -27,6 +29,7 @@
 //! # Ok::<(), ascend_llm::Error>(())
 //! ```
 
+mod calls;
 mod parser;
 mod syntax;
 #[cfg(feature = "serve")]
@@ -34,7 +37,7 @@ mod tools;
 #[cfg(feature = "serve")]
 mod turn;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub use self::parser::ReplyParser;
 #[cfg(feature = "serve")]
@@ -42,7 +45,7 @@ pub(crate) use self::{
     tools::{ToolChoice, Tools, tool_name},
     turn::{Finish, Turn, TurnEvent},
 };
-use crate::checkpoint::ChatTemplate;
+use crate::checkpoint::{ChatTemplate, Message};
 
 pub(crate) const THINK: &str = "<think>";
 pub(crate) const END_THINK: &str = "</think>";
@@ -64,9 +67,16 @@ pub enum Part {
 pub struct ToolCall {
     name: String,
     arguments: String,
+    /// What ties a result to it. Of the models, only Kimi writes one.
+    pub(crate) id: Option<String>,
 }
 
 impl ToolCall {
+    /// `None` for a call without a name.
+    fn new(name: &str, arguments: String) -> Option<Self> {
+        (!name.is_empty()).then(|| Self { name: name.into(), arguments, id: None })
+    }
+
     /// The tool's name.
     pub fn name(&self) -> &str {
         &self.name
@@ -76,6 +86,45 @@ impl ToolCall {
     pub fn arguments(&self) -> &str {
         &self.arguments
     }
+
+    /// The message that gives the model this call's result.
+    pub fn result(&self, content: impl Into<String>) -> Message {
+        message(json!({ "role": "tool", "tool_call_id": self.id, "name": self.name, "content": content.into() }))
+    }
+
+    /// The call as a template reads it in a past message.
+    pub(crate) fn to_json(&self) -> Value {
+        // An object that is nested too deeply to parse stays text.
+        let arguments = self.arguments.parse().unwrap_or_else(|_| Value::from(self.arguments.as_str()));
+        json!({ "id": self.id, "type": "function", "function": { "name": self.name, "arguments": arguments } })
+    }
+}
+
+/// A message from fields that are known to make one.
+pub(crate) fn message(fields: Value) -> Message {
+    serde_json::from_value(fields).expect("it has a role and text")
+}
+
+/// Adds a part, and joins it to a text of its kind.
+fn append(parts: &mut Vec<Part>, part: Part) {
+    match (parts.last_mut(), part) {
+        (_, Part::Reasoning(text) | Part::Content(text)) if text.is_empty() => {}
+        (Some(Part::Reasoning(last)), Part::Reasoning(text)) | (Some(Part::Content(last)), Part::Content(text)) => {
+            *last += &text;
+        }
+        (_, part) => parts.push(part),
+    }
+}
+
+/// Whether a token is one of the tags that a parser looks for. A reply keeps those, even if they are special.
+pub(crate) fn is_tag(token: &[u8]) -> bool {
+    syntax::tags().chain([THINK, END_THINK]).any(|tag| tag.as_bytes() == token)
+}
+
+/// The tag with which this template's models start their calls.
+#[cfg(feature = "serve")]
+pub(crate) fn call_opening(template: &ChatTemplate) -> Option<&'static str> {
+    syntax::of(template).map(|syntax| syntax.openings()[0])
 }
 
 /// Qwen3's Instruct and Coder models have the thinking tokens too, so only the template tells.
@@ -86,4 +135,8 @@ pub(crate) fn thinks(template: &ChatTemplate) -> bool {
 /// Templates also take a function without its wrapper.
 fn function(tool: &Value) -> &Value {
     tool.get("function").unwrap_or(tool)
+}
+
+fn is_offered(name: &str, tools: &[Value]) -> bool {
+    tools.iter().any(|tool| function(tool)["name"] == name)
 }

@@ -1,49 +1,39 @@
-//! Finds the thinking and the calls in a reply, a character at a time.
+//! Tells a reply's thinking from its answer, a character at a time, and passes both to the finder of calls.
 
 use std::mem;
+use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::syntax::{self, CallSyntax, Progress, continue_tag};
-use super::{END_THINK, Part, THINK, ToolCall, thinks};
+use super::calls::CallFinder;
+use super::{END_THINK, Part, THINK, append, syntax, thinks};
 use crate::checkpoint::ChatTemplate;
 
 /// Parses one reply, in time linear in its length. The result is the same wherever the text is split.
 ///
 /// Only tags, and the whitespace that the template writes around them, are dropped. A call that is malformed or cut
-/// off comes back as content.
+/// off comes back as content. [`Engine::chat`](crate::Engine::chat) runs one for you.
 #[derive(Debug, Clone)]
 pub struct ReplyParser {
-    syntax: Option<&'static dyn CallSyntax>,
-    tools: Vec<Value>,
     state: State,
-    /// Whitespace that is held back, because a tag may follow it.
+    /// Whitespace that is held back, because a thinking tag may follow it.
     blank: String,
     /// How many bytes of the awaited tag have followed `blank`.
     matched: usize,
     /// Whether a thinking tag has been followed only by newlines.
     skips_newlines: bool,
-    /// Whether any content has come since the start, or the latest call.
-    has_content: bool,
-    has_called: bool,
+    calls: CallFinder,
+    /// The thinking from where a call may start. A call in it was only a draft if the thinking is closed after all.
+    draft: String,
     parts: Vec<Part>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum State {
     /// The model may yet open a thinking block.
     Start,
     Reasoning,
     Content,
-    Call(OpenCall),
-}
-
-/// A call whose closing tag has not come.
-#[derive(Debug, Clone)]
-struct OpenCall {
-    /// From the opening tag on.
-    text: String,
-    syntax: Box<dyn CallSyntax>,
 }
 
 impl ReplyParser {
@@ -58,20 +48,18 @@ impl ReplyParser {
             _ => State::Start,
         };
         Self {
-            syntax: syntax::of(template),
-            tools: Vec::new(),
-            skips_newlines: matches!(state, State::Reasoning),
             state,
             blank: String::new(),
             matched: 0,
-            has_content: false,
-            has_called: false,
+            skips_newlines: state == State::Reasoning,
+            calls: CallFinder::new(syntax::of(template), Arc::default()),
+            draft: String::new(),
             parts: Vec::new(),
         }
     }
 
-    /// Whether this template's models write calls in a known syntax: Qwen3's JSON, or Qwen3-Coder's tags. If not,
-    /// their calls stay in the content.
+    /// Whether this template's models write calls in a known syntax: Qwen3's, Qwen3-Coder's, DeepSeek's or Kimi's. If
+    /// not, their calls stay in the content.
     pub fn supports_tools(template: &ChatTemplate) -> bool {
         syntax::of(template).is_some()
     }
@@ -82,7 +70,7 @@ impl ReplyParser {
     /// a tool that does not exist, or leave out an argument.
     #[must_use]
     pub fn tools(mut self, tools: &[Value]) -> Self {
-        self.tools = tools.to_vec();
+        self.calls = self.calls.with_tools(tools.into());
         self
     }
 
@@ -93,17 +81,34 @@ impl ReplyParser {
         mem::take(&mut self.parts)
     }
 
-    /// Ends the reply, and gives what was held back.
+    /// Ends a reply that may have been cut off, and gives what was held back as text.
     #[must_use]
-    pub fn finish(mut self) -> Vec<Part> {
-        match &mut self.state {
-            State::Start => self.release(THINK),
-            State::Reasoning => self.release(END_THINK),
-            State::Content if self.has_called && !self.has_content && self.matched == 0 => {}
-            State::Content => self.release(self.syntax.map_or("", CallSyntax::opening)),
-            State::Call(call) => {
-                let text = mem::take(&mut call.text);
-                self.emit_after_blank(&text);
+    pub fn finish(self) -> Vec<Part> {
+        self.end(false)
+    }
+
+    /// Ends a reply that the model ended itself, as [`FinishReason::Stop`](crate::FinishReason::Stop) tells. Unlike
+    /// [`finish`](Self::finish), it takes a last call that lacks its closing tag, and calls in thinking that was never
+    /// closed.
+    #[must_use]
+    pub fn finish_whole(self) -> Vec<Part> {
+        self.end(true)
+    }
+
+    pub(crate) fn end(mut self, is_whole: bool) -> Vec<Part> {
+        let tag = if self.state == State::Start { THINK } else { END_THINK };
+        self.release(tag);
+        self.calls.finish(is_whole);
+        if self.state == State::Reasoning && !(is_whole && self.calls.has_called) {
+            self.pass_thinking_tag(State::Content);
+        }
+        for (index, part) in mem::take(&mut self.calls.parts).into_iter().enumerate() {
+            match part {
+                // The first call has ended the thinking.
+                Part::Content(text) if index == 0 && self.state == State::Reasoning => {
+                    append(&mut self.parts, Part::Reasoning(text.trim_end_matches('\n').into()));
+                }
+                part => append(&mut self.parts, part),
             }
         }
         self.parts
@@ -114,170 +119,55 @@ impl ReplyParser {
             return;
         }
         self.skips_newlines = false;
-        match &mut self.state {
-            State::Start => self.read_start(symbol),
-            State::Reasoning => {
-                if self.completes(END_THINK, symbol, symbol == '\n') {
-                    self.pass_thinking_tag(State::Content);
-                }
+        let (tag, next, is_blank) = match self.state {
+            State::Start => (THINK, State::Reasoning, symbol.is_whitespace()),
+            State::Reasoning => (END_THINK, State::Content, symbol == '\n'),
+            State::Content => return self.pass_on(symbol.encode_utf8(&mut [0; 4])),
+        };
+        if tag[self.matched..].starts_with(symbol) {
+            self.matched += 1;
+            if self.matched == tag.len() {
+                self.pass_thinking_tag(next);
             }
-            State::Content => match self.syntax.filter(|_| !self.tools.is_empty()) {
-                Some(syntax) => {
-                    if self.completes(syntax.opening(), symbol, symbol.is_whitespace()) {
-                        self.state = State::Call(OpenCall { text: syntax.opening().into(), syntax: syntax.boxed() });
-                    }
-                }
-                None => self.emit_after_blank(symbol.encode_utf8(&mut [0; 4])),
-            },
-            State::Call(OpenCall { text, syntax }) => {
-                text.push(symbol);
-                match syntax.advance(text, symbol) {
-                    Progress::Open => {}
-                    Progress::Closed => match syntax.parse(text, &self.tools).filter(|call| !call.name.is_empty()) {
-                        Some(call) => self.emit_call(call),
-                        None => self.abandon_call(),
-                    },
-                    Progress::Broken => self.abandon_call(),
-                }
-            }
-        }
-    }
-
-    fn read_start(&mut self, symbol: char) {
-        if let Some(matched) = continue_tag(THINK, self.matched, symbol) {
-            self.matched = matched;
-            if matched == THINK.len() {
-                self.pass_thinking_tag(State::Reasoning);
-            }
-        } else if self.matched == 0 && symbol.is_whitespace() {
+        } else if self.matched == 0 && is_blank {
             self.blank.push(symbol);
+        } else if self.matched == 0 && self.state == State::Reasoning {
+            self.blank.push(symbol);
+            self.release(tag);
         } else {
-            self.state = State::Content;
-            let held = &THINK[..mem::take(&mut self.matched)];
-            held.chars().chain([symbol]).for_each(|symbol| self.read(symbol));
+            if self.state == State::Start {
+                self.state = State::Content;
+            }
+            // A tag's first character does not come again in it, so a failed match hides no other.
+            self.release(tag);
+            self.read(symbol);
         }
     }
 
     fn pass_thinking_tag(&mut self, next: State) {
+        append(&mut self.parts, Part::Reasoning(mem::take(&mut self.draft)));
+        self.calls.restart();
         self.blank.clear();
         (self.state, self.matched, self.skips_newlines) = (next, 0, true);
     }
 
-    /// Whether `symbol` completes `tag`. Text that can be neither the tag nor whitespace before it is emitted.
-    fn completes(&mut self, tag: &str, symbol: char, is_blank: bool) -> bool {
-        // A tag's first character does not come again in it, so a failed match hides no other.
-        if self.matched > 0 && continue_tag(tag, self.matched, symbol).is_none() {
-            self.release(tag);
-        }
-        if let Some(matched) = continue_tag(tag, self.matched, symbol) {
-            self.matched = matched % tag.len();
-            return self.matched == 0;
-        }
-        if is_blank {
-            self.blank.push(symbol);
-        } else {
-            self.emit_after_blank(symbol.encode_utf8(&mut [0; 4]));
-        }
-        false
-    }
-
-    fn emit_call(&mut self, call: ToolCall) {
-        let blank = mem::take(&mut self.blank);
-        if self.has_content
-            && let Some(syntax) = self.syntax
-        {
-            self.emit(syntax.kept_blank(&blank));
-        }
-        self.parts.push(Part::ToolCall(call));
-        (self.state, self.has_content, self.has_called) = (State::Content, false, true);
-    }
-
-    /// Turns the open call into content. Its last few characters may be the start of a real one.
-    fn abandon_call(&mut self) {
-        let State::Call(OpenCall { text, syntax }) = mem::replace(&mut self.state, State::Content) else { return };
-        let opening = syntax.opening();
-        let last_tag = text.rfind(|symbol| opening.starts_with(symbol));
-        let last_tag = last_tag.filter(|&start| start > 0 && opening.starts_with(&text[start..]));
-        let (content, rest) = text.split_at(last_tag.unwrap_or(text.len()));
-        self.emit_after_blank(content);
-        rest.chars().for_each(|symbol| self.read(symbol));
-    }
-
-    /// Emits what was held back for a `tag` that did not come.
+    /// Passes on what was held back for a `tag` that did not come.
     fn release(&mut self, tag: &str) {
-        let matched = mem::take(&mut self.matched);
-        self.emit_after_blank(&tag[..matched]);
+        let text = mem::take(&mut self.blank) + &tag[..mem::take(&mut self.matched)];
+        self.pass_on(&text);
     }
 
-    fn emit_after_blank(&mut self, text: &str) {
-        let blank = mem::take(&mut self.blank);
-        self.emit(&blank);
-        self.emit(text);
-    }
-
-    fn emit(&mut self, text: &str) {
-        if text.is_empty() {
-            return;
+    fn pass_on(&mut self, text: &str) {
+        self.calls.push(text);
+        if self.state != State::Reasoning {
+            return self.calls.parts.drain(..).for_each(|part| append(&mut self.parts, part));
         }
-        let is_reasoning = matches!(self.state, State::Reasoning);
-        self.has_content |= !is_reasoning;
-        match (self.parts.last_mut(), is_reasoning) {
-            (Some(Part::Reasoning(last)), true) | (Some(Part::Content(last)), false) => last.push_str(text),
-            (_, true) => self.parts.push(Part::Reasoning(text.into())),
-            (_, false) => self.parts.push(Part::Content(text.into())),
+        self.draft += text;
+        if !self.calls.has_called
+            && let Some(Part::Content(thought)) = self.calls.parts.pop()
+        {
+            self.draft.drain(..thought.len());
+            append(&mut self.parts, Part::Reasoning(thought));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const OPEN: &str = "⟦call▁";
-
-    /// `⟦call▁NAME⟧`, with no ASCII at either end of a tag.
-    #[derive(Debug)]
-    struct Brackets;
-
-    impl CallSyntax for Brackets {
-        fn is_used_by(&self, _: &ChatTemplate) -> bool {
-            true
-        }
-
-        fn opening(&self) -> &'static str {
-            OPEN
-        }
-
-        fn kept_blank<'a>(&self, blank: &'a str) -> &'a str {
-            blank
-        }
-
-        fn advance(&mut self, _: &str, symbol: char) -> Progress {
-            match symbol {
-                '⟧' => Progress::Closed,
-                'a'..='z' => Progress::Open,
-                _ => Progress::Broken,
-            }
-        }
-
-        fn parse(&self, text: &str, _: &[Value]) -> Option<ToolCall> {
-            Some(ToolCall { name: text.strip_prefix(OPEN)?.strip_suffix('⟧')?.into(), arguments: "{}".into() })
-        }
-
-        fn boxed(&self) -> Box<dyn CallSyntax> {
-            Box::new(Self)
-        }
-    }
-
-    #[test]
-    fn tags_need_not_be_ascii() {
-        let template = ChatTemplate::from_dir("test-data/tiny-qwen3-moe").unwrap();
-        let mut parser =
-            ReplyParser { syntax: Some(&Brackets), ..ReplyParser::new(&template, "") }.tools(&[Value::Null]);
-        // A tag that is given up, a call that the next one breaks, a whole call, and a tag that is cut off.
-        let parts = parser.push("é⟦ca ⟦call▁x⟦call▁f⟧⟦call");
-        let call = ToolCall { name: "f".into(), arguments: "{}".into() };
-        assert_eq!(parts, [Part::Content("é⟦ca ⟦call▁x".into()), Part::ToolCall(call)]);
-        assert_eq!(parser.finish(), [Part::Content("⟦call".into())]);
     }
 }

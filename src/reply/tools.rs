@@ -110,11 +110,5 @@ pub(super) fn forced_calls(output: &str) -> Option<Vec<ToolCall>> {
     }
     let calls =
         serde_json::from_str::<Vec<Call>>(output).or_else(|_| serde_json::from_str(output).map(|one| vec![one]));
-    Some(
-        calls
-            .ok()?
-            .into_iter()
-            .map(|call| ToolCall { name: call.name, arguments: call.arguments.get().into() })
-            .collect(),
-    )
+    calls.ok()?.into_iter().map(|call| ToolCall::new(&call.name, call.arguments.get().into())).collect()
 }

@@ -58,7 +58,7 @@ impl Turn {
     /// What was held back, and the end. The turn `is_cut` if it ran into a limit on tokens.
     pub fn finish(self, is_cut: bool) -> Vec<TurnEvent> {
         let Self { parser, mut calls } = self;
-        let mut events = calls.events(parser.finish());
+        let mut events = calls.events(parser.end(!is_cut));
         if let Some(text) = calls.forced.take().filter(|text| !text.is_empty()) {
             match forced_calls(&text) {
                 Some(forced) => events.extend(forced.into_iter().filter_map(|call| calls.count(call))),
@@ -114,7 +114,7 @@ mod tests {
     }
 
     fn call() -> TurnEvent {
-        TurnEvent::Call(ToolCall { name: "f".into(), arguments: r#"{"x": 1}"#.into() })
+        TurnEvent::Call(ToolCall::new("f", r#"{"x": 1}"#.into()).unwrap())
     }
 
     #[test]

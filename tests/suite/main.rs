@@ -5,6 +5,7 @@ mod acl;
 mod against_cpu;
 mod attention;
 mod bench;
+mod chat;
 mod checkpoint_chat;
 mod checkpoint_config;
 mod checkpoint_fixture;

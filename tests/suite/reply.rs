@@ -17,6 +17,8 @@ use crate::engine::builder;
 /// Templates that have only what the parser looks for.
 const QWEN: &str = r#"<think></think><tool_call>{"name": "f", "arguments": 1}"#;
 const CODER: &str = "<tool_call><function=f><parameter=x>";
+const DEEPSEEK: &str = "<think></think><｜tool▁call▁begin｜><｜tool▁sep｜>";
+const KIMI: &str = "<|tool_call_begin|><|tool_call_argument_begin|>";
 const TURN: &str = "<|im_start|>assistant\n";
 
 fn template(source: &str) -> ChatTemplate {
@@ -39,12 +41,18 @@ fn parser(source: &str) -> ReplyParser {
     ReplyParser::new(&template(source), TURN).tools(&tools())
 }
 
-/// Neighbouring texts of one kind are joined.
+type Finish = fn(ReplyParser) -> Vec<Part>;
+
 fn parse<'a>(parser: &ReplyParser, pieces: impl IntoIterator<Item = &'a str>) -> Vec<Part> {
+    parse_to(ReplyParser::finish, parser, pieces)
+}
+
+/// Neighbouring texts of one kind are joined.
+fn parse_to<'a>(finish: Finish, parser: &ReplyParser, pieces: impl IntoIterator<Item = &'a str>) -> Vec<Part> {
     let mut parser = parser.clone();
     let parts: Vec<_> = pieces.into_iter().flat_map(|piece| parser.push(piece)).collect();
     let mut joined = Vec::new();
-    for part in parts.into_iter().chain(parser.finish()) {
+    for part in parts.into_iter().chain(finish(parser)) {
         assert!(!matches!(&part, Part::Reasoning(text) | Part::Content(text) if text.is_empty()));
         match (joined.last_mut(), part) {
             (Some(Part::Reasoning(last)), Part::Reasoning(text)) | (Some(Part::Content(last)), Part::Content(text)) => {
@@ -66,11 +74,33 @@ fn describe(parts: &[Part]) -> Vec<String> {
     parts.iter().map(describe).collect()
 }
 
-/// Checks every split in two.
+/// For a reply that gives the same, whether or not it was cut off.
 #[track_caller]
 fn check(parser: &ReplyParser, text: &str, expected: &[&str]) {
+    check_to(ReplyParser::finish, parser, text, expected);
+    check_to(ReplyParser::finish_whole, parser, text, expected);
+}
+
+/// For a reply that has calls only if the model ended it. Otherwise it is one text, with the prefix `kind`.
+#[track_caller]
+fn check_if_whole(parser: &ReplyParser, text: &str, expected: &[&str], kind: &str) {
+    check_to(ReplyParser::finish_whole, parser, text, expected);
+    check_to(ReplyParser::finish, parser, text, &[&format!("{kind}{text}")]);
+}
+
+/// Wherever a limit cuts `call`, it is no call.
+#[track_caller]
+fn check_cuts(parser: &ReplyParser, call: &str) {
+    for (at, _) in call.char_indices().skip(1) {
+        assert_eq!(describe(&parse(parser, [&call[..at]])), [format!("C:{}", &call[..at])]);
+    }
+}
+
+/// Checks every split in two.
+#[track_caller]
+fn check_to(finish: Finish, parser: &ReplyParser, text: &str, expected: &[&str]) {
     for (first, second) in (0..=text.len()).filter_map(|at| text.split_at_checked(at)) {
-        assert_eq!(describe(&parse(parser, [first, second])), expected, "{first:?} + {second:?}");
+        assert_eq!(describe(&parse_to(finish, parser, [first, second])), expected, "{first:?} + {second:?}");
     }
 }
 
@@ -127,7 +157,48 @@ fn json_calls_keep_their_arguments_as_written() {
     for body in ["", "{}", "[\"f\", {}]", r#"{"name": "f", "arguments": [1]}"#, r#"{"name": "f", "x": 1}"#] {
         check_is_content(&parser, &format!("a\n<tool_call>\n{body}\n</tool_call>\n"));
     }
-    call.char_indices().skip(1).for_each(|(at, _)| check_is_content(&parser, &call[..at]));
+    check_cuts(&parser, &call);
+}
+
+#[test]
+fn json_calls_may_lack_a_tag_or_have_other_keys() {
+    let (parser, object, parsed) = (parser(QWEN), r#"{"name": "f", "arguments": {"a": "}"}}"#, r#"f{"a": "}"}"#);
+    check_if_whole(&parser, &format!("Yes.\n<tool_call>\n{object}\n"), &["C:Yes.", parsed], "C:");
+    check(&parser, &format!("<tool_call>\n{object}\n<tool_call>\n{object}\n</tool_call>"), &[parsed, parsed]);
+    check(&parser, &format!("<tool_call>\n{object}\n{object}\n</tool_call>\n</tool_call>"), &[parsed, parsed]);
+    check(&parser, &format!("Yes.\n{object}\n</tool_call>"), &["C:Yes.", parsed]);
+    for (fields, expected) in [
+        (r#""arguments": {"a": 1}, "id": "1""#, r#"f{"a": 1}"#),
+        (r#""parameters": {"a": 1}"#, r#"f{"a": 1}"#),
+        (r#""type": "function""#, "f{}"),
+        (r#""arguments": null"#, "f{}"),
+        (r#""arguments": """#, "f{}"),
+    ] {
+        check(&parser, &format!(r#"<tool_call>{{"name": "f", {fields}}}</tool_call>"#), &[expected]);
+    }
+    check_is_content(&parser, object);
+    check_is_content(&parser, r#"{"name": "unoffered", "arguments": {}}</tool_call>"#);
+    check_is_content(&parser, &format!("<tool_call>{object} is how a call starts"));
+    check_is_content(&parser, &format!("<tool_call>{}", &object[..object.len() - 1]));
+}
+
+#[test]
+fn calls_in_thinking_count_only_if_it_is_never_closed() {
+    let json = "<tool_call>\n{\"name\": \"f\"}\n</tool_call>";
+    let (coder, deepseek) = (tagged(&[]), "<｜tool▁call▁begin｜>f<｜tool▁sep｜>{}<｜tool▁call▁end｜>");
+    for (source, call) in [(QWEN, json), (&format!("<think>{CODER}"), &coder), (DEEPSEEK, deepseek)] {
+        let parser = ReplyParser::new(&template(source), "<think>\n").tools(&tools());
+        check_if_whole(&parser, &format!("Hm.\n\n{call}\n{call}\n"), &["R:Hm.", "f{}", "f{}"], "R:");
+        check_if_whole(&parser, &format!("{call} Wait."), &["f{}", "C: Wait."], "R:");
+        check(&parser, &format!("Hm.\n{call} No.\n</think>\n\nHi"), &[&format!("R:Hm.\n{call} No."), "C:Hi"]);
+        check(
+            &parser,
+            &format!("{}</think>{call}", &call[..call.find('f').unwrap()]),
+            &[&format!("R:{}", &call[..call.find('f').unwrap()]), "f{}"],
+        );
+        check(&parser, "Use <tool_call> here.", &["R:Use <tool_call> here."]);
+    }
+    check_to(ReplyParser::finish_whole, &parser(QWEN), "<think>a\n<tool_call>{\"name\": \"f\"}", &["R:a", "f{}"]);
 }
 
 #[test]
@@ -155,16 +226,64 @@ fn tagged_calls_are_typed_by_the_tools_schema() {
     }
     let (call, parsed) = (tagged(&[("text", "a"), ("count", "1")]), r#"f{"text": "a", "count": 1}"#);
     check(&parser, &format!("Sure.\n\n{call}\n{}", tagged(&[])), &["C:Sure.", parsed, "f{}"]);
-    for broken in [call.replace("</function>", ""), call.replacen("</parameter>", "", 1), call.replace("count", "text")]
-    {
-        check(&parser, &format!("{broken}\n{call}"), &[&format!("C:{broken}"), parsed]);
+    check_cuts(&parser, &call);
+}
+
+#[test]
+fn tagged_calls_may_lack_any_of_their_unnamed_tags() {
+    let (parser, call) = (parser(CODER), tagged(&[("text", "a"), ("count", "1")]));
+    let parsed = r#"f{"text": "a", "count": 1}"#;
+    let optional = ["<tool_call>\n", "</parameter>\n", "</function>\n", "</tool_call>"];
+    // Every subset but those with no closing tag at all.
+    for omitted in 0..14 {
+        let tags = optional.iter().enumerate().filter(|(bit, _)| omitted >> bit & 1 == 1);
+        let loose = tags.fold(call.clone(), |text, (_, tag)| text.replace(tag, ""));
+        check_to(ReplyParser::finish_whole, &parser, &format!("Sure.\n\n{loose}"), &["C:Sure.", parsed]);
+        check(&parser, &format!("{loose}\n{call}"), &[parsed, parsed]);
+        check_cuts(&parser, &loose);
     }
-    (1..call.len()).for_each(|at| check_is_content(&parser, &call[..at]));
+    let function = "<function=f><parameter=text>a<parameter=count>1</parameter></function>";
+    check(&parser, &format!("<tool_call>{function}{function}</tool_call>"), &[parsed, parsed]);
+    check(&parser, &format!("{function}\nDone."), &[parsed, "C:\nDone."]);
+    check(&parser, &call.replace("count", "text"), &[r#"f{"text": "1"}"#]);
+    check(&parser, &tagged(&[("text", "</function> <parameter=x>")]), &[r#"f{"text": "</function> <parameter=x>"}"#]);
+    check(&parser, r#"<tool_call> {"name": "f", "arguments": {"a": 1}}</tool_call>"#, &[r#"f{"a": 1}"#]);
+    for text in ["<function=g></function>", "Write <function=f> first.", "<tool_call><function=f><parameter=text>a"] {
+        check_is_content(&parser, text);
+    }
+}
+
+#[test]
+fn deepseek_and_kimi_write_sections_of_calls() {
+    let deepseek = ["<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"];
+    let kimi =
+        ["<|tool_calls_section_begin|>", "<|tool_call_begin|>", "<|tool_call_end|>", "<|tool_calls_section_end|>"];
+    for (source, [section, open, close, end], body) in [
+        (DEEPSEEK, deepseek, "get.it<｜tool▁sep｜>ARGUMENTS"),
+        (DEEPSEEK, deepseek, "function<｜tool▁sep｜>get.it\n```json\nARGUMENTS\n```"),
+        (KIMI, kimi, "functions.get.it:12<|tool_call_argument_begin|>ARGUMENTS"),
+        (KIMI, kimi, " get.it:0 <|tool_call_argument_begin|> ARGUMENTS "),
+    ] {
+        let (parser, arguments) = (parser(source), format!(r#"{{"a": {{"b": "```{close}"}}}}"#));
+        let (head, parsed) = (body, &format!("get.it{arguments}"));
+        let body = head.replace("ARGUMENTS", &arguments);
+        let call = format!("{open}{body}{close}");
+        check(&parser, &format!("Wait. {section}{call}\n{call}{end}"), &["C:Wait. ", parsed, parsed]);
+        check(&parser, &format!("{call}{end} Done."), &[parsed, "C: Done."]);
+        check(&parser, &format!("{section}{body}{open}{body}{end}"), &[parsed, parsed]);
+        check(&parser, &format!("{section}{open}{}{close}", head.replace("ARGUMENTS", "")), &["get.it{}"]);
+        check(&parser, &format!("{open}x{call}"), &[&format!("C:{open}x"), parsed]);
+        check_if_whole(&parser, &format!("{section}{open}{body}"), &[parsed], "C:");
+        check_cuts(&parser, &format!("{section}{call}"));
+        for broken in ["", "[1]", "{", "{a}"] {
+            check_is_content(&parser, &format!("{section}{open}{}{end}", head.replace("ARGUMENTS", broken)));
+        }
+    }
 }
 
 #[test]
 fn calls_in_an_unknown_syntax_stay_content() {
-    assert!([QWEN, CODER].iter().all(|source| ReplyParser::supports_tools(&template(source))));
+    assert!([QWEN, CODER, DEEPSEEK, KIMI].iter().all(|source| ReplyParser::supports_tools(&template(source))));
     for source in ["{{ messages }}", "<tool_call>f<arg_key>x</arg_key>"] {
         assert!(!ReplyParser::supports_tools(&template(source)));
         check_is_content(&parser(source), r#"<tool_call>{"name": "f"}</tool_call>"#);
@@ -189,25 +308,33 @@ fn any_text_parses_the_same_wherever_it_is_split_and_loses_nothing() {
         "<think>|</think>|<tool_call>|</tool_call>|<tool_|</|<|>|\n| |\"|\\|{|}|é|<function=f>|</function>",
         r#"<parameter=text>|</parameter>|<tool_call>{"name": "f", "arguments": {"text": "|"}}</tool_call>"#,
         "<tool_call><function=f><parameter=text>|</parameter></function></tool_call>|{\"name\": \"f\"}",
+        "{\"name\":|<｜tool▁calls▁begin｜>|<｜tool▁call▁begin｜>f<｜tool▁sep｜>|{}|<｜tool▁call▁end｜>|<｜tool▁calls▁end｜>|```",
     ];
-    let fragments: Vec<_> = fragments.iter().flat_map(|line| line.split('|')).collect();
+    let kimi = ["<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>", "{}<|tool_call_end|>", "<|tool_call"];
+    let fragments: Vec<_> = fragments.iter().flat_map(|line| line.split('|')).chain(kimi).collect();
     let parsers = [
         parser(QWEN),
         parser(QWEN).tools(&[]),
         parser(CODER),
+        parser(KIMI),
         ReplyParser::new(&template(QWEN), "<think>\n").tools(&tools()),
+        ReplyParser::new(&template(DEEPSEEK), "<think>\n").tools(&tools()),
     ];
     let config =
         ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() };
     let texts = prop::collection::vec(prop::sample::select(fragments), 0..12).prop_map(|pieces| pieces.concat());
-    proptest!(config, |(text in texts, cuts: u64)| {
+    proptest!(config, |(text in texts, cuts: u64, is_whole: bool)| {
         let mut index = 0;
         let pieces: Vec<_> = text.split_inclusive(|_| { index += 1; cuts.rotate_left(index) & 1 == 1 }).collect();
+        let finish: Finish = if is_whole { ReplyParser::finish_whole } else { ReplyParser::finish };
         for parser in &parsers {
-            let whole = parse(parser, [&*text]);
-            prop_assert_eq!(&parse(parser, pieces.iter().copied()), &whole);
+            let whole = parse_to(finish, parser, [&*text]);
+            prop_assert_eq!(&parse_to(finish, parser, pieces.iter().copied()), &whole);
             let kept = describe(&whole).concat();
-            prop_assert_eq!(kept.matches('é').count(), text.matches('é').count());
+            // A repeated parameter's first value is dropped, as is the language of a code block.
+            if text.matches("<parameter=").count() < 2 && !text.contains("```") {
+                prop_assert_eq!(kept.matches('é').count(), text.matches('é').count());
+            }
             if !text.contains("think>") && !whole.iter().any(|part| matches!(part, Part::ToolCall(_))) {
                 prop_assert_eq!(kept.get(2..).unwrap_or("").trim_start_matches('\n'), text.trim_start_matches('\n'));
             }

@@ -38,7 +38,7 @@ const MAX_FUEL: usize = 30_000_000;
 /// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ChatOptions {
-    tools: Option<Vec<Value>>,
+    pub(crate) tools: Option<Vec<Value>>,
     variables: Map<String, Value>,
     add_generation_prompt: bool,
     pub(crate) continues_final_message: bool,

@@ -185,6 +185,7 @@ impl Tokenizer {
             tokenizer: self.clone(),
             held: Vec::new(),
             shows_special: false,
+            keeps: |_| false,
             drop_space: self.0.drops_first_space && at_start,
         }
     }
@@ -245,6 +246,8 @@ pub struct StreamDecoder {
     held: Vec<u8>,
     drop_space: bool,
     shows_special: bool,
+    /// Which special tokens give their text in any case.
+    keeps: fn(&[u8]) -> bool,
 }
 
 impl StreamDecoder {
@@ -253,13 +256,19 @@ impl StreamDecoder {
         Self { shows_special, ..self }
     }
 
+    pub(crate) fn keeping(self, keeps: fn(&[u8]) -> bool) -> Self {
+        Self { keeps, ..self }
+    }
+
     /// The text that this token completes, which is empty if it only starts a character.
     ///
     /// # Errors
     /// If the tokenizer's decoder fails, which a byte-level or SentencePiece one never does.
     pub fn push(&mut self, id: u32) -> Result<String> {
-        let mut bytes =
-            if self.shows_special { self.tokenizer.token_bytes(id) } else { self.tokenizer.visible_bytes(id) };
+        let mut bytes = self.tokenizer.token_bytes(id);
+        if self.tokenizer.is_special(id) && !self.shows_special && !(self.keeps)(bytes) {
+            bytes = &[];
+        }
         if !bytes.is_empty() && mem::take(&mut self.drop_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }

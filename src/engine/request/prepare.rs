@@ -35,7 +35,6 @@ pub(crate) struct Common {
 pub(crate) struct Prepared {
     pub ids: Vec<u32>,
     /// A chat as its template rendered it. Its end tells a reply's parser whether the model is already thinking.
-    #[cfg_attr(not(feature = "json-schema"), allow(dead_code, reason = "only schemas and the server read it"))]
     pub rendered: Option<std::sync::Arc<str>>,
     pub seed: Option<u64>,
     /// Names the call that it is one of several choices of. Those share a part of the batch.

@@ -1,24 +1,26 @@
 //! Qwen3's calls: `<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>`.
 
-use serde::Deserialize;
+use std::collections::BTreeMap;
+
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{CallSyntax, Progress, continue_tag};
+use super::scan::{self, Gap, JsonObject};
+use super::{CallSyntax, Progress};
 use crate::checkpoint::ChatTemplate;
-use crate::reply::ToolCall;
+use crate::reply::{self, ToolCall};
 
 pub(super) const CALL: &str = "<tool_call>";
 pub(super) const END_CALL: &str = "</tool_call>";
+/// How a call without its opening tag starts. Only an offered tool's name and the closing tag tell it from an answer.
+const BARE: &str = r#"{"name":"#;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Qwen {
     BeforeObject,
-    InObject,
-    InString,
-    InEscape,
-    /// This many bytes into the closing tag.
-    InClosingTag(usize),
+    InBareName,
+    InObject(JsonObject),
+    AfterObject(Gap),
 }
 
 impl Qwen {
@@ -30,8 +32,12 @@ impl CallSyntax for Qwen {
         template.mentions(CALL) && (template.mentions(r#""arguments":"#) || template.mentions(r#"\"arguments\":"#))
     }
 
-    fn opening(&self) -> &'static str {
-        CALL
+    fn openings(&self) -> &'static [&'static str] {
+        &[CALL, BARE]
+    }
+
+    fn closing(&self) -> &'static str {
+        END_CALL
     }
 
     /// The template puts one newline between text and a call.
@@ -39,48 +45,43 @@ impl CallSyntax for Qwen {
         blank.strip_suffix('\n').unwrap_or(blank)
     }
 
-    fn advance(&mut self, _: &str, symbol: char) -> Progress {
-        *self = match (*self, symbol) {
-            (Self::BeforeObject, '{') | (Self::InString, '"') => Self::InObject,
-            (Self::BeforeObject, _) if !symbol.is_whitespace() => return Progress::Broken,
-            (Self::InObject, '"') | (Self::InEscape, _) => Self::InString,
-            (Self::InObject, '<') => Self::InClosingTag(1),
-            (Self::InString, '\\') => Self::InEscape,
-            // JSON forbids it, and a lost quote must not swallow the calls that follow.
-            (Self::InString, '\n') => return Progress::Broken,
-            (Self::InClosingTag(matched), _) => match continue_tag(END_CALL, matched, symbol) {
-                Some(matched) if matched == END_CALL.len() => return Progress::Closed,
-                Some(matched) => Self::InClosingTag(matched),
+    fn advance(&mut self, text: &str, symbol: char, tools: &[Value]) -> Progress {
+        match (&mut *self, symbol) {
+            (Self::BeforeObject, _) if symbol.is_whitespace() => {}
+            (Self::BeforeObject, '"') if text.starts_with(BARE) => *self = Self::InBareName,
+            (Self::BeforeObject, '{') if text.starts_with(CALL) => *self = Self::InObject(JsonObject::START),
+            (Self::InBareName, '"') if text.rsplit('"').nth(1).is_some_and(|name| reply::is_offered(name, tools)) => {
+                *self = Self::InObject(JsonObject::START);
+            }
+            (Self::BeforeObject, _) | (Self::InBareName, '"' | '\n' | '<') => return Progress::Broken,
+            (Self::InBareName, _) => {}
+            (Self::InObject(object), _) => match object.advance(symbol) {
+                Some(true) => *self = Self::AfterObject(Gap::at(text.len())),
+                Some(false) => {}
                 None => return Progress::Broken,
             },
-            (unchanged, _) => unchanged,
-        };
+            (Self::AfterObject(gap), _) => return gap.close(text, symbol, &[END_CALL, CALL, BARE]),
+        }
         Progress::Open
     }
 
-    /// The arguments stay as they were written, so that a later prompt repeats the model's own text.
     fn parse(&self, text: &str, _: &[Value]) -> Option<ToolCall> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Call<'a> {
-            name: String,
-            #[serde(borrow)]
-            arguments: Option<&'a RawValue>,
-        }
-
-        let Call { name, arguments } = serde_json::from_str(between_tags(text)?).ok()?;
-        let written = arguments.map_or("{}", RawValue::get);
-        // Some models quote the object, as OpenAI's API does.
-        let arguments = serde_json::from_str::<String>(written).unwrap_or_else(|_| written.into());
-        let is_object = serde_json::from_str::<&RawValue>(&arguments).ok()?.get().starts_with('{');
-        is_object.then_some(ToolCall { name, arguments })
+        let object = match text.strip_prefix(CALL) {
+            Some(rest) => rest.strip_suffix(END_CALL).unwrap_or(rest),
+            None => text.strip_suffix(END_CALL)?,
+        };
+        let mut fields: BTreeMap<String, &RawValue> = serde_json::from_str(object.trim()).ok()?;
+        let name = serde_json::from_str::<String>(fields.remove("name")?.get()).ok()?;
+        let written = match fields.get("arguments").or_else(|| fields.get("parameters")) {
+            Some(written) => written.get(),
+            None if fields.keys().all(|key| key == "id" || key == "type") => "{}",
+            // The other keys may be the arguments, and to run the call without them would be wrong.
+            None => return None,
+        };
+        ToolCall::new(&name, scan::arguments(written)?)
     }
 
     fn boxed(&self) -> Box<dyn CallSyntax> {
         Box::new(*self)
     }
-}
-
-pub(super) fn between_tags(text: &str) -> Option<&str> {
-    Some(text.strip_prefix(CALL)?.strip_suffix(END_CALL)?.trim())
 }

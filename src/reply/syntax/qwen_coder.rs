@@ -1,12 +1,11 @@
-//! Qwen3-Coder's calls: `<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`. Their values are
-//! bare text, so only the tool's schema tells the number 1 from the string "1".
+//! Qwen3-Coder's calls: `<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`. Any of the tags
+//! without a name may be missing. Values are not escaped, so inside one a closing tag counts only before another tag.
 
-use std::collections::HashSet;
+use serde_json::{Map, Value};
 
-use serde_json::Value;
-
-use super::qwen::{CALL, END_CALL, between_tags};
-use super::{CallSyntax, Progress, continue_tag};
+use super::qwen::{CALL, END_CALL, Qwen};
+use super::scan::{Awaited, Gap, JsonObject};
+use super::{CallSyntax, Progress, typed_value};
 use crate::checkpoint::ChatTemplate;
 use crate::reply::{self, ToolCall};
 
@@ -15,19 +14,27 @@ const END_FUNCTION: &str = "</function>";
 const PARAMETER: &str = "<parameter=";
 const END_PARAMETER: &str = "</parameter>";
 
-/// How many subschemas are searched for a parameter's types. References may form a loop.
-const MAX_SUBSCHEMAS: usize = 64;
-
 #[derive(Debug, Clone, Copy)]
 pub(super) enum QwenCoder {
-    /// This many bytes into the function's tag.
-    InFunctionTag(usize),
-    BeforeParameters,
-    AmongParameters,
+    BeforeFunction(Gap),
+    InName,
+    BeforeParameters(Gap),
+    InValue,
+    /// After a `</parameter>`, which may yet be part of the value.
+    AfterValue(Gap),
+    /// After a `</function>`, which may yet be part of a value that was not closed.
+    AfterFunction {
+        gap: Gap,
+        is_in_value: bool,
+    },
+    /// After a `</tool_call>` in a value that was not closed.
+    AfterCall(Gap),
+    /// The body is as Qwen3 writes it.
+    Json(Qwen),
 }
 
 impl QwenCoder {
-    pub const START: Self = Self::InFunctionTag(0);
+    pub const START: Self = Self::BeforeFunction(Gap::at(CALL.len()));
 }
 
 impl CallSyntax for QwenCoder {
@@ -35,8 +42,16 @@ impl CallSyntax for QwenCoder {
         [CALL, FUNCTION, PARAMETER].into_iter().all(|tag| template.mentions(tag))
     }
 
-    fn opening(&self) -> &'static str {
-        CALL
+    fn openings(&self) -> &'static [&'static str] {
+        &[CALL, FUNCTION]
+    }
+
+    fn closing(&self) -> &'static str {
+        END_CALL
+    }
+
+    fn inner_tags(&self) -> &'static [&'static str] {
+        &[PARAMETER, END_PARAMETER, END_FUNCTION]
     }
 
     /// The template trims the text before a call.
@@ -44,24 +59,85 @@ impl CallSyntax for QwenCoder {
         ""
     }
 
-    fn advance(&mut self, text: &str, symbol: char) -> Progress {
-        *self = match (*self, symbol) {
-            (Self::InFunctionTag(0), _) if symbol.is_whitespace() => Self::InFunctionTag(0),
-            (Self::InFunctionTag(matched), _) => match continue_tag(FUNCTION, matched, symbol) {
-                Some(matched) if matched == FUNCTION.len() => Self::BeforeParameters,
-                Some(matched) => Self::InFunctionTag(matched),
-                None => return Progress::Broken,
+    fn advance(&mut self, text: &str, symbol: char, tools: &[Value]) -> Progress {
+        let (here, bare) = (Gap::at(text.len()), text.strip_prefix(FUNCTION));
+        if bare.is_some() && matches!(self, Self::BeforeFunction(_)) {
+            *self = Self::InName;
+        }
+        let follows_value = matches!(self, Self::AfterValue(_));
+        *self = match self {
+            Self::BeforeFunction(gap) => match gap.advance(text, symbol, &[FUNCTION, "{"]) {
+                Awaited::Pending => return Progress::Open,
+                Awaited::Tag(FUNCTION) => Self::InName,
+                Awaited::Tag(_) => Self::Json(Qwen::InObject(JsonObject::START)),
+                Awaited::Other => return Progress::Broken,
             },
-            (Self::BeforeParameters, '=') if text.ends_with(PARAMETER) => Self::AmongParameters,
-            (Self::BeforeParameters, '>') if text.ends_with(END_CALL) => return Progress::Closed,
-            (Self::AmongParameters, '>') if is_closed_outside_a_value(text) => return Progress::Closed,
-            (unchanged, _) => unchanged,
+            Self::InName => match symbol {
+                // Without `<tool_call>`, only the name tells a call from text about one.
+                '>' if bare.is_none_or(|name| reply::is_offered(name.trim_end_matches('>').trim(), tools)) => {
+                    Self::BeforeParameters(here)
+                }
+                '>' | '<' | '\n' => return Progress::Broken,
+                _ => return Progress::Open,
+            },
+            Self::BeforeParameters(gap) | Self::AfterValue(gap) => {
+                match gap.advance(text, symbol, &[PARAMETER, END_FUNCTION, END_CALL, CALL, FUNCTION]) {
+                    Awaited::Pending => return Progress::Open,
+                    Awaited::Tag(PARAMETER) => Self::InValue,
+                    Awaited::Tag(END_FUNCTION) => Self::AfterFunction { gap: here, is_in_value: false },
+                    Awaited::Tag(END_CALL) => return Progress::Ended(text.len()),
+                    Awaited::Tag(_) => return Progress::Ended(gap.start),
+                    Awaited::Other if follows_value => Self::InValue,
+                    Awaited::Other => return Progress::Broken,
+                }
+            }
+            Self::InValue if text.ends_with(END_PARAMETER) => Self::AfterValue(here),
+            Self::InValue if text.ends_with(END_FUNCTION) => Self::AfterFunction { gap: here, is_in_value: true },
+            Self::InValue if text.ends_with(END_CALL) => Self::AfterCall(here),
+            Self::InValue => return Progress::Open,
+            Self::AfterCall(gap) => match gap.advance(text, symbol, &[CALL, FUNCTION]) {
+                Awaited::Pending => return Progress::Open,
+                Awaited::Tag(_) => return Progress::Ended(gap.start),
+                Awaited::Other => Self::InValue,
+            },
+            Self::AfterFunction { gap, is_in_value } => match gap.close(text, symbol, &[END_CALL, CALL, FUNCTION]) {
+                Progress::Broken if *is_in_value => Self::InValue,
+                Progress::Broken => return Progress::Ended(gap.start),
+                progress => return progress,
+            },
+            Self::Json(json) => return json.advance(text, symbol, tools),
         };
         Progress::Open
     }
 
     fn parse(&self, text: &str, tools: &[Value]) -> Option<ToolCall> {
-        parse_function(between_tags(text)?, tools)
+        if let Self::Json(json) = self {
+            return json.parse(text, tools);
+        }
+        let (function, rest) = named_tag(text.strip_prefix(CALL).unwrap_or(text).trim(), FUNCTION)?;
+        // Without any closing tag, nothing shows that the last value is whole.
+        if ![END_CALL, END_FUNCTION, END_PARAMETER].iter().any(|tag| rest.ends_with(tag)) {
+            return None;
+        }
+        let body = rest.strip_suffix(END_CALL).unwrap_or(rest);
+        let body = body.trim_end().strip_suffix(END_FUNCTION).unwrap_or(body);
+        let mut functions = tools.iter().map(reply::function);
+        let schema = functions.find(|tool| tool["name"] == function).map_or(&Value::Null, |tool| &tool["parameters"]);
+
+        // Of a parameter that comes twice, the last value counts.
+        let (mut rest, mut values) = (body.trim_start(), Map::new());
+        while !rest.is_empty() {
+            let (name, tail) = named_tag(rest, PARAMETER)?;
+            let (text, tail) = split_value(tail, &schema["properties"]);
+            let text = text.strip_prefix('\n').unwrap_or(text);
+            values.insert(name.into(), text.strip_suffix('\n').unwrap_or(text).into());
+            rest = tail;
+        }
+        let field = |(name, text): (&String, &Value)| {
+            let json = typed_value::to_json(text.as_str().unwrap_or_default(), &schema["properties"][name], schema);
+            format!("{}: {json}", Value::from(name.as_str()))
+        };
+        ToolCall::new(function, format!("{{{}}}", values.iter().map(field).collect::<Vec<_>>().join(", ")))
     }
 
     fn boxed(&self) -> Box<dyn CallSyntax> {
@@ -69,114 +145,23 @@ impl CallSyntax for QwenCoder {
     }
 }
 
-/// Values are not escaped, so a closing tag counts only straight after another.
-fn is_closed_outside_a_value(text: &str) -> bool {
-    let before = text.strip_suffix(END_CALL).map(str::trim_end);
-    before.is_some_and(|text| text.ends_with(END_FUNCTION) || text.ends_with(END_PARAMETER))
-}
-
-fn parse_function(body: &str, tools: &[Value]) -> Option<ToolCall> {
-    let (function, rest) = named_tag(body.strip_suffix(END_FUNCTION)?, FUNCTION)?;
-    let mut functions = tools.iter().map(reply::function);
-    let schema = functions.find(|tool| tool["name"] == function).map_or(&Value::Null, |tool| &tool["parameters"]);
-
-    let (mut rest, mut names, mut fields) = (rest.trim_start(), HashSet::new(), Vec::new());
-    while !rest.is_empty() {
-        let (name, tail) = named_tag(rest, PARAMETER)?;
-        let (text, tail) = split_value(tail)?;
-        if !names.insert(name) {
-            return None;
-        }
-        fields.push(format!("{}: {}", Value::from(name), to_json(text, &types(&schema["properties"][name], schema))));
-        rest = tail;
-    }
-    Some(ToolCall { name: function.into(), arguments: format!("{{{}}}", fields.join(", ")) })
-}
-
 /// The name in the tag that `text` starts with, and what follows the tag.
 fn named_tag<'a>(text: &'a str, tag: &str) -> Option<(&'a str, &'a str)> {
-    let (name, rest) = text.strip_prefix(tag)?.split_once('>')?;
-    (!name.contains(['<', '\n'])).then_some((name.trim(), rest))
+    let text = text.strip_prefix(tag)?;
+    let (name, rest) = text.split_at(text.find(['>', '<', '\n'])?);
+    Some((name.trim(), rest.strip_prefix('>')?))
 }
 
-/// A value ends at the first closing tag that is followed by another parameter, or by nothing.
-fn split_value(text: &str) -> Option<(&str, &str)> {
-    let mut splits =
-        text.match_indices(END_PARAMETER).map(|(at, tag)| (&text[..at], text[at + tag.len()..].trim_start()));
-    let (value, rest) = splits.find(|(_, rest)| rest.is_empty() || rest.starts_with(PARAMETER))?;
-    // A closing tag was left out, and this value has swallowed the next.
-    if value.lines().any(|line| line.starts_with(PARAMETER)) {
-        return None;
-    }
-    let value = value.strip_prefix('\n').unwrap_or(value);
-    Some((value.strip_suffix('\n').unwrap_or(value), rest))
-}
-
-/// The types that a parameter's schema names, or whose values it lists.
-fn types<'a>(parameter: &'a Value, root: &'a Value) -> Vec<&'a str> {
-    let list = |value: &'a Value| value.as_array().into_iter().flatten();
-    let (mut types, mut pending) = (Vec::new(), vec![parameter]);
-    for _ in 0..MAX_SUBSCHEMAS {
-        let Some(schema) = pending.pop() else { break };
-        types.extend(list(&schema["type"]).chain([&schema["type"]]).filter_map(Value::as_str));
-        for value in list(&schema["enum"]).chain(schema.get("const")) {
-            types.push(type_of(value));
+/// A value ends at a closing tag that is followed by another parameter or by nothing. If that was left out, it ends
+/// at a parameter that starts a line or is one of the tool's `properties`.
+fn split_value<'a>(text: &'a str, properties: &Value) -> (&'a str, &'a str) {
+    let split = |(at, _)| {
+        let (value, rest) = text.split_at(at);
+        if let Some(rest) = rest.strip_prefix(END_PARAMETER).map(str::trim_start) {
+            return (rest.is_empty() || rest.starts_with(PARAMETER)).then_some((value, rest));
         }
-        pending.extend(["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| list(&schema[key])));
-        pending.extend(schema["$ref"].as_str().and_then(|target| root.pointer(target.strip_prefix('#')?)));
-    }
-    types
-}
-
-fn type_of(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
-}
-
-/// A value of one of the `types` if the text spells one, and otherwise the text as a string.
-fn to_json(text: &str, types: &[&str]) -> String {
-    let is_wanted = |json: &String| match serde_json::from_str(json).as_ref().map(type_of) {
-        Err(_) | Ok("string") => false,
-        Ok("null") => types.contains(&"null") || !(types.is_empty() || types.contains(&"string")),
-        Ok("number") => types.contains(&"number") || types.contains(&"integer"),
-        Ok(other) => types.contains(&other),
+        let (name, _) = named_tag(rest, PARAMETER)?;
+        (value.ends_with('\n') || properties.get(name).is_some()).then_some((value, rest))
     };
-    let json = Some(text.trim().to_owned()).filter(is_wanted).or_else(|| from_python(text.trim()).filter(is_wanted));
-    json.unwrap_or_else(|| Value::from(text).to_string())
-}
-
-/// Respells a Python literal as JSON. The templates write `True` and `None`, and the first one also `['a', 'b']`.
-fn from_python(text: &str) -> Option<String> {
-    let (mut json, mut rest) = (String::new(), text);
-    while let Some((code, _)) = rest.split_once(['\'', '"']) {
-        json += &respell_constants(code);
-        let mut symbols = rest[code.len()..].chars();
-        let quote = symbols.next()?;
-        json.push('"');
-        loop {
-            match symbols.next()? {
-                symbol if symbol == quote => break,
-                '"' => json += "\\\"",
-                '\\' => match symbols.next()? {
-                    '\'' => json.push('\''),
-                    'x' => json += "\\u00",
-                    escaped => json.extend(['\\', escaped]),
-                },
-                symbol => json.push(symbol),
-            }
-        }
-        json.push('"');
-        rest = symbols.as_str();
-    }
-    Some(json + &respell_constants(rest))
-}
-
-fn respell_constants(code: &str) -> String {
-    code.replace("True", "true").replace("False", "false").replace("None", "null")
+    text.match_indices('<').find_map(split).unwrap_or((text, ""))
 }

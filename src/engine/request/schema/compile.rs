@@ -10,7 +10,7 @@ use llguidance::{Matcher, ParserFactory};
 use super::grammar;
 use crate::checkpoint::Tokenizer;
 use crate::engine::request::Format;
-use crate::reply::{END_THINK, THINK};
+use crate::reply::{self, END_THINK, THINK};
 use crate::{Error, Result};
 
 /// llguidance recurses over a schema, even once for each property, and a caller's stack may be small.
@@ -31,8 +31,8 @@ impl Vocabulary {
     pub fn new(tokenizer: &Tokenizer, width: usize) -> std::result::Result<Self, String> {
         let end = width as u32;
         // A token without bytes is in no mask. The byte that marks llguidance's special tokens is in no UTF-8.
-        let is_text =
-            |id| !tokenizer.is_special(id) && !tokenizer.token_bytes(id).contains(&TokTrie::SPECIAL_TOKEN_MARKER);
+        let is_shown = |id| !tokenizer.is_special(id) || reply::is_tag(tokenizer.token_bytes(id));
+        let is_text = |id| is_shown(id) && !tokenizer.token_bytes(id).contains(&TokTrie::SPECIAL_TOKEN_MARKER);
         let mut words: Vec<Vec<u8>> =
             (0..end).map(|id| if is_text(id) { tokenizer.token_bytes(id).into() } else { Vec::new() }).collect();
         words.push([&[TokTrie::SPECIAL_TOKEN_MARKER], &b"<end>"[..]].concat());

@@ -84,6 +84,7 @@ impl Text {
                 let ids = prompt.ids()?;
                 // A new answer is a text of its own, and not the rest of the template's.
                 let decoder = tokenizer.decoder_after(if options.continues_final_message { &ids } else { &[] });
+                let decoder = decoder.keeping(crate::reply::is_tag);
                 return Ok(Encoded { ids, rendered: Some(prompt.text), decoder: Some(decoder) });
             }
         };
