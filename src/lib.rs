@@ -32,10 +32,11 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `cli` | The `ascend-llm` command |
+//! | `cli` | The `ascend-llm` command, and `tensor-files` |
 //! | `hub` | Downloads from Hugging Face. Cached models are found without it |
 //! | `json-schema` | `Request::json_schema` |
 //! | `serve` | The `serve` module, and `json-schema` |
+//! | `tensor-files` | PyTorch files, `.npy` files and msprobe dumps as golden values |
 
 pub mod acl;
 pub mod bench;

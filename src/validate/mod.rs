@@ -6,6 +6,8 @@
 //! as they do in use. One layer is on the device at a time. Then each expert is probed, and the engine's own executor
 //! runs the tokens under each further [`Condition`].
 //!
+//! [`Golden`] tests a single layer, which may be your own, and [`Diff`] compares two saved runs.
+//!
 //! ```
 //! use ascend_llm::{DeviceSpec, acl::Device, validate::Validation};
 //!
@@ -17,22 +19,30 @@
 //! ```
 
 // A driver in `drive` runs the model and hands each `tap` to a listener. The one in `judge` measures it against a
-// `reference`, and the verdicts make a `report`.
+// `reference`, and the verdicts make a `report`. The `twin` completes `foreign` tensors into a reference.
 mod against_cpu;
 #[cfg(test)]
 mod card_tests;
+mod diff;
 mod drive;
 mod files;
+mod foreign;
+mod golden;
 mod judge;
+mod prompt;
 mod reference;
 mod report;
 mod run;
 mod tap;
+mod tensors;
 #[cfg(test)]
 mod tests;
+mod twin;
 mod validation;
 
 pub use against_cpu::AgainstCpu;
+pub use diff::Diff;
+pub use golden::Golden;
 pub use reference::raw;
 pub use report::{Agreement, Disagreement, Location, Measurement, OperatorAgreement, Report, TapReport, Verdict};
 pub use tap::Condition;

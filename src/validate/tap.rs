@@ -6,6 +6,9 @@ use std::ops::Range;
 use crate::Result;
 use crate::layers::Shard;
 
+/// The model's first tap.
+pub(super) const EMBEDDING: &str = "model.embed_tokens";
+pub(super) const NORM: &str = "model.norm";
 /// The model's last tap.
 pub(super) const LOGITS: &str = "lm_head";
 
@@ -25,6 +28,11 @@ pub(super) fn split_name(tap: &str) -> Option<(usize, &str)> {
     let rest = tap.strip_prefix("model.layers.")?;
     let (layer, module) = rest.split_once('.').unwrap_or((rest, ""));
     Some((layer.parse().ok()?, module))
+}
+
+/// The tap that `layer` starts from.
+pub(super) fn input_of_layer(layer: usize) -> String {
+    layer.checked_sub(1).map_or(EMBEDDING.into(), |before| format!("model.layers.{before}"))
 }
 
 /// The block whose choice of experts `tap` is, if it is one.

@@ -6,11 +6,13 @@ use std::path::PathBuf;
 
 use super::drive::{Route, Stage};
 use super::files::{self, PendingFile};
+use super::foreign;
 use super::judge::{self, Judge, Scope};
+use super::prompt::Prompt;
 use super::reference::{Dump, DumpWriter, Reference};
 use super::report::{self, Coverage, Report};
 use super::run::{Outcome, Run};
-use super::tap::LOGITS;
+use super::tap::{EMBEDDING, LOGITS};
 use crate::acl::Device;
 use crate::checkpoint::{self, Checkpoint, Config};
 use crate::error::ensure;
@@ -23,6 +25,7 @@ pub struct Validation {
     model: PathBuf,
     overrides: checkpoint::Overrides,
     golden: PathBuf,
+    prompt: Option<Prompt>,
     layers: Option<BTreeSet<usize>>,
     tolerance: f64,
     expert_parallel: bool,
@@ -32,12 +35,16 @@ pub struct Validation {
 }
 
 impl Validation {
-    /// `model` is a folder or a hub id. The file `golden` is mapped, and must not change during [`run`](Self::run).
+    /// `model` is a folder or a hub id. `golden` must not change during [`run`](Self::run).
+    ///
+    /// It is a dump, or any of transformers' module outputs under their paths: in a safetensors file or, with the
+    /// `tensor-files` feature, in a PyTorch dict, a folder of `.npy` files or an msprobe dump.
     pub fn new(model: impl Into<PathBuf>, golden: impl Into<PathBuf>) -> Self {
         Self {
             model: model.into(),
             overrides: checkpoint::Overrides::default(),
             golden: golden.into(),
+            prompt: None,
             layers: None,
             tolerance: judge::DEFAULT_TOLERANCE,
             expert_parallel: false,
@@ -45,6 +52,16 @@ impl Validation {
             html: None,
             progress: Box::new(|_, _| {}),
         }
+    }
+
+    /// The text that the golden tensors are of, if they are no dump and have no `input_ids`. It is taken as it stands.
+    pub fn prompt(self, text: impl Into<String>) -> Self {
+        Self { prompt: Some(Prompt::Text(text.into())), ..self }
+    }
+
+    /// Like [`prompt`](Self::prompt), as token ids.
+    pub fn prompt_ids(self, ids: impl Into<Vec<u32>>) -> Self {
+        Self { prompt: Some(Prompt::Ids(ids.into())), ..self }
     }
 
     /// Loads and checks only these layers. After a gap, the accumulated run starts again from the golden input.
@@ -99,14 +116,18 @@ impl Validation {
     pub fn run_sharded(mut self, devices: &[Device]) -> Result<Report> {
         ensure!(!devices.is_empty(), "no device is given; give one for each rank");
         self.check_settings()?;
-        let golden = Dump::open(&self.golden)?;
         let checkpoint = Checkpoint::open_with(checkpoint::locate(&self.model)?, &self.overrides)?;
-        golden.check_model(checkpoint.config())?;
+        self.check_outputs(&checkpoint)?;
         Sharding::check(checkpoint.config(), devices.len(), self.expert_parallel)?;
-        let scope = self.scope(&golden)?;
-        let route = route(&golden, &scope, checkpoint.config().num_layers);
         // Opened first, so that a wrong path does not cost a run.
         let page = self.html.as_deref().map(PendingFile::create).transpose()?;
+        let (golden, origin) = foreign::open(&self.golden, &checkpoint, self.prompt.as_ref(), self.layers.as_ref())?;
+        let scope = self.scope(&golden)?;
+        let mut route = route(&golden, &scope, checkpoint.config().num_layers);
+        if self.layers.is_none() && origin.as_ref().is_some_and(|origin| origin.holds(EMBEDDING)) {
+            route.stages.insert(Stage::Embedding);
+            route.isolated.insert(Stage::Embedding);
+        }
         let mut dump = self.save.as_deref().map(|path| DumpWriter::create(path, &golden)).transpose()?;
 
         let run =
@@ -114,6 +135,9 @@ impl Validation {
         let outcome = run.on(devices, dump.as_mut(), &mut self.progress)?;
 
         let mut report = self.report(&golden, checkpoint.config(), scope, outcome, devices)?;
+        if let Some(origin) = origin {
+            origin.relabel(&mut report);
+        }
         report.spell_failing_tokens(&checkpoint);
         if let Some(dump) = dump {
             dump.finish(&report.layers, &report.device)?;
@@ -142,6 +166,8 @@ impl Validation {
                 ..judge.coverage(config, &scope, &records)
             },
             unchecked: records.unchecked.into_iter().collect(),
+            unused: Vec::new(),
+            notes: Vec::new(),
             model: self.model.display().to_string(),
             golden: self.golden.display().to_string(),
             producer: golden.producer().into(),
@@ -165,6 +191,10 @@ impl Validation {
             let value = self.tolerance.to_string();
             return Err(Error::BadSetting { name: "tolerance", value, expected: "a number above 0" });
         }
+        ensure!(
+            self.layers.as_ref().is_none_or(|layers| !layers.is_empty()),
+            "no layer is chosen; choose at least one"
+        );
         let paths: Vec<_> =
             [Some(&self.golden), self.save.as_ref(), self.html.as_ref()].into_iter().flatten().collect();
         for (index, path) in paths.iter().enumerate() {
@@ -178,9 +208,21 @@ impl Validation {
         Ok(())
     }
 
+    fn check_outputs(&self, checkpoint: &Checkpoint) -> Result<()> {
+        for output in self.save.iter().chain(&self.html) {
+            for (input, whose) in [(checkpoint.dir(), "the model"), (self.golden.as_path(), "the golden tensors")] {
+                let problem = format!("is a file of {whose} and would be overwritten; give another name");
+                ensure!(!files::would_replace(output, input), "{} {problem}", output.display());
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn scope(&self, golden: &Dump) -> Result<Scope> {
         let layers = self.layers.clone().unwrap_or_else(|| golden.layers.clone());
-        ensure!(!layers.is_empty(), "no layer is chosen; choose at least one");
+        if layers.is_empty() {
+            return Err(golden.refusal("holds no layer; dump it again".into()));
+        }
         if let Some(layer) = layers.difference(&golden.layers).next() {
             let held = report::ranges(&golden.layers);
             return Err(golden.refusal(format!("has no layer {layer}; choose among {held}, or dump it again")));

@@ -269,7 +269,8 @@ fn unusable_dumps_and_settings_are_refused() {
         refused(Validation::new(TINY, &golden), "is truncated");
     }
     refused(Validation::new(TINY, Path::new(TINY).join("model.safetensors")), "no golden dump");
-    refused(Validation::new(TINY, dir.path()), "not a regular file");
+    refused(Validation::new(TINY, dir.path()), "a folder");
+    refused(Validation::new(TINY, GOLDEN).prompt("Hi"), "has its own tokens");
     refused(Validation::new(TINY, dir.path().join("absent")), "cannot be read");
 }
 
@@ -337,5 +338,5 @@ fn the_command_prints_its_verdict_and_exits_with_it() {
 
     let page = fs::read_to_string(page).unwrap();
     assert!(page.contains("&lt;img src=x&gt;&amp;.dump") && page.contains(&format!("FAILED: first at {module}")));
-    assert!(page.matches("<svg").count() == 2 && ["<img", "<script", "http"].iter().all(|text| !page.contains(text)));
+    assert!(page.matches("<svg").count() == 4 && ["<img", "<script", "http"].iter().all(|text| !page.contains(text)));
 }

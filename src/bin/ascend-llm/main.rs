@@ -6,6 +6,7 @@ mod against_cpu;
 mod args;
 mod bench;
 mod chat;
+mod diff;
 mod doctor;
 mod exit;
 mod generate;
@@ -43,6 +44,8 @@ enum Command {
     Serve(serve::Args),
     /// Check every layer's numbers on a device, and name the first module that is wrong
     Validate(validate::Args),
+    /// Compare two dumps or saved runs, and name the first tap that differs
+    Diff(diff::Args),
     /// Measure prefill and decode speed, and what a decode step costs the host
     Bench(bench::Args),
     /// Tell whether a model fits a set of cards, from its config.json alone
@@ -71,6 +74,8 @@ enum Error {
     Stdout(io::Error),
     #[error("validation failed, first at {0}")]
     Invalidated(String),
+    #[error("the files differ, first at {0}")]
+    Different(String),
     #[cfg(feature = "serve")]
     #[error("cannot listen on {host} port {port}: {cause}; check --host and --port")]
     Listen { host: String, port: u16, cause: io::Error },
@@ -102,6 +107,7 @@ fn main() {
         #[cfg(feature = "serve")]
         Command::Serve(args) => serve::run(&args),
         Command::Validate(args) => validate::run(&args),
+        Command::Diff(args) => diff::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Plan(args) => plan::run(&args),
         Command::Quantize(args) => quantize::run(&args),

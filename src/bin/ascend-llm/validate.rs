@@ -4,9 +4,9 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use ascend_llm::checkpoint::{self, Checkpoint};
-use ascend_llm::validate::Validation;
+use ascend_llm::validate::{AgainstCpu, Validation};
 
-use crate::args::ModelArgs;
+use crate::args::{ModelArgs, token_id};
 use crate::output::print;
 use crate::{Error, Result, against_cpu, load};
 
@@ -17,10 +17,17 @@ const MAX_LAYER: usize = 1 << 16;
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
-    /// A dump written by scripts/dump_golden.py or by --save
-    #[arg(long, value_name = "FILE", required_unless_present = "against")]
-    #[arg(conflicts_with_all = ["prompt", "prompt_ids", "save_case"])]
+    /// A dump of scripts/dump_golden.py or --save, or tensors named by module: a .pt dict, a safetensors file, a folder
+    /// of .npy files or an msprobe dump
+    #[arg(long, value_name = "PATH", required_unless_present = "against")]
+    #[arg(conflicts_with = "save_case")]
     golden: Option<PathBuf>,
+    /// The prompt of golden tensors that have no input_ids, or of --against cpu [default there: a short sentence]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The prompt as token ids
+    #[arg(long, value_name = "1,2,3", conflicts_with = "prompt", value_delimiter = ',', value_parser = token_id)]
+    prompt_ids: Vec<u32>,
     /// Load and check only these layers [default: the whole model]
     #[arg(long, value_name = "0,3-5", value_delimiter = ',', value_parser = layer_range)]
     layers: Vec<RangeInclusive<usize>>,
@@ -30,7 +37,7 @@ pub struct Args {
     /// Print one object with passed, first_failure and taps, in place of the table
     #[arg(long)]
     json: bool,
-    /// Also write a web page with plots of error by depth
+    /// Also write a web page with plots of error by depth, token and expert
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
     /// Also write this device's taps as a dump
@@ -53,11 +60,17 @@ pub fn run(args: &Args) -> Result {
     let dir = checkpoint::locate_with_progress(&args.model.model, load::progress_bar("downloading"))?;
     let Some(golden) = &args.golden else {
         let checkpoint = Checkpoint::open_with(dir, &args.model.overrides())?;
-        return against_cpu::run(&args.against_cpu, &checkpoint, &devices[0], &args.layers, args.json);
+        return against_cpu::run(&args.against_cpu, comparison(args), &checkpoint, &devices[0], args.json);
     };
     let mut validation = Validation::new(dir, golden).overrides(args.model.overrides()).on_progress(load::layer_bar());
     if !args.layers.is_empty() {
         validation = validation.layers(args.layers.iter().cloned().flatten());
+    }
+    if let Some(text) = &args.prompt {
+        validation = validation.prompt(text);
+    }
+    if !args.prompt_ids.is_empty() {
+        validation = validation.prompt_ids(args.prompt_ids.clone());
     }
     validation = validation.expert_parallel(args.model.expert_parallel);
     if let Some(tolerance) = args.tolerance {
@@ -75,6 +88,20 @@ pub fn run(args: &Args) -> Result {
     // The verdict decides the exit status even if the reader has gone, as `head` does.
     let place = report.first_failure().map_or("a check at load", |tap| &tap.name);
     if report.passed() { printed } else { Err(Error::Invalidated(place.into())) }
+}
+
+fn comparison(args: &Args) -> AgainstCpu {
+    let mut comparison = AgainstCpu::new();
+    if let Some(text) = &args.prompt {
+        comparison = comparison.prompt(text);
+    }
+    if !args.prompt_ids.is_empty() {
+        comparison = comparison.prompt_ids(args.prompt_ids.clone());
+    }
+    if !args.layers.is_empty() {
+        comparison = comparison.layers(args.layers.iter().cloned().flatten());
+    }
+    comparison
 }
 
 fn layer_range(text: &str) -> std::result::Result<RangeInclusive<usize>, &'static str> {

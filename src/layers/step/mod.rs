@@ -101,8 +101,11 @@ impl<'a> Step<'a> {
         Ok(partial)
     }
 
-    /// Passes `tensor` through the observer as `path.name`, or as `path` if `name` is empty.
-    pub(crate) fn tap(&self, path: &str, name: &str, tensor: Tensor) -> Result<Tensor> {
+    /// Passes `tensor` through the observer as `path.name`, or as `path` if `name` is empty. Carry on with the result,
+    /// which the observer may have replaced. Without an observer this does nothing.
+    ///
+    /// A layer that taps `expert_ids` must tap `expert_weights` next, since an observer may reorder both.
+    pub fn tap(&self, path: &str, name: &str, tensor: Tensor) -> Result<Tensor> {
         self.tap_shard(path, name, None, tensor)
     }
 

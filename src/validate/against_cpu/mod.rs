@@ -11,6 +11,7 @@ use std::sync::Arc;
 use referee::{CallSite, Referee};
 
 use super::drive::{self, Route, Stage, Visitor};
+use super::prompt::{self, Prompt};
 use super::report::Agreement;
 use crate::acl::{DType, Device, Stream, Tensor, ops};
 use crate::checkpoint::{Checkpoint, Config};
@@ -23,12 +24,6 @@ const DEFAULT_PROMPT: &str =
 /// The length of the default prompt of a model that has no tokenizer.
 const DEFAULT_TOKENS: usize = 24;
 const SAMPLED_TOP_K: usize = 20;
-
-#[derive(Clone, Debug)]
-enum Prompt {
-    Text(String),
-    Ids(Vec<u32>),
-}
 
 /// Runs a model on a device, one layer loaded at a time, and repeats each operator call with the same inputs on the CPU
 /// device. The prompt's last token is a decode step, and those before it the prefill.
@@ -72,7 +67,8 @@ impl AgainstCpu {
         Self { layers: Some(layers.into_iter().collect()), ..self }
     }
 
-    /// Saves the first call that disagrees as a [`Case`](crate::acl::Case) in this file.
+    /// Saves the first call that disagrees as a [`Case`](crate::acl::Case) in this file. It replaces none: if the name
+    /// is taken, `-2`, `-3` and so on are added to it.
     pub fn save_case(self, path: impl Into<PathBuf>) -> Self {
         Self { case_path: Some(path.into()), ..self }
     }
@@ -109,24 +105,14 @@ impl AgainstCpu {
     fn tokens(&self, checkpoint: &Checkpoint) -> Result<Vec<u32>> {
         let Config { vocab_size, max_context, .. } = *checkpoint.config();
         let mut tokens = match &self.prompt {
-            Some(Prompt::Ids(ids)) => ids.clone(),
-            Some(Prompt::Text(text)) => checkpoint.tokenizer()?.encode(text)?,
+            Some(prompt) => prompt.token_ids(checkpoint)?,
             None if checkpoint.has_tokenizer() => checkpoint.tokenizer()?.encode(DEFAULT_PROMPT)?,
             None => (0..DEFAULT_TOKENS).map(|index| (index * vocab_size / DEFAULT_TOKENS) as u32).collect(),
         };
         if self.prompt.is_none() {
             tokens.truncate(max_context);
         }
-        if let Some(position) = tokens.iter().position(|&id| id as usize >= vocab_size) {
-            return Err(Error::TokenOutOfRange { id: tokens[position], position, vocab_size });
-        }
-        match tokens.len() {
-            0 => Err(Error::EmptyPrompt),
-            len if len > max_context => {
-                Err(Error::PromptTooLong { tokens: Some(len), limit: max_context, max_context })
-            }
-            _ => Ok(tokens),
-        }
+        prompt::checked(tokens, checkpoint.config())
     }
 }
 

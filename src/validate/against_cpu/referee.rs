@@ -7,6 +7,7 @@ use acl_cpu::{Instance, Options, Profile};
 
 use crate::Result;
 use crate::acl::{self, Call, Case, Device, Hook, Stream};
+use crate::validate::files::PendingFile;
 use crate::validate::report::{Agreement, Disagreement, OperatorAgreement};
 
 #[derive(Clone)]
@@ -71,10 +72,11 @@ impl Referee {
         reason: String,
         case: Case,
     ) -> Disagreement {
-        let saved = self
-            .case_path
-            .as_ref()
-            .map(|path| case.shrunk(&self.device, &self.reference).save(path).map(|()| path.display().to_string()));
+        let saved = self.case_path.as_ref().map(|path| -> Result<String> {
+            let mut file = PendingFile::create(path)?;
+            file.write_at(0, &case.shrunk(&self.device, &self.reference).to_bytes()?)?;
+            Ok(file.commit_as_new()?.display().to_string())
+        });
         let (case, save_error) = match saved.transpose() {
             Ok(case) => (case, None),
             Err(error) => (None, Some(error.to_string())),

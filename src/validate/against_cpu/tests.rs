@@ -56,6 +56,16 @@ fn a_call_that_fails_is_saved_and_ends_the_run() {
 }
 
 #[test]
+fn an_earlier_case_is_kept() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("case.safetensors");
+    std::fs::write(&path, "earlier").unwrap();
+    let agreement = AgainstCpu::new().layers([0]).save_case(&path).run(&tiny(), &faulty::wrong_epsilon()).unwrap();
+    assert!(agreement.first_disagreement.unwrap().case.unwrap().ends_with("case-2.safetensors"));
+    assert_eq!(std::fs::read(path).unwrap(), b"earlier");
+}
+
+#[test]
 fn a_case_that_cannot_be_saved_does_not_cost_the_report() {
     let folder = tempfile::tempdir().unwrap();
     let comparison = AgainstCpu::new().layers([0]).save_case(folder.path().join("absent/case.safetensors"));

@@ -1,6 +1,6 @@
 //! Verdicts on the probes of the experts and on the executor's steps.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::recorder::{Records, TokenRecord};
 use super::steps::StepRecord;
@@ -52,6 +52,7 @@ impl Judge<'_> {
     fn probe(&self, floor: f64, rows: &[TokenRecord]) -> Measurement {
         let limits = self.limits_of_a_few(floor, rows);
         let (mut measurement, mut expert) = limits.apply(rows, "expert");
+        measurement.by_expert = std::mem::take(&mut measurement.by_token);
         // A NaN also spoils the rows just before, in which its expert has a slot of no weight.
         let is_spoilt = |row: usize| rows[row % rows.len()].difference.non_finite() > 0;
         expert = (0..rows.len()).find(|&row| is_spoilt(row) && !is_spoilt(row + 1)).unwrap_or(expert);
@@ -74,7 +75,13 @@ impl Judge<'_> {
             None => 2.0 * ONE_ROUNDING * roundoff(self.reference.noise_dtype()) * sums::factor(name, self.ranks),
         };
         let limits = self.limits_of_a_few(floor, isolated.map_or(&[], Vec::as_slice));
-        let (measurement, row) = limits.apply(&record.rows, "token");
+        let (mut measurement, row) = limits.apply(&record.rows, "token");
+        let mut worst_copies = BTreeMap::new();
+        for &(row, ratio) in &measurement.by_token {
+            let worst = worst_copies.entry(record.tokens[row]).or_insert(ratio);
+            *worst = std::cmp::max_by(*worst, ratio.abs(), f64::total_cmp);
+        }
+        measurement.by_token = worst_copies.into_iter().collect();
         let head = record.has_heads.then_some(record.rows[row].worst_part);
         Measurement {
             worst: Some(Location { head, ..self.locate(record.tokens[row], record.rows[row].rank) }),

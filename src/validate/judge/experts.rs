@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 /// For each of one token's golden experts, the slot of ours that stands for it: the same expert if we chose it, else
 /// the best of those that the reference did not choose.
-pub(super) fn match_slots(ours: &[f32], golden: &[f32]) -> Vec<usize> {
+pub(crate) fn match_slots(ours: &[f32], golden: &[f32]) -> Vec<usize> {
     let same: Vec<_> = golden.iter().map(|id| ours.iter().position(|own| own == id)).collect();
     let mut spare = (0..ours.len()).filter(|&slot| !same.contains(&Some(slot)));
     same.iter().map(|slot| slot.or_else(|| spare.next()).unwrap_or(0)).collect()
@@ -41,6 +41,15 @@ impl Swap {
         let mean_square = logits.iter().map(|&logit| f64::from(logit).powi(2)).sum::<f64>() / logits.len() as f64;
         golden - ours <= noise * (2.0 * mean_square).sqrt() + roundoff * (golden.abs() + ours.abs())
     }
+}
+
+/// The mean error of each expert's tokens. `tokens` holds each token's experts and its error.
+pub(super) fn mean_by_expert(tokens: impl Iterator<Item = (Vec<f32>, f64)>) -> Vec<(usize, f64)> {
+    let mut errors = BTreeMap::<usize, Vec<f64>>::new();
+    for (ids, error) in tokens {
+        ids.into_iter().for_each(|id| errors.entry(id as usize).or_default().push(error));
+    }
+    errors.into_iter().map(|(expert, errors)| (expert, errors.iter().sum::<f64>() / errors.len() as f64)).collect()
 }
 
 /// The experts that best explain which tokens fail: used by most of those that do, and least by those that do not.

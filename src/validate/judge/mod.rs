@@ -1,5 +1,6 @@
 //! Turns measured errors into verdicts. `docs/guide/validation.md` gives the reasons for the limits.
 
+mod alone;
 mod conditions;
 mod experts;
 mod recorder;
@@ -8,6 +9,7 @@ mod sums;
 
 use std::collections::BTreeSet;
 
+pub(super) use experts::match_slots;
 use experts::{Blame, Swap};
 use recorder::TokenRecord;
 pub(super) use recorder::{Recorder, Records};
@@ -26,10 +28,10 @@ const ACCUMULATED_MARGIN: f64 = 1.5;
 /// So is a maximum over tokens.
 const WORST_TOKEN_MARGIN: f64 = 1.5;
 /// The relative L2 error of rounding a tensor once, as a share of the largest relative error of one element.
-const ONE_ROUNDING: f64 = 0.42;
+pub(super) const ONE_ROUNDING: f64 = 0.42;
 
 /// The largest relative error of rounding to `dtype`.
-fn roundoff(dtype: DType) -> f64 {
+pub(super) fn roundoff(dtype: DType) -> f64 {
     if dtype == DType::F16 { 0.5f64.powi(11) } else { 0.5f64.powi(8) }
 }
 
@@ -81,6 +83,10 @@ impl Limits {
             floor: Some(self.floor),
             limit: Some(self.limit),
             worst_token_ratio: Some(row_ratio),
+            token_floor: Some(self.token_floor),
+            token_limit: Some(self.token_limit),
+            by_token: errors.iter().map(|error| error / self.token_floor).enumerate().collect(),
+            by_expert: Vec::new(),
             worst: None,
             note: problem,
         };
@@ -167,6 +173,10 @@ impl<'a> Judge<'a> {
         let mut location = self.locate(token, tokens[token].rank);
         let part = tokens[token].worst_part;
         let ids_of = |block: &str, token| self.reference.row(&format!("{block}{EXPERT_IDS}"), token);
+        if mode == Mode::Isolated {
+            let uses = measurement.by_token.iter().filter_map(|&(token, ratio)| Some((ids_of(name, token)?, ratio)));
+            measurement.by_expert = experts::mean_by_expert(uses);
+        }
         if self.reference.shape(name).is_some_and(|shape| shape.len() > 1) {
             location.head = Some(part);
         } else if name.strip_suffix(ROUTER_LOGITS).is_some_and(|block| ids_of(block, token).is_some()) {
@@ -218,6 +228,10 @@ impl<'a> Judge<'a> {
             floor: None,
             limit: None,
             worst_token_ratio: None,
+            token_floor: None,
+            token_limit: None,
+            by_token: Vec::new(),
+            by_expert: Vec::new(),
             worst: None,
             note: None,
         };

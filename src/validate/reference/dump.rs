@@ -65,11 +65,16 @@ impl Dump {
         Self::parse(path, files::map(path)?).map_err(|problem| files::refusal(path, problem))
     }
 
-    fn parse(path: &Path, map: Mmap) -> std::result::Result<Self, String> {
+    /// Whether a safetensors file with this `metadata` is meant to be a dump.
+    pub(crate) fn is_described_by(metadata: &HashMap<String, String>) -> bool {
+        metadata.get("format").is_some_and(|format| format == FORMAT)
+    }
+
+    pub(super) fn parse(path: &Path, map: Mmap) -> std::result::Result<Self, String> {
         let damaged = |problem: String| format!("{problem}; {DUMP_AGAIN}");
         let (data_start, header) = checkpoint::read_header(&map).map_err(damaged)?;
         let metadata = header.metadata().clone().unwrap_or_default();
-        if metadata.get("format").is_none_or(|format| format != FORMAT) {
+        if !Self::is_described_by(&metadata) {
             return Err("is a safetensors file, but no golden dump; make one with scripts/dump_golden.py".into());
         }
         let version: u32 = field(&metadata, "version")?;
@@ -244,7 +249,7 @@ fn field<T: DeserializeOwned>(metadata: &HashMap<String, String>, key: &str) -> 
 }
 
 /// The dump's `model` object for `config`, with null for the keys that it would not have.
-fn shape_of(config: &Config) -> [(&'static str, Value); 16] {
+pub(super) fn shape_of(config: &Config) -> [(&'static str, Value); 16] {
     let (moe, latent) = (config.moe.as_ref(), config.latent.as_ref());
     let sparse_layers: Vec<_> = (0..config.num_layers).filter(|&layer| config.is_sparse(layer)).collect();
     [

@@ -1,5 +1,6 @@
 //! Where the expected values come from.
 
+mod assembly;
 mod dump;
 pub mod raw;
 mod routing;
@@ -7,8 +8,9 @@ mod writer;
 
 use std::ops::Range;
 
+pub(super) use assembly::Assembly;
 pub(super) use dump::Dump;
-pub(super) use routing::{GroupedRouting, reweigh};
+pub(super) use routing::{GroupedRouting, best, reweigh};
 use serde::{Deserialize, Serialize};
 pub(super) use writer::{DumpWriter, Saving};
 

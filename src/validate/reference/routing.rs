@@ -3,14 +3,19 @@
 
 use std::collections::HashMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::acl::DType;
+use crate::checkpoint::spec::MlpSpec;
+use crate::checkpoint::{Checkpoint, FloatType, Router};
 
 /// The dump's metadata key.
 pub(super) const KEY: &str = "grouped_routing";
 /// Room for a sigmoid and a sum in f32, in which this router works whatever the model's dtype.
 const SCORE_ERROR: f64 = 1e-5;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct GroupedRouting {
     groups: usize,
     top_groups: usize,
@@ -28,7 +33,43 @@ fn sum_of_best_two(scores: &[f64]) -> f64 {
     scores.iter().take(2).sum()
 }
 
+/// The indices of the `count` largest `scores`, best first.
+pub(crate) fn best(scores: impl Iterator<Item = f64>, count: usize) -> Vec<usize> {
+    let mut ranked: Vec<_> = scores.enumerate().collect();
+    ranked.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+    ranked.into_iter().take(count).map(|(index, _)| index).collect()
+}
+
 impl GroupedRouting {
+    /// `None` if the model chooses its experts by softmax, or has none.
+    pub(crate) fn of(checkpoint: &Checkpoint) -> Result<Option<Self>> {
+        let router = checkpoint.config().moe.as_ref().map(|moe| moe.router);
+        let Some(Router::GroupedSigmoid { groups, kept_groups, .. }) = router else { return Ok(None) };
+        let mut biases = HashMap::new();
+        for layer in checkpoint.config().spec().layers {
+            let MlpSpec::Sparse(block) = layer.mlp else { continue };
+            let Some(name) = &block.choice_bias else { continue };
+            let bias = checkpoint.weights().get(name)?;
+            let dtype = match bias.float_type()? {
+                FloatType::F16 => DType::F16,
+                FloatType::Bf16 => DType::Bf16,
+                FloatType::F32 => DType::F32,
+            };
+            biases.insert(block.path, dtype.decode(bias.bytes()).into_iter().map(f64::from).collect());
+        }
+        Ok(Some(Self { groups, top_groups: kept_groups, biases }))
+    }
+
+    /// The `count` experts that the router of `block` chooses from `logits`, best first.
+    pub(crate) fn choose(&self, block: &str, logits: &[f32], count: usize) -> Vec<usize> {
+        let scores =
+            Vec::from_iter(logits.iter().zip(&self.biases[block]).map(|(&logit, bias)| sigmoid(logit.into()) + bias));
+        let size = scores.len() / self.groups;
+        let kept = best(scores.chunks(size).map(sum_of_best_two), self.top_groups);
+        let score = |expert: usize| if kept.contains(&(expert / size)) { scores[expert] } else { f64::NEG_INFINITY };
+        best((0..scores.len()).map(score), count)
+    }
+
     /// Whether it describes the router of `block`, which has so many `experts`.
     pub(super) fn covers(&self, block: &str, experts: usize) -> bool {
         (1..=self.groups).contains(&self.top_groups)

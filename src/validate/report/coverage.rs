@@ -15,6 +15,8 @@ pub(crate) struct Coverage {
     pub(crate) conditions: BTreeSet<Condition>,
     /// Whether the executor ran one layer at a time.
     pub(crate) is_layer_by_layer: bool,
+    /// Whether a caller ran one module, to which no condition applies.
+    pub(crate) is_one_module: bool,
     /// What checks at load found wrong. Each fails the validation.
     pub(crate) wrong_results: BTreeSet<String>,
 }
@@ -37,11 +39,12 @@ impl Coverage {
     }
 
     fn left_out(&self) -> Vec<String> {
-        let (unreached, lacks) =
-            (self.experts - self.experts_reached, |condition| !self.conditions.contains(&condition));
+        let (unreached, lacks) = (self.experts - self.experts_reached, |condition| {
+            !self.is_one_module && !self.conditions.contains(&condition)
+        });
         let experts = format!(
             "{unreached} experts that no token chose, since the golden values have no probe rows (as in a dump of version \
-             1); scripts/dump_golden.py makes a dump that reaches all"
+             1, or other tensors); scripts/dump_golden.py makes a dump that reaches all"
         );
         let facts = [
             (unreached > 0, experts.as_str()),

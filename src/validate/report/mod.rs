@@ -1,6 +1,8 @@
 //! The outcome of a validation, and its JSON form.
 
 mod agreement;
+mod bars;
+mod breakdown;
 mod coverage;
 mod html;
 mod plot;
@@ -11,7 +13,7 @@ use std::collections::BTreeSet;
 pub use agreement::{Agreement, Disagreement, OperatorAgreement};
 pub(super) use coverage::Coverage;
 use serde_json::{Value, json};
-pub(super) use text::ranges;
+pub(super) use text::{printable, ranges};
 
 use super::tap::Condition;
 use crate::acl::DType;
@@ -25,6 +27,10 @@ pub struct Report {
     pub(super) taps: Vec<TapReport>,
     pub(super) coverage: Coverage,
     pub(super) unchecked: Vec<String>,
+    /// The tensors of the golden file that are no tap.
+    pub(super) unused: Vec<String>,
+    /// What to know of the golden values, a sentence each.
+    pub(super) notes: Vec<String>,
     pub(super) model: String,
     pub(super) golden: String,
     pub(super) producer: String,
@@ -65,6 +71,14 @@ pub struct Measurement {
     pub limit: Option<f64>,
     /// The worst token's relative L2 error, as a multiple of the noise floor for one token.
     pub worst_token_ratio: Option<f64>,
+    /// The noise floor for one token.
+    pub token_floor: Option<f64>,
+    /// The largest relative L2 error of one token that passes.
+    pub token_limit: Option<f64>,
+    /// Each token's position, with its error as a multiple of the floor for one token.
+    pub by_token: Vec<(usize, f64)>,
+    /// The same for each expert, where they are fed known inputs: the mean of its tokens, or its probe row.
+    pub by_expert: Vec<(usize, f64)>,
     /// Where the error is largest.
     pub worst: Option<Location>,
     /// Why it did not plainly pass, in words.
@@ -118,6 +132,11 @@ impl Report {
         first.or_else(|| self.taps.iter().find(|tap| tap.verdict() == Verdict::Failed))
     }
 
+    /// The device that it ran on, as that describes itself.
+    pub fn device(&self) -> &str {
+        &self.device
+    }
+
     /// Every tap that was checked, in execution order.
     pub fn taps(&self) -> &[TapReport] {
         &self.taps
@@ -150,6 +169,8 @@ impl Report {
             "layers": self.layers,
             "tolerance": self.tolerance,
             "unchecked": self.unchecked,
+            "unused": self.unused,
+            "notes": self.notes,
             "taps": taps.collect::<Vec<_>>(),
         });
         object.to_string()
@@ -197,6 +218,9 @@ impl Measurement {
     }
 
     fn json(&self) -> Value {
+        let rounded = |ratios: &[(usize, f64)]| {
+            Vec::from_iter(ratios.iter().map(|&(index, ratio)| (index, (ratio * 100.0).round() / 100.0)))
+        };
         let worst = self.worst.as_ref().map(|Location { token, token_id, text, step, head, expert, rank }| {
             json!({
                 "token": token, "token_id": token_id, "text": text, "step": step, "head": head, "expert": expert,
@@ -213,6 +237,10 @@ impl Measurement {
             "limit": self.limit,
             "ratio": self.ratio(),
             "worst_token_ratio": self.worst_token_ratio,
+            "token_floor": self.token_floor,
+            "token_limit": self.token_limit,
+            "by_token": rounded(&self.by_token),
+            "by_expert": rounded(&self.by_expert),
             "worst": worst,
             "note": self.note,
         })

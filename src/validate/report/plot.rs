@@ -1,5 +1,6 @@
 //! The plot of error by depth, as inline SVG whose points link to the table.
 
+use super::breakdown::Figures;
 use super::html::escape;
 use super::text::RunOf;
 use super::{TapReport, Verdict};
@@ -45,13 +46,13 @@ pub(super) fn error_by_depth(taps: &[TapReport], run_of: RunOf) -> String {
     let radius = (25.0 / (taps.len() as f64).sqrt()).clamp(1.0, 3.0);
     for (index, tap) in taps.iter().enumerate() {
         let Some(run) = run_of(tap) else { continue };
-        let (Some(difference), Some(floor), Some(limit)) = (run.difference, run.floor, run.limit) else { continue };
-        let (x, error) = (x(index as f64 + 0.5), difference.relative_l2());
+        let Some(Figures { error, floor, limit }) = run.deciding_figures() else { continue };
+        let (x, whose) = (x(index as f64 + 0.5), if run.fails_by_one_token() { " in its worst token" } else { "" });
         floors += &format!("{x:.1},{:.1} ", y(floor));
         limits += &format!("{x:.1},{:.1} ", y(limit));
         let (class, radius) = if run.verdict == Verdict::Failed { ("failed", radius + 0.8) } else { ("error", radius) };
         points += &format!(
-            r##"<a href="#tap{index}"><circle class="{class}" cx="{x:.1}" cy="{:.1}" r="{radius:.1}"><title>{}: {error:.2e}</title></circle></a>"##,
+            r##"<a href="#tap{index}"><circle class="{class}" cx="{x:.1}" cy="{:.1}" r="{radius:.1}"><title>{}: {error:.2e}{whose}</title></circle></a>"##,
             y(error),
             escape(&tap.name)
         );
@@ -63,9 +64,13 @@ pub(super) fn error_by_depth(taps: &[TapReport], run_of: RunOf) -> String {
 
 /// The powers of ten that span both runs, so that their plots can be compared by eye.
 fn decades(taps: &[TapReport]) -> (i32, i32) {
-    let runs = || taps.iter().flat_map(|tap| tap.isolated.iter().chain(&tap.accumulated));
-    let lowest = runs().filter_map(|run| run.floor).fold(1.0, f64::min) / 2.0;
-    let values = runs().flat_map(|run| [run.limit, run.difference.map(|difference| difference.relative_l2())]);
-    let highest = values.flatten().filter(|value| value.is_finite()).fold(lowest * 10.0, f64::max);
+    let runs = || {
+        taps.iter()
+            .flat_map(|tap| [tap.run_alone(), tap.accumulated.as_ref()])
+            .filter_map(|run| run?.deciding_figures())
+    };
+    let lowest = runs().map(|run| run.floor).fold(1.0, f64::min) / 2.0;
+    let values = runs().flat_map(|run| [run.limit, run.error]);
+    let highest = values.filter(|value| value.is_finite()).fold(lowest * 10.0, f64::max);
     (lowest.log10().floor() as i32, highest.log10().ceil().min(3.0) as i32)
 }

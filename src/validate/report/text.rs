@@ -6,7 +6,8 @@ use std::fmt;
 use super::{Location, Measurement, Report, TapReport, Verdict};
 use crate::difference::worst;
 
-pub(super) const COLUMNS: [&str; 4] = ["rel L2", "x floor", "cosine", "max error"];
+pub(super) const WORST_TOKEN: &str = "worst token";
+pub(super) const COLUMNS: [&str; 5] = ["rel L2", "x floor", WORST_TOKEN, "cosine", "max error"];
 
 pub(super) type RunOf = fn(&TapReport) -> Option<&Measurement>;
 pub(super) const RUNS: [(&str, RunOf); 2] =
@@ -23,14 +24,16 @@ pub(crate) fn ranges(layers: &BTreeSet<usize>) -> String {
 }
 
 /// The values of [`COLUMNS`].
-pub(super) fn cells(run: Option<&Measurement>) -> [String; 4] {
+pub(super) fn cells(run: Option<&Measurement>) -> [String; 5] {
     let Some((difference, ratio)) = run.and_then(|run| run.difference.zip(run.ratio())) else {
         let word = run.map_or("-", |run| if run.verdict == Verdict::Passed { "same" } else { "differs" });
-        return [word, "-", "-", "-"].map(String::from);
+        return [word, "-", "-", "-", "-"].map(String::from);
     };
+    let multiple = |ratio: f64| if ratio < 1e4 { format!("{ratio:.2}") } else { format!("{ratio:.1e}") };
     [
         format!("{:.2e}", difference.relative_l2()),
-        if ratio < 1e4 { format!("{ratio:.2}") } else { format!("{ratio:.1e}") },
+        multiple(ratio),
+        run.and_then(|run| run.worst_token_ratio).map_or("-".into(), multiple),
         format!("{:.6}", difference.cosine()),
         format!("{:.2e}", difference.max_abs()),
     ]
@@ -54,7 +57,7 @@ impl fmt::Display for Location {
 
 impl TapReport {
     /// The run that decides the verdict.
-    fn deciding_run(&self) -> Option<&Measurement> {
+    pub(super) fn deciding_run(&self) -> Option<&Measurement> {
         self.runs().find(|run| run.verdict == self.verdict())
     }
 
@@ -113,6 +116,8 @@ impl Report {
             for (condition, run) in tap.failing_conditions() {
                 lines.extend(run.note.iter().map(|note| format!("It fails {}: {note}.", condition.place(run))));
             }
+            let breakdowns = self.breakdowns().into_iter().filter(|breakdown| breakdown.tap == tap.name);
+            lines.extend(breakdowns.map(|breakdown| breakdown.sentence()));
             let (alone, all) = (
                 count(|tap| tap.fails_alone() || tap.failing_condition().is_some()),
                 count(|tap| tap.verdict() == Verdict::Failed),
@@ -140,6 +145,10 @@ impl Report {
                 "Layers whose choice of experts differs only by near-ties, which is no failure: {near_ties}."
             ));
         }
+        lines.extend(self.notes.iter().cloned());
+        if let Some(first) = self.unused.first() {
+            lines.push(format!("Tensors of the file that were not used: {}, such as {first}.", self.unused.len()));
+        }
         if let Some(first) = self.unchecked.first() {
             lines.push(format!(
                 "Not checked, because the dump lacks them: {} taps, such as {first}.",
@@ -151,7 +160,7 @@ impl Report {
 }
 
 /// Escapes control characters, which a path or a dump may hold and a terminal would obey.
-fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
@@ -161,9 +170,11 @@ impl fmt::Display for Report {
             writeln!(f, "{label:<8} {}", printable(&value))?;
         }
         let width = self.taps.iter().map(|tap| tap.name.len()).max().unwrap_or(0).min(80);
-        let group = |[l2, ratio, cosine, max]: [String; 4]| format!("{l2:>8} {ratio:>7} {cosine:>9} {max:>9}");
+        let group = |[l2, ratio, token, cosine, max]: [String; 5]| {
+            format!("{l2:>8} {ratio:>7} {token:>11} {cosine:>9} {max:>9}")
+        };
         let heading = group(COLUMNS.map(String::from));
-        writeln!(f, "\n{:width$}  {:-^36}  {:-^36}", "", " isolated ", " accumulated ")?;
+        writeln!(f, "\n{:width$}  {:-^48}  {:-^48}", "", " isolated ", " accumulated ")?;
         writeln!(f, "{:width$}  {heading}  {heading}  result", "tap")?;
         for tap in &self.taps {
             let [isolated, accumulated] = RUNS.map(|(_, run_of)| group(cells(run_of(tap))));

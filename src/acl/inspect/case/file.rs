@@ -80,7 +80,12 @@ impl Case {
     /// If the file cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let failed = |error: &dyn Display| Error::Invalid(format!("cannot write {}: {error}", path.display()));
+        let failed = |error| Error::Invalid(format!("cannot write {}: {error}", path.display()));
+        std::fs::write(path, self.to_bytes()?).map_err(failed)
+    }
+
+    pub(crate) fn to_bytes(&self) -> Result<Vec<u8>> {
+        let failed = |error: &dyn Display| Error::Invalid(format!("cannot store the case: {error}"));
         let int4: Vec<_> =
             self.inputs.iter().filter(|(_, stored)| stored.dtype == DType::I4).map(|(name, _)| name).collect();
         let structured = [
@@ -110,8 +115,7 @@ impl Case {
                 tensors.push((format!("{prefix}{name}"), view.map_err(|error| failed(&error))?));
             }
         }
-        let bytes = safetensors::serialize(tensors, Some(metadata)).map_err(|error| failed(&error))?;
-        std::fs::write(path, bytes).map_err(|error| failed(&error))
+        safetensors::serialize(tensors, Some(metadata)).map_err(|error| failed(&error))
     }
 }
 
