@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from fixtures import attention, latent_layer, operator_cases, reference, seeded_deepseek, templates
+from fixtures import attention, latent_layer, multiple_choice, operator_cases, reference, seeded_deepseek, templates
 from fixtures.command import quieten
 from fixtures.tiny import training
 
@@ -30,6 +30,7 @@ def parse() -> tuple[Callable[..., None], dict[str, object]]:
     command("reference", reference, model="a model folder or a Hugging Face hub id").add_argument(
         "--random-ids", action="store_true", help="seeded random prompts, which need no tokenizer"
     )
+    command("multiple-choice", multiple_choice, model="a model folder or a Hugging Face hub id")
     command("tiny-model", training).add_argument("--steps", type=int, default=900)
     command("seeded-deepseek", seeded_deepseek)
     command("latent-layer", latent_layer)

@@ -1,6 +1,8 @@
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from serving import GRANITE, Served, serving
 
 from fixtures.random_models import RECIPES
 from fixtures.recipe import save
@@ -19,3 +21,15 @@ def checkpoint(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPath
     folder = tmp_path_factory.mktemp(request.param)
     save(RECIPES[request.param], folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def toy(tiny: Path) -> Iterator[Served]:
+    with serving(str(tiny)) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def granite() -> Iterator[Served]:
+    with serving(GRANITE) as server:
+        yield server

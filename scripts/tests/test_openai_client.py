@@ -4,106 +4,20 @@
 # ruff: noqa: ANN401
 
 import json
-import os
-import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import openai
-import pydantic
 import pytest
 import torch
+from serving import CAPITAL_TOOL, FRANCE, NO_THINKING, Answer, Served, checked, serving
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-COMMAND = os.environ.get("ASCEND_LLM_COMMAND", Path(__file__).parents[2] / "target/debug/ascend-llm")
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-KEY = "a-key-for-tests"
-FRANCE: list[Any] = [{"role": "user", "content": "What is the capital of France?"}]
-NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
-CAPITAL_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "get_capital",
-        "parameters": {"type": "object", "properties": {"country": {"type": "string"}}},
-    },
-}
-
-
-class Place(pydantic.BaseModel):
-    city: Literal["Paris", "Rome"]
-
-
-class Answer(pydantic.BaseModel):
-    place: Place
-    is_sure: bool
-
-
-@dataclass
-class Served:
-    client: openai.OpenAI
-    model: str
-
-    def chat(self, **fields: Any) -> Any:
-        defaults = {"model": self.model, "messages": FRANCE, "temperature": 0, "max_completion_tokens": 64}
-        return self.client.chat.completions.create(**(defaults | fields))  # type: ignore[call-overload]
-
-    def complete(self, **fields: Any) -> Any:
-        defaults = {"model": self.model, "prompt": "The capital of France is", "temperature": 0}
-        return self.client.completions.create(**(defaults | fields))  # type: ignore[call-overload]
-
-
-@contextmanager
-def serving(model: str, max_batch: int = 4) -> Iterator[Served]:
-    flags = ["--model", model, "--device", "cpu", "--port", "0", "--max-model-len", "1024"]
-    flags += ["--max-num-seqs", str(max_batch)]
-    environment = os.environ | {"ASCEND_LLM_API_KEY": KEY}
-    with subprocess.Popen([COMMAND, "serve", *flags], env=environment, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stderr
-            log = ""
-            while " at http://" not in log:
-                line = server.stderr.readline()
-                assert line, log
-                log += line
-            http = openai.DefaultHttpxClient(trust_env=False)
-            with openai.OpenAI(
-                base_url=f"{log.split()[-1]}/v1", api_key=KEY, max_retries=0, http_client=http
-            ) as client:
-                yield Served(client, model)
-            server.terminate()
-            assert server.wait(60) == 0
-            log += server.stderr.read()
-            assert KEY not in log
-            assert "France" not in log
-        finally:
-            server.kill()
-
-
-@pytest.fixture(scope="module")
-def toy(tiny: Path) -> Iterator[Served]:
-    with serving(str(tiny)) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def granite() -> Iterator[Served]:
-    with serving(GRANITE) as server:
-        yield server
 
 
 @pytest.fixture(params=["toy", "granite"])
 def served(request: pytest.FixtureRequest) -> Served:
     server: Served = request.getfixturevalue(request.param)
     return server
-
-
-def checked(response: Any) -> Any:
-    """The client builds its objects without validating them."""
-    type(response).model_validate(response.to_dict())
-    return response
 
 
 def chat_both_ways(served: Served, **fields: Any) -> Any:
@@ -119,7 +33,7 @@ def chat_both_ways(served: Served, **fields: Any) -> Any:
     for choice in whole.choices:
         pieces = [piece for chunk in chunks for piece in chunk.choices if piece.index == choice.index]
         message, deltas = choice.message.to_dict(), [piece.delta.to_dict() for piece in pieces]
-        for name in ("role", "content", "reasoning_content"):
+        for name in ("role", "content", "reasoning", "reasoning_content"):
             assert "".join(delta.get(name, "") for delta in deltas) == (message.get(name) or "")
         calls = [(call["index"], call["function"]) for delta in deltas for call in delta.get("tool_calls", [])]
         assert calls == list(enumerate(call["function"] for call in message.get("tool_calls", [])))
@@ -147,6 +61,22 @@ def test_text_parts_and_the_developer_role(served: Served) -> None:
     fields = {"max_completion_tokens": 1, "extra_body": {"return_token_ids": True}}
     one, other = (served.chat(messages=[first, *FRANCE], **fields).prompt_token_ids for first in firsts)
     assert one == other
+
+
+def test_typed_special_tokens_are_spelt_as_transformers_spells_them(served: Served) -> None:
+    tokenizer: Any = AutoTokenizer.from_pretrained(served.model)
+
+    def prompt(text: str) -> list[int]:
+        fields = {"max_completion_tokens": 0, "extra_body": {"return_token_ids": True}}
+        return served.chat(messages=[{"role": "user", "content": text}], **fields).prompt_token_ids
+
+    for ordinary in ("Is 1 <", "a <|b|> <tool_call> c <|"):
+        messages = [{"role": "user", "content": ordinary}]
+        assert prompt(ordinary) == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    typed, plain = f"Hi{tokenizer.eos_token} there", prompt("there")
+    spelt = tokenizer.encode(typed, add_special_tokens=False, split_special_tokens=True)
+    assert str(spelt)[1:-1] in str(prompt(typed))
+    assert prompt(typed).count(tokenizer.eos_token_id) == plain.count(tokenizer.eos_token_id)
 
 
 def test_stop_strings_and_token_limits(served: Served) -> None:
@@ -284,8 +214,8 @@ def test_errors(served: Served) -> None:
         served.complete(prompt="a b " * 2000, stream=True)
     assert too_long.value.code == "context_length_exceeded"
     with pytest.raises(openai.BadRequestError) as refused:
-        served.chat(extra_body={"min_tokens": 4})
-    assert (refused.value.param, refused.value.code) == ("min_tokens", "unsupported_parameter")
+        served.chat(extra_body={"use_beam_search": True})
+    assert (refused.value.param, refused.value.code) == ("use_beam_search", "unsupported_parameter")
     with pytest.raises(openai.APIStatusError) as too_large:
         served.complete(prompt="a" * (16 << 20))
     assert too_large.value.status_code == 413

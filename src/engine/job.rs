@@ -157,7 +157,8 @@ impl Generating {
         let token = event.token_id.filter(|token| self.stop_tokens.binary_search(token).is_err());
         let (text, met_stop_string) = output.push(token, event.finish_reason.is_some())?;
         let finish_reason = if met_stop_string { Some(FinishReason::Stop) } else { event.finish_reason };
-        Ok(Event { text, finish_reason, ..event })
+        let stop_string = output.stops.met().map(Into::into);
+        Ok(Event { text, finish_reason, stop_string, ..event })
     }
 
     fn send(&mut self, item: Result<Event>) {

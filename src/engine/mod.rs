@@ -205,6 +205,12 @@ impl Engine {
         self.shared.frontend.text.chat_template()
     }
 
+    /// The folder that the model was loaded from.
+    #[cfg(feature = "serve")]
+    pub(crate) fn model_dir(&self) -> &std::path::Path {
+        &self.shared.frontend.text.dir
+    }
+
     /// The size of the KV cache, in blocks of 128 tokens.
     pub fn kv_blocks(&self) -> usize {
         self.shared.limits.kv_blocks

@@ -65,6 +65,7 @@ pub struct Event {
     pub(super) logprobs: Option<TokenLogprobs>,
     pub(super) prompt_logprobs: Vec<TokenLogprobs>,
     pub(super) finish_reason: Option<FinishReason>,
+    pub(super) stop_string: Option<String>,
 }
 
 impl Event {
@@ -76,6 +77,7 @@ impl Event {
             logprobs: None,
             prompt_logprobs: Vec::new(),
             finish_reason: Some(reason),
+            stop_string: None,
         }
     }
 
@@ -104,6 +106,11 @@ impl Event {
     /// Set on the last event, and only there.
     pub fn finish_reason(&self) -> Option<FinishReason> {
         self.finish_reason
+    }
+
+    /// The stop string that ended the generation, on its last event.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stop_string.as_deref()
     }
 }
 

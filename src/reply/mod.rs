@@ -121,10 +121,10 @@ pub(crate) fn is_tag(token: &[u8]) -> bool {
     syntax::tags().chain([THINK, END_THINK]).any(|tag| tag.as_bytes() == token)
 }
 
-/// The tag with which this template's models start their calls.
+/// What this template's models start a call with: the template's own tag, and then any looser ways.
 #[cfg(feature = "serve")]
-pub(crate) fn call_opening(template: &ChatTemplate) -> Option<&'static str> {
-    syntax::of(template).map(|syntax| syntax.openings()[0])
+pub(crate) fn call_openings(template: &ChatTemplate) -> Option<&'static [&'static str]> {
+    syntax::of(template).map(|syntax| syntax.openings())
 }
 
 /// Qwen3's Instruct and Coder models have the thinking tokens too, so only the template tells.

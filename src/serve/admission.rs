@@ -26,6 +26,9 @@ const BYTES_PER_PROMPT_TOKEN: usize = 8;
 const BYTES_PER_NAMED_TOKEN: usize = 48;
 const BYTES_PER_SCHEMA_BYTE: usize = 64;
 const BYTES_PER_STOP_BYTE: usize = 4;
+/// A prompt's token whose log-probability is reported, and each of its alternatives, up to the answer's text.
+const BYTES_PER_SCORED_TOKEN: usize = 512;
+const BYTES_PER_ALTERNATIVE: usize = 160;
 
 pub(super) struct Admission {
     /// Places in the queue that are kept for requests on their way there. So a request gets all that it needs or none,
@@ -79,7 +82,7 @@ pub(super) struct ChoiceSettings {
     /// The choices differ only in their seeds.
     pub each: Settings,
     /// The field that is to blame if the schema is refused.
-    schema_field: Option<&'static str>,
+    pub schema_field: Option<&'static str>,
 }
 
 impl ChoiceSettings {
@@ -205,6 +208,10 @@ impl Admitted<'_> {
         let prepared = prepared.map_err(|error| ApiError::refused(error, field, settings.schema_field))?;
         // One prompt for each request is what the queue's length allows for.
         held.memory.grow((settings.n - usize::from(is_first)) * prepared.ids.len() * BYTES_PER_PROMPT_TOKEN, ADVICE)?;
+        if let Some(count) = each.prompt_logprobs {
+            let bytes = BYTES_PER_SCORED_TOKEN + count * BYTES_PER_ALTERNATIVE;
+            held.memory.grow(settings.n * prepared.ids.len() * bytes, "ask for fewer log-probabilities at once")?;
+        }
         Ok(prepared)
     }
 

@@ -3,6 +3,8 @@
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response, sse};
+use rand::RngExt;
+use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -42,12 +44,26 @@ pub(super) trait Answer: Sized + Send + 'static {
     /// Everything, after the last event.
     fn into_whole(self, usage: Usage) -> impl Serialize;
 
-    /// What a stream starts with, before any event.
-    fn open_stream(&mut self, usage: Usage) -> Vec<sse::Event>;
-
-    /// What a choice has produced since it was last asked.
+    /// What a choice has produced since it was last asked. Nothing is sent before the first event, since benchmarks
+    /// take a stream's start for the first token.
     fn continue_stream(&mut self, choice: usize, usage: Usage) -> Vec<sse::Event>;
 
     /// What a stream ends with, after the last event or a failure.
     fn close_stream(self, outcome: Result<Usage>) -> Vec<sse::Event>;
+}
+
+/// A route that generates nothing.
+pub(super) trait Query: 'static {
+    /// It may block.
+    fn answer(fields: Fields, admitted: &Admitted) -> Result<Value>;
+}
+
+/// An event that is named after its `type`.
+pub(super) fn typed_event(data: &Value) -> sse::Event {
+    sse::Event::default().event(data["type"].as_str().unwrap_or_default()).data(data.to_string())
+}
+
+/// Unique, but no secret.
+pub(super) fn random_id(prefix: &str) -> String {
+    format!("{prefix}{:032x}", rand::make_rng::<ChaCha8Rng>().random::<u128>())
 }

@@ -21,7 +21,6 @@ pub(super) struct ApiError {
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Reason {
     MissingField,
-    UnknownField,
     Unsupported,
     TooLong,
     QueueFull,

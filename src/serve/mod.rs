@@ -1,7 +1,8 @@
-//! An HTTP server with OpenAI's API, over an [`Engine`].
+//! An HTTP server with OpenAI's and Anthropic's APIs, over an [`Engine`].
 //!
-//! It serves `/v1/chat/completions`, `/v1/completions`, `/v1/models`, `/health` and `/metrics`. [`Server::run`] serves
-//! them alone, and [`Server::router`] gives them to a service of one's own.
+//! It serves `/v1/chat/completions`, `/v1/completions`, `/v1/responses`, `/v1/messages`, `/v1/models`, `/tokenize`,
+//! `/detokenize`, `/health` and `/metrics`. [`Server::run`] serves them alone, and
+//! [`Server::router`] gives them to a service of one's own.
 //!
 //! ```no_run
 //! use ascend_llm::Engine;
@@ -21,8 +22,11 @@
 // takes its fields apart and submits its `choices`. Their events go into the dialect's answer, which `respond` empties
 // after every event or once at the end.
 mod admission;
+mod anthropic;
+mod blocks;
 mod chat;
 mod choices;
+mod conversation;
 mod dialect;
 mod error;
 mod lanes;
@@ -31,7 +35,11 @@ mod memory;
 mod metrics;
 mod openai;
 mod respond;
+mod responses;
+mod tokenize;
+mod tools;
 mod transport;
+mod unread;
 
 use std::sync::{Arc, Once};
 use std::time::{Duration, SystemTime};
@@ -46,6 +54,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use self::admission::Admission;
+use self::anthropic::Anthropic;
 use self::dialect::Dialect;
 use self::error::{ApiError, Reason};
 use self::metrics::Metrics;
@@ -231,7 +240,11 @@ impl Shared {
 
 fn routes<S: Clone + Send + Sync + 'static>(shared: Arc<Shared>) -> Router<S> {
     openai::routes()
+        .merge(responses::routes())
         .route_layer(middleware::from_fn_with_state(shared.clone(), auth::check::<OpenAi>))
+        .merge(
+            anthropic::routes().route_layer(middleware::from_fn_with_state(shared.clone(), auth::check::<Anthropic>)),
+        )
         .route_layer(middleware::map_response_with_state(shared.clone(), metrics::count_response))
         .route_layer(middleware::from_fn(log::record))
         .route("/health", get(health))
@@ -261,7 +274,8 @@ async fn wrong_method(method: Method, uri: Uri) -> Response {
 }
 
 async fn no_route(uri: Uri) -> Response {
-    let routes = "/v1/chat/completions, /v1/completions, /v1/models, /health and /metrics";
+    let routes = "/v1/chat/completions, /v1/completions, /v1/responses, /v1/messages, /v1/messages/count_tokens, \
+                  /v1/models, /tokenize, /detokenize, /health and /metrics";
     let message = format!("there is no {}; this server has {routes}", uri.path());
     DefaultDialect::refuse(ApiError::new(StatusCode::NOT_FOUND, message))
 }

@@ -10,13 +10,22 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 
 use super::choices::Choices;
-use super::dialect::{Answer, Dialect};
+use super::dialect::{Answer, Dialect, Query};
 use super::error::Result;
 use super::{Shared, admission};
 
 /// The server drops this future, or the stream that it returns, when the client disconnects. That cancels the choices.
 pub(super) async fn handle<D: Dialect, A: Answer>(State(shared): State<Arc<Shared>>, request: Request) -> Response {
     respond::<A>(shared, request).await.unwrap_or_else(D::refuse)
+}
+
+pub(super) async fn handle_query<D: Dialect, Q: Query>(
+    State(shared): State<Arc<Shared>>,
+    request: Request,
+) -> Response {
+    let answer =
+        admission::admit(shared, request, |fields, admitted| Ok(Json(Q::answer(fields, admitted)?).into_response()));
+    answer.await.map_or_else(D::refuse, |(response, _)| response)
 }
 
 async fn respond<A: Answer>(shared: Arc<Shared>, request: Request) -> Result<Response> {
@@ -32,9 +41,8 @@ async fn whole(mut answer: impl Answer, mut choices: Choices) -> Result<Response
     Ok(Json(answer.into_whole(choices.usage())).into_response())
 }
 
-fn streamed(mut answer: impl Answer, choices: Choices) -> Response {
-    let opening = answer.open_stream(choices.usage());
-    let rest = stream::unfold(Some((answer, choices)), |running| async move {
+fn streamed(answer: impl Answer, choices: Choices) -> Response {
+    let batches = stream::unfold(Some((answer, choices)), |running| async move {
         let (mut answer, mut choices) = running?;
         Some(match choices.next().await {
             Ok(Some((index, event))) => {
@@ -45,7 +53,7 @@ fn streamed(mut answer: impl Answer, choices: Choices) -> Response {
             Err(error) => (answer.close_stream(Err(error)), None),
         })
     });
-    let events = stream::iter(opening).chain(rest.flat_map(stream::iter)).map(Ok::<_, Infallible>);
+    let events = batches.flat_map(stream::iter).map(Ok::<_, Infallible>);
     // Comments keep proxies from closing a stream that waits in the queue, and the header keeps nginx from holding
     // pieces back.
     ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default())).into_response()

@@ -195,7 +195,7 @@ fn what_cannot_be_enforced_is_refused_on_submission() {
         (json!("object"), "must be an object"),
         (json!({ "type": "text" }), "Invalid type"),
         (json!({ "type": "string", "pattern": "(" }), "regex"),
-        (json!({ "type": "string", "format": "colour" }), "colour"),
+        (json!({ "oneOf": [{ "const": 1 }, { "enum": [2, 1.0] }] }), "anyOf"),
         (json!({ "type": "integer", "minimum": 2, "maximum": 1 }), "Unsatisfiable"),
         (json!({ "uniqueItems": true, "x-guidance": { "lenient": true } }), "uniqueItems"),
         (json!({ "$schema": draft_7, "dependentRequired": { "a": ["b"] } }), "dependentRequired"),
@@ -221,6 +221,30 @@ fn what_cannot_be_enforced_is_refused_on_submission() {
     assert_refused(engine.submit(held(FRANCE).ignore_eos(true)), &["ignore_eos"]);
     listener.set_nonblocking(true).unwrap();
     assert_eq!(listener.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
+}
+
+#[test]
+fn what_generators_of_schemas_write_is_accepted_and_held() {
+    let device = common::device();
+    let engine = builder(TINY, &device).build().unwrap();
+    let value = |schema: Value| {
+        let text = run(&engine, held(FRANCE).json_schema(schema).temperature(0.0).max_tokens(60)).text;
+        serde_json::from_str::<Value>(&text).unwrap_or_else(|error| panic!("{error}: {text:?}"))
+    };
+    assert_eq!(value(json!({ "type": "string", "format": "path", "maxLength": 0 })), "");
+    assert_eq!(value(object(json!({ "format": { "const": { "format": "x" } } })))["format"]["format"], "x");
+    assert!([json!(1), json!(2)].contains(&value(json!({ "oneOf": [{ "const": 1 }, { "const": 2 }] }))));
+    let pets = json!({ "cat": object(json!({ "kind": { "const": "cat" } })), "dog": object(json!({ "kind": { "const": "dog" } })) });
+    let union = json!({ "oneOf": [{ "$ref": "#/$defs/cat" }, { "$ref": "#/$defs/dog" }], "$defs": pets });
+    assert!(["cat", "dog"].contains(&value(union)["kind"].as_str().unwrap()));
+    let large = 1_000_000_000_000_000_000_u64;
+    assert!(value(json!({ "type": "integer", "minimum": large, "maximum": u64::MAX })).as_u64() >= Some(large));
+    assert!(value(json!({ "type": "integer", "minimum": i64::MIN, "maximum": i64::MAX })).is_i64());
+    drop(
+        engine
+            .submit(held(FRANCE).json_schema(json!({ "type": "number", "minimum": -f64::MAX, "maximum": f32::MAX })))
+            .unwrap(),
+    );
 }
 
 #[test]

@@ -19,6 +19,7 @@ mod cli_input;
 mod cli_ranks;
 mod collectives;
 mod common;
+mod control_tokens;
 mod deepseek;
 mod diff;
 mod doctor;
@@ -55,6 +56,10 @@ mod scheduling;
 mod serve_api;
 #[cfg(feature = "serve")]
 mod serve_client;
+#[cfg(feature = "serve")]
+mod serve_dialects;
+#[cfg(feature = "serve")]
+mod serve_fields;
 #[cfg(feature = "serve")]
 mod serve_fixture;
 #[cfg(feature = "serve")]

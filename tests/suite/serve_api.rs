@@ -13,24 +13,24 @@ use crate::common::{self, TINY};
 use crate::serve_client::{Client, Reply};
 use crate::serve_fixture::{self, CHAT, Process, TEXT, counted, start, with};
 
-fn serving(adjust: impl FnOnce(Server) -> Server, test: impl FnOnce(Client, &Engine)) {
+pub fn serving(adjust: impl FnOnce(Server) -> Server, test: impl FnOnce(Client, &Engine)) {
     let device = common::device();
     let engine = Engine::builder(TINY).on_device(device.clone()).max_batch(4).max_queue(4).build().unwrap();
     let (client, _runtime) = start(adjust(Server::new(engine.clone())));
     test(client, &engine);
 }
 
-fn ask(fields: Value) -> Value {
+pub fn ask(fields: Value) -> Value {
     let messages = json!([{"role": "user", "content": "What is the capital of France?"}]);
     with(json!({"messages": messages, "temperature": 0, "max_tokens": 64}), fields)
 }
 
-fn capital_tool() -> Value {
+pub fn capital_tool() -> Value {
     let parameters = json!({"type": "object", "properties": {"country": {"type": "string"}}});
     json!({"type": "function", "function": {"name": "get_capital", "parameters": parameters}})
 }
 
-fn joined(events: &[Value], pointer: &str) -> String {
+pub fn joined(events: &[Value], pointer: &str) -> String {
     events.iter().filter_map(|event| event.pointer(pointer)?.as_str()).collect()
 }
 
@@ -38,7 +38,9 @@ fn joined(events: &[Value], pointer: &str) -> String {
 fn a_chat_has_its_thinking_and_calls_apart_whole_and_streamed() {
     serving(std::convert::identity, |client, _| {
         let answer = client.post(CHAT, &ask(json!({}))).json();
-        let expected = json!({"role": "assistant", "content": "The capital of France is Paris.", "reasoning_content": "France: Paris."});
+        let (content, thought) = ("The capital of France is Paris.", "France: Paris.");
+        let expected =
+            json!({"role": "assistant", "content": content, "reasoning": thought, "reasoning_content": thought});
         assert_eq!(
             answer["choices"],
             json!([{"index": 0, "message": expected, "logprobs": null, "finish_reason": "stop"}])
@@ -125,12 +127,11 @@ fn a_bad_request_is_refused_with_its_field_named() {
             let schema = |schema| json!({"type": "json_schema", "json_schema": {"name": "x", "schema": schema}});
             let turn = |role, content| json!({"messages": [{"role": role, "content": content}]});
             let chats = [
-                (json!({"temprature": 1}), "temprature"),
                 (json!({"temperature": -1}), "temperature"),
                 (json!({"temperature": "hot"}), "temperature"),
-                (json!({"min_tokens": 5}), "min_tokens"),
+                (json!({"min_tokens": 65}), "min_tokens"),
                 (json!({"modalities": ["audio"]}), "modalities"),
-                (json!({"reasoning_effort": "high"}), "reasoning_effort"),
+                (json!({"reasoning_effort": "great"}), "reasoning_effort"),
                 (json!({"n": 0}), "n"),
                 (json!({"n": 9}), "n"),
                 (json!({"stop": ["a", 1]}), "stop[1]"),
@@ -150,7 +151,10 @@ fn a_bad_request_is_refused_with_its_field_named() {
                     json!({"tools": [capital_tool()], "tool_choice": {"type": "function", "function": {"name": "f"}}}),
                     "tool_choice",
                 ),
-                (json!({"tools": [capital_tool()], "response_format": {"type": "json_object"}}), "response_format"),
+                (json!({"guided_regex": "a", "response_format": {"type": "json_object"}}), "guided_regex"),
+                (json!({"structured_outputs": {"regex": "("}}), "structured_outputs.regex"),
+                (json!({"structured_outputs": {"grammar": "root ::= \"a\""}}), "structured_outputs.grammar"),
+                (json!({"continue_final_message": true, "add_generation_prompt": true}), "continue_final_message"),
                 (json!({"response_format": {"type": "json_schema"}}), "response_format"),
                 (json!({"response_format": schema(json!({"type": "nothing"}))}), "response_format"),
             ];
@@ -161,7 +165,7 @@ fn a_bad_request_is_refused_with_its_field_named() {
                 (json!({"prompt": [768]}), "prompt"),
                 (json!({"suffix": "x"}), "suffix"),
                 (json!({"best_of": 2}), "best_of"),
-                (json!({"echo": true, "logprobs": 1}), "echo"),
+                (json!({"prompt_logprobs": 21}), "prompt_logprobs"),
             ];
             let chats = chats.map(|(fields, param)| (CHAT, ask(fields), param));
             let texts = texts.map(|(fields, param)| (TEXT, with(counted(1, true), fields), param));
@@ -289,7 +293,9 @@ fn the_released_templates_render_exactly_through_http_and_the_command() {
             assert_eq!(prompt(&line["prompt_ids"]), case["expected"], "{} by the command", case["name"]);
             let answer = server.client.post(CHAT, &with(body(case), json!({"return_token_ids": true}))).json();
             assert!(answer["error"].is_null(), "{}: {answer}", case["name"]);
-            assert_eq!(prompt(&answer["prompt_token_ids"]), case["expected"], "{} by HTTP", case["name"]);
+            // Only the server parses a past call's arguments, which the template then writes with its own spacing.
+            let expected = case["expected"].as_str().unwrap().replace(r#"{"city":"北京"}"#, r#"{"city": "北京"}"#);
+            assert_eq!(prompt(&answer["prompt_token_ids"]), expected, "{} by HTTP", case["name"]);
         }
     }
 }

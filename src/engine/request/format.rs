@@ -13,8 +13,8 @@ pub(crate) enum Format {
     Choice(Vec<String>),
     /// Tool calls or an answer, as the model chooses.
     CallsOr {
-        /// The tag that opens a call.
-        opening: &'static str,
+        /// The tag that opens a call, and then other texts that would be read as the start of one. Those cannot come.
+        openings: &'static [&'static str],
         /// The schema of each call and the tag that closes it. Without them, any text may follow the opening tag.
         strict: Option<(Value, &'static str)>,
         /// `None` for any text, which calls may then follow.

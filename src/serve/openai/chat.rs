@@ -3,18 +3,19 @@
 use std::mem;
 
 use serde::Serialize;
+use serde_json::Value;
 
 use super::envelope::{ChoiceWriter, Started};
-use super::fields::refuse_rest;
-use super::random_id;
+use super::fields::UNREAD;
 use super::settings::{take_alternatives, take_settings};
-use super::tokens::{finite, token_name};
+use super::tokens::{PromptLogprobs, finite, token_name};
 use super::tools::take_tools;
 use crate::checkpoint::Tokenizer;
 use crate::engine::request::json::{Fields, take_chat_options, take_messages};
 use crate::reply::{Finish, Turn, TurnEvent};
 use crate::serve::admission::Admitted;
-use crate::serve::chat::Chat;
+use crate::serve::chat::{Chat, thinking_at};
+use crate::serve::dialect::random_id;
 use crate::serve::error::{ApiError, Result};
 use crate::{ChatOptions, Event, FinishReason};
 
@@ -35,8 +36,8 @@ enum Body {
     Message {
         role: &'static str,
         content: Option<String>,
-        #[serde(skip_serializing_if = "String::is_empty")]
-        reasoning_content: String,
+        #[serde(flatten)]
+        reasoning: Option<Reasoning>,
         #[serde(skip_serializing_if = "Vec::is_empty")]
         tool_calls: Vec<Call>,
     },
@@ -45,11 +46,18 @@ enum Body {
         role: Option<&'static str>,
         #[serde(skip_serializing_if = "Option::is_none")]
         content: Option<String>,
-        #[serde(skip_serializing_if = "String::is_empty")]
-        reasoning_content: String,
+        #[serde(flatten)]
+        reasoning: Option<Reasoning>,
         #[serde(skip_serializing_if = "Vec::is_empty")]
         tool_calls: Vec<Call>,
     },
+}
+
+/// vLLM has renamed it, and clients read one name or the other.
+#[derive(Serialize)]
+struct Reasoning {
+    reasoning: String,
+    reasoning_content: String,
 }
 
 #[derive(Serialize)]
@@ -100,18 +108,29 @@ pub(super) struct ChatWriter {
     logprobs: Vec<GeneratedToken>,
     token_ids: Option<Vec<u32>>,
     finish_reason: Option<&'static str>,
+    hides_reasoning: bool,
+    has_thought: bool,
+    /// The prompt and the count of alternatives, until the first event brings their log-probabilities.
+    to_score: Option<(Vec<u32>, usize)>,
+    prompt_logprobs: Option<PromptLogprobs>,
 }
 
 impl ChatWriter {
     fn write(&mut self, events: Vec<TurnEvent>) {
         for event in events {
             match event {
-                TurnEvent::Reasoning(text) => self.reasoning += &text,
+                TurnEvent::Reasoning(text) => {
+                    self.has_thought = true;
+                    if !self.hides_reasoning {
+                        self.reasoning += &text;
+                    }
+                }
                 TurnEvent::Text(text) => self.content += &text,
                 TurnEvent::Call(call) => {
                     let function = Function { name: call.name().into(), arguments: call.arguments().into() };
                     let index = Some(self.calls_made);
-                    self.calls.push(Call { index, id: random_id("call_"), r#type: "function", function });
+                    let id = call.id.unwrap_or_else(|| random_id("call_"));
+                    self.calls.push(Call { index, id, r#type: "function", function });
                     self.calls_made += 1;
                 }
                 TurnEvent::End(Finish::Stop) => self.finish_reason = Some("stop"),
@@ -119,6 +138,11 @@ impl ChatWriter {
                 TurnEvent::End(Finish::Length) => self.finish_reason = Some("length"),
             }
         }
+    }
+
+    fn take_reasoning(&mut self) -> Option<Reasoning> {
+        let text = mem::take(&mut self.reasoning);
+        (!text.is_empty()).then(|| Reasoning { reasoning: text.clone(), reasoning_content: text })
     }
 
     fn token(&self, id: u32, logprob: f32) -> Token {
@@ -145,33 +169,37 @@ impl ChoiceWriter for ChatWriter {
     type Choice = ChatChoice;
 
     fn start(mut fields: Fields, admitted: &mut Admitted) -> Result<Started<Self>> {
-        let tools = take_tools(&mut fields)?;
-        let messages = take_messages(&mut fields)?.ok_or_else(|| ApiError::missing("messages"))?;
-        let options = take_reasoning_effort(&mut fields)?;
-        let options = take_chat_options(&mut fields, options)?;
-        let logprobs = take_logprobs(&mut fields)?;
-        let settings = take_settings(&mut fields, logprobs)?;
-        if settings.each.format.is_some() && !tools.to_parse().is_empty() {
-            let message = "`response_format` would keep the model from calling `tools`; send only one of them, or set \
-                           `tool_choice` to \"none\", \"required\" or a function";
-            return Err(ApiError::unsupported("response_format", message));
-        }
+        let chat = take_chat(&mut fields)?;
         let returns_token_ids = fields.take("return_token_ids")?.unwrap_or(false);
-        refuse_rest(fields)?;
+        let hides_reasoning = fields.take("include_reasoning")? == Some(false);
+        UNREAD.settle(fields)?;
 
-        let (turn, submitted) = Chat { messages, options, tools, settings }.submit(admitted, "messages")?;
-        let writer = |_| Self {
+        let alternatives = chat.settings.each.prompt_logprobs;
+        let (turn, submitted) = chat.submit(admitted, "messages")?;
+        let prompt = submitted.generations[0].prompt_ids();
+        let writer = |index| Self {
             turn: Some(turn.clone()),
             tokenizer: admitted.engine().tokenizer().cloned(),
             token_ids: returns_token_ids.then(Vec::new),
+            hides_reasoning,
+            to_score: alternatives.filter(|_| index == 0).map(|count| (prompt.into(), count)),
             ..Self::default()
         };
-        let prompt_token_ids = returns_token_ids.then(|| submitted.generations[0].prompt_ids().into());
-        Ok(Started { writers: submitted.generations.iter().map(writer).collect(), submitted, prompt_token_ids })
+        let writers = (0..submitted.generations.len()).map(writer).collect();
+        let prompt_token_ids = returns_token_ids.then(|| prompt.into());
+        Ok(Started { writers, submitted, prompt_token_ids })
+    }
+
+    fn take_prompt_logprobs(&mut self) -> Option<PromptLogprobs> {
+        self.prompt_logprobs.take()
     }
 
     fn push(&mut self, event: &Event) {
         let Some(mut turn) = self.turn.take() else { return };
+        if let Some((prompt, count)) = self.to_score.take() {
+            let scores = event.prompt_logprobs();
+            self.prompt_logprobs = Some(PromptLogprobs::new(self.tokenizer.as_ref(), &prompt, scores, count));
+        }
         self.write(turn.push(event.text()));
         match event.finish_reason() {
             Some(reason) => self.write(turn.finish(reason == FinishReason::Length)),
@@ -187,10 +215,11 @@ impl ChoiceWriter for ChatWriter {
     }
 
     fn into_whole(mut self, index: usize) -> ChatChoice {
+        let has_content = !self.content.is_empty() || (self.calls.is_empty() && !self.has_thought);
         let body = Body::Message {
             role: "assistant",
-            content: (!self.content.is_empty() || self.calls.is_empty()).then(|| mem::take(&mut self.content)),
-            reasoning_content: mem::take(&mut self.reasoning),
+            content: has_content.then(|| mem::take(&mut self.content)),
+            reasoning: self.take_reasoning(),
             tool_calls: self.calls.drain(..).map(|call| Call { index: None, ..call }).collect(),
         };
         self.take_choice(index, body)
@@ -206,21 +235,29 @@ impl ChoiceWriter for ChatWriter {
         let body = Body::Delta {
             role: is_first.then_some("assistant"),
             content: (is_first || !self.content.is_empty()).then(|| mem::take(&mut self.content)),
-            reasoning_content: mem::take(&mut self.reasoning),
+            reasoning: self.take_reasoning(),
             tool_calls: mem::take(&mut self.calls),
         };
         Some(self.take_choice(index, body))
     }
 }
 
-fn take_reasoning_effort(fields: &mut Fields) -> Result<ChatOptions> {
-    match fields.take::<String>("reasoning_effort")?.as_deref() {
-        None => Ok(ChatOptions::new()),
-        Some("none") => Ok(ChatOptions::new().variable("enable_thinking", false)),
-        Some(_) => {
-            let message = "`reasoning_effort` can only be \"none\", which turns thinking off; leave it out to think";
-            Err(ApiError::unsupported("reasoning_effort", message))
-        }
+pub(super) fn take_chat(fields: &mut Fields) -> Result<Chat> {
+    let tools = take_tools(fields)?;
+    let messages = take_messages(fields)?.ok_or_else(|| ApiError::missing("messages"))?;
+    let options = take_thinking(fields)?;
+    let options = take_chat_options(fields, options)?;
+    let logprobs = take_logprobs(fields)?;
+    Ok(Chat { messages, options, tools, settings: take_settings(fields, logprobs)? })
+}
+
+/// Some clients send the Responses API's `reasoning` here too, or a flag under that name.
+fn take_thinking(fields: &mut Fields) -> Result<ChatOptions> {
+    let reasoning: Value = fields.take("reasoning")?.unwrap_or_default();
+    match (fields.take("reasoning_effort")?, reasoning.get("enabled").unwrap_or(&reasoning)) {
+        (Some(level), _) => thinking_at(&level, "reasoning_effort"),
+        (None, Value::Bool(thinks)) => Ok(ChatOptions::new().variable("enable_thinking", *thinks)),
+        (None, _) => thinking_at(&reasoning["effort"], "reasoning.effort"),
     }
 }
 

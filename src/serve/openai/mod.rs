@@ -1,4 +1,4 @@
-//! OpenAI's API, with vLLM's additions: chats, completions and the list of models.
+//! OpenAI's API, with vLLM's additions: chats, completions, tokenising and the list of models.
 
 mod chat;
 mod completions;
@@ -6,6 +6,7 @@ mod envelope;
 mod fields;
 mod models;
 mod settings;
+mod tokenize;
 mod tokens;
 mod tools;
 
@@ -14,15 +15,13 @@ use std::sync::Arc;
 use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
-use rand::RngExt;
-use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
 use self::envelope::OpenAiAnswer;
 use super::Shared;
 use super::dialect::Dialect;
 use super::error::{ApiError, Reason};
-use super::respond::handle;
+use super::respond::{handle, handle_query};
 
 pub(super) struct OpenAi;
 
@@ -35,7 +34,6 @@ impl Dialect for OpenAi {
         };
         let code = error.reason.map(|reason| match reason {
             Reason::MissingField => "missing_required_parameter",
-            Reason::UnknownField => "unknown_parameter",
             Reason::Unsupported => "unsupported_parameter",
             Reason::TooLong => "context_length_exceeded",
             Reason::QueueFull => "rate_limit_exceeded",
@@ -50,11 +48,8 @@ pub(super) fn routes() -> Router<Arc<Shared>> {
     Router::new()
         .route("/v1/chat/completions", post(handle::<OpenAi, OpenAiAnswer<chat::ChatWriter>>))
         .route("/v1/completions", post(handle::<OpenAi, OpenAiAnswer<completions::TextWriter>>))
+        .route("/tokenize", post(handle_query::<OpenAi, tokenize::Tokenize>))
+        .route("/detokenize", post(handle_query::<OpenAi, tokenize::Detokenize>))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*name}", get(models::retrieve))
-}
-
-/// Unique, but no secret.
-fn random_id(prefix: &str) -> String {
-    format!("{prefix}{:032x}", rand::make_rng::<ChaCha8Rng>().random::<u128>())
 }

@@ -42,6 +42,7 @@ fn card(shared: &Shared, asked: Option<String>) -> Result<Value> {
         "id": shared.model_name(asked)?,
         "object": "model",
         "created": shared.started,
+        "root": shared.engine().model_dir().to_string_lossy(),
         "owned_by": "ascend-llm",
         "max_model_len": shared.max_model_len(),
     }))

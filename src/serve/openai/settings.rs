@@ -2,11 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::fields::allow_only;
 use crate::engine::request::json::Fields;
 use crate::engine::request::{Format, Settings};
 use crate::serve::admission::ChoiceSettings;
 use crate::serve::error::{ApiError, Result};
+use crate::serve::unread::{Unread, allow_only};
 
 /// OpenAI's limits.
 const MAX_N: usize = 128;
@@ -19,14 +19,61 @@ pub(super) fn take_settings(fields: &mut Fields, logprobs: Option<usize>) -> Res
         return Err(ApiError::invalid("n", format!("`n` is {n}, but must be from 1 to {MAX_N}")));
     }
     allow_only(fields, "best_of", &n.into())?;
-    let mut settings = ChoiceSettings::new(n, Settings { logprobs, ..Settings::default() });
+    let prompt_logprobs = take_alternatives(fields, "prompt_logprobs")?;
+    let mut settings = ChoiceSettings::new(n, Settings { logprobs, prompt_logprobs, ..Settings::default() });
     settings.each.read(fields)?;
-    if let Some(format) = fields.take("response_format")?
-        && let Some(schema) = schema_of(&format)?
-    {
-        settings.hold_to(Format::Json(schema), "response_format");
+    let mut structured = fields.take_object("structured_outputs")?;
+    let mut formats = Vec::new();
+    if let Some(format) = fields.take("response_format")? {
+        formats.extend(schema_of(&format)?.map(|schema| (Format::Json(schema), "response_format")));
+    }
+    if structured.take("structured_outputs.json_object")? == Some(true) {
+        formats.push((Format::Json(json!({"type": "object"})), "structured_outputs.json_object"));
+    }
+    let names = ["structured_outputs.json", "structured_outputs.regex", "structured_outputs.choice"];
+    take_formats(&mut structured, names, &mut formats)?;
+    take_formats(fields, ["guided_json", "guided_regex", "guided_choice"], &mut formats)?;
+    STRUCTURED_UNREAD.settle(structured)?;
+    if let [(_, first), (_, second), ..] = formats[..] {
+        return Err(ApiError::invalid(second, format!("`{first}` and `{second}` both set a format; send only one")));
+    }
+    if let Some((format, field)) = formats.pop() {
+        settings.hold_to(format, field);
     }
     Ok(settings)
+}
+
+const STRUCTURED_UNREAD: Unread = Unread {
+    harmless: &[],
+    neutral_value: |path| match path.strip_prefix("structured_outputs.")? {
+        "grammar" | "structural_tag" | "whitespace_pattern" => Some(Value::Null),
+        "disable_any_whitespace" | "disable_additional_properties" => Some(false.into()),
+        _ => None,
+    },
+};
+
+/// vLLM's three kinds of format, which have had two sets of names.
+fn take_formats(
+    fields: &mut Fields,
+    [json, regex, choice]: [&'static str; 3],
+    formats: &mut Vec<(Format, &'static str)>,
+) -> Result<()> {
+    if let Some(schema) = fields.take(json)? {
+        let not_json = |cause| ApiError::invalid(json, format!("`{json}` must be a schema or its text: {cause}"));
+        let schema = match schema {
+            Value::String(text) => serde_json::from_str(&text).map_err(not_json)?,
+            other => other,
+        };
+        formats.push((Format::Json(schema), json));
+    }
+    formats.extend(fields.take(regex)?.map(|pattern| (Format::Regex(pattern), regex)));
+    if let Some(texts) = fields.take::<Vec<String>>(choice)? {
+        if texts.is_empty() {
+            return Err(ApiError::invalid(choice, format!("`{choice}` must have at least one text")));
+        }
+        formats.push((Format::Choice(texts), choice));
+    }
+    Ok(())
 }
 
 /// A count of alternatives to report for each token.

@@ -1,5 +1,10 @@
 //! How tokens and their log-probabilities are spelt.
 
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::TokenLogprobs;
 use crate::checkpoint::Tokenizer;
 
 /// What OpenAI reports for a token that cannot occur. JSON has no infinity.
@@ -17,6 +22,33 @@ pub(super) fn token_name(tokenizer: Option<&Tokenizer>, id: u32) -> String {
         Ok("") => format!("token_id:{id}"),
         Ok(text) => text.into(),
         Err(_) => bytes.iter().fold("bytes:".into(), |name, byte| format!("{name}\\x{byte:02x}")),
+    }
+}
+
+/// vLLM's `prompt_logprobs`: nothing for the first token, and for each other its own value and the likeliest, by id.
+#[derive(Serialize)]
+pub(super) struct PromptLogprobs(Vec<Option<BTreeMap<u32, Ranked>>>);
+
+#[derive(Serialize)]
+struct Ranked {
+    logprob: f32,
+    /// From 1. It is known only among the likeliest.
+    rank: Option<usize>,
+    decoded_token: String,
+}
+
+impl PromptLogprobs {
+    pub fn new(tokenizer: Option<&Tokenizer>, prompt: &[u32], scores: &[TokenLogprobs], alternatives: usize) -> Self {
+        let ranked = |(id, logprob), rank| {
+            (id, Ranked { logprob: finite(logprob), rank, decoded_token: token_name(tokenizer, id) })
+        };
+        let position = |(&id, score): (&u32, &TokenLogprobs)| {
+            let top = score.top.iter().take(alternatives).zip(1..).map(|(&token, rank)| ranked(token, Some(rank)));
+            let mut tokens = BTreeMap::from([ranked((id, score.logprob), None)]);
+            tokens.extend(top);
+            Some(tokens)
+        };
+        Self([None].into_iter().chain(prompt[1..].iter().zip(scores).map(position)).collect())
     }
 }
 

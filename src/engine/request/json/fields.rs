@@ -55,6 +55,13 @@ impl Fields {
         self.take(name)
     }
 
+    /// The fields of the object `name`, which go by their whole paths, such as `stream_options.include_usage`.
+    #[cfg(feature = "serve")]
+    pub fn take_object(&mut self, name: &str) -> Result<Self> {
+        let object: Map<String, Value> = self.take(name)?.unwrap_or_default();
+        Ok(Self::new(object.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect()))
+    }
+
     /// Those that nobody took, in the order given.
     pub fn into_rest(self) -> impl Iterator<Item = (String, Value)> {
         self.0.into_iter()

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::{fmt, thread};
 
-use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
@@ -61,7 +60,7 @@ impl Vocabulary {
         let grammar = grammar::of(format).map_err(unusable)?;
 
         let compile = || {
-            let parser = self.factory.create_parser(TopLevelGrammar::from_lark(grammar));
+            let parser = self.factory.create_parser(grammar);
             let mut matcher = Matcher::new(Ok(parser.map_err(cause)?));
             // Some schemas that no value fits, or that are too costly, show it only here.
             matcher.compute_mask().map_err(cause)?;
@@ -79,7 +78,7 @@ impl Vocabulary {
 /// An error of llguidance's on one short line, without its advice on options that are not offered here.
 pub(super) fn cause(error: impl fmt::Display) -> String {
     let text = format!("{error:#}").replace("<non-verbose/>", "");
-    if text.contains("coerce_one_of") {
+    if text.contains("Enable 'coerce_one_of'") {
         return "the alternatives of a oneOf may overlap, which only anyOf allows".into();
     }
     text.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(MAX_CAUSE_CHARS).collect()

@@ -1,5 +1,6 @@
 //! A [`Format`] as a grammar in llguidance's dialect of Lark.
 
+use llguidance::api::TopLevelGrammar;
 use llguidance::{JsonCompileOptions, regex_to_lark};
 use serde_json::{Value, json};
 
@@ -13,27 +14,32 @@ const MAX_PATTERN_BYTES: usize = 256 << 10;
 type Result<T> = std::result::Result<T, String>;
 
 /// Fails with what is wrong with the format, and the fix.
-pub(super) fn of(format: &Format) -> Result<String> {
-    rule("start", format)
+pub(super) fn of(format: &Format) -> Result<TopLevelGrammar> {
+    Ok(match format {
+        Format::Json(schema) => TopLevelGrammar::from_json_schema(compilable(schema)?),
+        other => TopLevelGrammar::from_lark(rule("start", other)?),
+    })
 }
 
 /// The rule of this name, and those that it needs.
 fn rule(name: &str, format: &Format) -> Result<String> {
     let body = match format {
-        Format::Json(schema) => json_value(schema)?,
+        Format::Json(schema) => format!("%json {}", compilable(schema)?),
         Format::Regex(pattern) => bounded(format!("/{}/", regex_to_lark(pattern, "")))?,
         Format::Choice(texts) => bounded(texts.iter().map(|text| literal(text)).collect::<Vec<_>>().join(" | "))?,
-        Format::CallsOr { opening, strict, answer } => {
-            let opening = literal(opening);
+        Format::CallsOr { openings, strict, answer } => {
+            let opening = literal(openings[0]);
+            let barred: String =
+                openings[1..].iter().map(|text| format!(" & ~(TEXT {} TEXT)", literal(text))).collect();
             let choice = match answer {
                 Some(answer) => format!("GAP? {opening} calls | answer\n{}", rule("answer", answer)?),
-                None => format!("TEXT | head calls\nhead[lazy]: TEXT {opening}"),
+                None => format!("PROSE | head calls\nhead[lazy]: PROSE {opening}\nPROSE: TEXT{barred}"),
             };
             let calls = match strict {
                 Some((schema, closing)) => format!(
-                    "call (GAP? {opening} call)* GAP?\ncall: GAP? value GAP? {}\nvalue: {}",
+                    "call (GAP? {opening} call)* GAP?\ncall: GAP? value GAP? {}\nvalue: %json {}",
                     literal(closing),
-                    json_value(schema)?
+                    compilable(schema)?
                 ),
                 None => "TEXT".into(),
             };
@@ -55,7 +61,7 @@ fn bounded(pattern: String) -> Result<String> {
     }
 }
 
-fn json_value(schema: &Value) -> Result<String> {
+fn compilable(schema: &Value) -> Result<Value> {
     size::check(schema)?;
     let mut fields = match schema {
         Value::Object(fields) => fields.clone(),
@@ -68,5 +74,5 @@ fn json_value(schema: &Value) -> Result<String> {
     rewrite::for_compiler(&mut rewritten, schema);
     // This replaces any options in the schema itself, which could turn enforcement off.
     JsonCompileOptions { whitespace_pattern: Some(WHITESPACE.into()), ..Default::default() }.apply_to(&mut rewritten);
-    Ok(format!("%json {rewritten}"))
+    Ok(rewritten)
 }

@@ -12,7 +12,7 @@ use crate::{Error, Result};
 
 /// A model's tokenizer and chat template. It may lack either, which only matters to a request that needs it.
 pub(in crate::engine) struct Text {
-    dir: PathBuf,
+    pub dir: PathBuf,
     tokenizer: Option<Tokenizer>,
     template: OnceLock<ChatTemplate>,
     max_context: usize,
