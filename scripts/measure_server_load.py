@@ -39,6 +39,7 @@ def heavy_requests() -> dict[str, list[bytes]]:
     """What each kind sends, on a connection each."""
     question = {"role": "user", "content": "What is the capital of France?"}
     endless = {"max_tokens": 4000, "ignore_eos": True, "stream": True}
+    shorter = endless | {"max_tokens": 700}
     stops = [f"{index:04d}" + "x" * 4092 for index in range(256)]
     long_message = {"role": "user", "content": "The capital of France is Paris. " * 450}
     tool = {"type": "function", "function": {"name": "f"}, "extra": [[0]] * 30_000}
@@ -52,7 +53,7 @@ def heavy_requests() -> dict[str, list[bytes]]:
         "stop lists": [post("completions", prompt=["Hi"] * 30, n=128, stop=stops, **endless)],
         "128 choices of a long prompt": [post("chat/completions", messages=[long_message], n=128, max_tokens=0)],
         "unread streams": [
-            post("chat/completions", messages=[question], n=128, logprobs=True, top_logprobs=20, **endless)
+            post("chat/completions", messages=[question], n=128, logprobs=True, top_logprobs=20, **shorter)
         ],
         "hang-ups": [post("completions", prompt="Hi", n=8, **endless) + b"\r\n"],
         "schemas": [patterns(1000), patterns(1000), patterns(60)],
@@ -158,8 +159,10 @@ def main() -> None:
             streams.read(time.monotonic() + 1)
             return streams.read(time.monotonic() + args.seconds / 2)[0]
 
-        print("| heavy requests | ms between tokens | undisturbed | ratio | longest gap, ms | their statuses |")
-        print("|---|---|---|---|---|---|")
+        print(
+            "| heavy requests | ms between tokens | undisturbed | ratio | longest gap, ms | peak MiB | their statuses |"
+        )
+        print("|---|---|---|---|---|---|---|")
         before = undisturbed()
         for name, senders in phases.items():
             until = time.monotonic() + args.seconds
@@ -172,8 +175,9 @@ def main() -> None:
             quiet, before = statistics.mean([before, after]), after
             ratios.append(mean / quiet)
             seen = ", ".join(f"{count} of {status}" for status, count in sorted(statuses.items()))
-            print(f"| {name} | {mean:.1f} | {quiet:.1f} | {ratios[-1]:.2f} | {longest:.0f} | {seen} |", flush=True)
-        peak = int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
+            peak = int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
+            times = f"{mean:.1f} | {quiet:.1f} | {ratios[-1]:.2f} | {longest:.0f}"
+            print(f"| {name} | {times} | {peak} | {seen} |", flush=True)
     print(f"\nWorst ratio {max(ratios):.2f} (limit {MAX_RATIO:.0f}); peak memory {peak} MiB (limit {MAX_MIB}).")
     sys.exit(max(ratios) > MAX_RATIO or peak >= MAX_MIB)
 

@@ -30,6 +30,9 @@ const BYTES_PER_STOP_BYTE: usize = 4;
 const BYTES_PER_SCORED_TOKEN: usize = 512;
 const BYTES_PER_ALTERNATIVE: usize = 160;
 
+/// For a request's choices after the first. Output is not charged to the pool, since most ends far short of its limit.
+const MAX_LOGPROBS: usize = 2_000_000;
+
 pub(super) struct Admission {
     /// Places in the queue that are kept for requests on their way there. So a request gets all that it needs or none,
     /// before any of its text is tokenised.
@@ -152,7 +155,7 @@ pub(super) async fn admit<T: Send + 'static>(
         let mut admitted = Admitted { shared: &shared, client: &client, common: Common::default(), held };
         let value = work(parse(&body)?, &mut admitted)?;
         let mut memory = admitted.held.into_inner().memory;
-        memory.shrink(body.len() + size.peak - size.lasting);
+        memory.shrink(body::COST_PER_BYTE * body.len() + size.peak - size.lasting);
         Ok((value, Pass { arrived, line, _memory: memory }))
     });
     working.await.unwrap_or_else(|_| Err(ApiError::internal("reading the request panicked, which is a bug")))
@@ -230,6 +233,14 @@ impl Admitted<'_> {
 
     /// Submits `n` choices for each prompt, in order. If one is refused, those before it are cancelled.
     pub fn submit(&self, prompts: Vec<Prepared>, n: usize) -> Result<Submitted> {
+        if prompts.iter().flat_map(|prompt| iter::repeat_n(prompt.most_logprobs(), n)).skip(1).sum::<usize>()
+            > MAX_LOGPROBS
+        {
+            let message = format!(
+                "these choices could have over {MAX_LOGPROBS} log-probabilities; lower `max_tokens`, or ask for fewer at once"
+            );
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        }
         let parent = (prompts.len() * n > 1).then(|| self.shared.admission.calls.fetch_add(1, Ordering::Relaxed));
         let submit = |(index, mut choice): (u64, Prepared)| {
             self.check_client()?;

@@ -22,6 +22,7 @@ fn a_request_is_served_in_little_memory_or_refused_before_it_is_spent() {
     let many = |fields| with(with(endless(true), json!({"prompt": vec!["Hi"; 30], "n": 128})), fields);
     for (route, body, status) in [
         (TEXT, many(json!({"stop": stops})), 200),
+        (TEXT, many(json!({"logprobs": 0})), 413),
         (TEXT, many(json!({"logit_bias": biases})), 413),
         (TEXT, many(json!({"prompt": vec![vec![1; 4000]; 30]})), 413),
         (CHAT, json!({"messages": [{"role": "user", "content": "Hi", "extra": vec![[0]; 300_000]}]}), 413),

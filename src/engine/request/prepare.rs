@@ -109,6 +109,12 @@ impl Frontend {
 }
 
 impl Prepared {
+    /// The most log-probabilities that its output can come with.
+    #[cfg(feature = "serve")]
+    pub fn most_logprobs(&self) -> usize {
+        self.sampling.logprobs.map_or(0, |alternatives| (alternatives + 1) * (self.max_length - self.ids.len()))
+    }
+
     /// The request's sampler, which takes its schema along.
     pub(in crate::engine) fn take_sampler(&mut self) -> Sampler {
         let sampler = Sampler::new(self.sampling.clone(), self.seed, &self.ids);

@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::sequence::Sequence;
 
-/// While sequences without a parent are open, one parent has this part of the batch.
+/// While sequences without a parent are open, the parents that wait divide this part of the batch between them.
 const CONTESTED_DIVISOR: usize = 8;
-/// Otherwise it leaves this part free, so that a newcomer starts at once.
+/// More parents than this get no less each, so that many small calls still run whole.
+const MOST_SHARES: usize = 4;
+/// Otherwise each leaves this part free, so that a newcomer starts at once.
 const SPARE_DIVISOR: usize = 4;
 
 /// The sequences that have not joined the queue yet, by parent.
@@ -38,7 +40,7 @@ impl<Task> Siblings<Task> {
         let mut counts = BTreeMap::<_, usize>::new();
         queued.for_each(|sequence| *counts.entry(sequence.options.parent).or_default() += 1);
         let share = match counts.contains_key(&None) {
-            true => max_batch.div_ceil(CONTESTED_DIVISOR),
+            true => max_batch.div_ceil(CONTESTED_DIVISOR * self.0.len().min(MOST_SHARES)),
             false => max_batch - max_batch / SPARE_DIVISOR,
         };
         self.0.retain(|&parent, held| {

@@ -18,7 +18,10 @@ const LINGER: Duration = Duration::from_secs(5);
 /// An upload that has taken longer than this gives way when memory runs short.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// `memory` grows by the body's length.
+/// A growing buffer leaves its smaller forerunners behind, which the allocator keeps.
+pub(in crate::serve) const COST_PER_BYTE: usize = 2;
+
+/// `memory` grows by [`COST_PER_BYTE`] times the body's length.
 pub(in crate::serve) async fn read(request: Request, shared: &Shared, memory: &mut Lease) -> Result<Vec<u8>> {
     let server = &shared.server;
     let limit = server.max_body_bytes;
@@ -51,7 +54,7 @@ pub(in crate::serve) async fn read(request: Request, shared: &Shared, memory: &m
             let room = if bytes.len() + chunk.len() > limit {
                 Err(too_large())
             } else {
-                memory.grow(chunk.len(), "shorten it")
+                memory.grow(COST_PER_BYTE * chunk.len(), "shorten it")
             };
             if let Err(error) = room {
                 linger(chunks);
