@@ -4,7 +4,7 @@ use acl_sys::{Api, Operator};
 
 use super::error::Result;
 use super::graph::largest_workspace;
-use super::launch::{Arg, Call};
+use super::launch::{Arg, Call, Callee};
 
 /// The largest workspace of some calls, in bytes. They share one when eager, and another in graphs.
 #[derive(Clone, Copy, Debug, Default)]
@@ -15,17 +15,16 @@ pub(crate) struct Workspaces {
 
 impl Workspaces {
     /// For a `call` whose phase one has asked for `bytes`.
-    pub(super) fn of(call: &Call, api: &Api, bytes: u64) -> Result<Self> {
-        let is_paged =
-            || call.args.iter().any(|arg| arg.0.starts_with("blockTable") && matches!(arg.1, Arg::Tensor(..)));
-        let tells_largest = call.operator == Operator::FusedInferAttentionScoreV4
-            && api.aclnnFusedInferAttentionScoreV4GetMaxWorkspaceSize.is_some();
-        let captured = match tells_largest && is_paged() {
+    pub(super) fn of(call: &Call<impl Callee>, api: &Api, bytes: u64) -> Result<Self> {
+        let operator = Operator::FusedInferAttentionScoreV4;
+        let tells_largest = call.operator.declared() == Some(operator)
+            && api.aclnnFusedInferAttentionScoreV4GetMaxWorkspaceSize.is_some()
+            && call.args.iter().any(|(name, arg)| name.starts_with("blockTable") && matches!(arg, Arg::Tensor(..)));
+        let captured = match tells_largest.then(|| largest_workspace(&Call { operator, args: call.args }, api)) {
+            None => bytes,
             // A capture would fail in the same way, and leave the steps eager.
-            true => {
-                largest_workspace(call, api).or_else(|error| if error.is_refusal() { Ok(bytes) } else { Err(error) })?
-            }
-            false => bytes,
+            Some(Err(error)) if error.is_refusal() => bytes,
+            Some(largest) => largest?,
         };
         Ok(Self { eager: bytes as usize, captured: captured as usize })
     }
