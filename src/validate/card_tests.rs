@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use super::reference::{Dump, Reference};
 use super::{Condition, Report, Validation, Verdict};
 use crate::acl::faulty::{self, AttentionCall};
-use crate::acl::{DType, Device};
-use crate::checkpoint::Checkpoint;
+use crate::acl::{DType, Device, Operator};
+use crate::checkpoint::{Checkpoint, IntType, Overrides};
 
 const TINY: &str = "test-data/tiny-qwen3-moe";
 const GOLDEN: &str = "test-data/golden/tiny-qwen3-moe.safetensors";
@@ -47,6 +47,32 @@ fn attention_that_is_wrong_under_one_condition_fails_and_both_are_named() {
             assert!(tap.name.ends_with(".attention"), "{report}");
         }
     }
+}
+
+#[test]
+fn a_kernel_that_the_engine_would_pass_over_is_still_run_and_named() {
+    let in_any_batch = faulty::wrong_attention(|call| call.kv_lengths.len() > 1);
+    let report = Validation::new(TINY, GOLDEN).layers([0]).run(&in_any_batch).unwrap();
+    assert!(report.to_string().contains("first at model.layers.0.self_attn.attention, in a batch"), "{report}");
+    let wrong = json_of(&report)["wrong_results"].take();
+    assert!(wrong[0].as_str().is_some_and(|text| text.contains("aclnnFusedInferAttentionScoreV4")), "{report}");
+}
+
+#[test]
+fn a_wrong_result_at_load_fails_although_no_tap_does() {
+    // The trial at load is the only eager call with so few sequences, and some of several tokens.
+    let in_the_trial = faulty::wrong_attention(|call| {
+        (2..5).contains(&call.kv_lengths.len()) && call.query_lengths.last().is_some_and(|&all| (5..128).contains(&all))
+    });
+    let report = Validation::new(TINY, GOLDEN).layers([0]).run(&in_the_trial).unwrap();
+    let object = json_of(&report);
+    assert_eq!([&object["passed"], &object["first_failure"]], [&json!(false), &Value::Null], "{report}");
+    assert!(report.to_string().contains("FAILED: a check at load"), "{report}");
+
+    let int4 = Overrides { quantize: Some(IntType::Int4), ..Overrides::default() };
+    let idle = faulty::idle::<0>(Operator::WeightQuantBatchMatmulV2);
+    let text = Validation::new(TINY, GOLDEN).overrides(int4).layers([0]).run(&idle).unwrap().to_string();
+    assert!(text.contains("multiplies wrongly") && text.contains("could not load the model"), "{text}");
 }
 
 /// The whole dump's tokens choose every expert.

@@ -56,7 +56,9 @@ impl Run<'_> {
         progress: &mut dyn FnMut(usize, usize),
     ) -> Result<Outcome> {
         let sharding = group.connect(stream)?.map(|ranks| Sharding::new(ranks).expert_parallel(self.expert_parallel));
-        let (loader, route) = (&Loader::new(stream, self.checkpoint)?.sharded(sharding)?, self.route);
+        let mut loader = Loader::new(stream, self.checkpoint)?.sharded(sharding)?;
+        loader.keeps_wrong_kernels = true;
+        let (loader, route) = (&loader, self.route);
         let mut recorder = Recorder::new(self.reference);
         let plain = match dump {
             Some(dump) => drive::listen(loader, route, &mut Saving { dump, listener: &mut recorder }, progress)?,

@@ -31,6 +31,8 @@ pub struct Loader<'a> {
     dtype: DType,
     shares: Shares,
     communicator: Option<Communicator>,
+    /// Whether layers use a kernel that its trial shows to be wrong, so that a validation can say where that tells.
+    pub(crate) keeps_wrong_kernels: bool,
     /// Of what has been loaded so far.
     footprint: RefCell<Footprint>,
     progress: RefCell<Progress<'a>>,
@@ -58,6 +60,7 @@ impl<'a> Loader<'a> {
             dtype: if stored == FloatType::F16 { DType::F16 } else { DType::Bf16 },
             shares: Shares::whole(config),
             communicator: None,
+            keeps_wrong_kernels: false,
             footprint: RefCell::default(),
             progress: RefCell::new(Box::new(drop)),
         }
@@ -75,7 +78,13 @@ impl<'a> Loader<'a> {
         let mut shares = self.shares;
         shares.vocab.len = shares.vocab.len.min(tokens);
         let fresh = Self::over(self.stream, self.config(), self.lookup.checkpoint, self.config().dtype);
-        Self { dtype: self.dtype, shares, communicator: self.communicator.clone(), ..fresh }
+        Self {
+            dtype: self.dtype,
+            shares,
+            communicator: self.communicator.clone(),
+            keeps_wrong_kernels: self.keeps_wrong_kernels,
+            ..fresh
+        }
     }
 
     /// The device memory of all that it has loaded, whether or not that is still there.

@@ -117,3 +117,13 @@ fn terms_that_cancel_are_no_false_alarm_and_hide_no_fault() {
     let report = validate(Validation::new(model.path(), &saved), 2, Profile::Current);
     assert_eq!(report.first_failure().unwrap().name, format!("{attention}.o_proj"));
 }
+
+#[test]
+fn a_kernel_that_the_engine_would_fall_back_from_fails_the_command_with_its_json() {
+    let mut command = command("validate", TINY, &["--golden", GOLDEN, "--layers", "0", "--tp", "2", "--json"]);
+    let output = command.env("ACL_CPU_PLANT", "wrong:aclnnApplyRotaryPosEmb").output().unwrap();
+    let object: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!((output.status.code(), &object["passed"]), (Some(1), &false.into()));
+    assert!(object["wrong_results"][0].as_str().unwrap().contains("aclnnApplyRotaryPosEmb"), "{object}");
+    assert!(object["first_failure"].as_str().unwrap().ends_with("_rope"), "{object}");
+}

@@ -67,6 +67,7 @@ impl Job {
 /// Tries kernels with one model's shapes, on streams of its own.
 pub(crate) struct Probe<'a> {
     launched: Trials<'a>,
+    keeps_wrong: bool,
 }
 
 impl<'a> Probe<'a> {
@@ -74,7 +75,15 @@ impl<'a> Probe<'a> {
     pub(crate) fn new(model_stream: &Stream, config: &'a Config, shares: Shares, dtype: DType) -> Result<Self> {
         let device = model_stream.device();
         let compares = device.computes() && !model_stream.has_checking_hook();
-        Ok(Self { launched: Trials { stream: Stream::new(device)?, config, shares, dtype, compares } })
+        Ok(Self {
+            launched: Trials { stream: Stream::new(device)?, config, shares, dtype, compares },
+            keeps_wrong: false,
+        })
+    }
+
+    /// Whether a kernel that gives a wrong result is chosen all the same. It is still among the rejected.
+    pub(crate) fn keeping_wrong(self, keeps_wrong: bool) -> Self {
+        Self { keeps_wrong, ..self }
     }
 
     pub(crate) fn jobs(config: &Config) -> Vec<Job> {
@@ -162,10 +171,14 @@ impl<'a> Probe<'a> {
                 break;
             };
             match why {
+                Rejection::Wrong(_) if self.keeps_wrong => decision.chosen = Some(candidate),
                 Rejection::Wrong(_) => tracing::warn!("{}: not using {candidate}, which gave {why}", job.name),
                 _ => tracing::debug!("{}: not using {candidate}: {why}", job.name),
             }
             decision.rejected.push((candidate, why));
+            if decision.chosen.is_some() {
+                break;
+            }
         }
         Ok(decision)
     }

@@ -34,7 +34,9 @@ impl Backdrop {
         let (stream, config, dtype) = (loader.stream(), loader.config(), loader.dtype());
         let (shares, unit) = (*loader.shares(), config.multipliers.residual);
         let mut decisions = Vec::new();
-        let kernels = Probe::new(stream, config, shares, dtype)?.choose(&mut decisions)?;
+        let kernels = Probe::new(stream, config, shares, dtype)?
+            .keeping_wrong(loader.keeps_wrong_kernels)
+            .choose(&mut decisions)?;
         Ok(Self {
             kernels,
             wrong_results: decisions.iter().flat_map(Decision::wrong_results).collect(),

@@ -46,10 +46,12 @@ impl Coverage {
             "{unreached} experts that no token chose, since the golden values have no probe rows (as in a dump of version \
              1, or other tensors); scripts/dump_golden.py makes a dump that reaches all"
         );
+        let has_stepped = self.conditions.contains(&Condition::Chunks);
         let facts = [
             (unreached > 0, experts.as_str()),
-            (lacks(Condition::PrefixHit), "a prefix hit, for which the context is too short"),
-            (lacks(Condition::Replay), "graph replay, since this device captured no decode step"),
+            (lacks(Condition::Chunks), "the engine's own steps, since it could not load the model"),
+            (has_stepped && lacks(Condition::PrefixHit), "a prefix hit, for which the context is too short"),
+            (has_stepped && lacks(Condition::Replay), "graph replay, since this device captured no decode step"),
             (self.is_layer_by_layer, "engine steps through several layers, which do not fit the device together"),
         ];
         facts.into_iter().filter(|(holds, _)| *holds).map(|(_, what)| what.into()).collect()

@@ -44,7 +44,7 @@ pub(crate) struct StepRow<'a> {
 pub(crate) struct StepNotes {
     /// Whether the layers did not fit the device together.
     pub(crate) is_layer_by_layer: bool,
-    /// What a check at load found to be wrong, and kept the engine from using.
+    /// What checks at load found to be wrong. The engine would fall back from it, or refuse to start.
     pub(crate) wrong_results: BTreeSet<String>,
 }
 
@@ -91,13 +91,22 @@ impl Steps<'_, '_> {
         layers: Range<usize>,
         has_ends: bool,
         see: &mut dyn FnMut(StepRow),
-        _notes: &mut StepNotes,
+        notes: &mut StepNotes,
     ) -> Result<()> {
         let (spec, stream) = (self.loader.spec(), self.loader.stream());
         stream.release_cached_memory()?;
         let input = spec.layers[..layers.start].last().map_or(&spec.embedding.path, |layer| &layer.path);
         let loader = self.loader.with_vocabulary(if has_ends { usize::MAX } else { STAND_IN_VOCABULARY });
-        let model = Model::load_layers(loader, layers)?;
+        let model = match Model::load_layers(loader, layers) {
+            Err(Error::WrongResult(result)) => {
+                notes.wrong_results.insert(result);
+                None
+            }
+            model => Some(model?),
+        };
+        let all_have_loaded = self.group.all(model.is_some())?;
+        let Some(model) = model.filter(|_| all_have_loaded) else { return Ok(()) };
+        notes.wrong_results.extend(model.backdrop().wrong_results().iter().cloned());
         let mut executor = Executor::new(model, script::BLOCKS, true, self.group)?;
         let mut rig = Rig::new(self.plain, [&spec.embedding.path, input]);
         let ends = [spec.embedding.path.as_str(), &spec.norm.path, LOGITS];
