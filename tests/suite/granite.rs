@@ -31,8 +31,8 @@ const RESIDUAL: f32 = 0.22;
 const LOGITS: f32 = 0.6;
 
 /// The router's weight and the two stacks of experts.
-type Names = [&'static str; 3];
-const RELEASED: Names = ["router.layer.weight", "input_linear.weight", "output_linear.weight"];
+pub type Names = [&'static str; 3];
+pub const RELEASED: Names = ["router.layer.weight", "input_linear.weight", "output_linear.weight"];
 const RESAVED: Names = ["router.weight", "experts.gate_up_proj", "experts.down_proj"];
 
 fn shared_config(model_type: &str) -> Value {
@@ -46,7 +46,7 @@ fn shared_config(model_type: &str) -> Value {
 }
 
 /// A Granite whose experts are all alike, and a Llama with that MLP and with the multipliers in its weights.
-fn twins([router, gate_up, down]: Names) -> [Folder; 2] {
+pub fn twins([router, gate_up, down]: Names) -> [Folder; 2] {
     let mut random = ChaCha8Rng::seed_from_u64(0);
     let (mut granite, mut llama) = (Vec::new(), Vec::new());
     let mut add = |name: &str, shape: &[usize], gain: f32, factor: f32| {

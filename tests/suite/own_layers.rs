@@ -1,13 +1,19 @@
 //! What a layer of one's own is made of: the everyday operators, calls by name, raw handles and whole decoder layers.
 
+use std::collections::BTreeMap;
+use std::path::Path;
 use std::ptr;
 
 use ascend_llm::acl::{DType, Error, Stream, Tensor, ops};
 use ascend_llm::checkpoint::Checkpoint;
-use ascend_llm::layers::{Backdrop, Batch, Loader};
+use ascend_llm::layers::{Backdrop, Batch, LayerCache, Loader};
+use ascend_llm::model::{DecoderLayer, Model};
+use ascend_llm::validate::Golden;
 
 use crate::checkpoint_fixture::assert_refused;
 use crate::common::{self, TINY};
+use crate::deepseek::without_expert_ties;
+use crate::granite;
 
 /// The expected values are PyTorch's.
 #[test]
@@ -72,12 +78,12 @@ fn a_declared_operator_that_is_called_by_name_has_its_arguments_checked() {
 fn raw_handles_let_other_code_share_the_stream_and_the_memory() {
     let device = common::device();
     let stream = Stream::new(&device).unwrap();
-    let source = Tensor::from_slice(&stream, &[1, 2, 3, 4, 5, 6], &[6]).unwrap();
+    let source = Tensor::from_slice(&stream, &Vec::from_iter(-13..7), &[20]).unwrap();
     let (api, mut address) = (device.bind_to_thread().unwrap(), ptr::null_mut());
     // SAFETY: the memory has four elements, and is freed once its tensors are gone and the stream has been waited for.
     unsafe {
         assert_eq!(api.aclrtMalloc.unwrap()(&mut address, 16, acl_sys::ACL_MEM_MALLOC_HUGE_FIRST), 0);
-        let (last_four, kind) = (source.narrow(0, 2, 4).unwrap().device_ptr(), acl_sys::ACL_MEMCPY_DEVICE_TO_DEVICE);
+        let (last_four, kind) = (source.narrow(0, 16, 4).unwrap().device_ptr(), acl_sys::ACL_MEMCPY_DEVICE_TO_DEVICE);
         assert_eq!(api.aclrtMemcpyAsync.unwrap()(address, 16, last_four, 16, kind, stream.as_raw()), 0);
 
         let over = |address| Tensor::from_device_ptr(&stream, address, &[2, 2], DType::I32);
@@ -103,4 +109,46 @@ fn a_step_gives_its_positions() {
     batch.push(&[11, 22], 127, &[0, 1], 1);
     batch.push(&[33, 44, 55], 0, &[2], 1);
     assert_eq!(backdrop.step(&batch).unwrap().positions().to_vec::<i32>().unwrap(), [127, 128, 0, 1, 2]);
+}
+
+/// With no observer, so that no tap can stand in for what the layers return.
+fn check_layers_run_alone(model: &Path) {
+    let (device, checkpoint) = (common::device(), Checkpoint::open(model).unwrap());
+    let stream = Stream::new(&device).unwrap();
+    let (loader, config) = (Loader::new(&stream, &checkpoint).unwrap(), checkpoint.config());
+    let backdrop = Backdrop::new(&loader).unwrap();
+    let mut batch = Batch::new();
+    batch.push(&[11, 22, 33], 0, &[0], 3);
+
+    let mut taps = BTreeMap::new();
+    let mut keep = |name: &str, tensor: Tensor| {
+        taps.insert(name.to_owned(), tensor.to_f32()?);
+        Ok(tensor)
+    };
+    let whole = Model::load(&stream, &checkpoint, &mut |_, _| {}).unwrap();
+    whole.forward_observed(&batch, &mut whole.new_cache(1).unwrap(), &mut keep).unwrap();
+
+    let input = Tensor::from_f32(&stream, &taps["model.layers.0"], &[3, config.hidden_size], loader.dtype()).unwrap();
+    let (layer, mut cache) = (DecoderLayer::load(&loader, 1).unwrap(), LayerCache::new(&backdrop, 1).unwrap());
+    let output = layer.forward(&backdrop.step(&batch).unwrap(), &input, &mut cache).unwrap().to_f32().unwrap();
+    // A model that scales its residual rounds the input and the output once more.
+    assert!(common::relative_l2(&output, &taps["model.layers.1"]) < 0.02);
+    assert_refused(DecoderLayer::load(&loader, 99), &["no layer 99"]);
+}
+
+#[test]
+fn a_decoder_layer_alone_computes_what_it_does_in_the_model() {
+    check_layers_run_alone(without_expert_ties(Path::new(TINY)).path());
+    let [granite, _] = granite::twins(granite::RELEASED);
+    check_layers_run_alone(without_expert_ties(granite.path()).path());
+}
+
+#[test]
+fn a_decoder_layer_alone_agrees_with_transformers() {
+    let device = common::device();
+    let dump = common::repository_path("test-data/golden/tiny-qwen3-moe.safetensors");
+    let golden = Golden::open_on(&device, TINY, dump).unwrap();
+    let (layer, mut cache) = (DecoderLayer::load(&golden.loader().unwrap(), 1).unwrap(), golden.cache().unwrap());
+    let report = golden.check("model.layers.1", |step, x| layer.forward(step, x, &mut cache)).unwrap();
+    assert!(report.passed(), "{report}");
 }

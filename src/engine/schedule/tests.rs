@@ -74,13 +74,13 @@ fn the_sequences_of_one_call_leave_room_for_others() {
     scheduler.add(vec![2], reusing(), 'c');
     assert_eq!(count(&step(&mut scheduler), 'c'), 1);
 
-    scheduler.remove_if(|&name| name == 'a');
+    scheduler.remove_if(|&mut name| name == 'a');
     assert_eq!(count(&step(&mut scheduler), 'b'), 2);
     for name in ['d'; 4] {
         scheduler.add(vec![1], SequenceOptions { parent: Some(8), ..reusing() }, name);
     }
     assert_eq!(count(&step(&mut scheduler), 'd'), 1);
-    scheduler.remove_if(|&name| name == 'c');
+    scheduler.remove_if(|&mut name| name == 'c');
     assert_eq!(count(&step(&mut scheduler), 'b'), 12);
     scheduler.remove_if(|_| true);
     assert!(scheduler.is_idle());
