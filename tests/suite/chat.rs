@@ -50,7 +50,8 @@ fn tags_are_parsed_even_if_the_tokenizer_calls_them_special() {
     let mut tokenizer: Value = fs::read_to_string(&path).unwrap().parse().unwrap();
     tokenizer["added_tokens"].as_array_mut().unwrap().iter_mut().for_each(|token| token["special"] = true.into());
     fs::write(&path, tokenizer.to_string()).unwrap();
-    let engine = builder(model.path(), &common::device()).build().unwrap();
+    let device = common::device();
+    let engine = builder(model.path(), &device).build().unwrap();
     check_tool_turn(&engine);
 
     #[cfg(feature = "json-schema")]
@@ -63,7 +64,8 @@ fn tags_are_parsed_even_if_the_tokenizer_calls_them_special() {
 
 #[test]
 fn parts_and_the_reply_are_the_same_in_async_code() {
-    let engine = builder(TINY, &common::device()).build().unwrap();
+    let device = common::device();
+    let engine = builder(TINY, &device).build().unwrap();
     let mut generation = engine.chat(with_tool(question())).unwrap();
     let parts: Vec<_> = generation.by_ref().map(Result::unwrap).collect();
     let reply = generation.wait().unwrap();
@@ -78,7 +80,8 @@ fn parts_and_the_reply_are_the_same_in_async_code() {
 
 #[test]
 fn a_call_without_its_closing_tag_counts_unless_the_limit_cut_it() {
-    let engine = builder(TINY, &common::device()).build().unwrap();
+    let device = common::device();
+    let engine = builder(TINY, &device).build().unwrap();
     let ids = engine.submit(with_tool(question())).unwrap().wait().unwrap().token_ids;
     let (before_tag, tag) = (ids.len() - 2, ids[ids.len() - 2]);
     assert_eq!(engine.tokenizer().unwrap().token_bytes(tag), b"</tool_call>");
@@ -94,7 +97,8 @@ fn a_call_without_its_closing_tag_counts_unless_the_limit_cut_it() {
 fn a_request_whose_reply_cannot_be_parsed_is_refused() {
     let model = common::copy_of_tiny();
     fs::write(model.path().join("chat_template.jinja"), "{{ messages[0].content }}").unwrap();
-    let engine = builder(model.path(), &common::device()).build().unwrap();
+    let device = common::device();
+    let engine = builder(model.path(), &device).build().unwrap();
     assert!(engine.chat(with_tool(question())).unwrap_err().to_string().contains("no known syntax"));
     assert!(engine.chat(Request::text("Hi")).unwrap_err().to_string().contains("Request::chat"));
 }
