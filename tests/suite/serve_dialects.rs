@@ -95,7 +95,9 @@ fn an_agents_response_has_the_prompt_of_the_same_chat() {
 #[test]
 fn custom_and_namespaced_tools_are_called_as_they_were_given() {
     served(|client| {
-        let call = |tool: Value, bias: Value| {
+        // A quotation mark and a brace, so that the model ends its strings and objects.
+        let bias = json!({"1": 100, "92": 90});
+        let call = |tool: Value| {
             let body = json!({
                 "input": QUESTION, "temperature": 0, "tools": [tool], "tool_choice": "required", "logit_bias": bias,
                 "parallel_tool_calls": false, "reasoning": {"effort": "none"}, "max_output_tokens": 100,
@@ -104,14 +106,13 @@ fn custom_and_namespaced_tools_are_called_as_they_were_given() {
             (types(&streamed), streamed[streamed.len() - 2]["item"].clone())
         };
         let member = json!({"type": "function", "name": "now"});
-        let (_, item) = call(json!({"type": "namespace", "name": "clock", "tools": [member]}), json!({}));
+        let (_, item) = call(json!({"type": "namespace", "name": "clock", "tools": [member]}));
         assert_eq!([&item["type"], &item["namespace"], &item["name"]], ["function_call", "clock", "now"]);
 
-        // A quotation mark and a brace, so that the model ends its string and its object.
-        let (types, item) = call(json!({"type": "custom", "name": "patch"}), json!({"1": 90, "92": 100}));
+        let (types, item) = call(json!({"type": "custom", "name": "patch"}));
         assert!(types.contains("custom_tool_call_input.delta custom_tool_call_input.done"), "{item}");
         assert_eq!([&item["type"], &item["name"]], ["custom_tool_call", "patch"]);
-        assert!(!item["input"].as_str().unwrap().contains("input"), "{item}");
+        assert_eq!(item["input"], "");
     });
 }
 

@@ -106,7 +106,7 @@ fn calls_are_held_where_a_tool_is_strict_and_allowed_beside_a_format() {
         let format = json!({"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 12}}});
         let tools = json!({"tools": [capital_tool()], "response_format": format});
         assert_eq!(arguments(tools.clone()), json!({"country": "France"}));
-        let answer = message(client, with(tools, json!({"logit_bias": {"753": -100, "27": -100}})));
+        let answer = message(client, with(tools, json!({"logit_bias": {"16": 100}, "reasoning_effort": "none"})));
         assert_eq!(answer["content"].as_str().map(str::trim), Some("12"), "{answer}");
 
         let mut strict = capital_tool();
@@ -119,6 +119,13 @@ fn calls_are_held_where_a_tool_is_strict_and_allowed_beside_a_format() {
         assert_eq!(arguments(push(&strict)), json!({"country": "Peru"}));
         let declines = message(client, with(push(&strict), json!({"logit_bias": {"753": -100}, "max_tokens": 4})));
         assert!(declines["content"].is_string() && declines["tool_calls"].is_null(), "{declines}");
+
+        strict["function"]["parameters"] = json!({"type": "nothing"});
+        let error = client.post(CHAT, &ask(push(&strict))).json()["error"].take();
+        assert!(
+            error["param"] == "tools" && error["message"].as_str().unwrap().contains("nothing; correct"),
+            "{error}"
+        );
 
         let allowed = json!({"mode": "required", "tools": [{"type": "function", "function": {"name": "f"}}]});
         let choice = json!({"type": "allowed_tools", "allowed_tools": allowed});

@@ -13,7 +13,7 @@ pub(crate) enum Format {
     Choice(Vec<String>),
     /// Tool calls or an answer, as the model chooses.
     CallsOr {
-        /// The tag that opens a call, and then other texts that would be read as the start of one. Those cannot come.
+        /// The tag that opens a call, and then the looser starts that a parser takes too. No call can come by those.
         openings: &'static [&'static str],
         /// The schema of each call and the tag that closes it. Without them, any text may follow the opening tag.
         strict: Option<(Value, &'static str)>,

@@ -81,5 +81,8 @@ pub(super) fn cause(error: impl fmt::Display) -> String {
     if text.contains("Enable 'coerce_one_of'") {
         return "the alternatives of a oneOf may overlap, which only anyOf allows".into();
     }
-    text.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(MAX_CAUSE_CHARS).collect()
+    // The numbered lines quote a grammar that the caller has never seen.
+    let is_quote = |line: &&str| line.trim_start_matches(|c: char| c == ' ' || c.is_ascii_digit()).starts_with('|');
+    let words = text.lines().take_while(|line| !is_quote(line)).flat_map(str::split_whitespace);
+    words.collect::<Vec<_>>().join(" ").chars().take(MAX_CAUSE_CHARS).collect()
 }

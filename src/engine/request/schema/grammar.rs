@@ -29,8 +29,10 @@ fn rule(name: &str, format: &Format) -> Result<String> {
         Format::Choice(texts) => bounded(texts.iter().map(|text| literal(text)).collect::<Vec<_>>().join(" | "))?,
         Format::CallsOr { openings, strict, answer } => {
             let opening = literal(openings[0]);
-            let barred: String =
-                openings[1..].iter().map(|text| format!(" & ~(TEXT {} TEXT)", literal(text))).collect();
+            // A loose call that starts with no tag is only read as one if the closing tag follows.
+            let tags =
+                openings[1..].iter().chain(strict.iter().map(|(_, closing)| closing)).filter(|it| it.starts_with('<'));
+            let barred: String = tags.map(|tag| format!(" & ~(TEXT {} TEXT)", literal(tag))).collect();
             let choice = match answer {
                 Some(answer) => format!("GAP? {opening} calls | answer\n{}", rule("answer", answer)?),
                 None => format!("PROSE | head calls\nhead[lazy]: PROSE {opening}\nPROSE: TEXT{barred}"),
