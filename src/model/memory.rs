@@ -36,8 +36,11 @@ impl Model {
         let gathered = if vocab.is_all() { [0, 0] } else { [vocab.len, vocab.whole] };
         let logits =
             self.pooled(logit_rows, &[&[1, 1, 2, 2].map(|halves| halves * vocab.whole)[..], &gathered].concat());
+        // The block that a workspace outgrew in a step's first calls stays in the pool.
+        let outgrown = pooled_bytes(self.workspaces.eager / 4);
         let workspace = |planned: usize, outputs: usize| {
-            pooled_bytes(planned.saturating_add(outputs.saturating_mul(size_of::<f32>()).min(MAX_PARTIAL_SUMS)))
+            let partial_sums = outputs.saturating_mul(size_of::<f32>()).min(MAX_PARTIAL_SUMS);
+            pooled_bytes(planned.saturating_add(partial_sums)).saturating_add(outgrown)
         };
         total([
             // The layers are done with theirs before the logits are made, and a full pool frees what is idle. But a
@@ -45,10 +48,9 @@ impl Model {
             layers.max(logits),
             layers.min(logits) / 2,
             workspace(self.workspaces.eager, (tokens * widest).max(logit_rows * vocab.len)),
-            // Graphs never give memory back. The smaller ones' tensors add up to the largest's, and they keep the
-            // workspaces that they outgrew.
+            // Graphs never give memory back, and the smaller ones' tensors add up to the largest's.
             self.pooled(graph_rows, &widths).saturating_mul(2),
-            workspace(self.workspaces.captured, graph_rows * widest).saturating_mul(5) / 4,
+            workspace(self.workspaces.captured, graph_rows * widest),
         ])
     }
 

@@ -236,7 +236,7 @@ mod tests {
     }
 
     #[test]
-    fn a_refused_form_is_named_before_any_weight_is_uploaded() {
+    fn a_form_that_is_refused_or_wrong_is_named_before_any_weight_is_uploaded() {
         let overrides = Overrides { quantize: Some(IntType::Int4), ..Overrides::default() };
         let checkpoint = Checkpoint::open_with("test-data/tiny-qwen3-moe", &overrides).unwrap();
         for (device, words) in [
@@ -244,6 +244,7 @@ mod tests {
                 faulty::lacking(&[Operator::WeightQuantBatchMatmulV2]),
                 ["0.self_attn.q_proj (int4", "aclnnWeightQuantBatch"],
             ),
+            (faulty::idle::<0>(Operator::WeightQuantBatchMatmulV2), ["0.self_attn.q_proj (int4", "multiplies wrongly"]),
             (faulty::no_weight_only_experts(), ["experts.0.gate_proj (int4", "aclnnGroupedMatmulV4"]),
         ] {
             let loaded = Model::load(&Stream::new(&device).unwrap(), &checkpoint, &mut |_, _| panic!("uploaded"));

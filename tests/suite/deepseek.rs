@@ -119,10 +119,12 @@ fn the_cache_takes_576_values_per_token_per_layer_on_every_rank() {
 
     let device = common::cpu_device(options());
     let model = Model::load(&Stream::new(&device).unwrap(), &checkpoint, &mut |_, _| {}).unwrap();
-    let in_use = || device.cpu.as_ref().unwrap().counters().bytes_in_use;
+    let in_use = || {
+        let used = device.cpu.as_ref().unwrap().memory_use()[0];
+        used.bytes_in_use - used.padding_bytes
+    };
     let (before, _cache) = (in_use(), model.new_cache(64).unwrap());
-    // The allocator pads each buffer, by far less than one more value for each token.
-    assert_eq!((in_use() - before) / (64 * 2 * BLOCK_SIZE * size_of::<bf16>()), 576);
+    assert_eq!(in_use() - before, 64 * block_bytes);
     assert_eq!(model.cache_block_bytes(), block_bytes);
 
     let on_ranks = common::with_cpu_devices(options(), 2, |devices, _| {

@@ -5,8 +5,7 @@ use acl_cpu::{Fault, Instance, Options, Profile};
 use super::{AttentionKernel, Decision, Kernels, Probe, Rejection, RopeKernel, RoutingKernel};
 use crate::acl::ops::GroupedMatmulVersion;
 use crate::acl::{DType, Device, Operator, Stream, faulty};
-use crate::checkpoint::{Checkpoint, Config, IntType, Overrides};
-use crate::model::Model;
+use crate::checkpoint::Config;
 use crate::weights::Shares;
 use crate::{Error, Result};
 
@@ -70,15 +69,6 @@ fn a_wrong_result_leads_to_the_next_kernel_and_is_told_apart() {
     assert_eq!(kernels.attention, AttentionKernel::Bsh(Operator::FusedInferAttentionScore));
     let none_left = choose(&idle_attention, &deepseek()).0;
     assert!(matches!(none_left, Err(Error::WrongResult(_))), "{none_left:?}");
-}
-
-#[test]
-fn a_quantised_form_with_a_wrong_result_is_named_before_any_weight_is_uploaded() {
-    let overrides = Overrides { quantize: Some(IntType::Int4), ..Overrides::default() };
-    let checkpoint = Checkpoint::open_with(TINY, &overrides).unwrap();
-    let stream = Stream::new(&faulty::idle::<0>(Operator::WeightQuantBatchMatmulV2)).unwrap();
-    let error = Model::load(&stream, &checkpoint, &mut |_, _| panic!("uploaded")).unwrap_err();
-    assert!(matches!(&error, Error::WrongResult(text) if text.contains("q_proj (int4")), "{error}");
 }
 
 #[test]
