@@ -103,6 +103,13 @@ def test_a_wrong_weight_is_found(
     assert validate(COMMAND, model, tmp_path / "hooks.pt")["first_failure"] == module
 
 
+def test_the_length_of_a_files_name_does_not_matter(tmp_path: Path) -> None:
+    """PyTorch repeats the name inside the archive, where it decides what a search for the directory finds."""
+    for length in range(15, 30):
+        torch.save({"x": torch.ones(2)}, path := tmp_path / f"{'n' * length}.pt")
+        subprocess.run([COMMAND, "diff", path, path], check=True)
+
+
 class Touch:
     def __init__(self, path: Path) -> None:
         self.path = path

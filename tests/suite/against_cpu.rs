@@ -53,7 +53,7 @@ fn bad_input_is_named() {
         (&["--against", "cpu", "--prompt", ""], 1, "empty"),
         (&["--against", "gpu"], 2, "cpu"),
         (&["--against", "cpu", "--golden", "dump"], 2, "cannot be used with"),
-        (&["--golden", "dump", "--prompt", "Hi"], 2, "cannot be used with"),
+        (&["--golden", "dump", "--save-case", "case"], 2, "cannot be used with"),
         (&[], 2, "--golden"),
     ] {
         let output = validate(flags);

@@ -6,6 +6,7 @@ use std::io::{Cursor, Read, Write};
 use std::path::Path;
 
 use pytorch_reader::{DType as TorchType, MAX_PICKLE_SIZE, PytorchReader, Tensor};
+use zip::read::{ArchiveOffset, Config};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
@@ -14,25 +15,30 @@ use crate::acl::DType;
 
 /// The tensors of a file that holds a dict.
 pub(super) fn list(path: &Path) -> Parsed<Entries> {
-    let reader = PytorchReader::new(path)
-        .map_err(|cause| format!("cannot be read as a dict of tensors that `torch.save` wrote ({cause})"))?;
     let mut entries = Entries::new();
-    for (name, tensor) in reader.into_tensors() {
-        entries.insert(name, Box::new(move || array(&tensor)));
+    for (name, tensor) in open(path)?.into_tensors() {
+        let name = name.strip_prefix("x.").ok_or("holds one tensor; save a dict of tensors, or give their folder")?;
+        entries.insert(name.into(), Box::new(move || array(&tensor)));
     }
     Ok(entries)
 }
 
 /// The tensor of a file that holds just that, or a tuple that starts with it.
 pub(super) fn read_one(path: &Path) -> Parsed<Array> {
-    let reader = in_a_dict(path).and_then(|bytes| Ok(PytorchReader::from_bytes(bytes, None)?));
-    let reader = reader.map_err(|cause| format!("cannot be read as a file of `torch.save` ({cause})"))?;
+    let reader = open(path)?;
     array(reader.get("x").or(reader.get("x.0")).ok_or("is not a tensor")?)
+}
+
+fn open(path: &Path) -> Parsed<PytorchReader> {
+    let reader = in_a_dict(path).and_then(|bytes| Ok(PytorchReader::from_bytes(bytes, None)?));
+    reader.map_err(|cause| format!("cannot be read as a file of `torch.save` from PyTorch 1.6 on ({cause})"))
 }
 
 /// The same archive with its object as the value of `x`, because the reader takes only a dict.
 fn in_a_dict(path: &Path) -> Result<Vec<u8>, Box<dyn Error>> {
-    let (mut archive, mut copy) = (ZipArchive::new(File::open(path)?)?, ZipWriter::new(Cursor::new(Vec::new())));
+    // Left to find the start itself, `zip` is misled by PyTorch's zip64 records if the file's stem has 21 characters.
+    let mut archive = ZipArchive::with_config(Config { archive_offset: ArchiveOffset::Known(0) }, File::open(path)?)?;
+    let mut copy = ZipWriter::new(Cursor::new(Vec::new()));
     for index in 0..archive.len() {
         let entry = archive.by_index(index)?;
         let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
