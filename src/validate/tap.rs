@@ -30,6 +30,10 @@ pub(super) fn split_name(tap: &str) -> Option<(usize, &str)> {
     Some((layer.parse().ok()?, module))
 }
 
+pub(super) fn is_layer_output(tap: &str) -> bool {
+    split_name(tap).is_some_and(|(_, module)| module.is_empty())
+}
+
 /// The tap that `layer` starts from.
 pub(super) fn input_of_layer(layer: usize) -> String {
     layer.checked_sub(1).map_or(EMBEDDING.into(), |before| format!("model.layers.{before}"))

@@ -26,6 +26,8 @@ use crate::weights::Loader;
 const SHAKE: f64 = 2.0;
 /// Where a few huge values make up a tap, one draw of their errors can cancel.
 const DRAWS: u64 = 3;
+/// A token with one huge value errs in about one direction, and the draws can all underrate that by luck.
+const HUGE_VALUE_MARGIN: f64 = 2.0;
 
 /// The values that a run carries on with in place of its own, by tap. They include the first stage's input.
 pub(super) type Anchors = HashMap<String, Vec<f32>>;
@@ -109,15 +111,19 @@ impl<'a> Twin<'a> {
                 }
             }
         }
-        Ok(differences.into_iter().map(|(name, tokens)| (name.into(), summary(&tokens))).collect())
+        let margins =
+            Vec::from_iter((0..tokens).map(|token| if plain.has_huge_value(token) { HUGE_VALUE_MARGIN } else { 1.0 }));
+        Ok(differences.into_iter().map(|(name, tokens)| (name.into(), summary(&tokens, &margins))).collect())
     }
 }
 
 /// As in a dump, a token with a few huge values does not stand for all. What is not finite fails by itself.
-fn summary(tokens: &[Difference]) -> [f64; 2] {
-    let finite =
-        |difference: &Difference| Some(difference.relative_l2()).filter(|error| error.is_finite()).unwrap_or(0.0);
-    let whole = finite(&tokens.iter().copied().fold(Difference::default(), Difference::merge));
-    let typical = (tokens.iter().map(|token| finite(token).powi(2)).sum::<f64>() / tokens.len() as f64).sqrt();
-    [whole.max(typical), tokens.iter().map(finite).fold(0.0, f64::max)]
+fn summary(tokens: &[Difference], margins: &[f64]) -> [f64; 2] {
+    let finite = |value: f64| if value.is_finite() { value } else { 0.0 };
+    let squares =
+        Vec::from_iter(tokens.iter().zip(margins).map(|(token, margin)| finite(token.relative_l2() * margin).powi(2)));
+    let norms = || tokens.iter().map(Difference::expected_squared);
+    let whole = norms().zip(&squares).map(|(norm, square)| norm * square).sum::<f64>() / norms().sum::<f64>();
+    let typical = squares.iter().sum::<f64>() / squares.len() as f64;
+    [finite(whole).max(typical), squares.into_iter().fold(0.0, f64::max)].map(f64::sqrt)
 }

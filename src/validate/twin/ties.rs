@@ -10,7 +10,7 @@ use crate::Result;
 use crate::difference::Difference;
 use crate::validate::judge::roundoff;
 use crate::validate::reference::best;
-use crate::validate::tap::{EXPERT_IDS, ROUTER_LOGITS, block_of_ids, split_name};
+use crate::validate::tap::{EXPERT_IDS, ROUTER_LOGITS, block_of_ids, is_layer_output};
 
 /// Each tries one other choice for every token and witness, in at most two runs.
 const ROUNDS: usize = 8;
@@ -81,7 +81,7 @@ impl Twin<'_> {
 /// Those whose choice is not an anchor, and that have a witness.
 fn blocks(trace: &Trace, anchors: &Anchors) -> Vec<Block> {
     let is_anchor = |name: &&str| anchors.contains_key(*name);
-    let is_layer = |name: &&str| split_name(name).is_some_and(|(_, module)| module.is_empty());
+    let is_layer = |name: &&str| is_layer_output(name);
     let blocks = trace.names().filter(|name| !is_anchor(name)).filter_map(block_of_ids).filter_map(|path| {
         let witness = trace.names().skip_while(|&name| name != path).find(is_anchor)?.into();
         let stretch = trace.names().take_while(|&name| name != path).filter(is_anchor).filter(is_layer).count();

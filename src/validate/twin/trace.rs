@@ -9,7 +9,9 @@ use rand_chacha::ChaCha8Rng;
 use super::{Anchors, Choices};
 use crate::validate::judge::match_slots;
 use crate::validate::reference::reweigh;
-use crate::validate::tap::{EXPERT_IDS, EXPERT_WEIGHTS, Listener, Mode, ROUTER_LOGITS, Tap, block_of_ids};
+use crate::validate::tap::{
+    EXPERT_IDS, EXPERT_WEIGHTS, Listener, Mode, ROUTER_LOGITS, Tap, block_of_ids, is_layer_output,
+};
 use crate::{Error, Result};
 
 /// What was computed at each tap, before an anchor took its place. A choice of experts is the one that was used.
@@ -39,6 +41,14 @@ impl Trace {
     /// The name, row shape and values of each tap, in execution order.
     pub(crate) fn into_taps(mut self) -> impl Iterator<Item = (String, Vec<usize>, Vec<f32>)> {
         self.order.into_iter().filter_map(move |name| self.taps.remove(&name).map(|(shape, rows)| (name, shape, rows)))
+    }
+
+    /// Whether one value is nine tenths of some layer's output for `token`, as in a trained model's first token.
+    pub(super) fn has_huge_value(&self, token: usize) -> bool {
+        self.names().filter(|name| is_layer_output(name)).any(|name| {
+            let squares = self.row(name, token).iter().map(|&value| f64::from(value).powi(2));
+            squares.clone().fold(0.0, f64::max) > 0.9 * squares.sum::<f64>()
+        })
     }
 
     /// How many roundings a tap stands for. Inside the experts, gate, up and their product have no tap.
