@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def hooked(folder: Path, ids: list[int], dtype: torch.dtype, ends: tuple[str, ..
     return saved
 
 
-def first(output: Any) -> torch.Tensor:
+def first(output: torch.Tensor | tuple[torch.Tensor, ...]) -> torch.Tensor:
     return output[0] if isinstance(output, tuple) else output
 
 
@@ -78,7 +79,9 @@ def as_msprobe(saved: dict[str, Any], folder: Path) -> tuple[Path, list[str]]:
 
 
 @pytest.mark.parametrize("write", [as_safetensors, as_npy, as_msprobe])
-def test_each_kind_of_file_gives_one_verdict(tiny: Path, saved: dict[str, Any], write: Any, tmp_path: Path) -> None:
+def test_each_kind_of_file_gives_one_verdict(
+    tiny: Path, saved: dict[str, Any], write: Callable[..., Any], tmp_path: Path
+) -> None:
     torch.save(saved, tmp_path / "hooks.pt")
     expected = validate(COMMAND, tiny, tmp_path / "hooks.pt")
     assert expected["passed"]
