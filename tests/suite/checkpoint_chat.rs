@@ -169,7 +169,10 @@ fn a_template_that_fails_or_runs_away_is_stopped() {
         ("{{ 'a' | center(10 ** 12) }}", "limit of work"),
         ("{{ ('\\n' * 10000) | indent(10 ** 6, blank=true) }}", "limit of work"),
         ("{{ 'a' + 1 }}", "cannot add number to string"),
-        ("{{ messages | pprint }}", "pprint"),
+        ("{{ messages | random }}", "random"),
+        ("{{ {'a b': 1} | xmlattr }}", "white space"),
+        ("{{ cycler() }}", "at least one"),
+        (&repeat("1", "[n.x]", "{{ n.x | pprint }}"), "too deeply nested"),
         ("{% include 'other.jinja' %}", "not found"),
     ] {
         assert_refused(render(source, hello()), &["chat_template.jinja", problem]);

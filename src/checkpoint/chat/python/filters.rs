@@ -7,7 +7,7 @@ use minijinja::{Environment, State, Value, filters as builtin};
 
 use super::arguments::{bind, given, optional_string};
 use super::print::{escape, escaped, like, text};
-use super::{Result, invalid, json, layout, spend, strings};
+use super::{Result, html, invalid, json, layout, pretty, spend, strings};
 
 type Filter = fn(&mut State, &Value, &[Value]) -> Result<Value>;
 
@@ -21,23 +21,27 @@ const FILTERS: &[(&str, Filter)] = &[
     ("dictsort", |state, value, args| {
         by_name(state, Value::from_function(builtin::dictsort), value, args, ["case_sensitive", "by", "reverse"])
     }),
+    ("filesizeformat", html::filesizeformat),
     ("float", float),
     ("indent", layout::indent),
     ("int", int),
     ("join", join),
     ("max", |state, value, args| by_name(state, Value::from_function(builtin::max), value, args, COMPARISON)),
     ("min", |state, value, args| by_name(state, Value::from_function(builtin::min), value, args, COMPARISON)),
+    ("pprint", pretty::pprint),
     ("slice", |state, value, args| {
         by_position(state, Value::from_function(builtin::slice), value, bind(args, ["slices", "fill_with"])?)
     }),
     ("sort", |state, value, args| {
         by_name(state, Value::from_function(builtin::sort), value, args, ["reverse", "case_sensitive", "attribute"])
     }),
+    ("striptags", html::striptags),
     ("tojson", json::tojson),
     ("trim", trim),
     ("truncate", layout::truncate),
     ("unique", |state, value, args| by_name(state, Value::from_function(builtin::unique), value, args, COMPARISON)),
     ("wordwrap", layout::wordwrap),
+    ("xmlattr", html::xmlattr),
 ];
 const COMPARISON: [&str; 2] = ["case_sensitive", "attribute"];
 
@@ -57,8 +61,6 @@ pub(super) fn add_to(env: &mut Environment<'static>) {
         text(value).map(|text| text.split(|symbol| !strings::is_word(symbol)).filter(|word| !word.is_empty()).count())
     });
     env.add_filter("urlencode", urlencode);
-    // Jinja2 lays its output out in another way, and a wrong prompt is worse than none.
-    env.remove_filter("pprint");
 }
 
 /// Calls a filter of minijinja's that takes these arguments only by name.

@@ -5,10 +5,13 @@
 mod arguments;
 mod date;
 mod filters;
+mod html;
 mod json;
 mod layout;
 mod methods;
+mod objects;
 mod operators;
+mod pretty;
 mod print;
 mod strings;
 
@@ -33,6 +36,7 @@ pub(super) fn environment() -> Result<Environment<'static>> {
     env.set_unknown_method_callback(methods::call);
     env.set_formatter(|out, _, value| Ok(out.write_str(&print::text(value)?)?));
     filters::add_to(&mut env);
+    objects::add_to(&mut env);
     operators::add_to(&mut env);
     env.add_test("none", NoContent::is_none);
     env.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());

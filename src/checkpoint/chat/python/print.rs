@@ -40,12 +40,15 @@ pub(super) fn text(value: &Value) -> Result<Cow<'_, str>> {
     match value.kind() {
         ValueKind::String => Ok(value.as_str().unwrap_or_default().into()),
         ValueKind::Undefined => Ok("".into()),
-        _ => {
-            let mut out = String::new();
-            repr(&mut out, value, 0)?;
-            Ok(out.into())
-        }
+        _ => representation(value).map(Cow::from),
     }
+}
+
+/// Python's `repr`.
+pub(super) fn representation(value: &Value) -> Result<String> {
+    let mut out = String::new();
+    repr(&mut out, value, 0)?;
+    Ok(out)
 }
 
 fn repr(out: &mut String, value: &Value, depth: usize) -> Result<()> {
