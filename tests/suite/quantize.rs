@@ -147,8 +147,9 @@ fn a_file_that_appears_in_the_output_meanwhile_is_kept() {
 fn licences_are_copied_under_any_usual_name() {
     let (model, out) = (common::copy_of_tiny(), tempfile::tempdir().unwrap());
     let terms =
-        ["LICENSE.txt", "Licence.md", "MODEL_LICENSE", "NOTICE", "COPYING", "USE_POLICY.md", "LICENSES/MIT.txt"];
-    fs::create_dir(model.path().join("LICENSES")).unwrap();
+        ["LICENSE.txt", "Licence.md", "MODEL_LICENSE", "NOTICE", "COPYING", "USE_POLICY.md", "LICENSES/data/MIT.txt"];
+    fs::create_dir_all(model.path().join("LICENSES/data")).unwrap();
+    std::os::unix::fs::symlink("..", model.path().join("LICENSES/data/up")).unwrap();
     terms.iter().chain(&["optimizer.pt"]).for_each(|name| fs::write(model.path().join(name), name).unwrap());
     Quantization::new(model.path(), IntType::Int8).write(&out).unwrap();
     assert_eq!(terms.map(|name| fs::read_to_string(out.path().join(name)).unwrap()), terms);

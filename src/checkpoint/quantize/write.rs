@@ -122,17 +122,17 @@ impl fmt::Debug for Quantization<'_> {
     }
 }
 
-/// The files to copy from `model`: its companions and licences, and the files in a folder of those.
+/// The files to copy from `model`: its companions and licences, and the files anywhere under a folder of those.
 fn companions(model: &Path) -> Vec<String> {
-    let mut found = Vec::new();
-    for name in
-        files::list(model).into_iter().filter(|name| COMPANIONS.contains(&name.as_str()) || files::is_licence(name))
-    {
-        if model.join(&name).is_dir() {
-            let inside = files::list(&model.join(&name)).into_iter().map(|file| format!("{name}/{file}"));
-            found.extend(inside.filter(|file| !model.join(file).is_dir()));
-        } else {
+    let is_wanted = |name: &String| COMPANIONS.contains(&name.as_str()) || files::is_licence(name);
+    let (mut pending, mut found) = (Vec::from_iter(files::list(model).into_iter().filter(is_wanted)), Vec::new());
+    while let Some(name) = pending.pop() {
+        let path = model.join(&name);
+        if !path.is_dir() {
             found.push(name);
+        } else if !(name.contains('/') && path.is_symlink()) {
+            // A link inside a folder could lead back to it.
+            pending.extend(files::list(&path).into_iter().map(|inner| format!("{name}/{inner}")));
         }
     }
     found
