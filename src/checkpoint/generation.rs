@@ -6,6 +6,9 @@ use super::config::stop_tokens;
 use super::json::Object;
 use super::{Config, Result, files, tokenizer};
 
+/// transformers' own default, which some tools write out.
+const UNCHOSEN_MAX_LENGTH: usize = 20;
+
 /// Options of transformers that are not applied, and that 1 turns off. Zero or nothing turns off the others.
 const OFF_AT_ONE: [&str; 7] = [
     "num_beams",
@@ -67,6 +70,15 @@ pub struct GenerationConfig {
     pub frequency_penalty: f32,
     /// The most tokens in a completion.
     pub max_new_tokens: Option<usize>,
+    /// The fewest tokens in a completion.
+    pub min_new_tokens: Option<usize>,
+    /// The most tokens in a prompt and its completion, if there is no `max_new_tokens`. It does not limit a prompt that
+    /// is already that long.
+    pub max_length: Option<usize>,
+    /// The fewest tokens in a prompt and its completion, if there is no `min_new_tokens`.
+    pub min_length: Option<usize>,
+    /// Texts that end a completion.
+    pub stop_strings: Vec<String>,
 }
 
 impl Default for GenerationConfig {
@@ -82,6 +94,10 @@ impl Default for GenerationConfig {
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             max_new_tokens: None,
+            min_new_tokens: None,
+            max_length: None,
+            min_length: None,
+            stop_strings: Vec::new(),
         }
     }
 }
@@ -92,14 +108,19 @@ impl GenerationConfig {
         let json = Object::read_optional(&dir.join(files::GENERATION_CONFIG))?;
         let generation = Self::parse(&json, config, tokenizer::end_token(dir))?;
         let is_off = |key: &&str| json.entries().any(|(name, value)| name == *key && value == 1.0);
-        // A limit on new tokens overrides this one, and the context already sets it.
-        let is_reached = |(key, value): (&str, &serde_json::Value)| {
-            key == "max_length" && value.as_f64().is_none_or(|tokens| tokens < config.max_context as f64)
-        };
-        let is_unlimited = generation.max_new_tokens.is_some() || !json.entries().any(is_reached);
-        let off = OFF_AT_ONE.into_iter().filter(is_off).chain(is_unlimited.then_some("max_length"));
+        let off = OFF_AT_ONE.into_iter().filter(is_off);
         json.warn_of_unread(&INERT.iter().copied().chain(off).collect::<Vec<_>>());
         Ok(generation)
+    }
+
+    /// The most tokens that follow a prompt of this length.
+    pub(crate) fn most_after(&self, prompt: usize) -> Option<usize> {
+        self.max_new_tokens.or_else(|| self.max_length?.checked_sub(prompt).filter(|&left| left > 0))
+    }
+
+    /// The fewest tokens that follow a prompt of this length.
+    pub(crate) fn fewest_after(&self, prompt: usize) -> usize {
+        self.min_new_tokens.or_else(|| self.min_length?.checked_sub(prompt)).unwrap_or(0)
     }
 
     fn parse(json: &Object, config: &Config, end_token: Option<u32>) -> Result<Self> {
@@ -121,6 +142,15 @@ impl GenerationConfig {
         let top_k = json.parse("top_k", "a whole number, or 0 for no limit", |value| {
             value.as_f64().filter(|k| k.fract() == 0.0 && *k >= -1.0).map(|k| k as usize)
         })?;
+        // Zero and -1 both stand for no limit.
+        let length = |key| {
+            let tokens = json.parse(key, "a number of tokens", |value| value.as_f64().map(|tokens| tokens as usize));
+            tokens.map(|tokens| tokens.filter(|&tokens| tokens > 0))
+        };
+        let stop_strings = json.parse("stop_strings", "a string or a list of strings", |value| {
+            let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            items.iter().map(|item| item.as_str()).collect::<Option<Vec<_>>>()
+        })?;
         Ok(Self {
             stop_tokens: stop,
             temperature: if json.flag("do_sample")? == Some(true) { temperature } else { 0.0 },
@@ -132,6 +162,10 @@ impl GenerationConfig {
             presence_penalty: number("presence_penalty", -2.0..=2.0, 0.0)?,
             frequency_penalty: number("frequency_penalty", -2.0..=2.0, 0.0)?,
             max_new_tokens: json.count("max_new_tokens", 1..=u32::MAX as usize)?,
+            min_new_tokens: length("min_new_tokens")?,
+            max_length: length("max_length")?.filter(|&tokens| tokens != UNCHOSEN_MAX_LENGTH),
+            min_length: length("min_length")?,
+            stop_strings: stop_strings.into_iter().flatten().filter(|text| !text.is_empty()).map(Into::into).collect(),
         })
     }
 }

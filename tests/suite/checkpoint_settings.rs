@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use ascend_llm::acl::{DType, Stream};
-use ascend_llm::checkpoint::{Checkpoint, Overrides};
+use ascend_llm::checkpoint::{Checkpoint, Overrides, Tokenizer};
 use ascend_llm::layers::Loader;
+use ascend_llm::{Engine, Request};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -48,7 +49,7 @@ fn each_setting_that_is_not_applied_is_named_and_no_other() {
     }
     let said = generate(folder.path(), &[]).succeeds().stderr;
     let named: Vec<_> = said.lines().filter_map(|line| Some(line.split_once("not applied: ")?.1)).collect();
-    let generation = "`num_beams`, `max_length`, `epsilon_cutoff`, `forced_eos_token_id`, `new_idea`";
+    let generation = "`num_beams`, `epsilon_cutoff`, `forced_eos_token_id`, `new_idea`";
     assert_eq!(named, ["`residual_multiplier`", generation], "{said}");
 }
 
@@ -78,5 +79,44 @@ fn a_model_runs_in_f16_only_if_its_files_hold_that_and_its_config_names_no_other
         folder.write_json("config.json", &config_with(json!({"dtype": declared})));
         let (stream, checkpoint) = (Stream::new(&device).unwrap(), Checkpoint::open(folder.path()).unwrap());
         assert_eq!(Loader::new(&stream, &checkpoint).unwrap().dtype(), expected, "{stored}, {declared}");
+    }
+}
+
+#[test]
+fn the_files_lengths_and_stop_strings_are_defaults() {
+    let folder = common::copy_of_tiny();
+    let device = common::device();
+    let run = |settings: Value, request: Request| {
+        std::fs::write(folder.path().join("generation_config.json"), settings.to_string()).unwrap();
+        let engine = Engine::builder(folder.path()).on_device(device.clone()).kv_blocks(4).build().unwrap();
+        engine.submit(request).unwrap().wait().unwrap()
+    };
+    let tokenizer = Tokenizer::from_dir(folder.path()).unwrap();
+    let (ends, opens) = (tokenizer.encode("<|im_end|>").unwrap()[0], tokenizer.encode("<|im_start|>").unwrap()[0]);
+    let wanting = |id| Request::ids([3, 4, 5]).logit_bias([(id, 100.0)]);
+    for (settings, request, tokens) in [
+        (json!({"min_new_tokens": 4, "min_length": 30}), wanting(ends), 5),
+        (json!({"min_length": 5}), wanting(ends), 3),
+        (json!({"min_length": 2}), wanting(ends), 1),
+        (json!({"min_new_tokens": 4}), wanting(ends).min_tokens(0), 1),
+        (json!({"min_new_tokens": 4}), wanting(ends).max_tokens(2), 2),
+        (json!({"max_length": 7}), wanting(opens), 4),
+        (json!({"max_length": 7, "max_new_tokens": 6}), wanting(opens), 6),
+        (json!({"max_length": 7}), wanting(opens).max_tokens(9), 9),
+        (json!({"max_length": 3, "min_new_tokens": 2}), wanting(ends), 3),
+        (json!({"max_length": 20, "min_new_tokens": 20}), wanting(ends), 21),
+        (json!({"stop_strings": "<|im_start|>"}), wanting(opens).max_tokens(9), 1),
+    ] {
+        assert_eq!(run(settings.clone(), request).token_ids.len(), tokens, "{settings}");
+    }
+
+    let repeating = wanting(tokenizer.encode("a").unwrap()[0]).max_tokens(5);
+    for (request, tokens, text) in [
+        (repeating.clone(), 3, ""),
+        (repeating.clone().stop_strings(["b"]), 3, ""),
+        (repeating.ignore_eos(true), 5, "aaaaa"),
+    ] {
+        let output = run(json!({"stop_strings": ["", "aaa"]}), request);
+        assert_eq!((output.token_ids.len(), output.text.as_str()), (tokens, text));
     }
 }

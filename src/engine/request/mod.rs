@@ -77,7 +77,7 @@ impl Request {
 
     /// Generates at least this many tokens before a stop token or a stop string can end the output.
     pub fn min_tokens(mut self, min_tokens: usize) -> Self {
-        self.settings.min_tokens = min_tokens;
+        self.settings.min_tokens = Some(min_tokens);
         self
     }
 

@@ -7,7 +7,7 @@ use super::Request;
 use super::schema::{Guide, Schemas};
 use super::text::{Encoded, OutputText, StopStrings, Text};
 use crate::Result;
-use crate::checkpoint::{Checkpoint, GenerationConfig};
+use crate::checkpoint::{Checkpoint, GenerationConfig, Tokenizer};
 use crate::engine::limits::Limits;
 use crate::engine::sample::{Sampler, Sampling};
 use crate::engine::schedule::Salt;
@@ -56,9 +56,10 @@ pub(crate) struct Prepared {
 
 impl Frontend {
     pub fn load(checkpoint: &Checkpoint, requires_tokenizer: bool) -> Result<Self> {
+        let text = Text::load(checkpoint, requires_tokenizer)?;
         Ok(Self {
-            text: Text::load(checkpoint, requires_tokenizer)?,
-            defaults: checkpoint.generation().clone(),
+            defaults: defaults(checkpoint, text.tokenizer()),
+            text,
             #[cfg(feature = "json-schema")]
             schemas: Schemas::default(),
         })
@@ -68,23 +69,31 @@ impl Frontend {
     pub fn prepare(&self, request: Request, limits: &Limits, reserved: usize, common: &Common) -> Result<Prepared> {
         let Request { prompt, settings } = request;
         settings.check_ids(limits.vocab_size)?;
-        let sampling = settings.sampling(&self.defaults, limits.vocab_size)?;
+        let mut sampling = settings.sampling(&self.defaults, limits.vocab_size)?;
         let stops = match common.stops.get() {
             Some(stops) => stops.clone(),
-            None => StopStrings::new(&settings.stop_strings)?,
+            None => StopStrings::new(
+                &settings.stop_strings,
+                if settings.ignore_eos { &[] } else { &self.defaults.stop_strings },
+            )?,
         };
         common.stops.get_or_init(|| stops.clone());
         let Encoded { ids, rendered, decoder } = self.text.encode(prompt, !stops.is_empty())?;
         limits.check_prompt(&ids, reserved)?;
+        let stop_tokens = settings.all_stop_tokens(&self.defaults);
+        sampling.min_tokens = settings.min_tokens.unwrap_or_else(|| self.defaults.fewest_after(ids.len()));
+        if sampling.min_tokens > 0 {
+            sampling.stop_tokens.clone_from(&stop_tokens);
+        }
         let prepared = Prepared {
-            max_length: limits.max_length(ids.len(), settings.max_tokens, self.defaults.max_new_tokens)?,
+            max_length: limits.max_length(ids.len(), settings.max_tokens, self.defaults.most_after(ids.len()))?,
             ids,
             rendered: rendered.map(Into::into),
             seed: settings.seed,
             parent: None,
             salt: settings.salt,
-            stop_tokens: settings.all_stop_tokens(&self.defaults),
-            text: decoder.map(|decoder| OutputText::new(decoder, stops, &settings)),
+            stop_tokens,
+            text: decoder.map(|decoder| OutputText::new(decoder, stops, &settings, sampling.min_tokens)),
             may_speculate: !settings.never_speculates && settings.prompt_logprobs.is_none(),
             prompt_logprobs: settings.prompt_logprobs.map(|count| count.min(limits.vocab_size)),
             sampling,
@@ -106,6 +115,24 @@ impl Frontend {
         self.prepare(request.clone(), &limits, usize::from(request.settings.max_tokens != Some(0)), &Common::default())
             .map(drop)
     }
+}
+
+/// The model's settings. A special token has no text, so a stop string that spells one becomes a stop token.
+fn defaults(checkpoint: &Checkpoint, tokenizer: Option<&Tokenizer>) -> GenerationConfig {
+    let mut defaults = checkpoint.generation().clone();
+    for string in std::mem::take(&mut defaults.stop_strings) {
+        let Some(tokenizer) = tokenizer else {
+            tracing::warn!("the `stop_strings` of generation_config.json need a tokenizer, and are not applied");
+            break;
+        };
+        match tokenizer.encode_chat(&string).as_deref() {
+            Ok(&[id]) if tokenizer.is_special(id) && (id as usize) < checkpoint.config().vocab_size => {
+                defaults.stop_tokens.push(id);
+            }
+            _ => defaults.stop_strings.push(string),
+        }
+    }
+    defaults
 }
 
 impl Prepared {

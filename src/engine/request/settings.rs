@@ -10,7 +10,7 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Settings {
     pub max_tokens: Option<usize>,
-    pub min_tokens: usize,
+    pub min_tokens: Option<usize>,
     pub seed: Option<u64>,
     pub never_speculates: bool,
     pub salt: Option<Salt>,
@@ -47,6 +47,7 @@ impl Settings {
         Err(FieldError::invalid(field, message))
     }
 
+    /// It has no `min_tokens` yet, whose default depends on the prompt.
     pub(super) fn sampling(&self, defaults: &GenerationConfig, vocab_size: usize) -> Result<Sampling> {
         let sampling = Sampling {
             vocab_size,
@@ -59,11 +60,11 @@ impl Settings {
             frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
             logit_bias: self.logit_bias.clone(),
             logprobs: self.logprobs,
-            min_tokens: self.min_tokens,
-            stop_tokens: if self.min_tokens > 0 { self.all_stop_tokens(defaults) } else { Vec::new() },
+            min_tokens: 0,
+            stop_tokens: Vec::new(),
         };
-        if self.max_tokens.is_some_and(|max_tokens| self.min_tokens > max_tokens) {
-            let value = self.min_tokens.to_string();
+        if let Some((fewest, _)) = self.min_tokens.zip(self.max_tokens).filter(|(fewest, most)| fewest > most) {
+            let value = fewest.to_string();
             return Err(Error::BadSetting { name: "min_tokens", value, expected: "at most max_tokens" });
         }
         check_alternatives("prompt_logprobs", self.prompt_logprobs)?;

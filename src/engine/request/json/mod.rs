@@ -22,7 +22,7 @@ impl Settings {
     pub fn read(&mut self, fields: &mut Fields) -> Result<()> {
         let max_tokens = fields.take_whole("max_tokens")?.or(self.max_tokens);
         self.max_tokens = fields.take_whole("max_completion_tokens")?.or(max_tokens);
-        self.min_tokens = fields.take_whole("min_tokens")?.unwrap_or(self.min_tokens);
+        self.min_tokens = fields.take_whole("min_tokens")?.or(self.min_tokens);
         self.seed = take_seed(fields)?.or(self.seed);
         self.temperature = fields.take("temperature")?.or(self.temperature);
         self.top_k = take_top_k(fields)?.or(self.top_k);

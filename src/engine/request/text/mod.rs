@@ -111,9 +111,9 @@ pub(in crate::engine) struct OutputText {
 }
 
 impl OutputText {
-    pub(super) fn new(decoder: StreamDecoder, stops: StopStrings, settings: &Settings) -> Self {
+    pub(super) fn new(decoder: StreamDecoder, stops: StopStrings, settings: &Settings, min_tokens: usize) -> Self {
         let decoder = decoder.show_special(settings.shows_special_tokens);
-        Self { decoder, stops, unsearched: settings.min_tokens }
+        Self { decoder, stops, unsearched: min_tokens }
     }
 
     /// The text that `token` releases, which is all that is left if it `is_last`, and whether a stop string ends it.

@@ -21,7 +21,8 @@ pub(in crate::engine) struct StopStrings {
 }
 
 impl StopStrings {
-    pub fn new(strings: &[String]) -> Result<Self> {
+    /// A request's `strings`, which have limits, and the model's.
+    pub fn new(strings: &[String], models: &[String]) -> Result<Self> {
         let refuse = |value, expected| Err(Error::BadSetting { name: "stop", value, expected });
         if strings.len() > MAX_STRINGS {
             return refuse(format!("a list of {} strings", strings.len()), "one of at most 256");
@@ -29,8 +30,8 @@ impl StopStrings {
         if let Some(string) = strings.iter().find(|string| !(1..=MAX_BYTES).contains(&string.len())) {
             return refuse(format!("given a string of {} bytes", string.len()), "given strings of 1 to 4096 bytes");
         }
-        let patterns = strings.iter().map(|string| Pattern::new(string)).collect();
-        Ok(Self { patterns, matched: vec![0; strings.len()], held: String::new() })
+        let patterns = strings.iter().chain(models).map(|string| Pattern::new(string)).collect();
+        Ok(Self { patterns, matched: vec![0; strings.len() + models.len()], held: String::new() })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -129,7 +130,7 @@ mod tests {
             pieces in vec("(a|a|a|b|北|匠){0,4}", 0..16),
             stops in vec("(a|a|a|b|北|匠){1,6}", 0..4),
         ) {
-            let mut search = StopStrings::new(&stops).unwrap();
+            let mut search = StopStrings::new(&stops, &[]).unwrap();
             let (mut text, mut shown) = (String::new(), String::new());
             for piece in pieces {
                 text += &piece;
