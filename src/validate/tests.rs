@@ -164,8 +164,10 @@ fn a_faulty_kernel_on_one_rank_is_pinned_to_the_rank() {
 fn a_rank_that_fails_ends_the_others_and_is_named() {
     let at_load = faulty::lacking(&[Operator::GroupedMatmulV4, Operator::GroupedMatmulV5]);
     let in_mid_step = faulty::idle::<561_000>(Operator::Matmul);
-    for (rank, fault) in [(1, &at_load), (1, &in_mid_step), (0, &in_mid_step)] {
+    for (rank, fault, cause) in
+        [(1, &at_load, "GroupedMatmulV4"), (1, &in_mid_step, "aclnnMatmul"), (0, &in_mid_step, "aclnnMatmul")]
+    {
         let error = validate_on(&faulty::among(2, rank, fault)).unwrap_err().to_string();
-        assert!(error.contains(&format!("rank {rank}")) && error.contains("GroupedMatmulV4"), "{error}");
+        assert!(error.contains(&format!("rank {rank}")) && error.contains(cause), "{error}");
     }
 }

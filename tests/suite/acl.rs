@@ -162,7 +162,7 @@ fn a_tensor_can_be_used_and_dropped_on_another_thread() {
 
 #[test]
 fn the_pool_serves_repeated_work_and_yields_when_memory_runs_out() {
-    let device = common::cpu_device(common::strict_options().memory(12 << 20));
+    let device = common::cpu_device(common::strict_options().memory(16 << 20));
     let allocations = || device.cpu.as_ref().unwrap().counters().device_allocations;
     let stream = Stream::new(&device).unwrap();
     let x = counting(&stream, &[1 << 19]);
