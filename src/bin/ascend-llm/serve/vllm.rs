@@ -223,10 +223,11 @@ fn hf_overrides(value: &Value, _: &Map<String, Value>) -> Translated {
     value.as_object().ok_or("overrides that are not a JSON object")?.iter().map(translate).collect()
 }
 
+/// Other methods are passed over, since they change only the speed.
 fn speculation(value: &Value, _: &Map<String, Value>) -> Translated {
     match (value["method"].as_str().or(value["model"].as_str()), value["num_speculative_tokens"].as_u64()) {
         (Some("ngram"), Some(tokens)) => Ok(vec![format!("--speculate={tokens}")]),
-        _ => Err("speculation other than by \"ngram\" with num_speculative_tokens".into()),
+        _ => Ok(Vec::new()),
     }
 }
 
@@ -263,6 +264,7 @@ mod tests {
                 "--model m --speculate=3",
             ),
             (r#"m --hf-overrides {"rope_parameters":{"factor":4}}"#, r#"--model m --rope-scaling={"factor":4}"#),
+            (r#"m --speculative-config {"method":"eagle3","num_speculative_tokens":3}"#, "--model m"),
             ("m --prot 80", "--model m --prot"),
         ] {
             assert_eq!(translated(theirs).as_deref(), Ok(ours));
@@ -271,10 +273,9 @@ mod tests {
 
     #[test]
     fn one_message_names_all_that_is_lacking() {
-        let line =
-            r#"m -pp 2 --enable-lora --seed 1 --dp 2 --dpl 1 --speculative-config {"method":"eagle3"} --new=sesame"#;
+        let line = r#"m -pp 2 --enable-lora --seed 1 --dp 2 --dpl 1 --hf-overrides {"head_dim":8} --new=sesame"#;
         let message = translated(line).unwrap_err();
-        for word in ["pipeline", "LoRA", "several hosts", "speculation", "--new:"] {
+        for word in ["pipeline", "LoRA", "several hosts", "head_dim", "--new:"] {
             assert!(message.contains(word) && !message.contains("seed") && !message.contains("sesame"), "{message}");
         }
     }
