@@ -63,9 +63,12 @@ impl Downloader {
         if (Snapshot { hub: self.hub, repo, revision }).settles(&OPTIONAL_FILES) {
             return Ok(());
         }
-        let listed = self.list(&self.client.hasty(), id, revision);
-        let fetched = listed.and_then(|revision| self.fetch(id, repo, &revision, progress));
-        fetched.map(drop).map_err(|failure| self.explain(id, failure))
+        let listed = self.list(&self.client.hasty(), id, revision).map_err(|failure| self.explain(id, failure))?;
+        // A folder that is not named for its commit may be of any, and the whole model would go into another.
+        if listed.name != revision {
+            return Ok(());
+        }
+        self.fetch(id, repo, &listed, progress).map(drop).map_err(|failure| self.explain(id, failure))
     }
 
     fn list(&self, client: &Client, id: &HubId, revision: &str) -> Result<Revision, Failure> {
@@ -91,8 +94,8 @@ impl Downloader {
             for &name in wanted {
                 let absent = || Error::missing_file(&hub_dir.join(name), "the hub's copy of this model is incomplete");
                 let (remote, path) = (revision.files.get(name).ok_or_else(absent)?, dir.join(name));
-                // ModelScope's folder is a branch's, so an unfinished download may be of an older commit.
-                if self.hub == Hub::ModelScope && !has_model && path.is_file() && !transfer::holds(&path, remote) {
+                // An unfinished download may be that of a client that checks nothing, or on ModelScope of an older commit.
+                if !has_model && path.is_file() && !transfer::holds(&path, remote) {
                     fs::remove_file(&path).map_err(|cause| Error::write(&path, cause))?;
                 }
                 remotes.push((name, remote));

@@ -107,6 +107,12 @@ fn what_an_earlier_download_left_is_checked_before_it_is_used() {
     fs::write(fill(&root, &format!("{REPO}/blobs"), &[]).join(sha256("first shard")), "first shaRd").unwrap();
     assert_eq!(read(&find(&sources, ID).unwrap(), "one"), "first shard");
 
+    let (_root, _mock, sources) = start(Hub::HuggingFace);
+    let dir = find(&sources, ID).unwrap();
+    fs::write(dir.join("one"), "first shaRd").unwrap();
+    fs::remove_file(dir.join("two")).unwrap();
+    assert_eq!(read(&find(&sources, ID).unwrap(), "one"), "first shard");
+
     let (_root, mock, sources) = start(Hub::ModelScope);
     mock.state().faults.extend([("two", CUT); 5]);
     find(&sources, ID).unwrap_err();
@@ -134,6 +140,14 @@ fn main_is_fetched_beside_another_branch() {
     fill(&root, &format!("{REPO}/snapshots/abc"), &WHOLE);
     set_ref(&root, "experiment", "abc");
     assert!(find(&sources, ID).unwrap().ends_with(COMMIT));
+}
+
+#[test]
+fn a_copy_that_is_named_for_its_branch_is_not_fetched_again() {
+    let (root, mock, sources) = start(Hub::HuggingFace);
+    let dir = fill(&root, &format!("{REPO}/snapshots/main"), &WHOLE);
+    assert_eq!(find(&sources, ID), Ok(dir));
+    assert!(mock.state().fetched.is_empty());
 }
 
 #[test]
