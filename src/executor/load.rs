@@ -1,5 +1,6 @@
 //! A rank's start: agree on the job, make the communicator, load the weights and size the cache.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use hmac_sha256::Hash;
@@ -11,7 +12,7 @@ use crate::checkpoint::Checkpoint;
 use crate::group::{Group, out_of_step};
 use crate::model::{Model, Sharding};
 
-/// How much of each tensor goes into the weights' fingerprint, and of how many tensors at most.
+/// How much of each tensor goes into the weights' fingerprint, and of how many evenly spaced tensors.
 const SAMPLED_BYTES: usize = 256;
 const SAMPLED_TENSORS: usize = 256;
 
@@ -91,7 +92,7 @@ pub(super) fn weights_fingerprint(checkpoint: &Checkpoint) -> Result<String> {
     let weights = checkpoint.weights();
     let mut sample = Hash::new();
     sample.update(weights.total_bytes().to_le_bytes());
-    for name in weights.names().step_by(weights.names().len() / SAMPLED_TENSORS + 1) {
+    for name in sampled(weights.names()) {
         let bytes = weights.get(name)?.bytes();
         sample.update(name);
         sample.update(&bytes[..bytes.len().min(SAMPLED_BYTES)]);
@@ -99,6 +100,26 @@ pub(super) fn weights_fingerprint(checkpoint: &Checkpoint) -> Result<String> {
     Ok(digest(sample.finalize()))
 }
 
+/// Evenly spaced names, and the first of each kind: nearly all are experts', and a fine-tune may leave those alone.
+fn sampled<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> Vec<&'a str> {
+    let (step, mut kinds) = (names.len() / SAMPLED_TENSORS + 1, HashSet::new());
+    let kind = |name: &str| name.replace(|symbol: char| symbol.is_ascii_digit(), "");
+    names.enumerate().filter(|&(index, name)| kinds.insert(kind(name)) || index % step == 0).map(|it| it.1).collect()
+}
+
 fn digest(hash: [u8; 32]) -> String {
     hash[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fingerprint_samples_every_kind_of_tensor() {
+        let mut names: Vec<_> = (0..10_000).map(|expert| format!("layers.0.experts.{expert}.weight")).collect();
+        names.insert(1, "layers.0.q_proj.weight".into());
+        let sample = sampled(names.iter().map(String::as_str));
+        assert!(sample.contains(&"layers.0.q_proj.weight") && sample.len() <= SAMPLED_TENSORS + 1);
+    }
 }
