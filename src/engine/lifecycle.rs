@@ -55,6 +55,7 @@ impl Engine {
     /// weight has then changed, and the engine goes on. If the device fails meanwhile, the engine stops.
     pub fn reload(&self, model: impl Into<PathBuf>) -> Result<()> {
         let (worker, model) = (&self.shared.worker, model.into());
+        worker.health()?;
         let checkpoint = Box::new(Checkpoint::open_with(checkpoint::locate(&model)?, &self.shared.overrides)?);
         let (outcome, receiver) = mpsc::channel();
         worker.queue(Work::Reload { model, checkpoint, outcome })?;

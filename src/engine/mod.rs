@@ -128,11 +128,12 @@ impl Engine {
         let scorer = prompt_logprobs.and_then(|alternatives| Scorer::new(&ids, alternatives));
         let drafter = (self.shared.speculate > 0 && may_speculate)
             .then(|| Box::new(Drafter::new(self.shared.speculate, max_length)));
+        // An engine that drains must not have its callers wait for room, or try again.
+        self.health()?;
         let ticket = self.shared.queue.enter(when_full)?;
         let entry = ticket.entry();
         let (events, receiver) = futures_channel::mpsc::unbounded();
         if max_length == ids.len() && scorer.is_none() {
-            self.health()?;
             let _ = events.unbounded_send(Ok(Event::end(FinishReason::Length)));
         } else {
             let tokens = ids[..ids.len() - usize::from(scorer.is_some())].to_vec();
@@ -169,6 +170,7 @@ impl Engine {
         let Some(scorer) = Scorer::new(&prompt_ids, 0) else { return Ok(Score { prompt_ids, logprobs: Vec::new() }) };
         let inputs = prompt_ids[..prompt_ids.len() - 1].to_vec();
         let (result, receiver) = mpsc::channel();
+        worker.health()?;
         let ticket = self.shared.queue.enter(WhenFull::Wait)?;
         let (entry, job) = (ticket.entry(), Job::Score(Scoring { scorer, result }));
         worker.add(inputs, SequenceOptions::default(), Task { ticket, job })?;

@@ -86,6 +86,10 @@ fn an_abort_cuts_a_drain_short_and_releases_whoever_waits() {
         let reload = scope.spawn(|| engine.reload(TINY));
         let drain = scope.spawn(|| engine.shutdown(Shutdown::Drain));
         eventually(|| engine.health().is_err());
+        // The queue is full, and will never have room.
+        assert_shut_down(engine.submit(Request::ids([5])));
+        assert_shut_down(engine.submit_blocking(Request::ids([5])));
+        assert_shut_down(engine.score(Request::ids([5, 6])));
         engine.shutdown(Shutdown::Abort).unwrap();
         assert_eq!(device.cpu.as_ref().unwrap().counters().bytes_in_use, 0);
         drain.join().unwrap().unwrap();
