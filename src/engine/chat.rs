@@ -117,8 +117,8 @@ impl ChatGeneration {
             };
             let mut parts = self.parser.as_mut()?.push(event.text());
             self.finish_reason = event.finish_reason();
-            if let Some(reason) = self.finish_reason {
-                parts.extend(self.parser.take()?.end(reason == FinishReason::Stop));
+            if self.finish_reason.is_some() {
+                parts.extend(self.parser.take()?.end(event.ends_whole_reply()));
             }
             parts.into_iter().for_each(|part| self.record(part));
         }

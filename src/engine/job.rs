@@ -11,7 +11,7 @@ use super::sample::{Candidate, Sampler};
 use super::schedule::Chunk;
 use super::score::Scorer;
 use crate::executor::{Answer, Logits, Read, Scored};
-use crate::{Error, Result};
+use crate::{Error, Result, reply};
 
 pub(super) enum Job {
     Generate(Box<Generating>),
@@ -158,7 +158,11 @@ impl Generating {
         let (text, met_stop_string) = output.push(token, event.finish_reason.is_some())?;
         let finish_reason = if met_stop_string { Some(FinishReason::Stop) } else { event.finish_reason };
         let stop_string = output.stops.met().map(Into::into);
-        Ok(Event { text, finish_reason, stop_string, ..event })
+        let stop_token = event.token_id.filter(|_| token.is_none());
+        let stop_tag = stop_token.map(|id| output.decoder.tokenizer().token_bytes(id)).filter(|it| reply::is_tag(it));
+        let stop = output.stops.met().map(str::as_bytes).or(stop_tag);
+        let is_interrupted = stop.is_some_and(|stop| !reply::closes_call(stop));
+        Ok(Event { text, finish_reason, stop_string, is_interrupted, ..event })
     }
 
     fn send(&mut self, item: Result<Event>) {

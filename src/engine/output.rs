@@ -66,6 +66,8 @@ pub struct Event {
     pub(super) prompt_logprobs: Vec<TokenLogprobs>,
     pub(super) finish_reason: Option<FinishReason>,
     pub(super) stop_string: Option<String>,
+    /// Whether a stop of the request's own came where the model would have gone on.
+    pub(super) is_interrupted: bool,
 }
 
 impl Event {
@@ -78,7 +80,13 @@ impl Event {
             prompt_logprobs: Vec::new(),
             finish_reason: Some(reason),
             stop_string: None,
+            is_interrupted: false,
         }
+    }
+
+    /// Whether this ends a reply that lacks nothing, except perhaps the closing tag of a call.
+    pub(crate) fn ends_whole_reply(&self) -> bool {
+        self.finish_reason == Some(FinishReason::Stop) && !self.is_interrupted
     }
 
     /// The token, or `None` if the generation ends without one, as it does for `max_tokens(0)` and when cancelled.

@@ -121,6 +121,11 @@ pub(crate) fn is_tag(token: &[u8]) -> bool {
     syntax::tags().chain([THINK, END_THINK]).any(|tag| tag.as_bytes() == token)
 }
 
+/// Whether a text starts with a tag that ends a call. A reply that is stopped there has the whole of that call.
+pub(crate) fn closes_call(text: &[u8]) -> bool {
+    syntax::closings().any(|tag| text.trim_ascii_start().starts_with(tag.as_bytes()))
+}
+
 /// What this template's models start a call with: the template's own tag, and then any looser ways.
 #[cfg(feature = "serve")]
 pub(crate) fn call_openings(template: &ChatTemplate) -> Option<&'static [&'static str]> {

@@ -87,9 +87,9 @@ impl ReplyParser {
         self.end(false)
     }
 
-    /// Ends a reply that the model ended itself, as [`FinishReason::Stop`](crate::FinishReason::Stop) tells. Unlike
-    /// [`finish`](Self::finish), it takes a last call that lacks its closing tag, and calls in thinking that was never
-    /// closed.
+    /// Ends a reply that the model ended itself: with [`FinishReason::Stop`](crate::FinishReason::Stop), and not at a
+    /// stop string of yours. Unlike [`finish`](Self::finish), it takes a last call that lacks its closing tag, and
+    /// calls in thinking that was never closed.
     #[must_use]
     pub fn finish_whole(self) -> Vec<Part> {
         self.end(true)

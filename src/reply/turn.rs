@@ -55,10 +55,11 @@ impl Turn {
         self.calls.events(self.parser.push(text))
     }
 
-    /// What was held back, and the end. The turn `is_cut` if it ran into a limit on tokens.
-    pub fn finish(self, is_cut: bool) -> Vec<TurnEvent> {
+    /// What was held back, and the end. The turn `is_cut` if it ran into a limit on tokens, and `is_whole` if neither
+    /// that nor a stop string interrupted the model.
+    pub fn finish(self, is_cut: bool, is_whole: bool) -> Vec<TurnEvent> {
         let Self { parser, mut calls } = self;
-        let mut events = calls.events(parser.end(!is_cut));
+        let mut events = calls.events(parser.end(is_whole));
         if let Some(text) = calls.forced.take().filter(|text| !text.is_empty()) {
             match forced_calls(&text) {
                 Some(forced) => events.extend(forced.into_iter().filter_map(|call| calls.count(call))),
@@ -109,7 +110,7 @@ mod tests {
         let tools = Tools { given: Some(vec![json!({"name": "f"})]), choice, may_be_parallel };
         let mut turn = Turn::new(&template, "", &tools);
         let mut events = turn.push(text);
-        events.extend(turn.finish(is_cut));
+        events.extend(turn.finish(is_cut, !is_cut));
         events
     }
 

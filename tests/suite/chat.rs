@@ -94,6 +94,16 @@ fn a_call_without_its_closing_tag_counts_unless_the_limit_cut_it() {
 }
 
 #[test]
+fn a_stop_that_interrupts_the_model_runs_no_open_call() {
+    let device = common::device();
+    let engine = builder(TINY, &device).build().unwrap();
+    let calls = |request: Request| engine.chat(request).unwrap().wait().unwrap().calls.len();
+    for (stop, expected) in [("</tool_call>", 1), ("\n</tool_call>", 1), ("\n</to", 0)] {
+        assert_eq!(calls(with_tool(question()).stop_strings([stop])), expected, "{stop:?}");
+    }
+}
+
+#[test]
 fn a_request_whose_reply_cannot_be_parsed_is_refused() {
     let model = common::copy_of_tiny();
     fs::write(model.path().join("chat_template.jinja"), "{{ messages[0].content }}").unwrap();

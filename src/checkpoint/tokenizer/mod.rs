@@ -260,6 +260,10 @@ impl StreamDecoder {
         Self { keeps, ..self }
     }
 
+    pub(crate) fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
     /// The text that this token completes, which is empty if it only starts a character.
     ///
     /// # Errors

@@ -32,7 +32,7 @@ pub(super) trait CallSyntax: Debug + Send + Sync + UnwindSafe + RefUnwindSafe {
     /// The tag that the template writes after the last call.
     fn closing(&self) -> &'static str;
 
-    /// The tags between an opening and the closing.
+    /// The tags between an opening and the closing. The last follows a call's arguments.
     fn inner_tags(&self) -> &'static [&'static str] {
         &[]
     }
@@ -67,6 +67,11 @@ pub(super) enum Progress {
 
 pub(super) fn of(template: &ChatTemplate) -> Option<&'static dyn CallSyntax> {
     SYNTAXES.into_iter().find(|syntax| syntax.is_used_by(template))
+}
+
+/// The tags of every syntax that follow all of a call's arguments.
+pub(super) fn closings() -> impl Iterator<Item = &'static str> {
+    SYNTAXES.into_iter().flat_map(|it| it.inner_tags().last().copied().into_iter().chain([it.closing()]))
 }
 
 /// The tags of every syntax.
