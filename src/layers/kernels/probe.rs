@@ -119,7 +119,6 @@ impl<'a> Probe<'a> {
             workspaces: Workspaces::default(),
         };
         let (config, device) = (self.launched.config, self.launched.stream.device());
-        let planned = Trials { stream: Stream::for_probing(device)?, compares: false, ..self.launched };
         for job in Self::jobs(config) {
             let decision = self.decide(&job)?;
             let chosen = decision.chosen.ok_or_else(|| self.nothing_left(&decision));
@@ -127,7 +126,9 @@ impl<'a> Probe<'a> {
             let chosen = chosen?;
             // No other float operator wants as large a workspace as attention, but for a matmul's outputs.
             if matches!(chosen, Kernel::Attention(_) | Kernel::Latent(_)) {
+                let planned = Trials { stream: Stream::for_probing(device)?, compares: false, ..self.launched };
                 planned.run(chosen)?;
+                kernels.workspaces = planned.stream.planned_workspaces();
             }
             match chosen {
                 Kernel::Rope(kernel) => kernels.rope = kernel,
@@ -139,7 +140,6 @@ impl<'a> Probe<'a> {
                 Kernel::Int8Routing => {}
             }
         }
-        kernels.workspaces = planned.stream.planned_workspaces();
         if config.quantization.is_some() && config.moe.is_some() && kernels.routing == RoutingKernel::V3 {
             let decision = self.decide(&Job { name: "int8 routing", candidates: vec![Kernel::Int8Routing] })?;
             kernels.routes_to_int8 = decision.chosen.is_some();
