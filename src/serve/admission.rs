@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use axum::http::StatusCode;
+use serde_json::{Map, Value};
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 
@@ -14,7 +15,7 @@ use super::Shared;
 use super::error::{ApiError, Result};
 use super::lanes::Lanes;
 use super::log::Line;
-use super::memory::{Lease, ParsedSize, Pool};
+use super::memory::{Lease, ParsedSize, Pool, embedded_peak};
 use super::transport::body;
 use crate::engine::request::json::Fields;
 use crate::engine::request::{Common, Format, Prepared, Settings};
@@ -151,19 +152,22 @@ pub(super) async fn admit<T: Send + 'static>(
     let working = tokio::task::spawn_blocking(move || {
         let size = ParsedSize::of(&body);
         memory.grow(size.peak, "send fewer JSON values")?;
+        let fields = parse(&body)?;
+        let embedded = embedded_peak(&fields);
+        memory.grow(embedded, "send fewer JSON values in arguments and schemas")?;
         let held = RefCell::new(Held { places, memory, turn, choice_bytes: None });
         let mut admitted = Admitted { shared: &shared, client: &client, common: Common::default(), held };
-        let value = work(parse(&body)?, &mut admitted)?;
+        let value = work(Fields::new(fields), &mut admitted)?;
         let mut memory = admitted.held.into_inner().memory;
-        memory.shrink(body::COST_PER_BYTE * body.len() + size.peak - size.lasting);
+        memory.shrink(body::COST_PER_BYTE * body.len() + embedded + size.peak - size.lasting);
         Ok((value, Pass { arrived, line, _memory: memory }))
     });
     working.await.unwrap_or_else(|_| Err(ApiError::internal("reading the request panicked, which is a bug")))
 }
 
-fn parse(body: &[u8]) -> Result<Fields> {
+fn parse(body: &[u8]) -> Result<Map<String, Value>> {
     let refuse = |cause| ApiError::new(StatusCode::BAD_REQUEST, format!("the body must be a JSON object: {cause}"));
-    serde_json::from_slice(body).map(Fields::new).map_err(refuse)
+    serde_json::from_slice(body).map_err(refuse)
 }
 
 impl Admitted<'_> {
@@ -173,6 +177,11 @@ impl Admitted<'_> {
 
     pub fn engine(&self) -> &Engine {
         self.shared.engine()
+    }
+
+    /// Charges what a dialect keeps until the request ends. `advice` says what to change if that is too much.
+    pub fn keep(&self, bytes: usize, advice: &str) -> Result<()> {
+        self.held.borrow_mut().memory.grow(bytes, advice)
     }
 
     /// Takes a place for every choice. `field` is to blame if there could never be room.

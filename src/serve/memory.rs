@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use axum::http::StatusCode;
+use serde_json::{Map, Value};
 use tokio::sync::Notify;
 
 use super::error::{ApiError, Reason, Result};
@@ -19,6 +20,8 @@ const CONTAINER_BYTES: usize = 256;
 const VALUE_BYTES: usize = 40;
 /// Reading the fields and rendering a chat hold several copies at once.
 const COPIES_IN_ADMISSION: usize = 4;
+/// The keys whose strings are JSON that is parsed in its turn: a past call's arguments, and a schema.
+const EMBEDDING_KEYS: [&str; 3] = ["arguments", "json", "guided_json"];
 
 pub(super) struct Pool {
     size: usize,
@@ -113,6 +116,23 @@ impl ParsedSize {
         let lasting = containers * CONTAINER_BYTES;
         Self { peak: COPIES_IN_ADMISSION * (lasting + values * VALUE_BYTES + json.len()), lasting }
     }
+
+    pub fn one_copy(&self) -> usize {
+        self.peak / COPIES_IN_ADMISSION
+    }
+}
+
+/// The peak of the JSON within strings of `fields`, which [`ParsedSize::of`] took for plain text.
+pub(super) fn embedded_peak(fields: &Map<String, Value>) -> usize {
+    fn of(key: &str, value: &Value) -> usize {
+        match value {
+            Value::String(text) if EMBEDDING_KEYS.contains(&key) => ParsedSize::of(text.as_bytes()).peak,
+            Value::Array(items) => items.iter().map(|item| of("", item)).sum(),
+            Value::Object(fields) => embedded_peak(fields),
+            _ => 0,
+        }
+    }
+    fields.iter().map(|(key, value)| of(key, value)).sum()
 }
 
 #[cfg(test)]

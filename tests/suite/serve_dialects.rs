@@ -168,6 +168,18 @@ fn an_agents_messages_have_the_prompt_of_the_same_chat() {
 }
 
 #[test]
+fn a_last_message_keeps_its_calls() {
+    served(|client| {
+        let count = |input: Value| {
+            let call = json!({"type": "tool_use", "id": "1", "name": "get_capital", "input": input});
+            let messages = json!([{"role": "user", "content": QUESTION}, {"role": "assistant", "content": [call]}]);
+            ok(client, "/v1/messages/count_tokens", &json!({"messages": messages}))["input_tokens"].as_u64().unwrap()
+        };
+        assert!(count(json!({"country": "Peru"})) > count(json!({})));
+    });
+}
+
+#[test]
 fn each_dialect_refuses_in_its_own_shape_and_names_the_field() {
     served(|client| {
         for (fields, field) in [

@@ -35,6 +35,43 @@ fn a_request_is_served_in_little_memory_or_refused_before_it_is_spent() {
 }
 
 #[test]
+fn json_within_a_string_and_what_an_answer_repeats_are_charged() {
+    let server = serve(&[]);
+    let text = format!(r#"{{"a": [{}0]}}"#, "[0],".repeat(100_000));
+    let call = json!({"id": "1", "type": "function", "function": {"name": "f", "arguments": text}});
+    let item = json!({"type": "function_call", "call_id": "1", "name": "f", "arguments": text});
+    let long_tokens = vec!["</tool_call>".repeat(4000); 8];
+    for (route, body) in [
+        (CHAT, json!({"messages": [{"role": "assistant", "tool_calls": [call]}]})),
+        ("/v1/responses", json!({"input": [item]})),
+        (TEXT, json!({"prompt": "Hi", "guided_json": text})),
+        (TEXT, json!({"prompt": "Hi", "structured_outputs": {"json": text}})),
+        (TEXT, json!({"prompt": long_tokens, "n": 128, "echo": true, "stream": true})),
+        // Few enough values to parse, but not to keep as well.
+        ("/v1/responses", json!({"input": "Hi", "max_output_tokens": 1, "metadata": vec![0; 530_000]})),
+    ] {
+        assert_eq!(server.client.post(route, &body).status, 413, "{:.99}", body.to_string());
+    }
+}
+
+#[test]
+fn a_pattern_is_measured_by_its_classes() {
+    let server = serve(&[]);
+    for (pattern, status) in
+        [(r"\pL".repeat(5001), 400), (format!("(?i){}", "[a-z]".repeat(501)), 400), (r"(?i)[a-z]\w{6000}".into(), 200)]
+    {
+        for format in [
+            json!({"regex": pattern}),
+            json!({"json": {"type": "string", "pattern": pattern}}),
+            json!({"json": {"type": "object", "patternProperties": {pattern.as_str(): {}}}}),
+        ] {
+            let body = json!({"prompt": "Hi", "max_tokens": 1, "structured_outputs": format});
+            assert_eq!(server.client.post(TEXT, &body).status, status, "{:.99}", format.to_string());
+        }
+    }
+}
+
+#[test]
 fn stalled_uploads_are_bounded_and_give_way() {
     const BYTES: usize = 4 << 20;
     let server = serve(&["--client-timeout", "600"]);

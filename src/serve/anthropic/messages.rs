@@ -1,6 +1,6 @@
 //! `system` and `messages`, as a template's messages.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::Message;
 use crate::engine::request::json::Fields;
@@ -33,7 +33,9 @@ pub(super) fn take_messages(fields: &mut Fields) -> Result<(Vec<Message>, bool)>
     let mut messages = conversation.into_messages("messages")?;
     // An answer that has not begun is no start of one.
     messages.pop_if(|last| *last == Message::assistant(""));
-    let is_prefilled = messages.last().is_some_and(|last| last.role() == "assistant");
+    // Continuing a turn's text would cut off its calls.
+    let is_prefilled =
+        messages.last().is_some_and(|last| last.role() == "assistant" && json!(last)["tool_calls"].is_null());
     Ok((messages, is_prefilled))
 }
 

@@ -161,8 +161,15 @@ impl ChoiceWriter for TextWriter {
 
         admitted.reserve(prompts.len() * settings.n, if settings.n > 1 { "n" } else { "prompt" })?;
         let prepared = prompts.iter().map(|prompt| admitted.prepare(prompt.request(), &settings, "prompt"));
-        let submitted = admitted.submit(prepared.collect::<Result<_>>()?, settings.n)?;
+        let prepared = prepared.collect::<Result<Vec<_>>>()?;
         let tokenizer = admitted.engine().tokenizer();
+        if let Some(tokenizer) = tokenizer.filter(|_| echoes) {
+            let ids = prepared.iter().flat_map(|prompt| &prompt.ids);
+            let bytes: usize = ids.map(|&id| tokenizer.token_bytes(id).len()).sum();
+            // Each choice has the text, and the answer has it again.
+            admitted.keep(2 * settings.n * bytes, "echo fewer choices or prompts at once")?;
+        }
+        let submitted = admitted.submit(prepared, settings.n)?;
         let writers = submitted.generations.iter().enumerate().map(|(index, generation)| Self {
             unsent: TextChoice {
                 index,

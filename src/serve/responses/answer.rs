@@ -16,6 +16,7 @@ use crate::serve::blocks::{Blocks, Change, Kind};
 use crate::serve::choices::Usage;
 use crate::serve::dialect::{Answer, random_id, typed_event};
 use crate::serve::error::Result;
+use crate::serve::memory::ParsedSize;
 use crate::serve::unix_time;
 
 pub(super) struct ResponseAnswer {
@@ -140,6 +141,8 @@ impl Answer for ResponseAnswer {
         let model = admitted.shared().model_name(fields.take("model")?)?;
         let is_streamed = fields.take("stream")?.unwrap_or(false);
         let Read { chat, toolbox, repeated } = read(fields)?;
+        let kept = ParsedSize::of(repeated.to_string().as_bytes()).one_copy();
+        admitted.keep(kept, "send less in `tools` and `metadata`, which the response repeats")?;
         let (turn, submitted) = chat.submit(admitted, "input")?;
         let heading = json!({
             "id": random_id("resp_"), "object": "response", "created_at": unix_time(), "model": model,

@@ -25,7 +25,10 @@ pub(super) fn of(format: &Format) -> Result<TopLevelGrammar> {
 fn rule(name: &str, format: &Format) -> Result<String> {
     let body = match format {
         Format::Json(schema) => format!("%json {}", compilable(schema)?),
-        Format::Regex(pattern) => bounded(format!("/{}/", regex_to_lark(pattern, "")))?,
+        Format::Regex(pattern) => {
+            size::check_pattern(pattern)?;
+            bounded(format!("/{}/", regex_to_lark(pattern, "")))?
+        }
         Format::Choice(texts) => bounded(texts.iter().map(|text| literal(text)).collect::<Vec<_>>().join(" | "))?,
         Format::CallsOr { openings, strict, answer } => {
             let opening = literal(openings[0]);

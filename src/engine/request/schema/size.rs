@@ -15,6 +15,8 @@ const MAX_DEPTH: usize = 128;
 // Other work, counted as the values that take as long to compile.
 const VALUES_PER_PATTERN: usize = 100;
 const VALUES_PER_PAIR_OF_PATTERNS: usize = 100;
+const VALUES_PER_CLASS: usize = 50;
+const VALUES_PER_FOLDED_CLASS: usize = 500;
 const PLAIN_PAIRS_PER_VALUE: usize = 64;
 
 type Result<T> = std::result::Result<T, String>;
@@ -28,6 +30,27 @@ pub(super) fn check(schema: &Value) -> Result<()> {
     match schema.to_string().len() {
         bytes if bytes > MAX_BYTES => Err(format!("it has {bytes} bytes, over the limit of {MAX_BYTES}; shorten it")),
         _ => Ok(()),
+    }
+}
+
+/// For a regular expression that stands alone.
+pub(super) fn check_pattern(pattern: &str) -> Result<()> {
+    match classes(pattern) {
+        0..=MAX_VALUES => Ok(()),
+        _ => Err(r"it has too many character classes; repeat one with a count, as in \w{9}".into()),
+    }
+}
+
+/// The work of a pattern's classes. Each such as `\w` is a table of hundreds of ranges, and where case is ignored, every
+/// character in a class or range is looked up.
+fn classes(pattern: &str) -> usize {
+    let named =
+        pattern.split('\\').skip(1).filter(|rest| rest.starts_with(|name: char| "pPwWdDsS".contains(name))).count();
+    let sets_i = |rest: &str| rest.chars().take_while(|&flag| "imsxuUR".contains(flag)).any(|flag| flag == 'i');
+    if pattern.split('?').skip(1).any(sets_i) {
+        (named + pattern.matches('-').count()) * VALUES_PER_FOLDED_CLASS
+    } else {
+        named * VALUES_PER_CLASS
     }
 }
 
@@ -103,6 +126,9 @@ impl<'a> Walk<'a> {
         own.patterns = length("patternProperties");
         let searches = own.patterns + usize::from(value["pattern"].is_string());
         own.values = add(own.values, comparing(own.patterns) + searches * VALUES_PER_PATTERN)?;
+        let keys = value["patternProperties"].as_object().into_iter().flat_map(|fields| fields.keys());
+        let patterns = keys.map(String::as_str).chain(value["pattern"].as_str());
+        own.values = add(own.values, patterns.map(classes).sum())?;
         let size = applied.into_iter().try_fold(own, Size::and)?;
 
         if value["oneOf"].is_array() {
