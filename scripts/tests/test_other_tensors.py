@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def hooked(folder: Path, ids: list[int], dtype: torch.dtype, ends: tuple[str, ..
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     saved: dict[str, Any] = {"input_ids": torch.tensor([ids])}
     for name, module in model.named_modules():
-        if name.endswith(ends):
+        if name.endswith(ends) and name not in ("", "model"):
             module.register_forward_hook(lambda _module, _args, output, name=name: saved.update({name: output}))
     with torch.no_grad():
         model(saved["input_ids"])
@@ -43,16 +44,14 @@ def listed(verdict: dict[str, Any]) -> set[str]:
 
 @pytest.fixture(scope="module")
 def saved(tiny: Path) -> dict[str, Any]:
-    return hooked(tiny, AutoTokenizer.from_pretrained(tiny).encode(PROMPT), torch.bfloat16)
+    return hooked(tiny, AutoTokenizer.from_pretrained(tiny).encode(PROMPT), torch.float32)
 
 
-@pytest.mark.parametrize(("dtype", "ends"), [(torch.float32, USUAL), (torch.bfloat16, ("",))], ids=["few", "all"])
-def test_every_family_passes(checkpoint: Path, dtype: torch.dtype, ends: tuple[str, ...], tmp_path: Path) -> None:
-    torch.save(hooked(checkpoint, IDS, dtype, ends), tmp_path / "hooks.pt")
+def test_every_module_of_every_family_passes(checkpoint: Path, tmp_path: Path) -> None:
+    torch.save(hooked(checkpoint, IDS, torch.bfloat16, ("",)), tmp_path / "hooks.pt")
     verdict = validate(COMMAND, checkpoint, tmp_path / "hooks.pt")
     assert verdict["passed"], verdict["first_failure"]
-    assert {"model.layers.1.input_layernorm", "model.layers.1.self_attn"} <= listed(verdict)
-    assert ("lm_head" in listed(verdict)) == (ends != USUAL)
+    assert {"model.embed_tokens", "model.layers.1.self_attn", "model.layers.1", "lm_head"} <= listed(verdict)
 
 
 def as_safetensors(saved: dict[str, Any], folder: Path) -> tuple[Path, list[str]]:
@@ -130,12 +129,14 @@ def test_pickled_code_is_not_run(tiny: Path, saved: dict[str, Any], tmp_path: Pa
 def test_files_that_cannot_serve_are_explained(tiny: Path, saved: dict[str, Any], tmp_path: Path) -> None:
     torch.save(saved | {"input_ids": saved["input_ids"].repeat(2, 1)}, tmp_path / "batch.pt")
     torch.save(saved["input_ids"], tmp_path / "bare.pt")
+    torch.save(saved | {"model": SimpleNamespace(keys=torch.ones(2))}, tmp_path / "object.pt")
     (tmp_path / "cut.pt").write_bytes((tmp_path / "batch.pt").read_bytes()[:5000])
     for rank in range(2):
         (tmp_path / f"ranks/step0/rank{rank}").mkdir(parents=True)
     for name, words in [
         ("batch.pt", "one sequence"),
         ("bare.pt", "a dict of tensors"),
+        ("object.pt", "cannot be read"),
         ("cut.pt", "cannot be read"),
         ("ranks", "name one, such as"),
     ]:

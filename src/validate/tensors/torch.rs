@@ -31,7 +31,8 @@ pub(super) fn read_one(path: &Path) -> Parsed<Array> {
 
 fn open(path: &Path) -> Parsed<PytorchReader> {
     let reader = in_a_dict(path).and_then(|bytes| Ok(PytorchReader::from_bytes(bytes, None)?));
-    reader.map_err(|cause| format!("cannot be read as a file of `torch.save` from PyTorch 1.6 on ({cause})"))
+    let fix = "save plain tensors and tuples with PyTorch 1.6 or later, and no cache or whole model's output";
+    reader.map_err(|cause| format!("cannot be read as a file of `torch.save` ({cause}); {fix}"))
 }
 
 /// The same archive with its object as the value of `x`, because the reader takes only a dict.
