@@ -73,6 +73,7 @@ def as_msprobe(saved: dict[str, Any], folder: Path) -> tuple[Path, list[str]]:
         module, part = ("model.embed_tokens", "input") if name == "input_ids" else (name, "output")
         torch.save(first(x), data / f"Module.{module}.SomeClass.forward.0.{part}.0.pt")
         torch.save(torch.zeros(3), data / f"Module.{module}.SomeClass.forward.1.{part}.0.pt")
+    torch.save(saved["input_ids"], data / "Module.model.SomeClass.forward.0.kwargs.input_ids.pt")
     torch.save(torch.zeros(3), data / "Functional.linear.5.forward.output.0.pt")
     return folder, []
 

@@ -25,6 +25,10 @@ pub(super) fn modules(tensors: &Tensors) -> Result<BTreeMap<String, &str>> {
 fn module_of(name: &str) -> Option<String> {
     let parts: Vec<_> = name.split('.').collect();
     let is_index = |part: &&str| part.parse::<usize>().is_ok();
+    // msprobe also saves each call's arguments, the model's `input_ids` among them, and the results of later calls.
+    if parts.windows(2).any(|pair| pair[0] == "forward" && is_index(&pair[1])) {
+        return None;
+    }
     let layer = parts.windows(2).position(|pair| pair[0] == "layers" && is_index(&pair[1]));
     let inner = &parts[layer.map_or(0, |start| start + 2)..];
     let (path, item) = inner.split_at(inner.len() - inner.iter().rev().take_while(|part| is_index(part)).count());
@@ -83,6 +87,7 @@ mod tests {
             ("model.layers.3.mlp.gate.1", None),
             ("0.model.norm.0", Some("model.norm")),
             ("model.norm.weight", None),
+            ("Module.model.Qwen3MoeModel.forward.0.kwargs.input_ids", None),
             ("0", None),
         ] {
             assert_eq!(module_of(name).as_deref(), module, "{name}");
