@@ -54,6 +54,8 @@ fn any_subset_passes_and_a_tie_is_a_tie() {
         in_each_layer(&[".input_layernorm", ".self_attn", ".post_attention_layernorm", ".mlp"]),
         in_each_layer(&[".input_layernorm"]),
         vec!["model.embed_tokens".into(), "model.layers.1".into()],
+        // Here the first search keeps a wrong choice for one token, for the effect of an earlier token's right one.
+        vec!["model.layers.3".into()],
         vec!["lm_head".into()],
     ] {
         let report = validate(&modules, &sound());

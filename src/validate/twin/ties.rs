@@ -58,7 +58,7 @@ impl Twin<'_> {
         for _ in 0..ROUNDS {
             let trials = search.trials(&blocks, &plain);
             if trials.is_empty() {
-                return Ok((plain, BTreeSet::new()));
+                break;
             }
             let mut choices = search.kept.clone();
             choices.extend(trials.iter().map(|(_, place, choice)| (place.clone(), choice.clone())));
@@ -73,6 +73,9 @@ impl Twin<'_> {
             }
         }
         let witnesses: HashSet<_> = search.trials(&blocks, &plain).into_iter().map(|(witness, ..)| witness).collect();
+        if witnesses.is_empty() {
+            return Ok((search.retry_alone(&blocks, plain)?, BTreeSet::new()));
+        }
         let open = blocks.iter().filter(|block| witnesses.contains(block.witness.as_str()));
         Ok((plain, open.map(|block| block.path.clone()).collect()))
     }
@@ -116,10 +119,7 @@ impl Search<'_> {
                 if !is_suspect || disturbed == Some(stretch) {
                     continue;
                 }
-                let mut ways = GAPS.iter().flat_map(|&gap| blocks.iter().map(move |block| (block, gap)));
-                if let Some((place, choice)) =
-                    ways.find_map(|(block, gap)| self.untried(&block.path, token, gap, trace))
-                {
+                if let Some((place, choice)) = self.likeliest_untried(blocks, token, trace) {
                     trials.push((witness.as_str(), place, choice));
                     // An anchor on the block's own output keeps its choice from all that follows.
                     disturbed = (witness != path).then_some(stretch);
@@ -127,6 +127,44 @@ impl Search<'_> {
             }
         }
         trials
+    }
+
+    /// Attention carries one token's trial to the tokens after it, so a choice can be kept or dropped for another's
+    /// effect. This gives each token that is still far off some runs of its own, from the first token on.
+    fn retry_alone(&mut self, blocks: &[Block], mut plain: Trace) -> Result<Trace> {
+        self.tried.clear();
+        let mut runs = 0;
+        for token in 0..self.twin.token_ids.len() {
+            for blocks in blocks.chunk_by(|a, b| a.witness == b.witness) {
+                let Block { path, witness, .. } = &blocks[0];
+                let limit = SUSPECT * self.floors[witness][1];
+                let is_here = |place: &Place| {
+                    place.1 == token && blocks.iter().any(|block| block_of_ids(&place.0) == Some(block.path.as_str()))
+                };
+                let mut may_undo = self.kept.keys().any(is_here);
+                while runs < ROUNDS && witness != path && self.error(&plain, witness, token) > limit {
+                    let mut choices = self.kept.clone();
+                    if std::mem::take(&mut may_undo) {
+                        choices.retain(|place, _| !is_here(place));
+                    } else {
+                        let Some((place, choice)) = self.likeliest_untried(blocks, token, &plain) else { break };
+                        choices.insert(place, choice);
+                    }
+                    let trial = self.run(&choices)?;
+                    runs += 1;
+                    if self.error(&trial, witness, token) < self.error(&plain, witness, token) {
+                        self.kept = choices;
+                        plain = trial;
+                    }
+                }
+            }
+        }
+        Ok(plain)
+    }
+
+    fn likeliest_untried(&mut self, blocks: &[Block], token: usize, trace: &Trace) -> Option<(Place, Choice)> {
+        let mut ways = GAPS.iter().flat_map(|&gap| blocks.iter().map(move |block| (block, gap)));
+        ways.find_map(|(block, gap)| self.untried(&block.path, token, gap, trace))
     }
 
     /// A new choice that follows from moving one more of the token's logits by `gap` floors.
