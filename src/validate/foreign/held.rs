@@ -5,11 +5,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use super::names::{self, TOKEN_IDS};
 use crate::Result;
 use crate::acl::DType;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Router};
 use crate::validate::prompt::{self, Prompt};
 use crate::validate::tap::{EMBEDDING, EXPERT_IDS, LOGITS, ROUTER_LOGITS, block_of_ids};
 use crate::validate::tensors::{Array, Tensors};
 use crate::validate::twin::Anchors;
+
+/// Four roundoffs of bf16. Two logits, or their probabilities, that are within this share can change places.
+const TIE: f32 = 1.0 / 64.0;
 
 pub(super) struct Held<'a> {
     tensors: &'a Tensors,
@@ -113,10 +116,25 @@ impl<'a> Held<'a> {
             "with NaN or infinite values; mend the run that made it".into()
         } else if block_of_ids(tap).is_some() && !values.iter().all(|id| experts.contains(id)) {
             "with an expert that the model does not have; save a run of this model".into()
+        } else if block_of_ids(tap).is_some_and(|block| !self.follow_logits(block, &values)) {
+            "with experts that do not have the largest of its router's logits; mend the run that made it".into()
         } else {
             return Ok(Some(values));
         };
         Err(self.tensors.refusal(format!("holds {name} {problem}")))
+    }
+
+    /// Whether a softmax router could choose `ids` from the held logits of `block`. The judge takes that for granted.
+    fn follow_logits(&self, block: &str, ids: &[f32]) -> bool {
+        let moe = self.checkpoint.config().moe.as_ref();
+        let Some(moe) = moe.filter(|moe| moe.router == Router::Softmax) else { return true };
+        let logits = &self.values[&format!("{block}{ROUTER_LOGITS}")];
+        ids.chunks(moe.top_k).zip(logits.chunks(moe.num_experts)).all(|(ids, logits)| {
+            let weakest = ids.iter().map(|&id| logits[id as usize]).fold(f32::INFINITY, f32::min);
+            let others = Vec::from_iter((0..logits.len()).filter(|&expert| !ids.contains(&(expert as f32))));
+            others.len() + ids.len() == logits.len()
+                && others.iter().all(|&expert| logits[expert] - weakest <= TIE * (1.0 + weakest.abs()))
+        })
     }
 
     /// The type that the values were computed in, if that has 16 bits.

@@ -26,10 +26,12 @@ fn hooked(modules: &[String], edit: impl Fn(&mut Vec<f32>)) -> NamedTempFile {
         let tap = if module.ends_with("self_attn") { format!("{module}.o_proj") } else { module.clone() };
         let mut values = dump().rows(&tap, 0..TOKENS).unwrap();
         edit(&mut values);
-        (module, vec![1, TOKENS, values.len() / TOKENS], DType::F32.encode(&values))
+        let dtype = if tap.ends_with(".expert_ids") { DType::I32 } else { DType::F32 };
+        (module, dtype.to_stored(), vec![1, TOKENS, values.len() / TOKENS], dtype.encode(&values))
     }));
-    let view = |shape: &Vec<usize>, bytes| TensorView::new(safetensors::Dtype::F32, shape.clone(), bytes).unwrap();
-    let views = tensors.iter().map(|(name, shape, bytes)| (*name, view(shape, bytes)));
+    let views = tensors
+        .iter()
+        .map(|(name, dtype, shape, bytes)| (*name, TensorView::new(*dtype, shape.clone(), bytes).unwrap()));
     let file = NamedTempFile::new().unwrap();
     std::fs::write(&file, safetensors::serialize(views, None).unwrap()).unwrap();
     file
@@ -93,6 +95,21 @@ fn one_token_that_differs_from_the_file_fails_and_is_no_tie() {
         let first = report.first_failure().unwrap();
         assert_eq!((first.name.as_str(), first.isolated.clone().unwrap().worst.unwrap().token), (module, 5));
     }
+}
+
+#[test]
+fn experts_that_the_files_own_logits_rule_out_are_no_tie() {
+    let modules = ["model.layers.0.mlp.gate".to_owned(), "model.layers.0.mlp.expert_ids".to_owned()];
+    let report = validate(&modules, &sound());
+    assert!(report.passed() && report.unused.is_empty(), "{report}");
+    // The ids are the tensor with two values for each token.
+    let file = hooked(&modules, |values| {
+        if values.len() == 2 * TOKENS {
+            values.iter_mut().for_each(|id| *id = (*id + 1.0) % 8.0);
+        }
+    });
+    let error = validation(&file).run(&sound()).unwrap_err().to_string();
+    assert!(error.contains("do not have the largest of its router's logits"), "{error}");
 }
 
 #[test]
