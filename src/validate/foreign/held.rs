@@ -7,7 +7,7 @@ use crate::Result;
 use crate::acl::DType;
 use crate::checkpoint::{Checkpoint, Router};
 use crate::validate::prompt::{self, Prompt};
-use crate::validate::tap::{EMBEDDING, EXPERT_IDS, LOGITS, ROUTER_LOGITS, block_of_ids};
+use crate::validate::tap::{EMBEDDING, EXPERT_IDS, EXPERT_WEIGHTS, LOGITS, ROUTER_LOGITS, block_of_ids};
 use crate::validate::tensors::{Array, Tensors};
 use crate::validate::twin::Anchors;
 
@@ -70,7 +70,10 @@ impl<'a> Held<'a> {
         }
         let rows = (0..tokens).flat_map(|token| parts.iter().flat_map(move |part| &part[token * width..][..width]));
         let mut values = Vec::from_iter(rows.copied());
-        if block_of_ids(tap).is_none() {
+        // DeepSeek's router works in f32 whatever the rest does.
+        let is_grouped = self.checkpoint.config().moe.as_ref().is_some_and(|moe| moe.router != Router::Softmax);
+        let is_f32 = is_grouped && (tap.ends_with(ROUTER_LOGITS) || tap.ends_with(EXPERT_WEIGHTS));
+        if block_of_ids(tap).is_none() && !is_f32 {
             self.narrow_types.retain(|dtype| dtype.decode(&dtype.encode(&values)) == values);
         }
         // These two taps include a factor that transformers applies after the module.
