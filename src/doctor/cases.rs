@@ -18,10 +18,7 @@ fn built_in(subject: &Subject) {
     for entry in BUILT_IN.iter().copied().flatten() {
         let needed = match entry.need {
             Need::Always => true,
-            // Through the report, since another process may have made the choice.
-            Need::By(kernel) => {
-                subject.log.read(|report| report.sequences.iter().any(|job| job.chosen == Some(kernel.to_string())))
-            }
+            Need::By(kernel) => subject.has_chosen(kernel),
             Need::Never => false,
         };
         let name = match (entry.version, entry.name.split_once('.')) {

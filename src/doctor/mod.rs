@@ -29,7 +29,7 @@ pub use report::{Check, DeviceFacts, Installation, Measurement, Outcome, Part, R
 
 use crate::acl::{DType, Device, DeviceSpec, Stream, Tensor};
 use crate::checkpoint::{Config, FloatType};
-use crate::layers::{Decision, Probe};
+use crate::layers::{Decision, Kernel, Probe};
 use crate::weights::Shares;
 
 /// What a group of checks may look at, and where it writes.
@@ -50,6 +50,11 @@ impl Subject<'_> {
 
     fn dtype(&self) -> DType {
         if self.config().dtype == FloatType::F16 { DType::F16 } else { DType::Bf16 }
+    }
+
+    /// By the report, since another process may have made the choice.
+    fn has_chosen(&self, kernel: Kernel) -> bool {
+        self.log.read(|report| report.sequences.iter().any(|job| job.chosen == Some(kernel.to_string())))
     }
 
     fn probe(&self) -> crate::Result<Probe<'_>> {

@@ -5,7 +5,7 @@ use super::report::{Check, Outcome};
 use crate::acl::ops::{self, Attend, AttentionLayout, CausalMask};
 use crate::acl::{DType, Device, Error, Graph, Result, Stream, Tensor};
 use crate::difference::Difference;
-use crate::layers::BLOCK_SIZE;
+use crate::layers::{AttentionKernel, BLOCK_SIZE, Kernel};
 
 const HEADS: usize = 8;
 const HEAD_DIM: usize = 128;
@@ -18,7 +18,13 @@ pub(super) fn checks(subject: &Subject) {
             let why = "this release cannot capture attention, so every step runs eagerly";
             return Check { outcome: Outcome::NotOffered, ..Check::failed(name, why) };
         }
-        Check::of(name, replay_against_eager(subject.device))
+        match replay_against_eager(subject.device) {
+            // A symbol does not tell that the release takes the call, and the engine has then chosen another.
+            Ok(Err(refusal)) if !subject.has_chosen(Kernel::Attention(AttentionKernel::Tnd)) => {
+                Check { outcome: Outcome::NotOffered, ..Check::failed(name, refusal) }
+            }
+            result => Check::of(name, result.flatten().map(Some)),
+        }
     });
     subject.log.check("a call that was first only probed", |name| Check::of(name, probe_then_run(subject.device)));
 }
@@ -29,8 +35,9 @@ fn wavy(stream: &Stream, shape: &[usize], phase: f32) -> Result<Tensor> {
     Tensor::from_f32(stream, &values, shape, DType::Bf16)
 }
 
-/// Two chained attention calls, replayed with other queries and lengths than were captured.
-fn replay_against_eager(device: &Device) -> Result<Option<f64>> {
+/// Two chained attention calls, replayed with other queries and lengths than were captured. The inner error is a
+/// refusal of the calls themselves, before any capture.
+fn replay_against_eager(device: &Device) -> Result<Result<f64>> {
     let stream = Stream::new(device)?;
     let mask = CausalMask::new(&stream)?;
     let query = wavy(&stream, &[2, HEADS, HEAD_DIM], 0.0)?;
@@ -43,7 +50,10 @@ fn replay_against_eager(device: &Device) -> Result<Option<f64>> {
             ops::add(&x, &attend.lengths(&[1, 1], kv_lengths).paged(&table).causal(&mask).launch_v4()?.output)
         })
     };
-    step(&[3, 1])?;
+    match step(&[3, 1]) {
+        Err(refusal @ (Error::Operator { .. } | Error::Missing { .. })) => return Ok(Err(refusal)),
+        result => drop(result?),
+    }
     let (graph, replayed) = Graph::capture(&stream, || step(&[3, 1]))?;
 
     let mut worst = 0.0f64;
@@ -57,7 +67,7 @@ fn replay_against_eager(device: &Device) -> Result<Option<f64>> {
         }
         worst = worst.max(error);
     }
-    Ok(Some(worst))
+    Ok(Ok(worst))
 }
 
 /// CANN caches plans by shape, and one that was never launched must not be served from that cache empty.

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use acl_cpu::Profile;
+use acl_cpu::{Fault, Profile};
 use ascend_llm::checkpoint::Checkpoint;
 use ascend_llm::doctor::{Doctor, Outcome};
 use ascend_llm::validate::AgainstCpu;
@@ -57,6 +57,21 @@ fn an_old_release_shows_what_it_refused_and_needs_other_cases() {
     assert_eq!(check("aclnnMoeInitRoutingV3.row-idx-0")["outcome"], "not_offered");
     for name in ["aclnnNeg.strided-half", "aclnnMul.broadcast", "aclnnAddcmul.broadcast"] {
         assert_eq!((&check(name)["needed"], &check(name)["outcome"]), (&true.into(), &"passed".into()));
+    }
+}
+
+/// As on the CPU device installed as an old CANN, which has every symbol.
+#[test]
+fn graphs_fail_the_report_only_if_the_device_takes_their_attention() {
+    for (function, outcome) in [
+        ("aclnnFusedInferAttentionScoreV4GetWorkspaceSize", Outcome::NotOffered),
+        ("aclnnFusedInferAttentionScoreV4GetMaxWorkspaceSize", Outcome::Failed),
+    ] {
+        let device = common::cpu_device(common::strict_options().profile(Profile::Current));
+        device.cpu.as_ref().unwrap().inject(Fault::call(function).lasting()).unwrap();
+        let report = Doctor::new().run_on(&device);
+        let graphs = report.checks.iter().find(|check| check.name == "graph replay against eager").unwrap();
+        assert_eq!((graphs.outcome, report.passed), (outcome, outcome != Outcome::Failed), "{report}");
     }
 }
 
