@@ -13,8 +13,9 @@ fn inputs(call: &mut Call, dtypes: &[Dtype]) -> Result<(Operand, Operand, [usize
     let ([tokens, hidden], [_, k]) = (x.dims("[tokens, hidden]")?, ids.dims("[tokens, k]")?);
     ids.is(Dtype::I32, &[tokens, k])?;
     require!(ids.count() <= i32::MAX as usize, "expertIdx has more slots than an INT32 index can number");
-    // A card sorts in its workspace, with seven words for each slot.
-    call.card_workspace.always += 7 * size_of::<i32>() * ids.count();
+    // A card sorts in its workspace, with seven words for each slot. Even the smallest device asks for two.
+    call.reserve(2 * size_of::<i32>() * ids.count());
+    call.card_workspace.always += 5 * size_of::<i32>() * ids.count();
     Ok((x, ids, [tokens, hidden, k]))
 }
 
