@@ -167,7 +167,11 @@ impl Drop for Graph {
         // The stream keeps any fault for its next wait.
         let is_aborted = matches!(self.stream.synchronize(), Err(Error::Aborted));
         if !is_aborted && !self.stream.health().is_stuck() {
-            log_failure(self.recording.update_stream.synchronize());
+            if let failed @ Err(_) = self.recording.update_stream.synchronize() {
+                log_failure(failed);
+                // It then ends with the last graph, which waits for its updates before their memory can be released.
+                self.stream.queue().update_stream = None;
+            }
             let device = self.stream.device();
             // SAFETY: the graph is live, and CANN waits for a replay that is still running.
             match device.bind_for_cleanup().and_then(|api| unsafe { call!(api, aclmdlRIDestroy(self.raw.0)) }) {

@@ -141,6 +141,10 @@ impl Replayer {
             }
         };
         let result = run()?.narrow(0, 0, sequences)?;
+        // A rank whose kernel has faulted skips the step's collectives, and must not go on to capture them.
+        if group.ranks() > 1 {
+            model.stream().synchronize()?;
+        }
         match (capture(model.stream(), group, run, [&shortest, &longest])?, &mut self.graphs) {
             (Some((graph, hidden)), Some(graphs)) => {
                 graphs.insert(rows, Captured { graph, inputs, hidden, is_observed, has_run: false });
