@@ -144,3 +144,18 @@ impl Pool {
         self.graphs -= 1;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_allocation_is_counted_as_the_device_counts_it() {
+        let device = Device::on_cpu(&acl_cpu::Instance::new(acl_cpu::Options::default().memory(64 << 20))).unwrap();
+        let free = device.memory().unwrap().free;
+        for bytes in [1, 33, (1 << 20) - 32, 1 << 20, (2 << 20) - 32, 2 << 20] {
+            let _block = Block::allocate(&device, bytes, Lifetime::Resident).unwrap();
+            assert_eq!(free - device.memory().unwrap().free, allocated_bytes(bytes), "{bytes}");
+        }
+    }
+}
