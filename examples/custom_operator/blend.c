@@ -1,15 +1,9 @@
 /* A custom operator, out = x + share * y. A real package would bring a kernel of its own; this one borrows aclnnAdd's. */
-#include <stddef.h>
-
 #include "cann.h"
 
-aclnnStatus aclnnBlendGetWorkspaceSize(const aclTensor* x, const aclTensor* y, float share, aclTensor* out,
+aclnnStatus aclnnBlendGetWorkspaceSize(const aclScalar* share, const aclTensor* x, const aclTensor* y, aclTensor* out,
     uint64_t* workspaceSize, aclOpExecutor** executor) {
-    aclScalar* alpha = aclCreateScalar(&share, ACL_FLOAT);
-    if (alpha == NULL) return ACLNN_ERR_INNER_NULLPTR;
-    aclnnStatus status = aclnnAddGetWorkspaceSize(x, y, alpha, out, workspaceSize, executor);
-    aclDestroyScalar(alpha);
-    return status;
+    return aclnnAddGetWorkspaceSize(x, y, share, out, workspaceSize, executor);
 }
 
 aclnnStatus aclnnBlend(void* workspace, uint64_t workspaceSize, aclOpExecutor* executor, aclrtStream stream) {

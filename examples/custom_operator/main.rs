@@ -10,7 +10,7 @@ fn blend() -> Result<Vec<f32>> {
     let y = Tensor::from_slice(&stream, &[40.0f32, 80.0], &[2])?;
     let out = Tensor::empty(&stream, &[2], DType::F32)?;
     // SAFETY: these are the parameters of `aclnnBlendGetWorkspaceSize`.
-    unsafe { ops::call("aclnnBlend").input(&x).input(&y).float(0.25).output(&out).launch() }?;
+    unsafe { ops::call("aclnnBlend").scalar(0.25, DType::F32).input(&x).input(&y).output(&out).launch() }?;
     out.to_f32()
 }
 
