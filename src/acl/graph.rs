@@ -44,6 +44,8 @@ pub struct Graph {
 
 /// What a capture has seen so far.
 pub(super) struct Recording {
+    /// Where attention calls are rewritten. First, so that if it ends here, it does so before what its work uses.
+    update_stream: Stream,
     id: u64,
     /// Made before the capture.
     retained: Vec<Tensor>,
@@ -51,8 +53,6 @@ pub(super) struct Recording {
     /// Asked before each collective, while the capture lasts.
     pub(super) ranks_are_ready: Option<Box<dyn Fn() -> bool + Send + Sync>>,
     attention: Vec<AttentionTask>,
-    /// Where attention calls are rewritten.
-    update_stream: Stream,
 }
 
 struct AttentionTask {

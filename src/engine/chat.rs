@@ -118,7 +118,7 @@ impl ChatGeneration {
             let mut parts = self.parser.as_mut()?.push(event.text());
             self.finish_reason = event.finish_reason();
             if self.finish_reason.is_some() {
-                parts.extend(self.parser.take()?.end(event.ends_whole_reply()));
+                parts.extend(self.parser.take()?.end(event.ending()));
             }
             parts.into_iter().for_each(|part| self.record(part));
         }

@@ -11,7 +11,8 @@ use super::sample::{Candidate, Sampler};
 use super::schedule::Chunk;
 use super::score::Scorer;
 use crate::executor::{Answer, Logits, Read, Scored};
-use crate::{Error, Result, reply};
+use crate::reply::{self, Ending};
+use crate::{Error, Result};
 
 pub(super) enum Job {
     Generate(Box<Generating>),
@@ -161,8 +162,8 @@ impl Generating {
         let stop_token = event.token_id.filter(|_| token.is_none());
         let stop_tag = stop_token.map(|id| output.decoder.tokenizer().token_bytes(id)).filter(|it| reply::is_tag(it));
         let stop = output.stops.met().map(str::as_bytes).or(stop_tag);
-        let is_interrupted = stop.is_some_and(|stop| !reply::closes_call(stop));
-        Ok(Event { text, finish_reason, stop_string, is_interrupted, ..event })
+        let interruption = stop.map(|stop| if reply::closes_call(stop) { Ending::AtClosingTag } else { Ending::Cut });
+        Ok(Event { text, finish_reason, stop_string, interruption, ..event })
     }
 
     fn send(&mut self, item: Result<Event>) {

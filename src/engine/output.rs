@@ -13,6 +13,7 @@ use futures_core::Stream;
 use super::Engine;
 use super::handle::Commands;
 use super::queue::Entry;
+use crate::reply::Ending;
 use crate::{Error, Result};
 
 /// Why a generation ended.
@@ -66,8 +67,8 @@ pub struct Event {
     pub(super) prompt_logprobs: Vec<TokenLogprobs>,
     pub(super) finish_reason: Option<FinishReason>,
     pub(super) stop_string: Option<String>,
-    /// Whether a stop of the request's own came where the model would have gone on.
-    pub(super) is_interrupted: bool,
+    /// Set if a stop of the request's own came where the model would have gone on.
+    pub(super) interruption: Option<Ending>,
 }
 
 impl Event {
@@ -80,13 +81,17 @@ impl Event {
             prompt_logprobs: Vec::new(),
             finish_reason: Some(reason),
             stop_string: None,
-            is_interrupted: false,
+            interruption: None,
         }
     }
 
-    /// Whether this ends a reply that lacks nothing, except perhaps the closing tag of a call.
-    pub(crate) fn ends_whole_reply(&self) -> bool {
-        self.finish_reason == Some(FinishReason::Stop) && !self.is_interrupted
+    /// How the reply ended, for its last event.
+    pub(crate) fn ending(&self) -> Ending {
+        if self.finish_reason == Some(FinishReason::Stop) {
+            self.interruption.unwrap_or(Ending::Whole)
+        } else {
+            Ending::Cut
+        }
     }
 
     /// The token, or `None` if the generation ends without one, as it does for `max_tokens(0)` and when cancelled.

@@ -121,6 +121,17 @@ pub(crate) fn is_tag(token: &[u8]) -> bool {
     syntax::tags().chain([THINK, END_THINK]).any(|tag| tag.as_bytes() == token)
 }
 
+/// How a reply came to its end, which decides whether a call that is still open counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// By a limit, a cancellation or a stop of the request's own.
+    Cut,
+    /// By a stop of the request's own that [closes a call](closes_call).
+    AtClosingTag,
+    /// The model ended its turn.
+    Whole,
+}
+
 /// Whether a text starts with a tag that ends a call. A reply that is stopped there has the whole of that call.
 pub(crate) fn closes_call(text: &[u8]) -> bool {
     syntax::closings().any(|tag| text.trim_ascii_start().starts_with(tag.as_bytes()))

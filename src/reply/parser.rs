@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::calls::CallFinder;
-use super::{END_THINK, Part, THINK, append, syntax, thinks};
+use super::{END_THINK, Ending, Part, THINK, append, syntax, thinks};
 use crate::checkpoint::ChatTemplate;
 
 /// Parses one reply, in time linear in its length. The result is the same wherever the text is split.
@@ -84,7 +84,7 @@ impl ReplyParser {
     /// Ends a reply that may have been cut off, and gives what was held back as text.
     #[must_use]
     pub fn finish(self) -> Vec<Part> {
-        self.end(false)
+        self.end(Ending::Cut)
     }
 
     /// Ends a reply that the model ended itself: with [`FinishReason::Stop`](crate::FinishReason::Stop), and not at a
@@ -92,10 +92,12 @@ impl ReplyParser {
     /// calls in thinking that was never closed.
     #[must_use]
     pub fn finish_whole(self) -> Vec<Part> {
-        self.end(true)
+        self.end(Ending::Whole)
     }
 
-    pub(crate) fn end(mut self, is_whole: bool) -> Vec<Part> {
+    pub(crate) fn end(mut self, ending: Ending) -> Vec<Part> {
+        // A call in the thinking is only a draft, unless the model itself ends its turn there.
+        let is_whole = ending == Ending::Whole || (ending == Ending::AtClosingTag && self.state != State::Reasoning);
         let tag = if self.state == State::Start { THINK } else { END_THINK };
         self.release(tag);
         self.calls.finish(is_whole);
@@ -169,5 +171,24 @@ impl ReplyParser {
             self.draft.drain(..thought.len());
             append(&mut self.parts, Part::Reasoning(thought));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stop_at_a_closing_tag_runs_no_call_that_the_thinking_drafted() {
+        let template = ChatTemplate::from_dir("test-data/tiny-qwen3-moe").unwrap();
+        let calls = |start: &str, ending| {
+            let mut parser = ReplyParser::new(&template, "").tools(&[serde_json::json!({ "name": "f" })]);
+            let mut parts = parser.push(&format!("{start}<tool_call>\n{{\"name\": \"f\", \"arguments\": {{}}}}\n"));
+            parts.extend(parser.end(ending));
+            parts.iter().filter(|part| matches!(part, Part::ToolCall(_))).count()
+        };
+        let endings = [Ending::Cut, Ending::AtClosingTag, Ending::Whole];
+        assert_eq!(endings.map(|ending| calls("<think>\nI might use ", ending)), [0, 0, 1]);
+        assert_eq!(endings.map(|ending| calls("<think>\nYes.\n</think>\n\n", ending)), [0, 1, 1]);
     }
 }

@@ -1,7 +1,7 @@
 //! The assistant's turn in no API's terms: what is left for a dialect is to spell it.
 
 use super::tools::{Tools, forced_calls};
-use super::{Part, ReplyParser, ToolCall};
+use super::{Ending, Part, ReplyParser, ToolCall};
 use crate::checkpoint::ChatTemplate;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -55,11 +55,10 @@ impl Turn {
         self.calls.events(self.parser.push(text))
     }
 
-    /// What was held back, and the end. The turn `is_cut` if it ran into a limit on tokens, and `is_whole` if neither
-    /// that nor a stop string interrupted the model.
-    pub fn finish(self, is_cut: bool, is_whole: bool) -> Vec<TurnEvent> {
+    /// What was held back, and the end. The turn `is_cut` if it ran into a limit on tokens.
+    pub fn finish(self, is_cut: bool, ending: Ending) -> Vec<TurnEvent> {
         let Self { parser, mut calls } = self;
-        let mut events = calls.events(parser.end(is_whole));
+        let mut events = calls.events(parser.end(ending));
         if let Some(text) = calls.forced.take().filter(|text| !text.is_empty()) {
             match forced_calls(&text) {
                 Some(forced) => events.extend(forced.into_iter().filter_map(|call| calls.count(call))),
@@ -110,7 +109,7 @@ mod tests {
         let tools = Tools { given: Some(vec![json!({"name": "f"})]), choice, may_be_parallel };
         let mut turn = Turn::new(&template, "", &tools);
         let mut events = turn.push(text);
-        events.extend(turn.finish(is_cut, !is_cut));
+        events.extend(turn.finish(is_cut, if is_cut { Ending::Cut } else { Ending::Whole }));
         events
     }
 

@@ -61,7 +61,7 @@ impl Blocks {
         self.stop_string = event.stop_string().map(Into::into);
         let mut events = turn.push(event.text());
         match event.finish_reason() {
-            Some(reason) => events.extend(turn.finish(reason == FinishReason::Length, event.ends_whole_reply())),
+            Some(reason) => events.extend(turn.finish(reason == FinishReason::Length, event.ending())),
             None => self.turn = Some(turn),
         }
         for event in events {

@@ -202,7 +202,7 @@ impl ChoiceWriter for ChatWriter {
         }
         self.write(turn.push(event.text()));
         match event.finish_reason() {
-            Some(reason) => self.write(turn.finish(reason == FinishReason::Length, event.ends_whole_reply())),
+            Some(reason) => self.write(turn.finish(reason == FinishReason::Length, event.ending())),
             None => self.turn = Some(turn),
         }
         if let Some(ids) = &mut self.token_ids {
