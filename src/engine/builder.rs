@@ -10,7 +10,7 @@ use super::limits::Limits;
 use super::placement::Placement;
 use super::queue::Queue;
 use super::request::Frontend;
-use super::schedule::{BlockPool, Scheduler, StepLimits};
+use super::schedule::{BlockPool, CacheManager, Scheduler, StepLimits};
 use super::worker::Worker;
 use super::{Engine, Request, Shared};
 use crate::acl::{self, Device, Stream};
@@ -233,10 +233,11 @@ impl EngineBuilder {
 
         let limits =
             Limits { vocab_size: config.vocab_size, max_context: config.max_context, kv_blocks: executor.blocks() };
-        let pool = BlockPool::new(limits.kv_blocks, BLOCK_SIZE).with_prefix_cache(self.prefix_cache);
+        let cache =
+            CacheManager::new(BlockPool::new(limits.kv_blocks, BLOCK_SIZE).with_prefix_cache(self.prefix_cache));
         let Sizing { max_batch, max_step_tokens, speculate, .. } = self.sizing;
         let queue = Queue::new(max_batch, self.max_queue);
-        let scheduler = Scheduler::new(StepLimits { sequences: max_batch, tokens: max_step_tokens }, pool);
+        let scheduler = Scheduler::new(StepLimits { sequences: max_batch, tokens: max_step_tokens }, cache);
         let (worker, handle) = Worker::new(scheduler, executor);
         let overrides = self.overrides;
         let shared = Shared { worker: handle, queue, speculate, device, ranks, config, overrides, frontend, limits };

@@ -23,9 +23,9 @@ mod tests;
 
 use std::collections::VecDeque;
 
-pub(super) use self::blocks::BlockPool;
-use self::blocks::BlockTable;
+use self::blocks::Lease;
 pub(crate) use self::blocks::Salt;
+pub(super) use self::blocks::{BlockPool, CacheManager};
 pub(super) use self::drafter::Drafter;
 pub(crate) use self::sequence::Chunk;
 use self::sequence::SequenceId;
@@ -44,7 +44,7 @@ pub(super) struct StepLimits {
 #[derive(Debug)]
 pub(super) struct Scheduler<Task> {
     limits: StepLimits,
-    pool: BlockPool,
+    cache: CacheManager,
     running: Vec<Sequence<Task>>,
     waiting: VecDeque<Sequence<Task>>,
     siblings: Siblings<Task>,
@@ -53,10 +53,10 @@ pub(super) struct Scheduler<Task> {
 }
 
 impl<Task> Scheduler<Task> {
-    pub fn new(limits: StepLimits, pool: BlockPool) -> Self {
+    pub fn new(limits: StepLimits, cache: CacheManager) -> Self {
         Self {
             limits,
-            pool,
+            cache,
             running: Vec::new(),
             waiting: VecDeque::new(),
             siblings: Siblings::new(),
@@ -67,9 +67,9 @@ impl<Task> Scheduler<Task> {
 
     /// Queues a sequence. It must not be empty, and must be removed before it outgrows the whole cache.
     pub fn add(&mut self, tokens: Vec<u32>, mut options: SequenceOptions, task: Task) {
-        options.reuses_prefix &= self.pool.has_prefix_cache();
-        let (id, table) = (SequenceId(self.arrivals), BlockTable::salted(options.salt));
-        let sequence = Sequence { id, tokens, planned: 0, table, options, reused: None, task };
+        options.reuses_prefix &= self.cache.pool().has_prefix_cache();
+        let (id, lease) = (SequenceId(self.arrivals), Lease::salted(options.salt));
+        let sequence = Sequence { id, tokens, planned: 0, lease, options, reused: None, task };
         match sequence.options.parent {
             Some(parent) => self.siblings.hold(parent, sequence),
             None => self.arrive(sequence),
@@ -91,9 +91,12 @@ impl<Task> Scheduler<Task> {
         let mut index = 0;
         while budget > 0 && (index < self.running.len() || self.admit()) {
             let sequence = &mut self.running[index];
-            if sequence.tokens.len() <= self.pool.reach(&sequence.table) {
-                self.pool.grow(&mut sequence.table, sequence.tokens.len());
-                chunks.extend(sequence.next_chunk(index, &mut budget));
+            if sequence.tokens.len() <= self.cache.reach(&sequence.lease) {
+                self.cache.grow(&mut sequence.lease, sequence.tokens.len());
+                if let Some(chunk) = sequence.next_chunk(index, &mut budget) {
+                    self.cache.plan(&mut sequence.lease, chunk.positions.clone());
+                    chunks.push(chunk);
+                }
                 index += 1;
             } else {
                 self.preempt_youngest();
@@ -107,26 +110,17 @@ impl<Task> Scheduler<Task> {
     /// Starts the oldest waiting sequence if all its tokens fit, so that no prompt runs out of blocks half-way.
     fn admit(&mut self) -> bool {
         let Some(next) = self.waiting.front_mut() else { return false };
-        if self.running.len() == self.limits.sequences || next.tokens.len() > self.pool.reach(&next.table) {
+        if self.running.len() == self.limits.sequences {
             return false;
         }
-        if next.options.reuses_prefix {
-            // The last token is always run, since its logits are not cached.
-            let reusable = &next.tokens[..next.tokens.len() - 1];
-            let reused = self.pool.share_prefix(&mut next.table, reusable);
-            // A block that another sequence is computing in this very step is worth the wait.
-            let is_computing_it = |other: &Sequence<Task>| {
-                self.pool.have_same_next_block((&next.table, reusable), (&other.table, &other.tokens))
-            };
-            if self.running.iter().any(is_computing_it) {
-                self.pool.shrink(&mut next.table, 0);
-                return false;
-            }
-            next.planned = reused;
-            if next.reused.is_none() {
-                self.totals.prefix_queried_tokens += next.tokens.len() as u64;
-                self.totals.prefix_hit_tokens += reused as u64;
-            }
+        let running = self.running.iter().map(|other| (&other.lease, &other.tokens[..]));
+        let Some(reused) = self.cache.admit(&mut next.lease, &next.tokens, next.options.reuses_prefix, running) else {
+            return false;
+        };
+        next.planned = reused;
+        if next.options.reuses_prefix && next.reused.is_none() {
+            self.totals.prefix_queried_tokens += next.tokens.len() as u64;
+            self.totals.prefix_hit_tokens += reused as u64;
         }
         next.reused.get_or_insert(next.planned);
         self.running.extend(self.waiting.pop_front());
@@ -135,7 +129,7 @@ impl<Task> Scheduler<Task> {
 
     fn preempt_youngest(&mut self) {
         let mut sequence = self.running.pop().expect("the sequence that needs a block is running");
-        self.pool.shrink(&mut sequence.table, 0);
+        self.cache.release(&mut sequence.lease, &sequence.tokens[..sequence.planned]);
         sequence.planned = 0;
         self.waiting.push_front(sequence);
         self.totals.preemptions += 1;
@@ -144,10 +138,10 @@ impl<Task> Scheduler<Task> {
     /// Guesses get only the tokens and blocks that are left over, so they never keep a sequence out of a step.
     fn add_drafts(&mut self, chunks: &mut [Chunk], mut budget: usize) {
         for chunk in chunks.iter_mut().filter(|chunk| chunk.is_last) {
-            let Sequence { tokens, table, options, .. } = &mut self.running[chunk.index];
+            let Sequence { tokens, lease, options, .. } = &mut self.running[chunk.index];
             if let Some(drafter) = &mut options.drafter {
-                chunk.draft = drafter.propose(tokens, budget.min(self.pool.reach(table) - tokens.len()));
-                self.pool.grow(table, tokens.len() + chunk.draft.len());
+                chunk.draft = drafter.propose(tokens, budget.min(self.cache.draft_room(lease, tokens.len())));
+                self.cache.plan_draft(lease, tokens.len(), chunk.draft.len());
                 budget -= chunk.draft.len();
             }
         }
@@ -157,18 +151,17 @@ impl<Task> Scheduler<Task> {
     /// which tells how much of its draft was `accepted`.
     pub fn commit(&mut self, chunk: &Chunk, accepted: usize) {
         let index = self.index_of(chunk);
-        let Sequence { tokens, planned, table, options, .. } = &mut self.running[index];
+        let Sequence { tokens, planned, lease, options, .. } = &mut self.running[index];
         let mut computed = chunk.positions.end;
         if let Some(drafter) = options.drafter.as_mut().filter(|_| !chunk.draft.is_empty()) {
             drafter.record(chunk.draft.len(), accepted);
             self.totals.drafted_tokens += chunk.draft.len() as u64;
             self.totals.accepted_tokens += accepted as u64;
-            // The rejected rows stay in the cache, past the sequence's end, until later steps overwrite them.
             computed += accepted;
             *planned = computed;
-            self.pool.shrink(table, computed);
+            self.cache.roll_back(lease, computed);
         }
-        self.pool.publish(table, &tokens[..computed]);
+        self.cache.commit(lease, &tokens[..computed]);
     }
 
     /// A chunk's sequence, which must still be running.
@@ -191,7 +184,7 @@ impl<Task> Scheduler<Task> {
     /// Ends a chunk's sequence and frees its blocks.
     pub fn remove(&mut self, chunk: &Chunk) {
         let mut sequence = self.running.remove(self.index_of(chunk));
-        self.pool.shrink(&mut sequence.table, 0);
+        self.cache.release(&mut sequence.lease, &[]);
     }
 
     /// Ends every sequence, running or waiting, whose task `is_over`.
@@ -199,7 +192,7 @@ impl<Task> Scheduler<Task> {
         self.siblings.remove_if(&is_over);
         self.waiting.retain_mut(|sequence| !is_over(&mut sequence.task));
         for mut sequence in self.running.extract_if(.., |sequence| is_over(&mut sequence.task)) {
-            self.pool.shrink(&mut sequence.table, 0);
+            self.cache.release(&mut sequence.lease, &[]);
         }
     }
 
@@ -212,7 +205,7 @@ impl<Task> Scheduler<Task> {
 
     /// For an idle scheduler whose model has changed.
     pub fn clear_prefix_cache(&mut self) {
-        self.pool.clear();
+        self.cache.clear();
     }
 
     pub fn is_idle(&self) -> bool {
@@ -223,9 +216,9 @@ impl<Task> Scheduler<Task> {
         Stats {
             running: self.running.len(),
             waiting: self.waiting.len() + self.siblings.count(),
-            used_blocks: self.pool.used_blocks(),
-            free_blocks: self.pool.free_blocks(),
-            cached_blocks: self.pool.idle_blocks(),
+            used_blocks: self.cache.pool().used_blocks(),
+            free_blocks: self.cache.pool().free_blocks(),
+            cached_blocks: self.cache.pool().idle_blocks(),
             ..self.totals
         }
     }

@@ -2,7 +2,7 @@
 
 use std::ops::{ControlFlow, Range};
 
-use super::blocks::{BlockTable, Salt};
+use super::blocks::{Lease, Salt};
 use super::drafter::Drafter;
 
 /// Names a sequence. Ids rise in order of arrival and are never reused.
@@ -28,7 +28,7 @@ pub(in super::super) struct Sequence<Task> {
     pub tokens: Vec<u32>,
     /// How many tokens are in the cache once every planned step has run.
     pub(super) planned: usize,
-    pub(super) table: BlockTable,
+    pub(super) lease: Lease,
     pub(super) options: SequenceOptions,
     /// How many tokens came from the prefix cache when it was first admitted, and `None` until then.
     pub(super) reused: Option<usize>,
@@ -37,7 +37,7 @@ pub(in super::super) struct Sequence<Task> {
 
 impl<Task> Sequence<Task> {
     pub fn blocks(&self) -> &[u32] {
-        self.table.blocks()
+        self.lease.blocks()
     }
 
     pub fn cached_tokens(&self) -> usize {

@@ -9,7 +9,10 @@ use super::*;
 const BLOCK: usize = 4;
 
 fn scheduler<Task>(blocks: usize, sequences: usize, tokens: usize) -> Scheduler<Task> {
-    Scheduler::new(StepLimits { sequences, tokens }, BlockPool::new(blocks, BLOCK).with_prefix_cache(true))
+    Scheduler::new(
+        StepLimits { sequences, tokens },
+        CacheManager::new(BlockPool::new(blocks, BLOCK).with_prefix_cache(true)),
+    )
 }
 
 fn reusing() -> SequenceOptions {
@@ -241,6 +244,6 @@ proptest! {
         }
         prop_assert!(open.is_empty(), "requests were lost: {open:?}");
         prop_assert_eq!(scheduler.stats().free_blocks, blocks);
-        prop_assert_eq!(scheduler.pool.reach(&BlockTable::default()), capacity);
+        prop_assert_eq!(scheduler.cache.reach(&Lease::default()), capacity);
     }
 }

@@ -3,9 +3,11 @@
 //! A block is *held* by one or more sequences, *idle* (held by none, but still findable by its prefix) or *blank*.
 //! Only full, computed blocks are shared, and nothing writes to those, so there is no copy-on-write.
 
+mod lease;
 mod lru;
 mod prefix;
 
+pub(crate) use self::lease::{CacheManager, Lease};
 use self::lru::Lru;
 pub(crate) use self::prefix::Salt;
 use self::prefix::{Parent, PrefixIndex};
