@@ -10,7 +10,7 @@ use std::hint::black_box;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use schedule::{BlockPool, Drafter, Scheduler, SequenceOptions, StepLimits};
+use schedule::{BlockPool, CacheManager, Drafter, Scheduler, SequenceOptions, StepLimits};
 
 const REQUESTS: usize = 256;
 const STEPS: usize = 1024;
@@ -26,7 +26,7 @@ fn main() {
 }
 
 fn time_steps(max_draft: usize) -> Vec<Duration> {
-    let pool = BlockPool::new(REQUESTS * 32, 128).with_prefix_cache(true);
+    let pool = CacheManager::new(BlockPool::new(REQUESTS * 32, 128).with_prefix_cache(true));
     let mut scheduler = Scheduler::new(StepLimits { sequences: REQUESTS, tokens: 2048 }, pool);
     let mut state = 1_u32;
     let mut token = || {
