@@ -187,6 +187,7 @@ impl Communicator {
         let mut queue = stream.queue();
         stream.make_room(&mut queue)?;
         queue.queued += 1;
+        stream.count_collective(&mut queue, [input, output], self.ranks());
         let in_use = match &mut queue.recording {
             Some(recording) => {
                 require!(recording.ranks_are_ready.as_ref().is_none_or(|ask| ask()), "another rank cannot capture");

@@ -14,6 +14,7 @@ use super::comm::Communicator;
 use super::device::Handle;
 use super::error::{Error, Result, log_failure, require};
 use super::event::Event;
+use super::inspect::tape::{Tape, Task};
 use super::launch::{Arg, Call, Callee, OwnedArg};
 use super::stream::{Queue, Stream};
 use super::tensor::Tensor;
@@ -53,6 +54,7 @@ pub(super) struct Recording {
     /// Asked before each collective, while the capture lasts.
     pub(super) ranks_are_ready: Option<Box<dyn Fn() -> bool + Send + Sync>>,
     attention: Vec<AttentionTask>,
+    pub(super) tape: Tape,
 }
 
 struct AttentionTask {
@@ -145,7 +147,7 @@ impl Graph {
         unsafe { call!(api, aclmdlRIExecuteAsync(self.raw.0, self.stream.raw())) }?;
         queue.queued += 1;
         queue.last_replay = queue.queued;
-        self.stream.device().tally().graph_replays.add_one();
+        self.stream.device().tally().replayed(&self.recording.tape);
 
         // The device now waits for each event in turn, so every one is recorded even after an update has failed.
         let mut outcome = Ok(());
@@ -214,6 +216,7 @@ impl<'a> Capture<'a> {
             communicators: Vec::new(),
             ranks_are_ready: None,
             attention: Vec::new(),
+            tape: Tape::default(),
             update_stream,
         });
         Ok(Self(stream))
@@ -333,6 +336,7 @@ impl AttentionTask {
         let args: SmallVec<[_; 24]> =
             self.args.iter().map(|(name, arg)| (&**name, with_lengths(name, arg.borrow()))).collect();
         let call = Call { operator: self.operator, args: &args };
+        stream.device().tally().tape(|| [Task::of(&call)]);
         let (api, _one_at_a_time) = (stream.device().bind()?, stream.device().lock_updates());
         // SAFETY: the group belongs to a live graph, and no other update is under way.
         unsafe { call!(api, aclmdlRICaptureTaskUpdateBegin(stream.raw(), self.group.0)) }?;

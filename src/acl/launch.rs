@@ -235,7 +235,7 @@ impl<'a, O: Callee> Call<'a, O> {
         let mut queue = stream.queue();
         stream.make_room(&mut queue)?;
         if queue.recording.is_some() {
-            return graph::record(self, stream, &mut queue);
+            return graph::record(self, stream, &mut queue).map(|()| stream.count_call(&mut queue, self));
         }
         let planned = self.plan(api)?;
         if stream.plans_only() {
@@ -245,7 +245,7 @@ impl<'a, O: Callee> Call<'a, O> {
         }
         let workspace = stream.workspace(&mut queue, planned.workspace_bytes as usize)?;
         queue.queued += 1;
-        planned.launch(stream, workspace)
+        planned.launch(stream, workspace).map(|()| stream.count_call(&mut queue, self))
     }
 
     /// Phase one.

@@ -96,6 +96,7 @@ impl Tensor {
                 call!(api, aclrtMemcpyAsync(buffer.address.0, buffer.capacity, address, len, kind, stream.raw()))
             }?;
         }
+        stream.device().tally().download_bytes.add(len as u64);
         queue.queued += 1;
         let ticket = queue.queued;
         Ok(Download { buffer: Some(buffer), ticket, len, dtype: self.dtype(), stream: stream.clone() })

@@ -20,33 +20,39 @@ pub use self::profile::{OperatorTime, Phase, Profile};
 pub use self::report::{Report, StepCost};
 use self::round::Round;
 use crate::acl::{Device, Stream, Timeline};
+use crate::engine::Settings;
 use crate::executor::MAX_COUNT;
 use crate::model::BLOCK_SIZE;
-use crate::{EngineBuilder, Error, Result};
+use crate::{EngineBuilder, Error, Request, Result};
 
 /// Enough to capture a graph and replay it, and for the pools to settle.
 const WARM_UP_TOKENS: usize = 4;
+/// Drafts come in several lengths, each with a graph of its own.
+const SPECULATIVE_WARM_UP_TOKENS: usize = 32;
 /// More would only make the trace large.
 const PROFILED_TOKENS: usize = 33;
 
-/// A batch of greedy requests with random prompts, all submitted at once.
+/// A batch of requests with random prompts, all submitted at once.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Bench {
     prompt_tokens: usize,
     new_tokens: usize,
     batch: usize,
+    settings: Settings,
     profile: bool,
 }
 
 impl Default for Bench {
     fn default() -> Self {
-        Self { prompt_tokens: 512, new_tokens: 128, batch: 1, profile: false }
+        let greedy =
+            Request::ids([]).temperature(0.0).repetition_penalty(1.0).presence_penalty(0.0).frequency_penalty(0.0);
+        Self { prompt_tokens: 512, new_tokens: 128, batch: 1, settings: greedy.settings, profile: false }
     }
 }
 
 impl Bench {
-    /// One request with 512 tokens of prompt and 128 of output.
+    /// One greedy request with 512 tokens of prompt and 128 of output.
     pub fn new() -> Self {
         Self::default()
     }
@@ -66,6 +72,12 @@ impl Bench {
         Self { batch, ..self }
     }
 
+    /// Gives every request the settings of `request`, whose prompt and `max_tokens` are not used. Those that it leaves alone
+    /// come from the model's `generation_config.json`. If a stop or a schema ends a request early, timing ends there.
+    pub fn sampling(self, request: Request) -> Self {
+        Self { settings: request.settings, ..self }
+    }
+
     /// Adds a further run that times each operator. The engine is then eager throughout, as a graph hides its operators.
     pub fn profile(self, profile: bool) -> Self {
         Self { profile, ..self }
@@ -74,7 +86,7 @@ impl Bench {
     /// Builds an engine, warms it up, measures it and drops it.
     ///
     /// The builder's batch and cache sizes are replaced by what the requests need, a step is allowed at least two tokens
-    /// per request, and the prefix cache and speculation are turned off.
+    /// per request, and the prefix cache is turned off.
     ///
     /// # Errors
     /// If a count is 0, the requests do not fit the model's context or the device, or the engine fails.
@@ -86,10 +98,13 @@ impl Bench {
             }
         }
         builder.check()?;
-        let step_tokens = builder.sizing().max_step_tokens.max(2 * batch).min(MAX_COUNT);
-        let timed = Round::new(batch, prompt_tokens, new_tokens, step_tokens);
+        let drafts = builder.sizing().speculate;
+        let step_tokens = builder.sizing().max_step_tokens.max((2 + drafts) * batch).min(MAX_COUNT);
+        let round = |prompt_tokens, new_tokens| Round::new(self, prompt_tokens, new_tokens, step_tokens, drafts);
+        let timed = round(prompt_tokens, new_tokens);
         let warm_up_prompt = prompt_tokens.min(step_tokens.div_ceil(batch));
-        let warm_up = Round::new(batch, warm_up_prompt, new_tokens.min(WARM_UP_TOKENS), step_tokens);
+        let warm_up_tokens = if drafts == 0 { WARM_UP_TOKENS } else { SPECULATIVE_WARM_UP_TOKENS };
+        let warm_up = round(warm_up_prompt, new_tokens.min(warm_up_tokens));
 
         let start = Instant::now();
         let timeline = self.profile.then(Arc::<Timeline>::default);
@@ -104,24 +119,25 @@ impl Bench {
         let blocks = batch.saturating_mul(timed.longest().div_ceil(BLOCK_SIZE)).min(MAX_COUNT);
         let builder = builder.max_batch(batch).max_step_tokens(step_tokens).kv_blocks(blocks);
         // This thread takes the place of the engine's own, so that it sees every step.
-        let (engine, mut worker) = builder.prefix_cache(false).speculate(0).load(first_stream)?;
+        let (engine, mut worker) = builder.prefix_cache(false).load(first_stream)?;
         let (load, device) = (start.elapsed(), engine.device().clone());
 
         timed.check_fit(engine.config().max_context)?;
         warm_up.run(&engine, &mut worker, 0, None)?;
         let measured = timed.run(&engine, &mut worker, 1, None)?;
         let profile = timeline.map(|timeline| {
-            let profiled = Round::new(batch, prompt_tokens, new_tokens.min(PROFILED_TOKENS), step_tokens);
+            let profiled = round(prompt_tokens, new_tokens.min(PROFILED_TOKENS));
             timeline.switch(true);
             let steps = profiled.run(&engine, &mut worker, 1, Some(&timeline));
             timeline.switch(false);
-            steps.map(Profile::new)
+            steps.map(|run| Profile::new(run.steps))
         });
         let profile = profile.transpose()?;
-        // The engine's last step has been waited for, so the device is idle. Other ranks would wait for emptied calls.
-        let noop = (new_tokens > 1 && engine.ranks() == 1)
+        // The engine's last step has been waited for, so the device is idle. Other ranks would wait for emptied calls,
+        // and the zeros that they return would change the drafts, or break a schema.
+        let noop = (new_tokens > 1 && engine.ranks() == 1 && drafts == 0 && !self.settings.has_schema())
             .then(|| device.with_noop_calls(|| timed.run(&engine, &mut worker, 1, None)))
             .transpose()?;
-        Ok(Report::new(self, &device, load, &measured, &noop.unwrap_or_default(), profile))
+        Ok(Report::new(self, &device, load, &measured, &noop.unwrap_or_default().steps, profile))
     }
 }

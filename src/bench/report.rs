@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Bench;
 use super::profile::Profile;
-use super::round::StepRecord;
+use super::round::{Run, StepRecord};
 use crate::acl::{Counters, Device};
 
 /// The result of [`Bench::run`]. It displays as a table, and serialises as `ascend-llm bench --json` prints it.
@@ -26,9 +26,11 @@ pub struct Report {
     pub load_seconds: f64,
     /// All prompts' tokens, over the time until every request had its first token.
     pub prefill_tokens_per_second: f64,
-    /// Summed over the batch. `None` if only one token was generated.
+    /// Summed over the batch. `None` if there was no step in which every request decoded.
     pub decode_tokens_per_second: Option<f64>,
-    /// `None` if only one token was generated.
+    /// The drafted tokens that were right, in the decode steps. Each is one more token from its step.
+    pub accepted_tokens: u64,
+    /// `None` in the same case.
     pub per_decode_step: Option<StepCost>,
     /// If one was asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -41,6 +43,12 @@ pub struct Report {
 pub struct StepCost {
     /// Operator calls. With a graph, these are the attention updates and the calls after the last layer.
     pub operator_calls: f64,
+    /// Kernels that the device runs, with those inside a graph and the copies that CANN adds for strided tensors.
+    pub kernels: f64,
+    /// Bytes copied to the host, for the whole batch.
+    pub download_bytes: f64,
+    /// The share of steps that were launched before the tokens of the step before had reached the host.
+    pub launched_ahead: f64,
     /// Launches of a captured graph.
     pub graph_replays: f64,
     /// Waits for the device.
@@ -50,7 +58,7 @@ pub struct StepCost {
     /// The time that the host spends on a step, less its waits for the device.
     pub host_microseconds: f64,
     /// Our side of the ABI alone: the time of the same steps when CANN's functions return at once. It is not
-    /// measured with several ranks.
+    /// measured with several ranks, drafts or a schema.
     pub engine_microseconds: Option<f64>,
 }
 
@@ -59,23 +67,27 @@ impl Report {
         bench: &Bench,
         device: &Device,
         load: Duration,
-        steps: &[StepRecord],
+        Run { steps, accepted_tokens }: &Run,
         noop_steps: &[StepRecord],
         profile: Option<Profile>,
     ) -> Self {
         let Bench { prompt_tokens, new_tokens, batch, .. } = *bench;
-        let (prefill, decode) = split(steps);
+        let ((prefill, decode), (_, noop_decode)) = (split(steps), split(noop_steps));
+        let decoded = (batch * decode.len()) as u64 + accepted_tokens;
         let seconds = |steps: &[StepRecord]| steps.iter().map(|step| step.duration).sum::<Duration>().as_secs_f64();
         let mean = |count: fn(Counters) -> u64| {
             decode.iter().map(|step| count(step.counters)).sum::<u64>() as f64 / decode.len() as f64
         };
         let per_decode_step = (!decode.is_empty()).then(|| StepCost {
             operator_calls: mean(|counters| counters.operator_calls),
+            kernels: mean(|counters| counters.kernels),
+            download_bytes: mean(|counters| counters.download_bytes),
+            launched_ahead: decode.iter().filter(|step| step.is_ahead).count() as f64 / decode.len() as f64,
             graph_replays: mean(|counters| counters.graph_replays),
             synchronizations: mean(|counters| counters.synchronizations),
             device_allocations: mean(|counters| counters.device_allocations),
             host_microseconds: median_host_microseconds(decode),
-            engine_microseconds: (!noop_steps.is_empty()).then(|| median_host_microseconds(split(noop_steps).1)),
+            engine_microseconds: (!noop_decode.is_empty()).then(|| median_host_microseconds(noop_decode)),
         });
         Self {
             device: device.to_string(),
@@ -84,7 +96,8 @@ impl Report {
             batch,
             load_seconds: load.as_secs_f64(),
             prefill_tokens_per_second: (batch * prompt_tokens) as f64 / seconds(prefill),
-            decode_tokens_per_second: per_decode_step.map(|_| (batch * decode.len()) as f64 / seconds(decode)),
+            decode_tokens_per_second: per_decode_step.map(|_| decoded as f64 / seconds(decode)),
+            accepted_tokens: *accepted_tokens,
             per_decode_step,
             profile,
         }
@@ -111,6 +124,12 @@ impl fmt::Display for Report {
         row("prefill", self.prefill_tokens_per_second, " tokens/s")?;
         if let (Some(speed), Some(step)) = (self.decode_tokens_per_second, self.per_decode_step) {
             row("decode", speed, " tokens/s")?;
+            if self.accepted_tokens > 0 {
+                row("accepted drafts", self.accepted_tokens as f64, " tokens")?;
+            }
+            row("launched ahead", 100.0 * step.launched_ahead, " % of decode steps")?;
+            row("kernels", step.kernels, " per decode step")?;
+            row("downloads", step.download_bytes, " bytes per decode step")?;
             row("operator calls", step.operator_calls, " per decode step")?;
             row("graph replays", step.graph_replays, " per decode step")?;
             row("synchronisations", step.synchronizations, " per decode step")?;

@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use super::Bench;
 use crate::acl::{Counters, Span, Timeline};
-use crate::engine::Worker;
+use crate::engine::{Settings, Worker};
 use crate::error::ensure;
 use crate::{Engine, Error, Request, Result};
 
@@ -15,14 +16,26 @@ use crate::{Engine, Error, Request, Result};
 pub(super) struct StepRecord {
     /// Whether it came after the last prompt token's step.
     pub is_decode: bool,
+    /// Whether it was launched before the tokens of the step before had reached the host.
+    pub is_ahead: bool,
     pub start: Instant,
     pub duration: Duration,
     pub counters: Counters,
     pub spans: Vec<Span>,
 }
 
+/// What a round did.
+#[derive(Debug, Default)]
+pub(super) struct Run {
+    /// Those that ran the prompts, then those in which every request decoded.
+    pub steps: Vec<StepRecord>,
+    /// In the latter.
+    pub accepted_tokens: u64,
+}
+
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Round {
+pub(super) struct Round<'a> {
+    settings: &'a Settings,
     batch: usize,
     prompt_tokens: usize,
     new_tokens: usize,
@@ -30,12 +43,14 @@ pub(super) struct Round {
     head_start: usize,
 }
 
-impl Round {
-    pub fn new(batch: usize, prompt_tokens: usize, new_tokens: usize, step_tokens: usize) -> Self {
+impl<'a> Round<'a> {
+    pub fn new(bench: &'a Bench, prompt_tokens: usize, new_tokens: usize, step_tokens: usize, drafts: usize) -> Self {
+        let Bench { batch, ref settings, .. } = *bench;
         let later_prompts = (batch - 1).saturating_mul(prompt_tokens);
         let is_staggered = new_tokens > 1 && later_prompts.saturating_add(prompt_tokens) > step_tokens;
-        let head_start = if is_staggered { later_prompts.div_ceil(step_tokens - batch + 1) } else { 0 };
-        Self { batch, prompt_tokens, new_tokens, head_start }
+        // Drafts get only what the prompts leave of a step, which is nothing until their last.
+        let head_start = if is_staggered { later_prompts.div_ceil(step_tokens - batch + 1) + drafts } else { 0 };
+        Self { settings, batch, prompt_tokens, new_tokens, head_start }
     }
 
     /// The most tokens that a request reaches, prompt included.
@@ -53,39 +68,36 @@ impl Round {
         Ok(())
     }
 
-    /// Returns the steps that ran the prompts, then `new_tokens - 1` in which every request decoded.
-    pub fn run(
-        self,
-        engine: &Engine,
-        worker: &mut Worker,
-        seed: u64,
-        timeline: Option<&Timeline>,
-    ) -> Result<Vec<StepRecord>> {
+    /// Decodes for `new_tokens - 1` steps, or until a request ends, as one does sooner whose drafts are right.
+    pub fn run(self, engine: &Engine, worker: &mut Worker, seed: u64, timeline: Option<&Timeline>) -> Result<Run> {
         let (mut random, vocab_size) = (ChaCha8Rng::seed_from_u64(seed), engine.config().vocab_size as u32);
         let submit = |_| {
             let prompt: Vec<u32> = (0..self.prompt_tokens).map(|_| random.random_range(0..vocab_size)).collect();
-            let request = Request::ids(prompt).max_tokens(self.new_tokens + self.head_start).ignore_eos(true);
-            engine.submit(request.temperature(0.0).repetition_penalty(1.0).presence_penalty(0.0).frequency_penalty(0.0))
+            let mut request = Request::ids(prompt);
+            request.settings = self.settings.clone();
+            engine.submit(request.max_tokens(self.new_tokens + self.head_start).ignore_eos(true))
         };
         let generations = (0..self.batch).map(submit).collect::<Result<Vec<_>>>()?;
 
         let (mut steps, mut prompts_left, mut decodes_left) = (Vec::new(), self.batch, self.new_tokens - 1);
-        let is_done = loop {
+        // The engine's totals are those of the start of its latest step.
+        let (accepted, mut at_first_decode, mut at_first_end) = (|| engine.stats().accepted_tokens, None, None);
+        while prompts_left > 0 || decodes_left > 0 {
             let (start, before, is_decode) = (Instant::now(), engine.device().counters(), prompts_left == 0);
             let chunks = worker.step()?;
             let (duration, counters) = (start.elapsed(), engine.device().counters() - before);
-            // A request has failed.
             if chunks.is_empty() || (is_decode && chunks.len() < self.batch) {
-                break false;
+                at_first_end = (!chunks.is_empty()).then(accepted);
+                break;
+            }
+            prompts_left -= chunks.iter().filter(|chunk| chunk.positions.end == self.prompt_tokens).count();
+            if is_decode {
+                decodes_left -= 1;
+                at_first_decode.get_or_insert_with(accepted);
             }
             let spans = timeline.map_or(Ok(Vec::new()), Timeline::harvest)?;
-            steps.push(StepRecord { is_decode, start, duration, counters, spans });
-            prompts_left -= chunks.iter().filter(|chunk| chunk.positions.end == self.prompt_tokens).count();
-            decodes_left -= usize::from(is_decode);
-            if prompts_left == 0 && decodes_left == 0 {
-                break true;
-            }
-        };
+            steps.push(StepRecord { is_decode, is_ahead: false, start, duration, counters, spans });
+        }
 
         // Those with a head start to spare are still running. That they are dropped is no failure.
         worker.drop_requests();
@@ -93,6 +105,7 @@ impl Round {
         if let Some(error) = errors.find(|error| !matches!(error, Error::EngineStopped { .. })) {
             return Err(error);
         }
-        if is_done { Ok(steps) } else { Err(Error::Panic { message: "a request of the benchmark ended early".into() }) }
+        let accepted_tokens = at_first_decode.map_or(0, |first| at_first_end.unwrap_or_else(accepted) - first);
+        Ok(Run { steps, accepted_tokens })
     }
 }

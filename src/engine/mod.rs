@@ -31,6 +31,7 @@ pub use lifecycle::Shutdown;
 pub use output::{CancelHandle, Completion, Event, FinishReason, Generation, GenerationStream, Score, TokenLogprobs};
 pub use replicas::Replicas;
 pub use request::Request;
+pub(crate) use request::Settings;
 pub use schedule::Stats;
 pub(crate) use worker::Worker;
 

@@ -1,6 +1,7 @@
 //! What a decode step asks of the device, counted on both sides of the ABI, and the benchmark that reports it.
 
 use acl_cpu::{Instance, Profile};
+use ascend_llm::acl::{self, DType, Stream, Tensor, ops};
 use ascend_llm::bench::{Bench, Phase, Report};
 use ascend_llm::{Engine, EngineBuilder, Request};
 use serde_json::Value;
@@ -66,6 +67,47 @@ fn a_steady_step_waits_once_allocates_nothing_and_replays_one_graph() {
         assert!(eager || step.operator_calls <= (LAYERS + 3) as f64, "{step:?}");
         assert!(step.host_microseconds > 0.0 && step.engine_microseconds.unwrap() > 0.0);
     }
+}
+
+#[test]
+fn a_replay_counts_the_kernels_that_it_holds() {
+    let step = |eager| small().batch(3).run(builder(&device()).eager(eager)).unwrap().per_decode_step.unwrap();
+    let (eager, replayed) = (step(true), step(false));
+    assert_eq!((eager.kernels, replayed.kernels), (eager.operator_calls, eager.operator_calls));
+    assert!(replayed.operator_calls < replayed.kernels / 4.0, "{replayed:?}");
+}
+
+#[test]
+fn hidden_copies_and_downloads_are_counted_as_the_device_sees_them() {
+    let device = device();
+    let stream = Stream::new(&device).unwrap();
+    let x = Tensor::from_f32(&stream, &[1.0; 1024], &[32, 32], DType::Bf16).unwrap();
+    let (columns, transposed) = (x.narrow(1, 0, 16).unwrap(), x.transpose(0, 1).unwrap());
+    let calls: [(&dyn Fn() -> acl::Result<Tensor>, u64); 5] = [
+        (&|| ops::neg(&x), 1),
+        (&|| ops::mul(&columns, &columns), 3),
+        (&|| ops::contiguous(&columns), 1),
+        (&|| ops::matmul(&x, &transposed), 1),
+        (&|| ops::matmul(&x, &columns), 2),
+    ];
+    for (index, (call, kernels)) in calls.into_iter().enumerate() {
+        let theirs = || device.cpu.as_ref().map(Instance::counters).map(|it| it.operator_launches + it.hidden_copies);
+        let (ours_before, theirs_before) = (device.counters(), theirs().unwrap());
+        call().unwrap();
+        let counted = [(device.counters() - ours_before).kernels, theirs().unwrap() - theirs_before];
+        assert_eq!(counted, [kernels; 2], "call {index}");
+    }
+    columns.to_f32().unwrap();
+    assert_eq!(device.counters().download_bytes, 32 * 16 * 2);
+}
+
+#[test]
+fn right_drafts_count_as_decoded_tokens() {
+    // The same token for ever is what a lookup guesses best.
+    let bench = small().new_tokens(40).batch(2).sampling(Request::ids([]).temperature(0.0).logit_bias([(7, 100.0)]));
+    let accepted = |drafts| bench.run(builder(&device()).speculate(drafts)).unwrap().accepted_tokens;
+    assert_eq!(accepted(0), 0);
+    assert!((30..2 * 39).contains(&accepted(3)));
 }
 
 /// Ten more tokens are ten more steady steps, whatever the prefill costs.
@@ -155,6 +197,15 @@ mod command {
             assert!(report["per_decode_step"][key].as_f64().unwrap() > 0.0, "{key}");
         }
         assert_eq!(report["per_decode_step"]["device_allocations"], 0.0);
+    }
+
+    #[test]
+    fn sampling_flags_reach_the_requests() {
+        let sizes = ["--prompt-tokens", "8", "--new-tokens", "4", "--json"];
+        let step = |flags: &[&str]| run(TINY, &[&sizes, flags].concat()).json()["per_decode_step"].clone();
+        let (greedy, sampled) = (step(&[]), step(&["--temperature", "0.8", "--top-k", "20", "--seed", "1"]));
+        assert_ne!(greedy["kernels"], sampled["kernels"]);
+        assert!(["download_bytes", "launched_ahead"].iter().all(|key| sampled[key].is_f64()), "{sampled}");
     }
 
     #[test]

@@ -4,14 +4,17 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use ascend_llm::Request;
 use ascend_llm::bench::{Bench, Profile};
 use serde_json::json;
 
 use crate::args::ModelArgs;
 use crate::output::{note, print};
+use crate::sampling::SamplingArgs;
 use crate::{Error, Result, load};
 
 #[derive(clap::Args)]
+#[command(after_help = "Requests are greedy unless a sampling flag is given.")]
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
@@ -19,7 +22,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value = "512")]
     prompt_tokens: NonZeroUsize,
     /// Tokens to generate for each request; 1 measures prefill alone
-    #[arg(long, value_name = "N", default_value = "128")]
+    #[arg(long, value_name = "N", default_value = "128", conflicts_with = "max_tokens")]
     new_tokens: NonZeroUsize,
     /// Requests that run together
     #[arg(long, value_name = "N", default_value = "1")]
@@ -27,6 +30,9 @@ pub struct Args {
     /// The most tokens in one step; longer prompts run in chunks [default: 2048]
     #[arg(long, value_name = "N")]
     max_step_tokens: Option<NonZeroUsize>,
+    /// Guess up to N tokens a step, and check them in one pass; 0 is off
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    speculate: usize,
     /// Launch every operator from the host, instead of replaying decode steps as graphs
     #[arg(long)]
     eager: bool,
@@ -36,14 +42,20 @@ pub struct Args {
     /// Print the figures as one object
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    sampling: SamplingArgs,
 }
 
 pub fn run(args: &Args) -> Result {
-    let mut builder = load::builder(&args.model, args.eager)?;
+    let mut builder = load::builder(&args.model, args.eager)?.speculate(args.speculate);
     if let Some(tokens) = args.max_step_tokens {
         builder = builder.max_step_tokens(tokens.get());
     }
-    let bench = Bench::new().prompt_tokens(args.prompt_tokens.get()).new_tokens(args.new_tokens.get());
+    let new_tokens = args.sampling.max_tokens.unwrap_or(args.new_tokens.get());
+    let mut bench = Bench::new().prompt_tokens(args.prompt_tokens.get()).new_tokens(new_tokens);
+    if args.sampling != SamplingArgs::default() {
+        bench = bench.sampling(args.sampling.apply(Request::ids([])));
+    }
     let report = bench.batch(args.batch.get()).profile(args.profile.is_some()).run(builder)?;
 
     // The figures come first, so that a trace that cannot be written does not lose them, nor a closed pipe the trace.

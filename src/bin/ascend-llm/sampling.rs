@@ -5,7 +5,7 @@ use clap::builder::NonEmptyStringValueParser;
 
 use crate::args::token_id;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default, PartialEq)]
 #[command(next_help_heading = "Sampling (defaults come from the model's generation_config.json)")]
 pub struct SamplingArgs {
     /// Generate at most this many tokens

@@ -33,6 +33,13 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
+    pub fn has_schema(&self) -> bool {
+        #[cfg(feature = "json-schema")]
+        return self.format.is_some();
+        #[cfg(not(feature = "json-schema"))]
+        false
+    }
+
     pub fn set_cache_salt(&mut self, salt: &[u8]) {
         self.salt = Some(bytemuck::cast(hmac_sha256::Hash::hash(salt)));
     }
