@@ -53,6 +53,7 @@ pub mod plan;
 pub mod reply;
 #[cfg(feature = "serve")]
 pub mod serve;
+mod tuner;
 pub mod validate;
 mod weights;
 

@@ -4,7 +4,7 @@ use Need::{Always, By, Never};
 
 use crate::acl::Operator;
 use crate::acl::ops::GroupedMatmulVersion;
-use crate::layers::{AttentionKernel, GatingKernel, Kernel, RopeKernel, RoutingKernel};
+use crate::layers::{AttentionKernel, CacheWriteKernel, GatingKernel, Kernel, RopeKernel, RoutingKernel, SplitKernel};
 
 /// When a device must be able to run a case.
 #[derive(Clone, Copy)]
@@ -55,11 +55,13 @@ pub(super) static BUILT_IN: &[&[BuiltIn]] = cases! {
     "aclnnSwiGlu.gate-first": Always;
     "aclnnInplaceCopy.bf16-strided-source": Always;
 
+    "aclnnSplitWithSize.last-axis": By(Kernel::Split(SplitKernel::Fused));
     "aclnnApplyRotaryPosEmb.bf16-gqa": By(Kernel::Rope(RopeKernel::Fused));
     "aclnnNeg.strided-half": COMPOSED_ROPE;
     "aclnnMul.broadcast": COMPOSED_ROPE;
     "aclnnAddcmul.broadcast": COMPOSED_ROPE;
     "aclnnScatterNdUpdate.value-slice-into-cache-rows": Always;
+    "aclnnScatterPaKvCache.norm-with-padding-slot": By(Kernel::CacheWrite(CacheWriteKernel::Fused));
     "aclnnFusedInferAttentionScoreV4.tnd-paged-mixed-mqa-bf16": By(Kernel::Attention(AttentionKernel::Tnd));
     "aclnnFusedInferAttentionScore.bsh-paged-chunk-mqa-bf16": BSH_V1, FusedInferAttentionScoreV4: BSH_V4;
     "aclnnFusedInferAttentionScore.bsh-paged-decode-gqa-bf16": BSH_V1, FusedInferAttentionScoreV4: BSH_V4;

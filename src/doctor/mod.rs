@@ -30,6 +30,7 @@ pub use report::{Check, DeviceFacts, Installation, Measurement, Outcome, Part, R
 use crate::acl::{DType, Device, DeviceSpec, Stream, Tensor};
 use crate::checkpoint::{Config, FloatType};
 use crate::layers::{Decision, Kernel, Probe};
+use crate::tuner::Tuner;
 use crate::weights::Shares;
 
 /// What a group of checks may look at, and where it writes.
@@ -155,7 +156,7 @@ fn open<'a>(specs: &'a [DeviceSpec], log: &Log, falls_back: bool) -> Option<(Dev
 fn choice_of_operators(subject: &Subject) {
     subject.log.check("choice of operators", |name| {
         let mut decisions = Vec::new();
-        let chosen = subject.probe().and_then(|probe| probe.choose(&mut decisions));
+        let chosen = subject.probe().and_then(|probe| probe.choose(&Tuner::default(), &mut decisions));
         let wrong = Vec::from_iter(decisions.iter().flat_map(Decision::wrong_results));
         subject.log.edit(|report| {
             report.probed_with = Some(format!("{} in {}", subject.model.0, subject.dtype()));

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::Order;
 use crate::acl::{self, Graph, Stream, Tensor};
 use crate::group::Group;
-use crate::layers::Observer;
+use crate::layers::{AttentionForm, Observer};
 use crate::model::{BLOCK_SIZE, Batch, KvCache, Model};
 use crate::{Error, Result};
 
@@ -29,6 +29,9 @@ fn bucket(sequences: usize) -> usize {
     })
 }
 
+/// A graph's rows, and the form of their attention.
+type Key = (usize, AttentionForm);
+
 #[derive(Debug)]
 struct Captured {
     graph: Graph,
@@ -46,7 +49,7 @@ struct Captured {
 #[derive(Debug)]
 pub(super) struct Replayer {
     /// `None` when graphs are off.
-    graphs: Option<BTreeMap<usize, Captured>>,
+    graphs: Option<BTreeMap<Key, Captured>>,
     padded: Batch,
     cache: KvCache,
     /// One more than the caller was given, for padding rows to write to.
@@ -104,8 +107,7 @@ impl Replayer {
         let padding = rows - sequences;
         // Older CANN refuses a call whose sequences, padding too, sum to more blocks than the cache has.
         let fits = batch.block_sum() + padding <= self.blocks() + 1 && padding <= model.config().max_context;
-        let is_captured = self.graphs.as_ref().and_then(|graphs| graphs.get(&rows)).map(|graph| graph.is_observed);
-        if !(self.is_on() && fits && batch.is_pure_decode()) || (taps.is_some() && is_captured == Some(false)) {
+        if !(self.is_on() && fits && batch.is_pure_decode()) {
             return self.eagerly(model, batch, taps);
         }
 
@@ -118,18 +120,24 @@ impl Replayer {
         let table_width = max_context.div_ceil(BLOCK_SIZE).min(self.blocks());
         let packed = model.backdrop().pack(if padding > 0 { &self.padded } else { batch }, table_width)?;
         packed.check_blocks(self.blocks() + 1)?;
+        let key = (rows, model.backdrop().attention_form(&vec![1; rows], packed.kv_lengths()));
+        let is_captured = self.graphs.as_ref().and_then(|graphs| graphs.get(&key)).map(|graph| graph.is_observed);
+        if taps.is_some() && is_captured == Some(false) {
+            return self.eagerly(model, batch, taps);
+        }
 
         if let Some(graphs) = self.graphs.as_mut().filter(|_| is_captured.is_some()) {
-            graphs[&rows].inputs.write(packed.indices())?;
-            if replay(graphs, rows, packed.kv_lengths(), group)? {
-                return Ok(graphs[&rows].hidden.narrow(0, 0, sequences)?);
+            graphs[&key].inputs.write(packed.indices())?;
+            if replay(graphs, key, packed.kv_lengths(), group)? {
+                return Ok(graphs[&key].hidden.narrow(0, 0, sequences)?);
             }
             self.turn_off();
             return self.eagerly(model, batch, taps);
         }
 
         // The extremes of what a replay can be given.
-        let (shortest, mut longest) = (vec![1; rows], vec![1; rows]);
+        let (mut shortest, mut longest) = (vec![1; rows], vec![1; rows]);
+        shortest[0] = key.1.least_keys;
         longest[0] = max_context.min(table_width.min(self.blocks() + 2 - rows) * BLOCK_SIZE);
         let is_observed = taps.is_some();
         let inputs = Tensor::from_slice(model.stream(), packed.indices(), &[packed.indices().len()])?;
@@ -147,7 +155,7 @@ impl Replayer {
         }
         match (capture(model.stream(), group, run, [&shortest, &longest])?, &mut self.graphs) {
             (Some((graph, hidden)), Some(graphs)) => {
-                graphs.insert(rows, Captured { graph, inputs, hidden, is_observed, has_run: false });
+                graphs.insert(key, Captured { graph, inputs, hidden, is_observed, has_run: false });
             }
             _ => self.turn_off(),
         }
@@ -207,15 +215,10 @@ fn capture(
     Ok(None)
 }
 
-/// Replays the graph for `rows`, and says whether that stands. If not, every rank must run the step again, eagerly.
-fn replay(
-    graphs: &mut BTreeMap<usize, Captured>,
-    rows: usize,
-    kv_lengths: &[usize],
-    group: &Group<Order>,
-) -> Result<bool> {
-    let is_first = graphs.get_mut(&rows).is_some_and(|captured| !std::mem::replace(&mut captured.has_run, true));
-    let refusal = match graphs[&rows].graph.replay(kv_lengths) {
+/// Replays the graph for `key`, and says whether that stands. If not, every rank must run the step again, eagerly.
+fn replay(graphs: &mut BTreeMap<Key, Captured>, key: Key, kv_lengths: &[usize], group: &Group<Order>) -> Result<bool> {
+    let is_first = graphs.get_mut(&key).is_some_and(|captured| !std::mem::replace(&mut captured.has_run, true));
+    let refusal = match graphs[&key].graph.replay(kv_lengths) {
         Ok(()) => None,
         // With several ranks, only a first replay is voted on. That is when a graph takes its hardware queues.
         Err(error @ acl::Error::Runtime { function: "aclmdlRIExecuteAsync", .. }) if is_first => Some(error),
@@ -229,11 +232,11 @@ fn replay(
     if let Some(error) = refusal {
         if !all_were_refused {
             // The others are in the graph's collectives, which only its replay here can answer.
-            graphs.retain(|&bucket, _| bucket == rows);
-            graphs[&rows].graph.replay(kv_lengths).map_err(|error| only_with_eager(&error.into()))?;
+            graphs.retain(|&other, _| other == key);
+            graphs[&key].graph.replay(kv_lengths).map_err(|error| only_with_eager(&error.into()))?;
         }
         // A fault of the device is no reason to try another way.
-        graphs[&rows].inputs.stream().synchronize()?;
+        graphs[&key].inputs.stream().synchronize()?;
         tracing::warn!("replaying the decode step failed, so steps run eagerly from now on: {error}");
     }
     Ok(false)

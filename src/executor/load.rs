@@ -11,6 +11,8 @@ use crate::acl::Stream;
 use crate::checkpoint::Checkpoint;
 use crate::group::{Group, out_of_step};
 use crate::model::{Model, Sharding};
+use crate::tuner::Tuner;
+use crate::weights::Loader;
 
 /// How much of each tensor goes into the weights' fingerprint, and of how many evenly spaced tensors.
 const SAMPLED_BYTES: usize = 256;
@@ -43,14 +45,15 @@ impl Executor {
         let sizing = agree(group, &setup)?;
         let before = stream.device().memory()?;
         // HCCL waits only minutes for a rank to join, and loading can take longer, so this comes first.
-        let model = match group.connect(stream)? {
-            None => Model::load(stream, checkpoint, progress)?,
-            Some(communicator) => {
-                stream.stop_on_fault()?;
-                let sharding = Sharding::new(communicator).expert_parallel(options.expert_parallel);
-                Model::load_sharded(stream, checkpoint, sharding, progress)?
-            }
-        };
+        let sharding = group.connect(stream)?.map(|all| Sharding::new(all).expert_parallel(options.expert_parallel));
+        if sharding.is_some() {
+            stream.stop_on_fault()?;
+        }
+        // The CPU device's times say nothing of a card's, and a timed choice can differ from run to run.
+        let timed_on = Some(stream.device().clone()).filter(|device| device.is_card() && !options.deterministic);
+        let voters = group.clone();
+        let tuner = Tuner::new(timed_on, move |number| voters.minimum(number));
+        let model = Model::load_with(Loader::new(stream, checkpoint)?.sharded(sharding)?.tuned_by(tuner), progress)?;
         let sizing = sizing.after_weights(before, stream.device().memory()?.free);
         let blocks = group.minimum(sizing.blocks(&model)?)?;
         let overrides = checkpoint.overrides().clone();

@@ -67,7 +67,7 @@ impl Attention {
         let [tokens, _] = x.dims()?;
         let into_heads = |x: Tensor| x.reshape(&[tokens, x.shape()[1] / self.head_dim, self.head_dim]);
 
-        let [q, k, v] = self.qkv_proj.forward(x)?;
+        let [q, k, v] = self.qkv_proj.forward(step, x)?;
         let (q, k, v) =
             (tap_q("q_proj", into_heads(q)?)?, tap_kv("k_proj", into_heads(k)?)?, tap_kv("v_proj", into_heads(v)?)?);
         let (q, k) = match &self.qk_norm {
@@ -79,7 +79,7 @@ impl Attention {
 
         cache.write(step, [&k, &v])?;
         let [keys, values] = cache.pages();
-        let heads = step.kernels().attention.run(&PagedAttention {
+        let heads = step.attention_form.run(&PagedAttention {
             query: &q,
             keys,
             values,

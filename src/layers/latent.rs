@@ -78,11 +78,13 @@ impl LatentAttention {
         let into_heads = |x: Tensor, heads: usize| x.reshape(&[tokens, heads, x.shape()[1] / heads]);
 
         let [q_plain, q_rotary] = match &self.q_down {
-            Some((proj, norm)) => self.q_proj.forward(&norm.forward(step, &tap("q_a_proj", proj.forward(x)?)?)?)?,
-            None => self.q_proj.forward(x)?,
+            Some((proj, norm)) => {
+                self.q_proj.forward(step, &norm.forward(step, &tap("q_a_proj", proj.forward(x)?)?)?)?
+            }
+            None => self.q_proj.forward(step, x)?,
         };
         let q_plain = tap_q("q_plain", into_heads(q_plain, self.heads.len)?)?;
-        let [latent, k_rotary] = self.kv_a_proj.forward(x)?;
+        let [latent, k_rotary] = self.kv_a_proj.forward(step, x)?;
         let latent = self.kv_a_layernorm.forward(step, &tap("kv_latent", latent)?)?;
         let (q_rotary, k_rotary) =
             step.kernels().rope.run(into_heads(q_rotary, self.heads.len)?, into_heads(k_rotary, 1)?, &step.angles)?;

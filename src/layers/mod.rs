@@ -57,7 +57,8 @@ pub use embedding::Embedding;
 pub(crate) use embedding::Head;
 pub use kernels::BLOCK_SIZE;
 pub(crate) use kernels::{
-    AttentionKernel, Decision, GatingKernel, Kernel, Probe, Rejection, RopeKernel, RoutingKernel,
+    AttentionForm, AttentionKernel, CacheWriteKernel, Decision, GatingKernel, Kernel, Probe, Rejection, RopeKernel,
+    RoutingKernel, SplitKernel,
 };
 pub use latent::LatentAttention;
 pub use linear::{ExpertLinear, Linear};

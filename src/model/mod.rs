@@ -95,7 +95,7 @@ impl Model {
         Self::load_range(loader, layers, &mut |_, _| {})
     }
 
-    fn load_with(loader: Loader, progress: &mut dyn FnMut(u64, u64)) -> Result<Self> {
+    pub(crate) fn load_with(loader: Loader, progress: &mut dyn FnMut(u64, u64)) -> Result<Self> {
         let layers = 0..loader.config().num_layers;
         Self::load_range(loader, layers, progress)
     }

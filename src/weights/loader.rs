@@ -16,6 +16,7 @@ use crate::Result;
 use crate::acl::{Communicator, DType, Device, Stream, Tensor};
 use crate::checkpoint::spec::{ExpertsSpec, ModelSpec};
 use crate::checkpoint::{Checkpoint, Config, FloatType, Weights};
+use crate::tuner::Tuner;
 
 type Progress<'a> = Box<dyn FnMut(usize) + 'a>;
 
@@ -33,6 +34,7 @@ pub struct Loader<'a> {
     communicator: Option<Communicator>,
     /// Whether layers use a kernel that its trial shows to be wrong, so that a validation can say where that tells.
     pub(crate) keeps_wrong_kernels: bool,
+    tuner: Tuner,
     /// Of what has been loaded so far.
     footprint: RefCell<Footprint>,
     progress: RefCell<Progress<'a>>,
@@ -61,6 +63,7 @@ impl<'a> Loader<'a> {
             shares: Shares::whole(config),
             communicator: None,
             keeps_wrong_kernels: false,
+            tuner: Tuner::default(),
             footprint: RefCell::default(),
             progress: RefCell::new(Box::new(drop)),
         }
@@ -73,6 +76,15 @@ impl<'a> Loader<'a> {
         Ok(Self { shares, communicator, ..self })
     }
 
+    /// Leaves the choices that depend on speed to `tuner`. Otherwise they are fixed.
+    pub(crate) fn tuned_by(self, tuner: Tuner) -> Self {
+        Self { tuner, ..self }
+    }
+
+    pub(crate) fn tuner(&self) -> &Tuner {
+        &self.tuner
+    }
+
     /// A loader like this one that keeps at most so many `tokens` of the embedding and the head.
     pub(crate) fn with_vocabulary(&self, tokens: usize) -> Self {
         let mut shares = self.shares;
@@ -83,6 +95,7 @@ impl<'a> Loader<'a> {
             shares,
             communicator: self.communicator.clone(),
             keeps_wrong_kernels: self.keeps_wrong_kernels,
+            tuner: self.tuner.clone(),
             ..fresh
         }
     }
@@ -117,7 +130,8 @@ impl<'a> Loader<'a> {
     ) -> Result<(Checked, Loaded)> {
         let nowhere = Stream::new(&Device::without_memory()?)?;
         let fresh = Loader::over(&nowhere, self.config(), self.lookup.checkpoint, self.config().dtype);
-        let dry_run = Loader { files: None, dtype: self.dtype, shares: self.shares, ..fresh };
+        let dry_run =
+            Loader { files: None, dtype: self.dtype, shares: self.shares, tuner: self.tuner.clone(), ..fresh };
         let (_weights, memory) = (load(&dry_run)?, nowhere.device().memory()?);
         let mut footprint = dry_run.footprint.take();
         footprint.allocated = memory.total - memory.free;

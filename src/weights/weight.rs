@@ -1,7 +1,5 @@
 //! A weight on the device, which multiplies without telling how it is stored.
 
-use std::ops::Range;
-
 use super::int_weight::IntWeight;
 use crate::Result;
 use crate::acl::ops::{self, GroupedMatmulVersion, Routed, RowForm};
@@ -29,14 +27,6 @@ impl Weight {
     pub fn over(floats: &Tensor) -> Result<Self> {
         let axes = floats.shape().len();
         Ok(Self(Held::Float(floats.transpose(axes - 2, axes - 1)?)))
-    }
-
-    /// Some of a single matrix's outputs over the same memory, if its storage has such views.
-    pub fn rows(&self, rows: Range<usize>) -> Result<Option<Self>> {
-        Ok(match &self.0 {
-            Held::Float(transposed) => Some(Self(Held::Float(transposed.narrow(1, rows.start, rows.len())?))),
-            Held::Int(_) => None,
-        })
     }
 
     /// `[tokens, inputs]` to `[tokens, outputs]`.

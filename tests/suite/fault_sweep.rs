@@ -228,7 +228,8 @@ fn stored_call(operator: Operator) -> Option<Cycle> {
 /// Every function that the safe layer's source calls, through which all of the crate's calls go.
 fn functions_in_use() -> BTreeSet<&'static str> {
     // `inspect/` only stands in for functions, or asks for what a report can do without.
-    let folders = ["src/acl", "src/acl/ops"].map(|folder| fs::read_dir(common::repository_path(folder)).unwrap());
+    let folders = ["src/acl", "src/acl/device", "src/acl/ops"]
+        .map(|folder| fs::read_dir(common::repository_path(folder)).unwrap());
     let paths = folders.into_iter().flatten().map(|entry| entry.unwrap().path()).filter(|path| path.is_file());
     let source: String = paths.map(|path| fs::read_to_string(path).unwrap()).collect();
     let code = source.lines().filter(|line| !line.trim_start().starts_with("//"));

@@ -12,7 +12,7 @@ const LEVELS: &[&[&str]] = &[
     &["acl"],
     &["checkpoint"],
     &["error"],
-    &["group"],
+    &["group", "tuner"],
     &["weights"],
     &["layers"],
     &["model"],

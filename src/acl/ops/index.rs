@@ -42,3 +42,23 @@ pub fn scatter_rows(target: &Tensor, index: &Tensor, rows: &Tensor) -> Result<()
         &[("varRef", Arg::in_place(target)), ("indices", Arg::input(&index)), ("updates", Arg::input(rows))],
     )
 }
+
+/// Writes keys and values (`[n, heads, width]`) to the same `slots` of their caches (`[blocks, block size, heads,
+/// width]`), in one kernel. `slots` is `[n]`, without repeats.
+pub(crate) fn scatter_paged(caches: [&Tensor; 2], slots: &Tensor, [keys, values]: [&Tensor; 2]) -> Result<()> {
+    launch(
+        Operator::ScatterPaKvCache,
+        &[
+            ("key", Arg::input(keys)),
+            ("keyCacheRef", Arg::in_place(caches[0])),
+            ("slotMapping", Arg::input(slots)),
+            ("value", Arg::input(values)),
+            ("valueCacheRef", Arg::in_place(caches[1])),
+            // What torch_npu passes for contiguous rows.
+            ("cacheMode", Arg::Str(c"Norm")),
+            ("scatterMode", Arg::Str(c"None")),
+            ("strides", Arg::Ints(&[1, 1])),
+            ("offsets", Arg::Ints(&[0, 0])),
+        ],
+    )
+}

@@ -35,6 +35,7 @@ pub use elementwise::{
     sub, swiglu, where_cond,
 };
 pub use gating::GroupedGating;
+pub(crate) use index::scatter_paged;
 pub use index::{index_select, scatter_rows};
 pub(crate) use join::side_by_side;
 pub use join::{concat, split};

@@ -62,10 +62,12 @@ pub(in crate::layers) struct PagedAttention<'a> {
     pub scale: f64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum AttentionKernel {
     /// One call for any batch, in the TND layout.
     Tnd,
+    /// The same without the mask, for sequences that each bring one token.
+    UnmaskedTnd,
     /// One call, in the BSH layout, for each run of sequences that bring equally many tokens.
     Bsh(Operator),
 }
@@ -81,6 +83,7 @@ impl fmt::Display for AttentionKernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Tnd => write!(f, "{}, paged TND", Operator::FusedInferAttentionScoreV4),
+            Self::UnmaskedTnd => write!(f, "{} with no mask", Self::Tnd),
             Self::Bsh(operator) => write!(f, "{operator}, paged BSH"),
         }
     }
@@ -96,17 +99,15 @@ impl AttentionKernel {
     pub(in crate::layers) fn run(self, call: &PagedAttention) -> Result<Tensor> {
         let Self::Bsh(operator) = self else {
             let table = call.sequences.block_table()?;
-            return Ok(call
-                .attend(AttentionLayout::Tnd, call.query, call.sequences)?
-                .paged(&table)
-                .launch_v4()?
-                .output);
+            let attend = call.attend(AttentionLayout::Tnd, call.query, call.sequences)?.paged(&table);
+            return Ok(if self == Self::Tnd { attend.causal(call.mask) } else { attend }.launch_v4()?.output);
         };
         let [_, heads, head_dim] = call.query.dims()?;
         let output = Tensor::empty(call.query.stream(), call.query.shape(), call.query.dtype())?;
         for run in call.sequences.runs(|a, b| a == b) {
             let rows = |x: &Tensor| run.rows(x)?.reshape(&[run.len(), run.query_lengths[0], heads * head_dim]);
             call.attend(AttentionLayout::Bsh, &rows(call.query)?, run)?
+                .causal(call.mask)
                 .paged(&run.block_table()?)
                 .output(&rows(&output)?)
                 .launch(operator)?;
@@ -120,7 +121,6 @@ impl PagedAttention<'_> {
         let ([_, heads, head_dim], [_, _, kv_width]) = (self.query.dims()?, self.keys.dims()?);
         Ok(Attend::new(layout, query, self.keys, self.values, heads, self.scale)
             .kv_heads(kv_width / head_dim)
-            .lengths(run.query_lengths, run.kv_lengths)
-            .causal(self.mask))
+            .lengths(run.query_lengths, run.kv_lengths))
     }
 }

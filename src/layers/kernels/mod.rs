@@ -6,10 +6,12 @@ mod attention;
 mod latent;
 mod moe;
 mod probe;
+mod rows;
 mod sequences;
 #[cfg(test)]
 mod tests;
 mod trials;
+mod tuning;
 
 use std::fmt;
 
@@ -20,7 +22,10 @@ pub(super) use latent::{PagedLatents, UpProjection};
 pub(super) use moe::Routing;
 pub(crate) use moe::{GatingKernel, RoutingKernel};
 pub(crate) use probe::{Decision, Probe, Rejection};
+pub(crate) use rows::{CacheWriteKernel, SplitKernel};
 pub(super) use sequences::Sequences;
+pub(crate) use tuning::AttentionForm;
+use tuning::DecodeKernels;
 
 use crate::acl::Workspaces;
 use crate::acl::ops::GroupedMatmulVersion;
@@ -41,8 +46,12 @@ trait Candidate: Copy + fmt::Display + 'static {
 /// A kernel of any job. It displays as the operators that it calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kernel {
+    Split(SplitKernel),
     Rope(RopeKernel),
+    CacheWrite(CacheWriteKernel),
     Attention(AttentionKernel),
+    /// Attention, when every sequence brings one token.
+    Decode(AttentionKernel),
     Latent(LatentKernel),
     Gating(GatingKernel),
     Routing(RoutingKernel),
@@ -55,7 +64,10 @@ impl fmt::Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Rope(kernel) => kernel.fmt(f),
+            Self::Split(kernel) => kernel.fmt(f),
+            Self::CacheWrite(kernel) => kernel.fmt(f),
             Self::Attention(kernel) => kernel.fmt(f),
+            Self::Decode(kernel) => write!(f, "{kernel}, one token each"),
             Self::Latent(kernel) => kernel.fmt(f),
             Self::Gating(kernel) => kernel.fmt(f),
             Self::Routing(kernel) => kernel.fmt(f),
@@ -69,7 +81,11 @@ impl fmt::Display for Kernel {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Kernels {
     pub(super) rope: RopeKernel,
+    pub(super) split: SplitKernel,
+    short_write: CacheWriteKernel,
+    middling_write: CacheWriteKernel,
     pub(super) attention: AttentionKernel,
+    decode: DecodeKernels,
     pub(super) latent: LatentKernel,
     pub(super) gating: GatingKernel,
     pub(super) routing: RoutingKernel,

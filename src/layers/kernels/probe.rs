@@ -3,16 +3,24 @@
 //! Neither a symbol nor a version number tells whether a release takes a given mode, and phase one can hide a refusal.
 //! So each candidate, best first, is launched on a few tokens of the model's shapes and held to the known answer.
 
+use std::cell::OnceCell;
 use std::fmt;
 
 use super::trials::Trials;
-use super::{AttentionKernel, Candidate, GatingKernel, Kernel, Kernels, LatentKernel, RopeKernel, RoutingKernel};
+use super::tuning::{DECODE_KERNELS, DecodeKernels, Tuning};
+use super::{
+    AttentionKernel, CacheWriteKernel, Candidate, GatingKernel, Kernel, Kernels, LatentKernel, RopeKernel,
+    RoutingKernel, SplitKernel,
+};
 use crate::acl::ops::GroupedMatmulVersion;
 use crate::acl::{self, DType, Stream, Workspaces};
 use crate::checkpoint::{Config, Router};
 use crate::difference::PROBE_LIMIT;
+use crate::tuner::Tuner;
 use crate::weights::Shares;
 use crate::{Error, Result};
+
+const DECODE_JOB: &str = "attention of a few long sequences";
 
 /// Why a candidate is not used.
 #[derive(Debug)]
@@ -76,7 +84,7 @@ impl<'a> Probe<'a> {
         let device = model_stream.device();
         let compares = device.computes() && !model_stream.has_checking_hook();
         Ok(Self {
-            launched: Trials { stream: Stream::new(device)?, config, shares, dtype, compares },
+            launched: Trials { stream: Stream::new(device)?, config, shares, dtype, compares, mask: OnceCell::new() },
             keeps_wrong: false,
         })
     }
@@ -87,11 +95,15 @@ impl<'a> Probe<'a> {
     }
 
     pub(crate) fn jobs(config: &Config) -> Vec<Job> {
-        let attention = match config.latent {
-            Some(_) => Job::among(LatentKernel::CANDIDATES),
-            None => Job::among(AttentionKernel::CANDIDATES),
-        };
-        let mut jobs = vec![Job::among(RopeKernel::CANDIDATES), attention];
+        let mut jobs = vec![Job::among(SplitKernel::CANDIDATES), Job::among(RopeKernel::CANDIDATES)];
+        match config.latent {
+            Some(_) => jobs.push(Job::among(LatentKernel::CANDIDATES)),
+            None => jobs.extend([
+                Job::among(CacheWriteKernel::CANDIDATES),
+                Job::among(AttentionKernel::CANDIDATES),
+                Job { name: DECODE_JOB, candidates: DECODE_KERNELS.map(Kernel::Decode).into() },
+            ]),
+        }
         if let Some(moe) = &config.moe {
             jobs.extend([
                 Job::among(if moe.router == Router::Softmax {
@@ -107,10 +119,14 @@ impl<'a> Probe<'a> {
     }
 
     /// Adds each decision to `log`, even one that leaves no candidate.
-    pub(crate) fn choose(&self, log: &mut Vec<Decision>) -> Result<Kernels> {
+    pub(crate) fn choose(&self, tuner: &Tuner, log: &mut Vec<Decision>) -> Result<Kernels> {
         let mut kernels = Kernels {
             rope: RopeKernel::CANDIDATES[0],
+            split: SplitKernel::CANDIDATES[0],
+            short_write: CacheWriteKernel::Separate,
+            middling_write: CacheWriteKernel::Separate,
             attention: AttentionKernel::CANDIDATES[0],
+            decode: DecodeKernels::all(AttentionKernel::CANDIDATES[0]),
             latent: LatentKernel::CANDIDATES[0],
             gating: GatingKernel::CANDIDATES[0],
             routing: RoutingKernel::CANDIDATES[0],
@@ -118,26 +134,30 @@ impl<'a> Probe<'a> {
             grouped_matmul: GroupedMatmulVersion::CANDIDATES[0],
             workspaces: Workspaces::default(),
         };
-        let (config, device) = (self.launched.config, self.launched.stream.device());
+        let config = self.launched.config;
         for job in Self::jobs(config) {
+            if job.name == DECODE_JOB {
+                self.tune(tuner, &mut kernels, log)?;
+                continue;
+            }
             let decision = self.decide(&job)?;
             let chosen = decision.chosen.ok_or_else(|| self.nothing_left(&decision));
             log.push(decision);
             let chosen = chosen?;
             // No other float operator wants as large a workspace as attention, but for a matmul's outputs.
             if matches!(chosen, Kernel::Attention(_) | Kernel::Latent(_)) {
-                let planned = Trials { stream: Stream::for_probing(device)?, compares: false, ..self.launched };
-                planned.run(chosen)?;
-                kernels.workspaces = planned.stream.planned_workspaces();
+                kernels.workspaces = self.workspaces(chosen)?;
             }
             match chosen {
                 Kernel::Rope(kernel) => kernels.rope = kernel,
+                Kernel::Split(kernel) => kernels.split = kernel,
+                Kernel::CacheWrite(kernel) => kernels.short_write = kernel,
                 Kernel::Attention(kernel) => kernels.attention = kernel,
                 Kernel::Latent(kernel) => kernels.latent = kernel,
                 Kernel::Gating(kernel) => kernels.gating = kernel,
                 Kernel::Routing(kernel) => kernels.routing = kernel,
                 Kernel::GroupedMatmul(kernel) => kernels.grouped_matmul = kernel,
-                Kernel::Int8Routing => {}
+                Kernel::Decode(_) | Kernel::Int8Routing => {}
             }
         }
         if config.quantization.is_some() && config.moe.is_some() && kernels.routing == RoutingKernel::V3 {
@@ -146,6 +166,42 @@ impl<'a> Probe<'a> {
             log.push(decision);
         }
         Ok(kernels)
+    }
+
+    /// Chooses the kernels that depend on a step's sizes, once the general ones are known.
+    fn tune(&self, tuner: &Tuner, kernels: &mut Kernels, log: &mut Vec<Decision>) -> Result<()> {
+        let (mut usable, mut rejected) = (DECODE_KERNELS.map(|_| None), Vec::new());
+        // The others are variations on TND, and are held to its result.
+        if kernels.attention == AttentionKernel::Tnd {
+            for (usable, kernel) in usable.iter_mut().zip(DECODE_KERNELS) {
+                let decision = self.decide(&Job { name: DECODE_JOB, candidates: vec![Kernel::Decode(kernel)] })?;
+                rejected.extend(decision.rejected);
+                if let Some(chosen) = decision.chosen {
+                    *usable = Some(kernel);
+                    kernels.workspaces = kernels.workspaces.max(self.workspaces(chosen)?);
+                }
+            }
+        }
+        let Trials { config, shares, dtype, .. } = self.launched;
+        let (heads, kv_heads) = (shares.heads.len, shares.kv_heads.len);
+        let tuning = Tuning { tuner, heads, kv_heads, head_dim: config.head_dim, dtype };
+        kernels.middling_write = tuning.middling_write(kernels.short_write)?;
+        kernels.decode = tuning.decode(usable, kernels.attention)?;
+        let DecodeKernels { usual, few: [few, ..], .. } = kernels.decode;
+        log.push(Decision {
+            job: "attention when decoding",
+            chosen: Some(Kernel::Decode(usual)),
+            rejected: Vec::new(),
+        });
+        log.push(Decision { job: DECODE_JOB, chosen: Some(Kernel::Decode(few)), rejected });
+        Ok(())
+    }
+
+    fn workspaces(&self, kernel: Kernel) -> Result<Workspaces> {
+        let stream = Stream::for_probing(self.launched.stream.device())?;
+        let planned = Trials { stream, compares: false, mask: OnceCell::new(), ..self.launched };
+        planned.run(kernel)?;
+        Ok(planned.stream.planned_workspaces())
     }
 
     /// The relative L2 error of a kernel that can be used. It fails only if the device does.
@@ -198,7 +254,7 @@ impl<'a> Probe<'a> {
             Kernel::Rope(RopeKernel::Fused) if heads > 255 || on_chip > 192 << 10 => {
                 Some("no more heads than fit a core's buffer")
             }
-            Kernel::Attention(AttentionKernel::Tnd) if dim > 256 => Some("heads of at most 256"),
+            Kernel::Attention(AttentionKernel::Tnd) | Kernel::Decode(_) if dim > 256 => Some("heads of at most 256"),
             Kernel::Latent(LatentKernel::Apart)
                 if config.latent.is_some_and(|latent| (latent.plain_dim, latent.value_dim) != (128, 128)) =>
             {

@@ -6,6 +6,7 @@ use super::{AttentionKernel, Decision, Kernels, Probe, Rejection, RopeKernel, Ro
 use crate::acl::ops::GroupedMatmulVersion;
 use crate::acl::{DType, Device, Operator, Stream, faulty};
 use crate::checkpoint::Config;
+use crate::tuner::Tuner;
 use crate::weights::Shares;
 use crate::{Error, Result};
 
@@ -32,7 +33,10 @@ fn probe<'a>(device: &Device, config: &'a Config, dtype: DType) -> Probe<'a> {
 
 fn choose(device: &Device, config: &Config) -> (Result<Kernels>, Vec<String>) {
     let mut log = Vec::new();
-    (probe(device, config, DType::Bf16).choose(&mut log), log.iter().flat_map(Decision::wrong_results).collect())
+    (
+        probe(device, config, DType::Bf16).choose(&Tuner::default(), &mut log),
+        log.iter().flat_map(Decision::wrong_results).collect(),
+    )
 }
 
 #[test]

@@ -1,10 +1,13 @@
 //! A small call of each kernel with a model's shapes, and how far its result is from the known answer.
 
+use std::cell::OnceCell;
+
 use super::answers::{self, add_scaled, dot, normalised, softmax};
 use super::latent::MAX_LATENT_TOKENS;
+use super::tuning::LONG;
 use super::{
-    AttentionKernel, BLOCK_SIZE, GatingKernel, Kernel, LatentKernel, PagedAttention, PagedLatents, RopeKernel, Routing,
-    RoutingKernel, Sequences, UpProjection,
+    AttentionKernel, BLOCK_SIZE, CacheWriteKernel, GatingKernel, Kernel, LatentKernel, PagedAttention, PagedLatents,
+    RopeKernel, Routing, RoutingKernel, Sequences, SplitKernel, UpProjection,
 };
 use crate::acl::ops::{self, CausalMask, GroupedMatmulVersion, RowForm};
 use crate::acl::{DType, Error, Result, Stream, Tensor};
@@ -22,6 +25,7 @@ pub(super) struct Trials<'a> {
     pub dtype: DType,
     /// If not, the calls are made on anything, and every error is 0.
     pub compares: bool,
+    pub mask: OnceCell<CausalMask>,
 }
 
 /// An input, on the device and on the host.
@@ -42,13 +46,23 @@ impl Trials<'_> {
     pub fn run(&self, kernel: Kernel) -> Result<f64> {
         match (kernel, self.config.latent, &self.config.moe) {
             (Kernel::Rope(kernel), ..) => self.rope(kernel),
+            (Kernel::Split(kernel), ..) => self.split(kernel),
+            (Kernel::CacheWrite(kernel), ..) => self.cache_write(kernel),
             (Kernel::Attention(kernel), ..) => self.attention(kernel),
+            (Kernel::Decode(kernel), ..) => self.decode(kernel),
             (Kernel::Latent(kernel), Some(latent), _) => self.latent(kernel, latent),
             (Kernel::Gating(kernel), _, Some(moe)) => self.gating(kernel, moe),
             (Kernel::Routing(kernel), _, Some(moe)) => self.routing(kernel, RowForm::Float, moe),
             (Kernel::Int8Routing, _, Some(moe)) => self.routing(RoutingKernel::V3, RowForm::Int8, moe),
             (Kernel::GroupedMatmul(version), ..) => self.grouped_matmul(version),
             _ => Err(Error::Invalid(format!("the model has no use for {kernel}"))),
+        }
+    }
+
+    fn mask(&self) -> Result<&CausalMask> {
+        match self.mask.get() {
+            Some(mask) => Ok(mask),
+            None => CausalMask::new(&self.stream).map(|mask| self.mask.get_or_init(|| mask)),
         }
     }
 
@@ -100,6 +114,43 @@ impl Trials<'_> {
         Ok(errors[worst(errors)])
     }
 
+    fn split(&self, kernel: SplitKernel) -> Result<f64> {
+        let widths = [self.shares.heads, self.shares.kv_heads, self.shares.kv_heads]
+            .map(|heads| heads.len * self.config.head_dim);
+        let width = widths.iter().sum();
+        let x = self.input(&[TOKENS, width], 0)?;
+        let parts = kernel.run(&x.tensor, &widths)?;
+        self.error(|| {
+            let part = |index: usize| {
+                let start: usize = widths[..index].iter().sum();
+                let columns = x.values.chunks(width).flat_map(|row| &row[start..][..widths[index]]);
+                Result::Ok((parts[index].to_f32()?, columns.copied().collect()))
+            };
+            Ok([part(0)?, part(1)?, part(2)?])
+        })
+    }
+
+    fn cache_write(&self, kernel: CacheWriteKernel) -> Result<f64> {
+        // Both sides of a block's end, out of order. They and their neighbours are read back.
+        let (slots, first, read) = ([129, 126, 131, 128, 127], 124, 10);
+        let (heads, dim) = (self.shares.kv_heads.len, self.config.head_dim);
+        let rows = [self.input(&[TOKENS, heads, dim], 0)?, self.input(&[TOKENS, heads, dim], 1)?];
+        let cache = || self.sparse(&[2 * BLOCK_SIZE, heads, dim], std::iter::empty());
+        let (caches, on_device) = ([cache()?, cache()?], Tensor::from_slice(&self.stream, &slots, &[TOKENS])?);
+        kernel.run(caches.each_ref(), &on_device, rows.each_ref().map(|rows| &rows.tensor))?;
+        self.error(|| {
+            let part = |index: usize| {
+                let mut expected = vec![0.0; read * heads * dim];
+                for (token, slot) in slots.into_iter().enumerate() {
+                    let start = (slot as usize - first) * heads * dim;
+                    add_scaled(&mut expected[start..], 1.0, rows[index].row(token, heads * dim));
+                }
+                Result::Ok((caches[index].narrow(0, first, read)?.to_f32()?, expected))
+            };
+            Ok([part(0)?, part(1)?])
+        })
+    }
+
     fn rope(&self, kernel: RopeKernel) -> Result<f64> {
         let dim = self.config.head_dim;
         let query = self.input(&[TOKENS, self.shares.heads.len, dim], 0)?;
@@ -123,7 +174,7 @@ impl Trials<'_> {
             keys: &keys.tensor,
             values: &values.tensor,
             sequences: Sequences::new(&query_lengths, &kv_lengths, &self.block_table(kv_lengths.len())?),
-            mask: &CausalMask::new(&self.stream)?,
+            mask: self.mask()?,
             scale: scale.into(),
         })?;
         self.error(|| {
@@ -136,6 +187,34 @@ impl Trials<'_> {
                 got.to_f32()?,
                 answers::attention(query_lengths.into_iter().zip(kv_lengths), heads, scale, query, cached),
             )])
+        })
+    }
+
+    /// Against the general call, since the host would take long over keys enough for a card to split them.
+    fn decode(&self, kernel: AttentionKernel) -> Result<f64> {
+        const FILLED: usize = 2;
+        let (heads, kv_heads, dim) = (self.shares.heads.len, self.shares.kv_heads.len, self.config.head_dim);
+        let (kv_lengths, long_blocks, width) = ([LONG, FILLED], LONG.div_ceil(BLOCK_SIZE), kv_heads * dim);
+        let query = self.input(&[2, heads, dim], 0)?;
+        // Each block starts with values of its own, so that none can be left out unseen.
+        let cache = |seed| self.cache([long_blocks + 1, FILLED, width], seed);
+        let (keys, values) = (cache(1)?, cache(2)?);
+        let mut table = Vec::from_iter((0..=long_blocks as i32).rev());
+        table.resize(2 * long_blocks, 0);
+        let table = Tensor::from_slice(&self.stream, &table, &[2, long_blocks])?;
+        let call = PagedAttention {
+            query: &query.tensor,
+            keys: &keys.tensor,
+            values: &values.tensor,
+            sequences: Sequences::new(&[1, 1], &kv_lengths, &table),
+            mask: self.mask()?,
+            scale: telling_scale(dim).into(),
+        };
+        let got = kernel.run(&call)?;
+        self.error(|| {
+            let (got, expected) = (got.to_f32()?, AttentionKernel::Tnd.run(&call)?.to_f32()?);
+            // The long sequence's result is far smaller than the other's, so each is judged alone.
+            Ok([0, 1].map(|row| [&got, &expected].map(|all| all[row * heads * dim..][..heads * dim].to_vec()).into()))
         })
     }
 
@@ -162,7 +241,7 @@ impl Trials<'_> {
             rotary_keys: &rotary_keys.tensor,
             up: &UpProjection { keys: projection(plain_dim, 0)?, values: projection(value_dim, 1)? },
             sequences: Sequences::new(&query_lengths, &kv_lengths, &self.block_table(sequences)?),
-            mask: &CausalMask::new(&self.stream)?,
+            mask: self.mask()?,
             scale: scale.into(),
         })?;
         self.error(|| {

@@ -6,8 +6,6 @@
 mod experts;
 mod split;
 
-use std::ops::Range;
-
 pub use experts::ExpertLinear;
 pub(super) use split::SplitLinear;
 
@@ -53,13 +51,6 @@ impl Linear {
     /// If `dtype` is not f16 or bf16, or a scale is not finite in it.
     pub fn from_packed(stream: &Stream, rows: PackedRows, dtype: DType) -> Result<Self> {
         Ok(Self { weights: rows.upload(stream, dtype)?, bias: None })
-    }
-
-    /// The layer that computes some of the outputs over the same memory, if the weight has such views.
-    fn outputs(&self, outputs: Range<usize>) -> Result<Option<Self>> {
-        let [weight] = &self.weights[..] else { return Ok(None) };
-        let bias = self.bias.as_ref().map(|bias| bias.narrow(0, outputs.start, outputs.len())).transpose()?;
-        Ok(weight.rows(outputs)?.map(|weight| Self { weights: vec![weight], bias }))
     }
 
     /// `[tokens, inputs]` to `[tokens, outputs]`.

@@ -2,7 +2,8 @@
 
 use super::Linear;
 use crate::Result;
-use crate::acl::{Tensor, ops};
+use crate::acl::Tensor;
+use crate::layers::Step;
 use crate::weights::{Loader, Part, Share};
 
 #[derive(Debug)]
@@ -10,8 +11,6 @@ pub(in crate::layers) enum SplitLinear<const N: usize> {
     Fused {
         fused: Linear,
         widths: [usize; N],
-        /// Views of the fused weight, if it has any.
-        parts: Option<[Linear; N]>,
     },
     /// They differ in form, or in how their input is quantised or ordered.
     Separate([Linear; N]),
@@ -22,27 +21,20 @@ impl<const N: usize> SplitLinear<N> {
         if !loader.fuses(&parts, inputs)? {
             return each(|index| Linear::load_parts(loader, &parts[index..=index], inputs)).map(Self::Separate);
         }
-        let fused = Linear::load_parts(loader, &parts, inputs)?;
-        let widths = parts.map(|part| part.outputs.len);
-        let start = |index: usize| widths[..index].iter().sum();
-        let views = each::<_, N>(|index| fused.outputs(start(index)..start(index + 1)))?;
-        let parts = views.into_iter().collect::<Option<Vec<_>>>().and_then(|views| views.try_into().ok());
-        Ok(Self::Fused { fused, widths, parts })
+        Ok(Self::Fused {
+            fused: Linear::load_parts(loader, &parts, inputs)?,
+            widths: parts.map(|part| part.outputs.len),
+        })
     }
 
-    pub fn forward(&self, x: &Tensor) -> Result<[Tensor; N]> {
-        let parts = match self {
-            Self::Separate(parts) => parts,
-            // Column slices of one row are contiguous. Of more rows they each cost a copy, so separate products are
-            // fewer kernels than one.
-            Self::Fused { parts: Some(parts), .. } if x.shape().first() != Some(&1) => parts,
-            Self::Fused { fused, widths, .. } => {
-                let fused = fused.forward(x)?;
-                let columns = |index: usize| fused.narrow(1, widths[..index].iter().sum(), widths[index]);
-                return each(|index| Ok(ops::contiguous(&columns(index)?)?));
+    pub fn forward(&self, step: &Step, x: &Tensor) -> Result<[Tensor; N]> {
+        match self {
+            Self::Separate(parts) => each(|index| parts[index].forward(x)),
+            Self::Fused { fused, widths } => {
+                let parts = step.kernels().split.run(&fused.forward(x)?, widths)?;
+                Ok(parts.try_into().unwrap_or_else(|_| unreachable!("there is a part for each width")))
             }
-        };
-        each(|index| parts[index].forward(x))
+        }
     }
 }
 

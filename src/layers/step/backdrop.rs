@@ -6,8 +6,9 @@ use crate::Result;
 use crate::acl::ops::CausalMask;
 use crate::acl::{Communicator, DType, Graph, Stream, Tensor, Workspaces};
 use crate::checkpoint::Config;
-use crate::layers::kernels::{Decision, Kernels, Probe, Routing};
+use crate::layers::kernels::{AttentionForm, Decision, Kernels, Probe, Routing};
 use crate::layers::rope::RopeTables;
+use crate::tuner::Tuner;
 use crate::weights::{Footprint, Loader, Shares};
 
 /// What all the layers of one model share on one stream: the kernels that the device accepts for its shapes,
@@ -25,6 +26,7 @@ pub struct Backdrop {
     pub(in crate::layers) residual_unit: Option<Tensor>,
     pub(in crate::layers) mask: CausalMask,
     pub(in crate::layers) kernels: Kernels,
+    tuner: Tuner,
     wrong_results: Vec<String>,
 }
 
@@ -36,9 +38,10 @@ impl Backdrop {
         let mut decisions = Vec::new();
         let kernels = Probe::new(stream, config, shares, dtype)?
             .keeping_wrong(loader.keeps_wrong_kernels)
-            .choose(&mut decisions)?;
+            .choose(loader.tuner(), &mut decisions)?;
         Ok(Self {
             kernels,
+            tuner: loader.tuner().settled(),
             wrong_results: decisions.iter().flat_map(Decision::wrong_results).collect(),
             shares,
             communicator: loader.communicator().cloned(),
@@ -102,6 +105,16 @@ impl Backdrop {
         self.kernels.attention.is_capturable() && Graph::is_offered(self.stream.device()) && !self.stream.has_hook()
     }
 
+    /// How attention is called for sequences that bring and have so many tokens.
+    pub(crate) fn attention_form(&self, query_lengths: &[usize], kv_lengths: &[usize]) -> AttentionForm {
+        self.kernels.attention_form(query_lengths, kv_lengths)
+    }
+
+    /// Repeats the choices that were made at load.
+    pub(crate) fn tuner(&self) -> &Tuner {
+        &self.tuner
+    }
+
     pub(crate) fn pack(&self, batch: &Batch, table_width: usize) -> Result<StepIndices> {
         batch.pack(self.shares.vocab, self.config.max_context, table_width)
     }
@@ -119,6 +132,7 @@ impl Backdrop {
             slots: indices.narrow(0, packed.slots_at, tokens)?,
             wanted_rows: indices.narrow(0, packed.wanted_at, packed.wanted_len)?,
             block_table: indices.as_strided(&table_shape, &[packed.table_width, 1], packed.table_at)?,
+            attention_form: self.attention_form(&packed.query_lengths, &packed.kv_lengths),
             packed,
             observer: None,
             show_term: None,

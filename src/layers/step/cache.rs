@@ -3,7 +3,7 @@
 use super::Step;
 use super::backdrop::Backdrop;
 use crate::Result;
-use crate::acl::{Tensor, ops};
+use crate::acl::Tensor;
 use crate::error::ensure;
 use crate::layers::kernels::BLOCK_SIZE;
 
@@ -60,11 +60,7 @@ impl LayerCache {
 
     pub(in crate::layers) fn write(&mut self, step: &Step, rows: [&Tensor; 2]) -> Result<()> {
         step.packed.check_blocks(self.blocks())?;
-        Ok(self
-            .parts()
-            .into_iter()
-            .zip(rows)
-            .try_for_each(|(part, rows)| ops::scatter_rows(part, &step.slots, rows))?)
+        Ok(step.kernels().cache_write(step.slots.len()).run(self.parts(), &step.slots, rows)?)
     }
 }
 

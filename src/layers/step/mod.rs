@@ -15,7 +15,7 @@ pub use shard::Shard;
 
 use crate::Result;
 use crate::acl::Tensor;
-use crate::layers::kernels::{Kernels, Sequences};
+use crate::layers::kernels::{AttentionForm, Kernels, Sequences};
 use crate::layers::rope::Angles;
 
 /// Sees each intermediate result of the layers, in the order computed.
@@ -52,6 +52,7 @@ pub struct Step<'a> {
     pub(super) slots: Tensor,
     pub(super) wanted_rows: Tensor,
     pub(super) block_table: Tensor,
+    pub(super) attention_form: AttentionForm,
     packed: StepIndices,
     pub(super) observer: Option<RefCell<&'a mut dyn Observer>>,
     show_term: Option<ShowTerm<'a>>,
