@@ -11,6 +11,7 @@ BEGIN {
     place("nn", "LayerNorm LogSoftmax Matmul QuantMatmulV4 RmsNorm ScatterNdUpdate Sigmoid Silu Softmax SwiGlu Topk")
     place("nn", "WeightQuantBatchMatmulV2")
     place("transformer", "ApplyRotaryPosEmb FusedInferAttentionScore FusedInferAttentionScoreV4 GroupedMatmulV4")
+    place("transformer", "ChunkGatedDeltaRule RecurrentGatedDeltaRule")
     place("transformer", "GroupedMatmulV5 MoeFinalizeRoutingV2 MoeGatingTopK MoeGatingTopKSoftmax MoeGatingTopKSoftmaxV2")
     place("transformer", "MoeInitRoutingV2 MoeInitRoutingV3 MoeTokenUnpermute ScatterPaKvCache")
 

@@ -25,7 +25,7 @@ pub enum ParamKind {
     Str,
     /// An integer of any width, or an `aclDataType`.
     Int,
-    /// `double`
+    /// `double` or `float`
     Float,
     /// `bool`
     Bool,
@@ -111,6 +111,7 @@ param_types! {
     i32: Int, 0, |value| value.try_into().ok();
     i8: Int, 0, |value| value.try_into().ok();
     f64: Float, 0.0, |value| Some(value);
+    f32: Float, 0.0, |value| Some(value as f32);
     bool: Bool, false, |value| Some(value);
 }
 

@@ -26,7 +26,8 @@ fn attention_matches_pytorch() {
 
 #[test]
 fn the_other_profiles_match_pytorch_or_refuse_what_their_release_does() {
-    for &profile in Profile::ALL.iter().filter(|&&profile| profile != chosen_profile()) {
+    let with_own_attention = [Profile::Cann8_1, Profile::Current, Profile::Next];
+    for profile in with_own_attention.into_iter().filter(|&profile| profile != chosen_profile()) {
         check_every_case(&common::cpu_device(common::strict_options().profile(profile)), Some(profile));
     }
 }

@@ -243,7 +243,11 @@ fn package_version() -> Result<aclCANNPackageVersion> {
         array
     }
     let profile = context::profile()?;
-    let [major, minor, release] = if profile == Profile::Cann8_1 { [8, 1, 0] } else { [9, 1, 0] };
+    let [major, minor, release] = match profile {
+        Profile::Cann8_1 => [8, 1, 0],
+        Profile::Cann9_0 => [9, 0, 0],
+        _ => [9, 1, 0],
+    };
     Ok(aclCANNPackageVersion {
         version: c_array(format!("acl-cpu {} (profile {profile})", env!("CARGO_PKG_VERSION"))),
         majorVersion: c_array(major),

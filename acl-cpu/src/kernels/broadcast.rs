@@ -67,6 +67,21 @@ pub fn sum_rows<L: Lane>(pool: &ThreadPool, dtype: Dtype, x: &[u8], width: usize
     });
 }
 
+/// The sum of the rows of `x`, each as long as `out`, accumulated in `L`.
+pub fn sum_columns<L: Lane>(pool: &ThreadPool, dtype: Dtype, x: &[u8], out: &mut [u8]) {
+    let (size, row_bytes) = (dtype.size(), out.len());
+    for_each_chunk(pool, out, size, |first, out| {
+        for (index, out) in out.chunks_mut(TILE * size).enumerate() {
+            let (mut tile, mut totals, len) = ([L::zeroed(); TILE], [L::zeroed(); TILE], out.len() / size);
+            for row in x.chunks_exact(row_bytes) {
+                L::load(dtype, &row[(first + index * TILE) * size..], &mut tile[..len]);
+                totals.iter_mut().zip(&tile[..len]).for_each(|(total, &value)| *total = *total + value);
+            }
+            L::store(dtype, &totals[..len], out);
+        }
+    });
+}
+
 /// The running sum along each `width`-long row, accumulated in `L`.
 pub fn running_sums<L: Lane>(pool: &ThreadPool, dtype: Dtype, x: &[u8], width: usize, out: &mut [u8]) {
     let size = dtype.size();

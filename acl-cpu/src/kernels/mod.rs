@@ -8,6 +8,7 @@
 
 mod attention;
 pub(crate) mod broadcast;
+pub(crate) mod delta_rule;
 pub(crate) mod dtype;
 mod element;
 pub(crate) mod gather;

@@ -29,6 +29,13 @@ pub(super) enum Objection {
     NotImplemented(String),
 }
 
+impl Objection {
+    /// For an entry point that reports a NULL as any other bad argument.
+    pub fn null_as_invalid(self) -> Self {
+        if let Self::Null(message) = self { Self::Invalid(message) } else { self }
+    }
+}
+
 pub(super) type Result<T, E = Objection> = std::result::Result<T, E>;
 
 /// Returns an [`Objection`] of the given kind.

@@ -9,6 +9,7 @@ mod arithmetic;
 mod attention;
 mod call;
 mod copy;
+mod delta_rule;
 mod error;
 mod index;
 mod join;
@@ -108,6 +109,8 @@ fn contract(operator: Operator) -> (Build, Contract) {
         AscendQuantV3 => (Basic, quant::ascend_quant),
         DequantSwigluQuant => (Fused, quant::dequant_swiglu_quant),
         FusedInferAttentionScore | FusedInferAttentionScoreV4 => (FusedCube, attention::fused_infer_attention_score),
+        RecurrentGatedDeltaRule => (Fused, delta_rule::recurrent),
+        ChunkGatedDeltaRule => (FusedCube, delta_rule::chunk),
         ApplyRotaryPosEmb => (Fused, rope::apply_rotary_pos_emb),
         MoeGatingTopKSoftmax => (Fused, moe::gating_top_k_softmax),
         MoeGatingTopKSoftmaxV2 => (Fused, moe::gating_top_k_softmax_v2),

@@ -16,11 +16,15 @@ pub enum Profile {
     Current,
     /// `next`: `current` without the operators whose removal Huawei has announced.
     Next,
+    /// `9.0`: `current` with the gated delta rule of CANN 8.5 and 9.0: no chunk operator, and only a BF16 state.
+    Cann9_0,
+    /// `9.1`: `current` with the gated delta rule of CANN 9.1: only a BF16 state.
+    Cann9_1,
 }
 
 impl Profile {
     /// Every profile, oldest first.
-    pub const ALL: &[Profile] = &[Self::Cann8_1, Self::Current, Self::Next];
+    pub const ALL: &[Profile] = &[Self::Cann8_1, Self::Cann9_0, Self::Cann9_1, Self::Current, Self::Next];
 
     /// Whether this release exports `operator`.
     pub fn offers(self, operator: Operator) -> bool {
@@ -32,10 +36,13 @@ impl Profile {
                     | GroupedMatmulV5
                     | MoeGatingTopK
                     | MoeInitRoutingV3
+                    | RecurrentGatedDeltaRule
+                    | ChunkGatedDeltaRule
                     | ScatterPaKvCache
                     | ApplyTopKTopP
             ),
-            Self::Current => true,
+            Self::Cann9_0 => operator != ChunkGatedDeltaRule,
+            Self::Cann9_1 | Self::Current => true,
             Self::Next => !matches!(operator, FusedInferAttentionScore | GroupedMatmulV4),
         }
     }
@@ -43,6 +50,8 @@ impl Profile {
     fn name(self) -> &'static str {
         match self {
             Self::Cann8_1 => "8.1",
+            Self::Cann9_0 => "9.0",
+            Self::Cann9_1 => "9.1",
             Self::Current => "current",
             Self::Next => "next",
         }

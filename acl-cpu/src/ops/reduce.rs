@@ -2,7 +2,7 @@
 
 use super::operand::dtype_of;
 use super::prelude::*;
-use crate::kernels::broadcast::{running_sums, sum_rows};
+use crate::kernels::broadcast::{running_sums, sum_columns, sum_rows};
 use crate::kernels::dtype::{Int, Lane, with_lane};
 use crate::kernels::sort::{Order, Sorter};
 
@@ -26,6 +26,14 @@ pub(super) fn reduce_sum(call: &mut Call) -> Result<Kernel> {
     let dtype = dtype_of("dtype", call.int("dtype"))?;
     let out = call.tensor("out")?.is(dtype, &shape)?;
 
+    // A few long rows are added as they lie, which saves a transpose.
+    if axes == 1 && x.rank() > 1 && x.shape[0] < out.count() {
+        let (x, out) = (call.read_as(x, dtype), call.write(out));
+        return Ok(Box::new(move |run| {
+            with_lane!(dtype, L => sum_columns::<L>(run.pool, dtype, run.read(x), run.write(out)));
+            Ok(())
+        }));
+    }
     let (kept, summed) = ((0..x.rank()).filter(|&axis| !reduced(axis)), (0..x.rank()).filter(|&axis| reduced(axis)));
     let width = summed.clone().map(|axis| x.shape[axis]).product();
     let (x, out) = (call.read_as(x.permuted(kept.chain(summed)), dtype), call.write(out));

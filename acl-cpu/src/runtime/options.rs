@@ -69,7 +69,7 @@ impl Options {
     /// |---|---|
     /// | `ACL_CPU_STRICT` | `1` or `0` |
     /// | `ACL_CPU_CHECK_EXIT` | `0` lets a strict process-wide instance exit without `aclFinalize` |
-    /// | `ACL_CPU_PROFILE` | `8.1`, `current` or `next` |
+    /// | `ACL_CPU_PROFILE` | `8.1`, `9.0`, `9.1`, `current` or `next` |
     /// | `ACL_CPU_THREADS` | a number from 1 to 1024 |
     /// | `ACL_CPU_MEMORY` | bytes, or a size such as `512M` or `1.5GiB` |
     /// | `ACL_CPU_DEVICES` | a number from 1 to 1024 |

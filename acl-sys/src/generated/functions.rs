@@ -178,6 +178,10 @@ macro_rules! for_each_function {
             fn aclnnLayerNorm(workspace: *mut ::core::ffi::c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
             fn aclnnCumsumGetWorkspaceSize(self_: *const aclTensor, dim: i64, dtype: aclDataType, out: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
             fn aclnnCumsum(workspace: *mut ::core::ffi::c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            fn aclnnRecurrentGatedDeltaRuleGetWorkspaceSize(query: *const aclTensor, key: *const aclTensor, value: *const aclTensor, beta: *const aclTensor, stateRef: *mut aclTensor, actualSeqLengths: *const aclTensor, ssmStateIndices: *const aclTensor, g: *const aclTensor, gk: *const aclTensor, numAcceptedTokens: *const aclTensor, scaleValue: f32, out: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            fn aclnnRecurrentGatedDeltaRule(workspace: *mut ::core::ffi::c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            fn aclnnChunkGatedDeltaRuleGetWorkspaceSize(query: *const aclTensor, key: *const aclTensor, value: *const aclTensor, beta: *const aclTensor, initialState: *const aclTensor, actualSeqLengths: *const aclTensor, gOptional: *const aclTensor, scaleValue: f32, out: *const aclTensor, finalState: *const aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            fn aclnnChunkGatedDeltaRule(workspace: *mut ::core::ffi::c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
             fn HcclSetConfig(config: HcclConfig, configValue: HcclConfigValue) -> HcclResult;
             fn HcclGetRootInfo(rootInfo: *mut HcclRootInfo) -> HcclResult;
             fn HcclCommInitRootInfo(nRanks: u32, rootInfo: *const HcclRootInfo, rank: u32, comm: *mut HcclComm) -> HcclResult;
@@ -248,6 +252,8 @@ macro_rules! for_each_operator {
             BatchMatMul aclnnBatchMatMul aclnnBatchMatMulGetWorkspaceSize(self_: *const aclTensor, mat2: *const aclTensor, out: *mut aclTensor, cubeMathType: i8);
             LayerNorm aclnnLayerNorm aclnnLayerNormGetWorkspaceSize(input: *const aclTensor, normalizedShape: *const aclIntArray, weightOptional: *const aclTensor, biasOptional: *const aclTensor, eps: f64, out: *mut aclTensor, meanOutOptional: *mut aclTensor, rstdOutOptional: *mut aclTensor);
             Cumsum aclnnCumsum aclnnCumsumGetWorkspaceSize(self_: *const aclTensor, dim: i64, dtype: aclDataType, out: *mut aclTensor);
+            RecurrentGatedDeltaRule aclnnRecurrentGatedDeltaRule aclnnRecurrentGatedDeltaRuleGetWorkspaceSize(query: *const aclTensor, key: *const aclTensor, value: *const aclTensor, beta: *const aclTensor, stateRef: *mut aclTensor, actualSeqLengths: *const aclTensor, ssmStateIndices: *const aclTensor, g: *const aclTensor, gk: *const aclTensor, numAcceptedTokens: *const aclTensor, scaleValue: f32, out: *mut aclTensor);
+            ChunkGatedDeltaRule aclnnChunkGatedDeltaRule aclnnChunkGatedDeltaRuleGetWorkspaceSize(query: *const aclTensor, key: *const aclTensor, value: *const aclTensor, beta: *const aclTensor, initialState: *const aclTensor, actualSeqLengths: *const aclTensor, gOptional: *const aclTensor, scaleValue: f32, out: *const aclTensor, finalState: *const aclTensor);
         }
     };
 }

@@ -1,6 +1,7 @@
 //! Every kernel against an `f64` reference, on every instruction set, with one thread and with several.
 
 mod attention;
+mod delta_rule;
 mod matmul;
 mod pool;
 mod quantised;

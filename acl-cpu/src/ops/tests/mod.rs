@@ -4,6 +4,7 @@
 
 mod attention;
 mod basic;
+mod delta_rule;
 mod everyday;
 mod layers;
 mod moe;
@@ -252,7 +253,8 @@ impl Case {
 fn every_declared_operator_has_a_contract_that_wants_its_tensors() {
     for &operator in Operator::ALL {
         let refusal = Case::new(operator).plan().err().unwrap();
-        assert!(refusal.status == NULL && refusal.message.starts_with(operator.name()), "{refusal:?}");
+        let status = if operator == Operator::RecurrentGatedDeltaRule { INVALID } else { NULL };
+        assert!(refusal.status == status && refusal.message.starts_with(operator.name()), "{refusal:?}");
     }
 }
 
@@ -275,7 +277,7 @@ fn profile_next_lacks_only_the_deprecated_operators() {
 
 #[test]
 fn profiles_go_by_name() {
-    assert_eq!(["8.1", "current", "next"].map(|name| name.parse::<Profile>().unwrap()), Profile::ALL);
+    assert_eq!(["8.1", "9.0", "9.1", "current", "next"].map(|name| name.parse::<Profile>().unwrap()), Profile::ALL);
     assert_eq!(Profile::default().to_string(), "current");
-    assert!("9".parse::<Profile>().unwrap_err().to_string().contains("8.1, current, next"));
+    assert!("9".parse::<Profile>().unwrap_err().to_string().contains("8.1, 9.0, 9.1, current, next"));
 }
