@@ -9,7 +9,7 @@ BEGIN {
     place("math", "ReduceSum SplitWithSize Sub SWhere")
     place("nn", "AddRmsNorm ApplyTopKTopP AscendQuantV3 BatchMatMul DequantSwigluQuant DynamicQuant GeluV2 IndexSelect")
     place("nn", "LayerNorm LogSoftmax Matmul QuantMatmulV4 RmsNorm ScatterNdUpdate Sigmoid Silu Softmax SwiGlu Topk")
-    place("nn", "WeightQuantBatchMatmulV2")
+    place("nn", "Softplus WeightQuantBatchMatmulV2")
     place("transformer", "ApplyRotaryPosEmb FusedInferAttentionScore FusedInferAttentionScoreV4 GroupedMatmulV4")
     place("transformer", "ChunkGatedDeltaRule RecurrentGatedDeltaRule")
     place("transformer", "GroupedMatmulV5 MoeFinalizeRoutingV2 MoeGatingTopK MoeGatingTopKSoftmax MoeGatingTopKSoftmaxV2")

@@ -36,7 +36,7 @@ mod weights;
 use std::path::{Path, PathBuf};
 
 pub use chat::{ChatOptions, ChatTemplate, Message};
-pub use config::{Architecture, Config, LatentConfig, MoeConfig, Overrides, Router};
+pub use config::{Architecture, Config, LatentConfig, LinearConfig, MoeConfig, Overrides, Router};
 pub use error::{Error, Result};
 pub(crate) use files::LFS_POINTER_START;
 pub use float::FloatType;

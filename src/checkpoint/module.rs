@@ -9,6 +9,7 @@ pub(crate) enum Role {
     Projection,
     /// Latent attention's projection up to keys and values, which the device holds head by head, as floats.
     LatentUp,
+    /// A router, or a gate with one output for each head or token. It is small, and its errors go far.
     Router,
     /// A projection of one routed expert.
     Expert,

@@ -3,13 +3,14 @@
 use std::collections::HashSet;
 
 use super::quant::{Scheme, Stored};
-use super::spec::{MlpSpec, ModelSpec, Module, NormSpec, Role, SparseSpec};
+use super::spec::{MixerSpec, MlpSpec, ModelSpec, Module, NormSpec, Role, SparseSpec};
 use super::{Config, Error, FloatType, Result, Weights, spare};
 
 /// Checks that the weights are those of the config's model, no fewer and no more, and drops the redundant ones. Gives
 /// the type of the embedding.
 pub(super) fn reconcile(config: &mut Config, weights: &mut Weights) -> Result<FloatType> {
     spare::remove(config, weights);
+    settle_nesting(config, weights);
     settle_moe_names(config, weights);
     if config.tie_word_embeddings {
         settle_tie(config, weights);
@@ -30,6 +31,14 @@ pub(super) fn reconcile(config: &mut Config, weights: &mut Weights) -> Result<Fl
     drop(unused);
     check.redundant.into_iter().for_each(|name| weights.remove(&name));
     weights.get(&spec.embedding.weight_name())?.float_type()
+}
+
+/// transformers saves a hybrid's text model under the names that it was loaded from, whichever config it then writes.
+fn settle_nesting(config: &mut Config, weights: &Weights) {
+    let other = Config { is_nested: !config.is_nested, ..config.clone() };
+    if config.architecture.is_hybrid() && weights.contains(&other.spec().norm.weight_name()) {
+        *config = other;
+    }
 }
 
 /// Takes those of the family's names under which the files have a router, else the released ones.
@@ -74,6 +83,12 @@ impl Check<'_> {
             layer.norms.iter().try_for_each(|norm| self.norm(norm))?;
             layer.mixer.modules().into_iter().try_for_each(|module| self.linear(module))?;
             layer.mixer.norms().into_iter().try_for_each(|norm| self.norm(norm))?;
+            if let MixerSpec::DeltaNet(spec) = &layer.mixer {
+                self.tensor(&spec.conv, &spec.conv_shape())?;
+                [&spec.log_rate, &spec.step_bias]
+                    .iter()
+                    .try_for_each(|name| self.tensor(name, &[spec.config.value_heads]))?;
+            }
             match &layer.mlp {
                 MlpSpec::Dense(dense) => dense.modules().try_for_each(|module| self.linear(module))?,
                 MlpSpec::Sparse(sparse) => self.sparse(sparse)?,
@@ -91,7 +106,11 @@ impl Check<'_> {
             }
             None => self.linear(&spec.router)?,
         }
-        spec.shared.iter().flat_map(|shared| shared.modules()).try_for_each(|module| self.linear(module))?;
+        spec.shared
+            .iter()
+            .flat_map(|shared| shared.modules())
+            .chain(&spec.shared_gate)
+            .try_for_each(|module| self.linear(module))?;
         let stacks = [&spec.gate_up, &spec.down];
         if stacks.iter().any(|stack| self.weights.contains(&stack.stacked)) {
             return stacks.iter().try_for_each(|stack| self.tensor(&stack.stacked, &stack.stacked_shape()));
@@ -125,7 +144,7 @@ impl Check<'_> {
     fn norm(&mut self, norm: &NormSpec) -> Result<()> {
         self.tensor(&norm.weight_name(), &[norm.width])?;
         self.added_bias(norm.bias_name(), norm.width, true)?;
-        ["weight", "bias"].into_iter().try_for_each(|part| self.smoothed_copy(&norm.path, part, norm.width))
+        ["weight", "bias"].into_iter().try_for_each(|part| self.smoothed_copy(&norm.stored, part, norm.width))
     }
 
     /// msModelSlim's exports for MindIE hold a smoothed norm twice, the second time under `module`. In some that are

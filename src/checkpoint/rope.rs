@@ -33,6 +33,8 @@ const SCALING_KEYS: [&str; 12] = [
     "low_freq_factor",
     "high_freq_factor",
 ];
+/// These give parts of a head to an image's three axes. A text token has one position on all three.
+const MULTIMODAL_KEYS: [&str; 2] = ["mrope_section", "mrope_interleaved"];
 const MAX_FACTOR: f64 = 1e6;
 
 /// How positions become rotations of a head's element pairs.
@@ -47,6 +49,8 @@ const MAX_FACTOR: f64 = 1e6;
 pub struct RopeConfig {
     /// The base of the frequencies.
     pub theta: f64,
+    /// The share of a head that is rotated, and the elements that it comes to.
+    part: f64,
     dim: usize,
     scaling: Scaling,
 }
@@ -80,7 +84,7 @@ struct Llama3 {
 }
 
 impl RopeConfig {
-    /// Radians per position for each of a head's `head_dim / 2` pairs.
+    /// Radians per position for each of a head's [`rotary_dim`](super::Config::rotary_dim)` / 2` pairs.
     ///
     /// The steps round to f32 where transformers' do, because a position multiplies any difference.
     pub fn inverse_frequencies(&self) -> Vec<f32> {
@@ -125,11 +129,17 @@ impl RopeConfig {
         }
     }
 
-    /// A `replacement` stands in for the config's scaling.
+    pub(super) fn rotated_of(&self, head_dim: usize) -> usize {
+        (head_dim as f64 * self.part) as usize
+    }
+
+    /// A `replacement` stands in for the config's scaling. Only a family with a `default_part` may rotate less than the
+    /// whole head.
     pub(super) fn parse(
         config: &Object,
         replacement: Option<&Value>,
-        dim: usize,
+        head_dim: usize,
+        default_part: Option<f64>,
         max_positions: usize,
     ) -> Result<Self> {
         let (scaling, parameters) = (config.object("rope_scaling")?, config.object("rope_parameters")?);
@@ -146,8 +156,14 @@ impl RopeConfig {
         };
 
         let key = "partial_rotary_factor";
-        if holder(key).number(key, 0.0..=1.0)?.is_some_and(|part| part != 1.0) {
+        let part = holder(key).number(key, 0.0..=1.0)?.or(default_part).unwrap_or(1.0);
+        if part != 1.0 && default_part.is_none() {
             return Err(holder(key).unsupported(key, "RoPE must rotate the whole head"));
+        }
+        let dim = (head_dim as f64 * part) as usize;
+        if dim == 0 || !dim.is_multiple_of(2) {
+            let expected = format!("a share of `head_dim` ({head_dim}) that is a positive even number of elements");
+            return Err(holder(key).bad_value(key, expected));
         }
         let theta = holder("rope_theta").number("rope_theta", 1.001..=1e30)?.unwrap_or(10_000.0);
 
@@ -167,13 +183,14 @@ impl RopeConfig {
         // Another type's options are left from an edit, and play no part. With no scaling they show a forgotten type.
         let is_known = |key: &str, value: &Value| match scaling {
             _ if COMMON_KEYS.contains(&key) => true,
+            _ if MULTIMODAL_KEYS.contains(&key) => default_part.is_some(),
             Scaling::None => key == "factor" && value == 1.0,
             _ => SCALING_KEYS.contains(&key),
         };
         if let Some((key, _)) = block.entries().find(|(key, value)| !is_known(key, value)) {
             return Err(block.unsupported(key, "this `rope_type` has no such option: correct the type or the key"));
         }
-        Ok(Self { theta, dim, scaling })
+        Ok(Self { theta, part, dim, scaling })
     }
 }
 

@@ -13,6 +13,7 @@ enum Spare {
     RopeTable,
     PredictionLayer,
     SideHead,
+    VisionTower,
     /// For rounding keys, values or queries, which stay floats here.
     CacheScale,
 }
@@ -33,6 +34,8 @@ impl Spare {
             Some(Self::RopeTable)
         } else if prediction_layers.iter().any(|layer| name.starts_with(layer)) {
             Some(Self::PredictionLayer)
+        } else if name.strip_prefix("model.").unwrap_or(name).starts_with("visual.") {
+            Some(Self::VisionTower)
         } else if SIDE_HEADS.contains(&name.split('.').next()?) {
             Some(Self::SideHead)
         } else {
@@ -43,8 +46,8 @@ impl Spare {
 
 /// Hides the spare tensors, with a warning for each kind that a user may have expected to count.
 pub(super) fn remove(config: &Config, weights: &mut Weights) {
-    let prediction_layers: Vec<_> =
-        (0..config.prediction_layers).map(|index| layer_path(config.num_layers + index) + ".").collect();
+    let after_last = (0..config.prediction_layers).map(|index| layer_path(config.num_layers + index) + ".");
+    let prediction_layers = if config.architecture.is_hybrid() { vec!["mtp.".into()] } else { after_last.collect() };
     let spare = weights.names().filter_map(|name| Some((Spare::of(name, &prediction_layers)?, name.to_owned())));
     let spare: Vec<_> = spare.collect();
     for (kind, why) in [

@@ -4,13 +4,15 @@
 //! validator all read it, so no other code spells a tensor's name. A block's `path` is its name among the taps, which is
 //! the same in every family. A [`Module`]'s is its name in the files.
 
-use super::config::{LatentConfig, MoeConfig};
+use super::config::{LatentConfig, LinearConfig, MoeConfig};
 pub(crate) use super::module::{Module, Role, Stacked};
 
 /// `head(norm(layers(embedding(tokens))))`
 #[derive(Clone, Debug)]
 pub(crate) struct ModelSpec {
     pub embedding: Module,
+    /// The embedding's name among the taps.
+    pub embedding_path: String,
     pub layers: Vec<LayerSpec>,
     pub norm: NormSpec,
     /// The embedding again, if the two are tied.
@@ -22,6 +24,8 @@ pub(crate) struct ModelSpec {
 #[derive(Clone, Debug)]
 pub(crate) struct LayerSpec {
     pub path: String,
+    /// What the names of its tensors start with.
+    pub stored: String,
     pub norms: [NormSpec; 2],
     pub mixer: MixerSpec,
     pub mlp: MlpSpec,
@@ -31,8 +35,12 @@ pub(crate) struct LayerSpec {
 #[derive(Clone, Debug)]
 pub(crate) struct NormSpec {
     pub path: String,
+    /// Its name in the files.
+    pub stored: String,
     pub width: usize,
     pub epsilon: f64,
+    /// Whether it multiplies by one more than its weight.
+    pub is_zero_centred: bool,
 }
 
 /// The part of a layer in which tokens see each other.
@@ -41,6 +49,7 @@ pub(crate) struct NormSpec {
 pub(crate) enum MixerSpec {
     Grouped(AttentionSpec),
     Latent(LatentSpec),
+    DeltaNet(DeltaNetSpec),
 }
 
 /// Grouped-query attention.
@@ -48,6 +57,8 @@ pub(crate) enum MixerSpec {
 pub(crate) struct AttentionSpec {
     pub path: String,
     pub qkv: [Module; 3],
+    /// Whether each head's rows of the query projection are followed by as many for a gate on its output.
+    pub is_gated: bool,
     /// The norms of each query and each key head.
     pub qk_norms: Option<[NormSpec; 2]>,
     pub output: Module,
@@ -70,6 +81,32 @@ pub(crate) struct LatentSpec {
     pub output: Module,
     /// What scores are multiplied by.
     pub scale: f64,
+}
+
+/// Gated DeltaNet.
+#[derive(Clone, Debug)]
+pub(crate) struct DeltaNetSpec {
+    pub path: String,
+    pub config: LinearConfig,
+    pub inputs: DeltaNetInputs,
+    /// The tensor `[channels, 1, conv_width]`, for all queries, all keys and then all values.
+    pub conv: String,
+    /// The tensors `[value_heads]` of the decay: the logarithm of its rate, and the bias of its time step.
+    pub log_rate: String,
+    pub step_bias: String,
+    /// Of each value head.
+    pub norm: NormSpec,
+    pub output: Module,
+}
+
+/// The projections to queries, keys, values, the output's gate `z`, the update's strength `b` and the decay's step `a`.
+#[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant, reason = "a model has few layers")]
+pub(crate) enum DeltaNetInputs {
+    /// `[q | k | v, z, b, a]`
+    Separate([Module; 4]),
+    /// `[q, k, v and z of each key head in turn; its b and a likewise]`
+    Interleaved([Module; 2]),
 }
 
 /// The part of a layer that works on each token alone.
@@ -99,6 +136,8 @@ pub(crate) struct SparseSpec {
     pub gate_up: ExpertsSpec,
     pub down: ExpertsSpec,
     pub shared: Option<DenseSpec>,
+    /// Gives one number for each token, whose sigmoid multiplies the shared experts' output.
+    pub shared_gate: Option<Module>,
 }
 
 /// The matrices of every routed expert that read one input. Their modules are made on demand, as they are very many.
@@ -130,9 +169,15 @@ impl ModelSpec {
         self.layers.iter().map(|layer| &layer.mlp).find(|mlp| mlp.path() == path)
     }
 
+    /// The norm of this name, among the taps or in the files.
+    pub fn find_norm(&self, path: &str) -> Option<&NormSpec> {
+        let in_layers = self.layers.iter().flat_map(|layer| layer.norms.iter().chain(layer.mixer.norms()));
+        in_layers.chain([&self.norm]).find(|norm| norm.path == path || norm.stored == path)
+    }
+
     /// The module that a caller means by `path` and `shape`. One that the model lacks counts as a plain projection.
     pub fn module(&self, path: &str, shape: [usize; 2]) -> Module {
-        let is_inside = |layer: &&LayerSpec| path.strip_prefix(&layer.path).is_some_and(|rest| rest.starts_with('.'));
+        let is_inside = |layer: &&LayerSpec| path.strip_prefix(&layer.stored).is_some_and(|rest| rest.starts_with('.'));
         let in_layer = self.layers.iter().filter(is_inside).flat_map(LayerSpec::modules);
         let mut candidates = in_layer.chain([&self.embedding, &self.head].map(Module::clone));
         let found = candidates.find(|module| module.path == path && module.shape == shape);
@@ -148,6 +193,7 @@ impl LayerSpec {
             MlpSpec::Sparse(sparse) => {
                 modules.push(sparse.router.clone());
                 modules.extend(sparse.shared.iter().flat_map(DenseSpec::modules).cloned());
+                modules.extend(sparse.shared_gate.clone());
                 modules.extend(sparse.expert_modules());
             }
         }
@@ -157,19 +203,21 @@ impl LayerSpec {
 
 impl NormSpec {
     pub fn weight_name(&self) -> String {
-        format!("{}.weight", self.path)
+        format!("{}.weight", self.stored)
     }
 
     /// No config asks for a bias, but a quantiser's smoothing may add one.
     pub fn bias_name(&self) -> String {
-        format!("{}.bias", self.path)
+        format!("{}.bias", self.stored)
     }
 }
 
 impl MixerSpec {
     pub fn path(&self) -> &str {
         match self {
-            Self::Grouped(AttentionSpec { path, .. }) | Self::Latent(LatentSpec { path, .. }) => path,
+            Self::Grouped(AttentionSpec { path, .. })
+            | Self::Latent(LatentSpec { path, .. })
+            | Self::DeltaNet(DeltaNetSpec { path, .. }) => path,
         }
     }
 
@@ -180,6 +228,10 @@ impl MixerSpec {
                 let down = spec.query_down.iter().map(|(module, _)| module);
                 down.chain([&spec.query, &spec.kv_down, &spec.kv_up, &spec.output]).collect()
             }
+            Self::DeltaNet(spec) => match &spec.inputs {
+                DeltaNetInputs::Separate(inputs) => inputs.iter().chain([&spec.output]).collect(),
+                DeltaNetInputs::Interleaved(inputs) => inputs.iter().chain([&spec.output]).collect(),
+            },
         }
     }
 
@@ -187,7 +239,14 @@ impl MixerSpec {
         match self {
             Self::Grouped(spec) => spec.qk_norms.iter().flatten().collect(),
             Self::Latent(spec) => spec.query_down.iter().map(|(_, norm)| norm).chain([&spec.kv_norm]).collect(),
+            Self::DeltaNet(spec) => vec![&spec.norm],
         }
+    }
+}
+
+impl DeltaNetSpec {
+    pub fn conv_shape(&self) -> [usize; 3] {
+        [self.config.channels().iter().sum(), 1, self.config.conv_width]
     }
 }
 

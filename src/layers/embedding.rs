@@ -30,7 +30,7 @@ impl Embedding {
             fill.zeros((rows - vocab.range().len()) * hidden)
         })?;
         Ok(Self {
-            path: module.path.clone(),
+            path: loader.spec().embedding_path.clone(),
             table,
             multiplier: Multiplier::load(loader, multipliers.embedding)?,
             residual_multiplier: Multiplier::load(loader, multipliers.embedding / multipliers.residual)?,

@@ -4,14 +4,14 @@ use std::rc::Rc;
 
 use super::kernels::{PagedLatents, UpProjection};
 use super::linear::{Linear, SplitLinear};
-use super::lookup::no_such_block;
+use super::lookup::no_such_mixer;
 use super::norm::RmsNorm;
 use super::step::{LayerCache, Shard, Step};
+use crate::Result;
 use crate::acl::Tensor;
 use crate::checkpoint::LatentConfig;
 use crate::checkpoint::spec::{LatentSpec, MixerSpec, Module};
 use crate::weights::{Loader, Part, Share};
-use crate::{Error, Result};
 
 /// Causal self-attention as in DeepSeek-V3. The cache holds one latent and one rotary key per token, from which every
 /// head's key and value follow.
@@ -39,10 +39,7 @@ impl LatentAttention {
     pub fn load(loader: &Loader, path: &str) -> Result<Self> {
         match loader.spec().mixer(path) {
             Some(MixerSpec::Latent(spec)) => Self::from_spec(loader, spec),
-            Some(MixerSpec::Grouped(_)) => {
-                Err(Error::InvalidInput(format!("{path} is not latent attention; load it as Attention")))
-            }
-            None => Err(no_such_block(loader, path)),
+            _ => Err(no_such_mixer(loader, path)),
         }
     }
 

@@ -38,6 +38,7 @@
 //! ```
 
 mod attention;
+mod delta_net;
 mod embedding;
 mod kernels;
 mod latent;
@@ -53,6 +54,7 @@ mod router;
 mod step;
 
 pub use attention::Attention;
+pub use delta_net::GatedDeltaNet;
 pub use embedding::Embedding;
 pub(crate) use embedding::Head;
 pub use kernels::BLOCK_SIZE;

@@ -1,6 +1,6 @@
 //! The sparse mixture-of-experts layer.
 
-use super::linear::ExpertLinear;
+use super::linear::{ExpertLinear, Linear};
 use super::lookup::no_such_block;
 use super::mlp::Mlp;
 use super::router::Gate;
@@ -18,6 +18,7 @@ pub struct SparseMoe {
     gate_up_proj: ExpertLinear,
     down_proj: ExpertLinear,
     shared_experts: Option<Mlp>,
+    shared_expert_gate: Option<Linear>,
 }
 
 impl SparseMoe {
@@ -43,6 +44,7 @@ impl SparseMoe {
                 .as_ref()
                 .map(|shared| Mlp::from_spec(loader, shared, shared_width))
                 .transpose()?,
+            shared_expert_gate: spec.shared_gate.as_ref().map(|gate| Linear::load_whole(loader, gate)).transpose()?,
         })
     }
 
@@ -59,7 +61,14 @@ impl SparseMoe {
         let rows = self.down_proj.forward_in(step, &hidden, &routed.counts)?;
         let mut partial = routing.combine(&rows, &routed, &weights)?;
         if let Some(shared_experts) = &self.shared_experts {
-            partial = ops::add(&partial, &shared_experts.partial(step, x)?)?;
+            let shared = shared_experts.partial(step, x)?;
+            partial = match &self.shared_expert_gate {
+                Some(gate) => {
+                    let share = ops::sigmoid(&tap("shared_expert_gate", gate.forward(x)?)?)?;
+                    ops::addcmul(&partial, &shared, &share, 1.0)?
+                }
+                None => ops::add(&partial, &shared)?,
+            };
         }
         tap("", step.sum_over_ranks(partial)?)
     }

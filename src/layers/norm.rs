@@ -2,11 +2,12 @@
 
 use super::step::{Shard, Step};
 use crate::Result;
-use crate::acl::{Tensor, ops};
+use crate::acl::{DType, Tensor, ops};
 use crate::checkpoint::spec::NormSpec;
 use crate::weights::Loader;
 
-/// `x / rms(x) * weight` over the last axis, plus the bias that a quantiser's smoothing may have added.
+/// `x / rms(x) * weight` over the last axis, plus the bias that a quantiser's smoothing may have added. From
+/// Qwen3-Next on, most norms multiply by `1 + weight`.
 #[derive(Debug)]
 pub struct RmsNorm {
     path: String,
@@ -20,11 +21,20 @@ pub struct RmsNorm {
 impl RmsNorm {
     /// Loads the module at `path`, such as `model.layers.0.input_layernorm`.
     pub fn load(loader: &Loader, path: &str, width: usize) -> Result<Self> {
-        Self::from_spec(loader, &NormSpec { path: path.into(), width, epsilon: loader.config().rms_norm_eps })
+        let known = loader.spec().find_norm(path).map(|spec| NormSpec { width, ..spec.clone() });
+        Self::from_spec(loader, &known.unwrap_or_else(|| loader.config().norm(path.into(), width)))
     }
 
     pub(crate) fn from_spec(loader: &Loader, spec: &NormSpec) -> Result<Self> {
-        let weight = loader.tensor(&spec.weight_name(), &[spec.width])?;
+        let (name, shape) = (spec.weight_name(), [spec.width]);
+        let weight = if spec.is_zero_centred {
+            // In 16 bits the sum would lose most of a small weight.
+            loader.filled(&shape, DType::F32, |fill| {
+                fill.floats(&Vec::from_iter(fill.stored(&name, &shape)?.iter().map(|weight| 1.0 + weight)))
+            })?
+        } else {
+            loader.tensor(&name, &shape)?
+        };
         let bias = spec.bias_name();
         let bias = loader.has(&bias).then(|| loader.tensor(&bias, &[spec.width])).transpose()?;
         Ok(Self { path: spec.path.clone(), weight, bias, epsilon: spec.epsilon, shard: None })
@@ -44,7 +54,7 @@ impl RmsNorm {
         self.finish(step, ops::rms_norm(x, &self.weight, self.epsilon / (unit * unit))?)
     }
 
-    /// Returns `(norm((x + y) * unit), tap_sum(x + y))`, with one kernel for both.
+    /// Returns `(norm((x + y) * unit), tap_sum(x + y))`, with one kernel for both unless the weight is in f32.
     pub(super) fn forward_sum(
         &self,
         step: &Step,
@@ -52,15 +62,31 @@ impl RmsNorm {
         unit: f64,
         tap_sum: impl FnOnce(Tensor) -> Result<Tensor>,
     ) -> Result<(Tensor, Tensor)> {
-        let (normed, sum) = ops::add_rms_norm(x, y, &self.weight, self.epsilon / (unit * unit))?;
+        let epsilon = self.epsilon / (unit * unit);
+        let (normed, sum) = if self.weight.dtype() == x.dtype() {
+            ops::add_rms_norm(x, y, &self.weight, epsilon)?
+        } else {
+            let sum = ops::add(x, y)?;
+            (ops::rms_norm(&sum, &self.weight, epsilon)?, sum)
+        };
         let sum = tap_sum(sum)?;
         Ok((self.finish(step, normed)?, sum))
     }
 
+    /// `norm(x) * silu(gate)`, as one tap.
+    pub(super) fn forward_gated(&self, step: &Step, x: &Tensor, gate: &Tensor) -> Result<Tensor> {
+        let normed = self.biased(ops::rms_norm(x, &self.weight, self.epsilon)?)?;
+        step.tap_shard(&self.path, "", self.shard, ops::mul(&normed, &ops::silu(gate)?)?)
+    }
+
     fn finish(&self, step: &Step, normed: Tensor) -> Result<Tensor> {
+        step.tap_shard(&self.path, "", self.shard, self.biased(normed)?)
+    }
+
+    fn biased(&self, normed: Tensor) -> Result<Tensor> {
         match &self.bias {
-            Some(bias) => step.tap_shard(&self.path, "", self.shard, ops::add(&normed, bias)?),
-            None => step.tap_shard(&self.path, "", self.shard, normed),
+            Some(bias) => Ok(ops::add(&normed, bias)?),
+            None => Ok(normed),
         }
     }
 }

@@ -4,12 +4,12 @@ use crate::Result;
 use crate::acl::{Tensor, Writer, ops};
 use crate::weights::Loader;
 
-/// The cosines and then the sines, `[2, context, head_dim]`, with each frequency in both halves of a row. They are one
+/// The cosines and then the sines, `[2, context, rotary_dim]`, with each frequency in both halves of a row. They are one
 /// tensor so that one call gathers both.
 #[derive(Debug)]
 pub(super) struct RopeTables(Tensor);
 
-/// The rows for one step's tokens, `[tokens, head_dim]`.
+/// The rows for one step's tokens, `[tokens, rotary_dim]`.
 #[derive(Debug)]
 pub(super) struct Angles {
     pub(super) cos: Tensor,
@@ -18,13 +18,13 @@ pub(super) struct Angles {
 
 impl RopeTables {
     pub(super) fn bytes(loader: &Loader) -> usize {
-        2 * loader.config().max_context * loader.config().head_dim * loader.dtype().size()
+        2 * loader.config().max_context * loader.config().rotary_dim() * loader.dtype().size()
     }
 
     pub(super) fn new(loader: &Loader) -> Result<Self> {
         let (stream, config, dtype) = (loader.stream(), loader.config(), loader.dtype());
         let (frequencies, factor) = (config.rope.inverse_frequencies(), config.rope.attention_factor());
-        let tables = Tensor::resident(stream, &[2, config.max_context, config.head_dim], dtype)?;
+        let tables = Tensor::resident(stream, &[2, config.max_context, config.rotary_dim()], dtype)?;
         if !loader.is_weightless() {
             let mut writer = Writer::new(&tables)?;
             for function in [f32::cos, f32::sin] {

@@ -4,13 +4,16 @@ use crate::Result;
 use crate::acl::Tensor;
 use crate::checkpoint::spec::{LayerSpec, MixerSpec, MlpSpec};
 use crate::error::ensure;
-use crate::layers::{Attention, LatentAttention, LayerCache, Loader, Mlp, Residual, RmsNorm, SparseMoe, Step};
+use crate::layers::{
+    Attention, GatedDeltaNet, LatentAttention, LayerCache, Loader, Mlp, Residual, RmsNorm, SparseMoe, Step,
+};
 
 #[derive(Debug)]
-#[allow(clippy::large_enum_variant, reason = "all layers of a model have the same")]
+#[allow(clippy::large_enum_variant, reason = "a model has few layers")]
 enum SelfAttention {
     Grouped(Attention),
     Latent(LatentAttention),
+    Linear(GatedDeltaNet),
 }
 
 #[derive(Debug)]
@@ -37,7 +40,11 @@ impl DecoderLayer {
     pub fn load(loader: &Loader, index: usize) -> Result<Self> {
         let layers = loader.spec().layers.len();
         ensure!(index < layers, "there is no layer {index}: the model's {layers} are numbered from 0");
-        let LayerSpec { path, norms: [input_norm, post_attention_norm], mixer, mlp } = &loader.spec().layers[index];
+        Self::from_spec(loader, &loader.spec().layers[index])
+    }
+
+    pub(crate) fn from_spec(loader: &Loader, spec: &LayerSpec) -> Result<Self> {
+        let LayerSpec { path, norms: [input_norm, post_attention_norm], mixer, mlp, .. } = spec;
         Ok(Self {
             path: path.clone(),
             attention_residual_name: format!("{path}.attention_residual"),
@@ -45,6 +52,7 @@ impl DecoderLayer {
             self_attn: match mixer {
                 MixerSpec::Grouped(spec) => SelfAttention::Grouped(Attention::from_spec(loader, spec)?),
                 MixerSpec::Latent(spec) => SelfAttention::Latent(LatentAttention::from_spec(loader, spec)?),
+                MixerSpec::DeltaNet(spec) => SelfAttention::Linear(GatedDeltaNet::from_spec(loader, spec)?),
             },
             post_attention_layernorm: RmsNorm::from_spec(loader, post_attention_norm)?,
             mlp: match mlp {
@@ -54,7 +62,7 @@ impl DecoderLayer {
         })
     }
 
-    /// `hidden` and the result are `[tokens, hidden]`. The step's keys and values are written to `cache`.
+    /// `hidden` and the result are `[tokens, hidden]`. The step's keys and values, or its states, are written to `cache`.
     pub fn forward(&self, step: &Step, hidden: &Tensor, cache: &mut LayerCache) -> Result<Tensor> {
         let mut hidden = Residual::from_tensor(step, hidden)?;
         self.attend(step, &mut hidden, cache)?;
@@ -67,6 +75,7 @@ impl DecoderLayer {
         let x = match &self.self_attn {
             SelfAttention::Grouped(attention) => attention.forward(step, &x, cache)?,
             SelfAttention::Latent(attention) => attention.forward(step, &x, cache)?,
+            SelfAttention::Linear(attention) => attention.forward(step, &x, cache)?,
         };
         hidden.add(step, x, &self.attention_residual_name)
     }

@@ -48,7 +48,7 @@ impl<'a> Loader<'a> {
 
     /// A loader that allocates every tensor and leaves it unwritten, for a device that computes nothing.
     pub(crate) fn weightless(stream: &'a Stream, config: &'a Config) -> Self {
-        Self::over(stream, config, None, config.dtype)
+        Self::over(stream, config, None, config.compute_type(config.dtype))
     }
 
     fn over(stream: &'a Stream, config: &'a Config, checkpoint: Option<&'a Checkpoint>, stored: FloatType) -> Self {

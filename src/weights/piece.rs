@@ -31,6 +31,12 @@ impl Part {
         Self { module: module.clone(), outputs, order: None }
     }
 
+    /// Just these `rows` of the stored module, in this order.
+    pub fn of_rows(module: &Module, rows: impl IntoIterator<Item = usize>) -> Self {
+        let order: Rc<[usize]> = rows.into_iter().collect();
+        Self::new(module, Share { whole: module.shape[0], start: 0, len: order.len() }).reordered(order)
+    }
+
     /// Takes row `order[r]` of the stored module for its row `r`.
     pub fn reordered(self, order: Rc<[usize]>) -> Self {
         Self { order: Some(order), ..self }

@@ -58,6 +58,11 @@ fn obstacle(config: &Config, ranks: usize, expert_parallel: bool) -> Option<Stri
     if !divides(num_kv_heads) && !ranks.is_multiple_of(num_kv_heads) {
         return Some(format!("{num_kv_heads} key-value heads"));
     }
+    if let Some(linear) = config.linear
+        && !(divides(linear.value_heads) && (divides(linear.key_heads) || ranks.is_multiple_of(linear.key_heads)))
+    {
+        return Some(format!("{} key and {} value heads of linear attention", linear.key_heads, linear.value_heads));
+    }
     if !divides(intermediate_size) && (0..config.num_layers).any(|layer| !config.is_sparse(layer)) {
         return Some(format!("MLP width of {intermediate_size}"));
     }
@@ -116,6 +121,8 @@ impl Share {
 pub(crate) struct Shares {
     pub(crate) heads: Share,
     pub(crate) kv_heads: Share,
+    pub(crate) linear_key_heads: Share,
+    pub(crate) linear_value_heads: Share,
     pub(crate) mlp_width: Share,
     pub(crate) experts: Share,
     pub(crate) expert_width: Share,
@@ -130,11 +137,16 @@ impl Shares {
 
     fn of_rank(config: &Config, rank: usize, ranks: usize, expert_parallel: bool) -> Self {
         let part = |whole| Share::part(whole, rank, ranks);
-        let copies = (ranks / config.num_kv_heads).max(1);
+        let part_or_copy = |heads: usize| {
+            let copies = (ranks / heads).max(1);
+            Share::part(heads, rank / copies, ranks / copies)
+        };
         let (experts, width) = config.moe.as_ref().map_or((0, 0), |moe| (moe.num_experts, moe.expert_width));
         Self {
             heads: part(config.num_heads),
-            kv_heads: Share::part(config.num_kv_heads, rank / copies, ranks / copies),
+            kv_heads: part_or_copy(config.num_kv_heads),
+            linear_key_heads: config.linear.map_or(Share::all(0), |linear| part_or_copy(linear.key_heads)),
+            linear_value_heads: part(config.linear.map_or(0, |linear| linear.value_heads)),
             mlp_width: part(config.intermediate_size),
             experts: if expert_parallel { Share::uneven_part(experts, rank, ranks) } else { Share::all(experts) },
             expert_width: if expert_parallel { Share::all(width) } else { part(width) },

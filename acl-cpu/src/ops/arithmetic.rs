@@ -141,6 +141,13 @@ pub(super) fn sigmoid(call: &mut Call) -> Result<Kernel> {
     Ok(Elementwise::onto(call, [x], dtype, out)?.kernel::<f64>(|[x]| 1.0 / (1.0 + (-x).exp())))
 }
 
+pub(super) fn softplus(call: &mut Call) -> Result<Kernel> {
+    let x = call.tensor("self")?.typed(FLOATS)?;
+    let (beta, threshold): (f64, f64) = (scalar(call, "beta", x.dtype)?, scalar(call, "threshold", x.dtype)?);
+    let softplus = move |[x]: [f64; 1]| if beta * x > threshold { x } else { (beta * x).exp().ln_1p() / beta };
+    Ok(Elementwise::new(call, [x], x.dtype)?.kernel(softplus))
+}
+
 pub(super) fn exp(call: &mut Call) -> Result<Kernel> {
     use Dtype::*;
     let x = call.tensor("self")?.typed(&[F16, BF16, F32, F64, Bool, I64])?;

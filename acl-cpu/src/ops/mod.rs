@@ -122,6 +122,7 @@ fn contract(operator: Operator) -> (Build, Contract) {
         SwiGlu => (Fused, arithmetic::swi_glu),
         Silu => (Basic, arithmetic::silu),
         Sigmoid => (Basic, arithmetic::sigmoid),
+        Softplus => (Basic, arithmetic::softplus),
         GeluV2 => (Basic, arithmetic::gelu),
         Exp => (Basic, arithmetic::exp),
         Neg => (Basic, arithmetic::neg),

@@ -46,6 +46,24 @@ pub fn sigmoid(x: &Tensor) -> Result<Tensor> {
     unary(Operator::Sigmoid, x)
 }
 
+/// `ln(1 + exp(x))`, or `x` itself above 20.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
+pub fn softplus(x: &Tensor) -> Result<Tensor> {
+    let out = x.output_like()?;
+    launch(
+        Operator::Softplus,
+        &[
+            ("self", Arg::input(x)),
+            ("beta", scalar(1.0, x)),
+            ("threshold", scalar(20.0, x)),
+            ("out", Arg::output(&out)),
+        ],
+    )?;
+    Ok(out)
+}
+
 /// `e` to the power of `x`.
 ///
 /// # Errors

@@ -32,7 +32,7 @@ pub use attention::{Attend, Attended, AttentionLayout, CausalMask, apply_rotary_
 pub use by_name::{CallBuilder, call};
 pub use elementwise::{
     add, add_scalar_in_place, addcmul, cast, contiguous, copy_into, div, exp, gelu, gelu_tanh, mul, neg, sigmoid, silu,
-    sub, swiglu, where_cond,
+    softplus, sub, swiglu, where_cond,
 };
 pub use gating::GroupedGating;
 pub(crate) use index::scatter_paged;

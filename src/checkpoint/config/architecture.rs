@@ -14,4 +14,10 @@ pub enum Architecture {
     DeepseekV3,
     /// IBM's Granite 3 with mixture-of-experts layers.
     GraniteMoe,
+    /// Qwen3-Next, in which most layers are gated DeltaNet.
+    Qwen3Next,
+    /// The text model of Qwen3.5 to 3.8 with mixture-of-experts layers.
+    Qwen35Moe,
+    /// The text model of dense Qwen3.5 and later.
+    Qwen35,
 }

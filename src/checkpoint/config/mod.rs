@@ -2,11 +2,13 @@
 
 mod architecture;
 mod latent;
+mod linear;
 mod moe;
 mod overrides;
 
 pub use architecture::Architecture;
 pub use latent::LatentConfig;
+pub use linear::LinearConfig;
 pub(super) use moe::{MAX_EXPERTS, MoeNames, expert_count, top_k};
 pub use moe::{MoeConfig, Router};
 pub use overrides::Overrides;
@@ -72,13 +74,18 @@ pub struct Config {
     pub max_context: usize,
     /// Present if attention is latent, and not grouped-query.
     pub latent: Option<LatentConfig>,
+    /// Present if some layers have linear attention. [`is_linear`](Self::is_linear) says which.
+    pub linear: Option<LinearConfig>,
     /// The experts, if any layer has them.
     pub moe: Option<MoeConfig>,
     /// The rotary position embedding.
     pub rope: RopeConfig,
     pub(super) declares_dtype: bool,
     pub(crate) multipliers: Multipliers,
+    pub(super) linear_layers: Vec<bool>,
     pub(super) moe_names: MoeNames,
+    /// Whether the files hold the model as the text part of a larger one, under `model.language_model`.
+    pub(super) is_nested: bool,
     pub(crate) quantization: Option<Scheme>,
     pub(super) stop_tokens: Vec<u32>,
     /// Layers stored after the last one, which predict further tokens and are not run.
@@ -105,7 +112,7 @@ impl Config {
     /// The first setting in which a model of this config would compute otherwise than one of `other`, as each has it. How
     /// the weights are named and stored does not count.
     pub(crate) fn first_difference(&self, other: &Self) -> Option<[String; 2]> {
-        let Self { dtype, declares_dtype, moe_names, stop_tokens, prediction_layers, .. } = self.clone();
+        let Self { dtype, declares_dtype, moe_names, is_nested, stop_tokens, prediction_layers, .. } = self.clone();
         let [ours, theirs] = [self, other].map(|config| {
             let stop_tokens = stop_tokens.clone();
             format!(
@@ -114,6 +121,7 @@ impl Config {
                     dtype,
                     declares_dtype,
                     moe_names,
+                    is_nested,
                     stop_tokens,
                     prediction_layers,
                     quantization: None,
@@ -130,10 +138,21 @@ impl Config {
         self.moe.as_ref().is_some_and(|moe| moe.is_sparse(layer))
     }
 
+    /// Whether a layer has linear attention, and so a recurrent state in place of keys and values.
+    pub fn is_linear(&self, layer: usize) -> bool {
+        self.linear_layers.get(layer) == Some(&true)
+    }
+
+    /// How many of a head's first elements RoPE rotates.
+    pub fn rotary_dim(&self) -> usize {
+        self.rope.rotated_of(self.head_dim)
+    }
+
     /// The type to compute in, given that of the stored embedding. It is f16 only if the config agrees, because a
-    /// model that was made in a wider type can overflow it, and else bf16: attention has no f32 kernel.
-    pub(super) fn compute_type(&self, stored: FloatType) -> FloatType {
-        let allows_f16 = !self.declares_dtype || self.dtype == FloatType::F16;
+    /// model that was made in a wider type can overflow it, and else bf16: attention has no f32 kernel, and
+    /// linear attention no other.
+    pub(crate) fn compute_type(&self, stored: FloatType) -> FloatType {
+        let allows_f16 = (!self.declares_dtype || self.dtype == FloatType::F16) && self.linear.is_none();
         if stored == FloatType::F16 && allows_f16 { FloatType::F16 } else { FloatType::Bf16 }
     }
 }

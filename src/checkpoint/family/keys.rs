@@ -12,16 +12,20 @@ use crate::checkpoint::{Config, Error, Result};
 pub(super) const DUAL_CHUNK: &str = "dual_chunk_attention_config";
 
 /// Each turns on something that the layers do not compute.
-const MUST_BE_UNSET: [(&str, &str); 9] = [
-    ("shared_expert_intermediate_size", "use a model without a gated shared expert"),
+const MUST_BE_UNSET: [(&str, &str); 7] = [
     ("attention_chunk_size", "use a model that attends to its whole context"),
     ("per_layer_config", "use a model whose layers share one config"),
     ("attn_logit_softcapping", "use a model that does not cap its attention scores"),
     ("final_logit_softcapping", "use a model that does not cap its logits"),
     ("clip_qkv", "use a model that does not clip its queries, keys and values"),
-    ("attn_output_gate", "use a model without a gate on attention's output"),
     ("alibi", "use a model whose positions are given by RoPE alone"),
     ("index_topk", "use a model without sparse attention"),
+];
+
+/// The same, but in a hybrid.
+const ONLY_IN_HYBRIDS: [(&str, &str); 2] = [
+    ("shared_expert_intermediate_size", "use a model without a gated shared expert"),
+    ("attn_output_gate", "use a model without a gate on attention's output"),
 ];
 
 const MUST_BE_ONE: [(&str, &str); 2] =
@@ -60,16 +64,31 @@ const INERT: &[&str] = &[
     "use_cache",
 ];
 
+/// A `text_config` repeats the model's type, and the device decides the state's.
+const INERT_IN_HYBRIDS: [&str; 3] = ["model_type", "mamba_ssm_dtype", "mtp_use_dedicated_embeddings"];
+
+const VISION: [&str; 5] =
+    ["vision_config", "image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id"];
+
 impl Config {
     /// Accounts for every key that has not been read.
     pub(super) fn settle_other_keys(&self, json: &Object) -> Result<()> {
         self.refuse_other_maths(json)?;
         self.refuse_sliding_window(json)?;
         let latent = self.latent.iter().flat_map(|_| ["head_dim"]);
+        self.warn_of_unread(json, latent.chain(INERT_IN_HYBRIDS.into_iter().filter(|_| self.architecture.is_hybrid())));
+        Ok(())
+    }
+
+    /// The same for the keys around a `text_config`.
+    pub(super) fn settle_outer_keys(&self, json: &Object) {
+        self.warn_of_unread(json, VISION.into_iter());
+    }
+
+    fn warn_of_unread(&self, json: &Object, also_inert: impl Iterator<Item = &'static str>) {
         // msModelSlim's description says what these do.
         let quantised = self.quantization.iter().flat_map(|_| ["quantize", "quantization_config"]);
-        json.warn_of_unread(&INERT.iter().copied().chain(latent).chain(quantised).collect::<Vec<_>>());
-        Ok(())
+        json.warn_of_unread(&INERT.iter().copied().chain(also_inert).chain(quantised).collect::<Vec<_>>());
     }
 
     fn refuse_other_maths(&self, json: &Object) -> Result<()> {
@@ -83,7 +102,8 @@ impl Config {
             ("mlp_bias", self.mlp_bias, "only a llama model can have MLP biases"),
         ];
         let flags = fixed_flags.map(|(key, fixed, fix)| (key, json.get(key).is_some_and(|value| value != fixed), fix));
-        let unset = MUST_BE_UNSET.map(|(key, fix)| (key, json.is_set(key), fix));
+        let others = ONLY_IN_HYBRIDS.into_iter().filter(|_| !self.architecture.is_hybrid());
+        let unset = others.chain(MUST_BE_UNSET).map(|(key, fix)| (key, json.is_set(key), fix));
         let ones = MUST_BE_ONE.map(|(key, fix)| (key, json.get(key).is_some_and(|value| value != 1.0), fix));
         let has_other_bias = json.is_set("qkv_bias") && !self.attention_bias;
         let bias = ("qkv_bias", has_other_bias, "`attention_bias` is the key for attention biases");
@@ -96,7 +116,8 @@ impl Config {
     /// Refuses a window only if some layer would use it: released configs name one and leave it off.
     fn refuse_sliding_window(&self, json: &Object) -> Result<()> {
         let fix = "use a model whose layers all attend to the whole context";
-        let layer_types = json.parse("layer_types", "a list", Value::as_array)?;
+        let layer_types =
+            json.parse("layer_types", "a list", Value::as_array)?.filter(|_| !self.architecture.is_hybrid());
         if let Some(other) = layer_types.into_iter().flatten().find(|kind| *kind != "full_attention") {
             return Err(Error::unsupported(json.path(), format!("{other} in `layer_types`"), fix));
         }

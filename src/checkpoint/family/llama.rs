@@ -22,6 +22,7 @@ pub(super) const FAMILY: Family = Family {
     },
     qk_norm: false,
     is_latent: false,
+    hybrid: None,
     moe_names: &[MoeNames::USUAL],
     read_own_keys: |json, config| {
         config.mlp_bias = json.flag("mlp_bias")?.unwrap_or(false);

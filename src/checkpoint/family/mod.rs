@@ -7,7 +7,9 @@ mod granitemoe;
 mod keys;
 mod llama;
 mod qwen3;
+mod qwen3_5;
 mod qwen3_moe;
+mod qwen3_next;
 mod read;
 
 pub(super) use decoder::layer_path;
@@ -16,8 +18,16 @@ use super::config::MoeNames;
 use super::json::Object;
 use super::{Architecture, Config, Result};
 
-const FAMILIES: &[&Family] =
-    &[&qwen3_moe::FAMILY, &qwen3::FAMILY, &llama::FAMILY, &deepseek_v3::FAMILY, &granitemoe::FAMILY];
+const FAMILIES: &[&Family] = &[
+    &qwen3_moe::FAMILY,
+    &qwen3::FAMILY,
+    &llama::FAMILY,
+    &deepseek_v3::FAMILY,
+    &granitemoe::FAMILY,
+    &qwen3_next::FAMILY,
+    &qwen3_5::MOE,
+    &qwen3_5::DENSE,
+];
 
 /// What sets a family apart.
 struct Family {
@@ -29,12 +39,23 @@ struct Family {
     defaults: Defaults,
     qk_norm: bool,
     is_latent: bool,
+    hybrid: Option<Hybrid>,
     /// The names that its files may give to the experts, the released ones first.
     moe_names: &'static [MoeNames],
     /// Reads the keys that not every family has, into a config that holds the others.
     read_own_keys: fn(&Object, &mut Config) -> Result<()>,
     /// The key that turns `sliding_window` on for some layer, if one does.
     window_switch: fn(&Object, &Config) -> Result<Option<&'static str>>,
+}
+
+/// Qwen's hybrids, by how they store the input projections of linear attention. All of them also have zero-centred norms,
+/// partial rotation, and gates on attention's output and on the shared expert.
+#[derive(Clone, Copy, PartialEq)]
+enum Hybrid {
+    /// In two modules, whose rows go key head by key head.
+    Interleaved,
+    /// In four. Such a model may be the text part of one that also sees images.
+    Separate,
 }
 
 /// What transformers takes for absent keys. `None` is derived from other keys.
@@ -70,6 +91,11 @@ impl Architecture {
     /// The `model_type` of `config.json`.
     pub fn name(self) -> &'static str {
         self.family().model_types[0]
+    }
+
+    /// Whether it is one of Qwen's hybrids, whose norms multiply by one more than their weights.
+    pub(super) fn is_hybrid(self) -> bool {
+        self.family().hybrid.is_some()
     }
 
     pub(super) fn moe_names(self) -> &'static [MoeNames] {

@@ -19,13 +19,24 @@ pub(super) const FAMILY: Family = Family {
         head_dim: None,
         ..qwen3::FAMILY.defaults
     },
-    read_own_keys: read_experts,
+    read_own_keys: |json, config| {
+        read_experts(json, config, ExpertDefaults { count: 128, top_k: 8, width: 768, norm_topk_prob: false })
+    },
     window_switch: |json, _| Ok((json.flag("use_sliding_window")? == Some(true)).then_some("use_sliding_window")),
     ..qwen3::FAMILY
 };
 
-fn read_experts(json: &Object, config: &mut Config) -> Result<()> {
-    let (key, num_experts) = expert_count(json, "num_experts", 128)?;
+/// What transformers takes for absent keys.
+#[derive(Clone, Copy)]
+pub(super) struct ExpertDefaults {
+    pub count: usize,
+    pub top_k: usize,
+    pub width: usize,
+    pub norm_topk_prob: bool,
+}
+
+pub(super) fn read_experts(json: &Object, config: &mut Config, default: ExpertDefaults) -> Result<()> {
+    let (key, num_experts) = expert_count(json, "num_experts", default.count)?;
     let step = json.count("decoder_sparse_step", 1..=MAX_LAYERS)?.unwrap_or(1);
     let layer_list = |value: &Value| value.as_array()?.iter().map(as_count).collect::<Option<Vec<_>>>();
     let dense = json.parse("mlp_only_layers", "a list of layer numbers", layer_list)?.unwrap_or_default();
@@ -36,11 +47,11 @@ fn read_experts(json: &Object, config: &mut Config) -> Result<()> {
     }
     config.moe = Some(MoeConfig {
         num_experts,
-        top_k: top_k(json, 8, num_experts, &format!("`{key}`"))?,
-        expert_width: json.count("moe_intermediate_size", 1..=MAX_WIDTH)?.unwrap_or(768),
+        top_k: top_k(json, default.top_k, num_experts, &format!("`{key}`"))?,
+        expert_width: json.count("moe_intermediate_size", 1..=MAX_WIDTH)?.unwrap_or(default.width),
         shared_width: 0,
         router: Router::Softmax,
-        norm_topk_prob: json.flag("norm_topk_prob")?.unwrap_or(false),
+        norm_topk_prob: json.flag("norm_topk_prob")?.unwrap_or(default.norm_topk_prob),
         sparse_layers,
     });
     Ok(())

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::keys::{DUAL_CHUNK, dual_chunk_limit};
-use super::{Defaults, Family};
+use super::{Defaults, Family, Hybrid};
 use crate::checkpoint::config::{
     MAX_CONTEXT, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_VOCAB, MAX_WIDTH, Multipliers, stop_tokens,
 };
@@ -15,6 +15,8 @@ use crate::checkpoint::{Config, Error, FloatType, LatentConfig, Overrides, Resul
 
 /// In a matrix, or in one projection of all a layer's experts. Kimi K2's is a twelfth of it.
 const MAX_WEIGHTS: u64 = 1 << 36;
+
+const TEXT_CONFIG: &str = "text_config";
 
 const EXTEND_CONTEXT: &str = "lower --max-model-len, or extend the context with --rope-scaling \
     '{\"rope_type\": \"yarn\", \"factor\": F, \"original_max_position_embeddings\": N}', which gives F times N tokens";
@@ -29,10 +31,18 @@ impl Config {
     }
 
     pub(crate) fn read(path: &Path, overrides: &Overrides) -> Result<Self> {
-        let json = Object::read(path)?;
-        let mut config = Family::named_in(&json)?.parse(&json, overrides.rope_scaling.as_ref())?;
-        config.quantization = Scheme::find(&json, overrides.quantize)?;
-        if let Some(limit) = dual_chunk_limit(&json)?.filter(|&limit| limit < config.max_context) {
+        let outer = Object::read(path)?;
+        let family = Family::named_in(&outer)?;
+        let is_nested = family.hybrid == Some(Hybrid::Separate) && outer.get(TEXT_CONFIG).is_some();
+        let text = is_nested.then(|| outer.object(TEXT_CONFIG)).transpose()?;
+        let json = text.as_ref().unwrap_or(&outer);
+        let mut config = family.parse(json, overrides.rope_scaling.as_ref())?;
+        let quantised = if json.is_set("quantization_config") { json } else { &outer };
+        config.quantization = Scheme::find(quantised, overrides.quantize)?;
+        if is_nested {
+            config.nest_in(&outer)?;
+        }
+        if let Some(limit) = dual_chunk_limit(json)?.filter(|&limit| limit < config.max_context) {
             match overrides.max_context {
                 Some(asked) if asked > limit => {
                     let fix = format!("it changes attention past {limit} tokens, so lower --max-model-len to that");
@@ -54,8 +64,20 @@ impl Config {
             config.max_context = asked;
         }
         config.refuse_absurd_size(path)?;
-        config.settle_other_keys(&json)?;
+        config.settle_other_keys(json)?;
         Ok(config)
+    }
+
+    /// Takes what bears on the text model from the config of a model that also sees images.
+    fn nest_in(&mut self, outer: &Object) -> Result<()> {
+        self.is_nested = true;
+        self.tie_word_embeddings |= outer.flag("tie_word_embeddings")?.unwrap_or(false);
+        self.stop_tokens.extend(stop_tokens(outer)?.into_iter().flatten());
+        if let Some(dtype) = float_type(outer)?.filter(|_| !self.declares_dtype) {
+            (self.dtype, self.declares_dtype) = (dtype, true);
+        }
+        self.settle_outer_keys(outer);
+        Ok(())
     }
 
     /// Refuses dimensions that are each in range, but together make a tensor that no device holds.
@@ -66,6 +88,7 @@ impl Config {
             ("`intermediate_size`", self.intermediate_size),
             ("`num_attention_heads` × `head_dim`", self.num_heads * self.head_dim),
             ("the experts × their width", experts),
+            ("linear attention's heads × their width", self.linear.map_or(0, |linear| linear.channels().iter().sum())),
         ];
         for (keys, rows) in heights {
             let weights = rows as u64 * self.hidden_size as u64;
@@ -91,7 +114,7 @@ impl Family {
             None => grouped_heads(json, default, num_heads, hidden_size)?,
         };
         let max_positions = json.count("max_position_embeddings", 1..=MAX_CONTEXT)?.unwrap_or(default.max_positions);
-        let rope = RopeConfig::parse(json, rope_scaling, head_dim, max_positions)?;
+        let rope = RopeConfig::parse(json, rope_scaling, head_dim, self.hybrid.map(|_| 0.25), max_positions)?;
         let default_stop = default.stop_token.filter(|_| !json.is_null("eos_token_id")).into_iter().collect();
         let prediction_layers =
             json.count(json.spelling("num_nextn_predict_layers", "num_mtp_layers"), 0..=MAX_LAYERS)?;
@@ -114,6 +137,9 @@ impl Family {
             tie_word_embeddings: json.flag("tie_word_embeddings")?.unwrap_or(false),
             max_context: max_positions.max(rope.extended_context()).min(MAX_CONTEXT),
             latent,
+            linear: None,
+            linear_layers: Vec::new(),
+            is_nested: false,
             moe: None,
             rope,
             multipliers: Multipliers::NONE,

@@ -43,11 +43,14 @@ struct Quantizer<'a> {
     int: IntType,
     /// The type that the model computes in, and so holds its scales in.
     float: FloatType,
+    /// What the norms add to their weights.
+    norm_offset: f32,
 }
 
 impl<'a> Quantizer<'a> {
     fn new(checkpoint: &'a Checkpoint, int: IntType) -> Self {
-        Self { weights: checkpoint.weights(), int, float: checkpoint.float_type() }
+        let norm_offset = f32::from(checkpoint.config().architecture.is_hybrid());
+        Self { weights: checkpoint.weights(), int, float: checkpoint.float_type(), norm_offset }
     }
 
     /// `None` for a module that stays in float.
@@ -72,6 +75,7 @@ impl<'a> Quantizer<'a> {
         let Some(norm) = &module.input_norm else { return Ok(gains) };
         let norm = self.weights.get_shaped(norm, &[gains.len()])?;
         decode(norm.bytes(), norm.float_type()?, &mut gains);
+        gains.iter_mut().for_each(|gain| *gain += self.norm_offset);
         let largest = rounding::largest_magnitude(&gains).max(f32::MIN_POSITIVE);
         Ok(gains.iter().map(|gain| (gain / largest) * (gain / largest) + LEAST_IMPORTANCE).collect())
     }

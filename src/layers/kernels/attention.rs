@@ -37,6 +37,28 @@ impl RopeKernel {
             Self::Composed => Ok((rotate(&query, angles)?, rotate(&key, angles)?)),
         }
     }
+
+    /// Like [`run`](Self::run), for as many of each head's first elements as the angles cover.
+    pub(in crate::layers) fn run_on_start(
+        self,
+        query: Tensor,
+        key: Tensor,
+        angles: &Angles,
+    ) -> Result<(Tensor, Tensor)> {
+        let ([_, _, head_dim], [_, rotary_dim]) = (query.dims()?, angles.cos.dims()?);
+        if rotary_dim == head_dim {
+            return self.run(query, key, angles);
+        }
+        let (query_start, key_start) = (query.narrow(2, 0, rotary_dim)?, key.narrow(2, 0, rotary_dim)?);
+        let packed = |start: &Tensor| -> Result<Tensor> {
+            let copy = Tensor::empty(start.stream(), start.shape(), start.dtype())?;
+            ops::copy_into(&copy, start).map(|()| copy)
+        };
+        let rotated = self.run(packed(&query_start)?, packed(&key_start)?, angles)?;
+        ops::copy_into(&query_start, &rotated.0)?;
+        ops::copy_into(&key_start, &rotated.1)?;
+        Ok((query, key))
+    }
 }
 
 /// `x * cos + concat(-x[half..], x[..half]) * sin`

@@ -242,7 +242,7 @@ impl<'a> Probe<'a> {
     /// What a kernel takes, if by Huawei's sources that rules out this model.
     fn known_limit(&self, kernel: Kernel) -> acl::Result<Option<&'static str>> {
         let Trials { stream, config, shares, dtype, .. } = &self.launched;
-        let (dim, heads) = (config.head_dim, shares.heads.len + shares.kv_heads.len);
+        let (dim, heads) = (config.rotary_dim(), shares.heads.len + shares.kv_heads.len);
         // A vector core's 192 KiB must hold five copies of a token's heads, and its tables. bf16 is computed in f32.
         let on_chip = dim * if *dtype == DType::Bf16 { 20 * heads + 16 } else { 10 * heads + 8 };
         Ok(match kernel {
@@ -254,7 +254,7 @@ impl<'a> Probe<'a> {
             Kernel::Rope(RopeKernel::Fused) if heads > 255 || on_chip > 192 << 10 => {
                 Some("no more heads than fit a core's buffer")
             }
-            Kernel::Attention(AttentionKernel::Tnd) | Kernel::Decode(_) if dim > 256 => Some("heads of at most 256"),
+            Kernel::Attention(AttentionKernel::Tnd) | Kernel::Decode(_) if config.head_dim > 256 => Some("heads of at most 256"),
             Kernel::Latent(LatentKernel::Apart)
                 if config.latent.is_some_and(|latent| (latent.plain_dim, latent.value_dim) != (128, 128)) =>
             {

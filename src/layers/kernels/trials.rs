@@ -152,7 +152,7 @@ impl Trials<'_> {
     }
 
     fn rope(&self, kernel: RopeKernel) -> Result<f64> {
-        let dim = self.config.head_dim;
+        let dim = self.config.rotary_dim();
         let query = self.input(&[TOKENS, self.shares.heads.len, dim], 0)?;
         let key = self.input(&[TOKENS, self.shares.kv_heads.len, dim], 1)?;
         let (cos, sin) = (self.input(&[TOKENS, dim], 2)?, self.input(&[TOKENS, dim], 3)?);

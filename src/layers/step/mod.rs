@@ -3,6 +3,7 @@
 mod backdrop;
 mod batch;
 mod cache;
+mod recurrent;
 mod shard;
 
 use std::cell::RefCell;

@@ -104,7 +104,7 @@ pub(crate) fn walk(loader: &Loader, route: &Route, visitor: &mut dyn Visitor) ->
         let (mut batch, tokens) = (Batch::new(), observer.tokens);
         batch.push(&route.token_ids[tokens.clone()], tokens.start, &blocks, tokens.len());
         // Looking up a step's rotary angles counts as part of embedding it.
-        visitor.borrow_mut().enter(Stage::Embedding, &spec.embedding.path, number);
+        visitor.borrow_mut().enter(Stage::Embedding, &spec.embedding_path, number);
         let step = backdrop.step(&batch)?;
         steps.push(if visitor.borrow().wants_taps() {
             step.observed_by(observer).showing_terms(&show_term)
@@ -171,7 +171,7 @@ impl<'a> Walker<'a, '_, '_> {
         let embedding = Embedding::load(self.loader)?;
         self.in_each_mode(Stage::Embedding, Vec::new(), |_| {
             let steps = self.steps.iter().enumerate().map(|(number, step)| {
-                self.enter(Stage::Embedding, &self.loader.spec().embedding.path, number);
+                self.enter(Stage::Embedding, &self.loader.spec().embedding_path, number);
                 embedding.start(step)
             });
             steps.collect()
@@ -242,7 +242,7 @@ impl<'a> Walker<'a, '_, '_> {
             Stage::Layer(index) => &spec.layers[..index],
             Stage::Head => &spec.layers,
         };
-        let name = earlier.last().map_or(&spec.embedding.path, |layer| &layer.path);
+        let name = earlier.last().map_or(&spec.embedding_path, |layer| &layer.path);
         let input = |tokens: &Range<usize>| {
             let values = self.visitor.borrow_mut().input(self.mode.get(), name, tokens.clone())?;
             Residual::from_f32(self.backdrop, &values)

@@ -37,14 +37,15 @@ impl Fill<'_> {
                 self.copy(bytes, float, &[&[Share { start: run[0], len: run.len(), ..*outer }], inner].concat(), None)
             });
         }
-        let stored_type = match float {
-            FloatType::Bf16 => DType::Bf16,
-            FloatType::F16 => DType::F16,
-            FloatType::F32 => DType::F32,
-        };
-        for_each_run(bytes, shares, &mut |run| self.convert(run, stored_type))?;
+        for_each_run(bytes, shares, &mut |run| self.convert(run, dtype_of(float)))?;
         (self.progress)(shares.iter().map(|share| share.range().len()).product::<usize>() * self.dtype.size());
         Ok(())
+    }
+
+    /// The values of a small tensor, to be changed on the host before they are written.
+    pub(crate) fn stored(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let stored = self.weights.get_shaped(name, shape)?;
+        Ok(dtype_of(stored.float_type()?).decode(stored.bytes()))
     }
 
     pub(crate) fn floats(&mut self, values: &[f32]) -> Result<()> {
@@ -65,6 +66,14 @@ impl Fill<'_> {
             self.writer.put(&self.dtype.encode(&stored_type.decode(chunk)))?;
         }
         Ok(())
+    }
+}
+
+fn dtype_of(float: FloatType) -> DType {
+    match float {
+        FloatType::Bf16 => DType::Bf16,
+        FloatType::F16 => DType::F16,
+        FloatType::F32 => DType::F32,
     }
 }
 

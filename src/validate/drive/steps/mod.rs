@@ -95,7 +95,7 @@ impl Steps<'_, '_> {
     ) -> Result<()> {
         let (spec, stream) = (self.loader.spec(), self.loader.stream());
         stream.release_cached_memory()?;
-        let input = spec.layers[..layers.start].last().map_or(&spec.embedding.path, |layer| &layer.path);
+        let input = spec.layers[..layers.start].last().map_or(&spec.embedding_path, |layer| &layer.path);
         let loader = self.loader.with_vocabulary(if has_ends { usize::MAX } else { STAND_IN_VOCABULARY });
         let model = match Model::load_layers(loader, layers) {
             Err(Error::WrongResult(result)) => {
@@ -108,8 +108,8 @@ impl Steps<'_, '_> {
         let Some(model) = model.filter(|_| all_have_loaded) else { return Ok(()) };
         notes.wrong_results.extend(model.backdrop().wrong_results().iter().cloned());
         let mut executor = Executor::new(model, script::BLOCKS, true, self.group)?;
-        let mut rig = Rig::new(self.plain, [&spec.embedding.path, input]);
-        let ends = [spec.embedding.path.as_str(), &spec.norm.path, LOGITS];
+        let mut rig = Rig::new(self.plain, [&spec.embedding_path, input]);
+        let ends = [spec.embedding_path.as_str(), &spec.norm.path, LOGITS];
         let mut see = |row: StepRow| {
             if has_ends || !ends.contains(&row.name) {
                 see(row);
