@@ -6,7 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from fixtures import attention, latent_layer, multiple_choice, operator_cases, reference, seeded_deepseek, templates
+from fixtures import (
+    attention,
+    hybrid_layers,
+    latent_layer,
+    multiple_choice,
+    operator_cases,
+    reference,
+    seeded_deepseek,
+    seeded_hybrids,
+    templates,
+)
 from fixtures.command import quieten
 from fixtures.tiny import training
 
@@ -34,6 +44,8 @@ def parse() -> tuple[Callable[..., None], dict[str, object]]:
     command("tiny-model", training).add_argument("--steps", type=int, default=900)
     command("seeded-deepseek", seeded_deepseek)
     command("latent-layer", latent_layer)
+    command("seeded-hybrids", seeded_hybrids)
+    command("hybrid-layers", hybrid_layers)
     command("attention", attention)
     command("templates", templates)
     command("operator-cases", operator_cases)

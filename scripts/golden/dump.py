@@ -20,8 +20,8 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 from golden import DumpError
 from golden.model import EMBEDDING, describe, describe_grouped_routing, streaming_model
 from golden.probes import Probe, probe_experts
-from golden.runs import REDRAW_SCALES, Ids, Noise, Redraw, padding_tokens, run_golden
-from golden.taps import layer_path, layer_taps, mlp_of
+from golden.runs import REDRAW_SCALES, Ids, Noise, Redraw, padding_tokens, run_golden, state_path
+from golden.taps import layer_path, layer_taps, linear_layers, mlp_of
 from golden.weights import Weights
 
 FORMAT, VERSION = "ascend-llm-golden", "2"
@@ -111,7 +111,8 @@ class Dumper:
 
     def __init__(self, folder: Path, weights: Weights) -> None:
         self._model = streaming_model(folder, weights, torch.float32)
-        is_fp16 = weights.is_fp16(EMBEDDING)
+        # The engine runs linear attention in bf16 whatever the files hold.
+        is_fp16 = weights.is_fp16(EMBEDDING) and not linear_layers(self._model)
         self._precision, self._dtype = ("fp16", torch.float16) if is_fp16 else ("bf16", torch.bfloat16)
         self._low = streaming_model(folder, weights, self._dtype)
         self._probes: dict[int, Probe] = {}
@@ -138,13 +139,14 @@ class Dumper:
         # A layer's output has an isolated floor only if both its terms are golden, even where they are not stored.
         outputs = set(map(layer_path, range(num_layers))).intersection(taps)
         terms = [f"{output}.{term}" for output in outputs for term in ("attention_residual", "mlp")]
+        states = [state_path(index) for index in linear_layers(model) if index in layers]
         sparse = [index for index in layers if hasattr(mlp_of(model.model.layers[index]), "experts")]
         unprobed = [index for index in sparse if index not in self._probes]
 
         steps = [len(prompt), *[1] * decode_steps]
         passes = 3 * (len(steps) + bool(padding_tokens(sum(steps)))) + len(REDRAW_SCALES)
         with self._progress(passes * num_layers + len(unprobed)) as advance:
-            golden = run_golden(model, prompt, decode_steps, [*taps, *terms])
+            golden = run_golden(model, prompt, decode_steps, [*taps, *terms, *states])
             redraws = [Redraw(model, golden, self._dtype, scale) for scale in REDRAW_SCALES]
             runs = {
                 "isolated": [Noise(self._low, golden, isolated=True)],
@@ -162,6 +164,9 @@ class Dumper:
             "taps": [{"name": tap, **noise_floors(tap, runs, precision)} for tap in taps],
             "probes": {block: checked_floor(probe.floor, block, precision) for block, probe in probes.items()},
         }
+        if states:
+            stepwise = {kind: draws[:1] for kind, draws in runs.items()}
+            described["states"] = [{"name": state, **noise_floors(state, stepwise, precision)} for state in states]
         if routing := describe_grouped_routing(model, layers):
             described["grouped_routing"] = routing
         metadata = {
@@ -172,6 +177,7 @@ class Dumper:
         } | {key: json.dumps(value, separators=(",", ":")) for key, value in described.items()}
         ids = [token for step in golden.steps for token in step][: golden.tokens]
         tensors = {"token_ids": torch.tensor(ids)} | {tap: golden.tap(tap) for tap in taps}
+        tensors |= {state: golden.values[state] for state in states}
         for block, probe in probes.items():
             tensors |= probe.tensors(block)
         stored = {name: (x if x.is_floating_point() else x.int()).contiguous() for name, x in tensors.items()}

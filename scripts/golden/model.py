@@ -12,10 +12,11 @@ from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from golden import DumpError
-from golden.taps import mlp_of
+from golden.taps import linear_layers, mlp_of
 from golden.weights import Weights, fp8_block
 
-ARCHITECTURES = ("qwen3_moe", "qwen3", "llama", "deepseek_v3", "granitemoe")
+HYBRIDS = ("qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5", "qwen3_5_text")
+ARCHITECTURES = ("qwen3_moe", "qwen3", "llama", "deepseek_v3", "granitemoe", *HYBRIDS)
 EMBEDDING = "model.embed_tokens.weight"
 CORRECTION_BIAS = "e_score_correction_bias"
 
@@ -36,6 +37,14 @@ def locate(model: str, patterns: list[str]) -> Path:
         raise DumpError(f"{model} is not a folder, and the hub did not supply it: {first_line(error)}") from error
 
 
+def text_model(raw: dict[str, Any]) -> dict[str, Any]:
+    """The config of the text model in one that also sees images."""
+    text = raw["text_config"] if isinstance(raw.get("text_config"), dict) else raw
+    is_tied = bool(raw.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
+    own = {key: value for key, value in text.items() if key != "quantization_config"}
+    return own | {"model_type": f"{raw['model_type']}_text", "tie_word_embeddings": is_tied}
+
+
 def read_config(folder: Path) -> Any:  # noqa: ANN401 (its attributes depend on the architecture)
     path = folder / "config.json"
     try:
@@ -48,6 +57,8 @@ def read_config(folder: Path) -> Any:  # noqa: ANN401 (its attributes depend on 
         raise DumpError(f"{path} has model_type {raw.get('model_type')!r}; use one of {', '.join(ARCHITECTURES)}")
     if raw.pop("quantization_config", None) and not fp8_block(folder):
         raise DumpError(f"{folder} is quantised; use the model's bf16, fp16 or FP8 checkpoint")
+    if raw["model_type"] in ("qwen3_5", "qwen3_5_moe"):
+        raw = text_model(raw)
     try:
         # Without `auto_map`, which names code that comes with the checkpoint.
         return CONFIG_MAPPING[raw["model_type"]].from_dict({key: raw[key] for key in raw if key != "auto_map"})
@@ -98,11 +109,15 @@ def streaming_model(folder: Path, weights: Weights, dtype: torch.dtype) -> Any: 
         sources = {}
         for attribute, parameter in list(module.named_parameters(recurse=False)):
             is_tied = path == "lm_head" and config.tie_word_embeddings
-            name = EMBEDDING if is_tied else weights.stored_name(f"{path}.{attribute}")
+            name = weights.stored_name(EMBEDDING if is_tied else f"{path}.{attribute}")
             if path.endswith(".experts"):
                 weights.check_experts(name, list(parameter.shape))
                 delattr(module, attribute)
                 setattr(module, attribute, LazyExperts(weights, name, dtype))
+            elif path.endswith(".conv1d"):
+                # Its parent reads the weight and never runs the module.
+                weights.check(name, list(parameter.shape))
+                setattr(module, attribute, nn.Parameter(weights.read(name, dtype), requires_grad=False))
             else:
                 weights.check(name, list(parameter.shape))
                 sources[attribute] = name
@@ -118,10 +133,10 @@ def describe(model: Any) -> dict[str, Any]:  # noqa: ANN401
     """The dump's `model` metadata."""
     config, layers = model.config, model.model.layers
     dimensions = {
-        "architecture": config.model_type,
+        "architecture": config.model_type.removesuffix("_text"),
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
-        "intermediate_size": config.intermediate_size,
+        "intermediate_size": getattr(config, "intermediate_size", 0),
         "num_layers": config.num_hidden_layers,
         "num_heads": config.num_attention_heads,
     }
@@ -130,7 +145,11 @@ def describe(model: Any) -> dict[str, Any]:  # noqa: ANN401
         dimensions |= {"num_kv_heads": 1, "head_dim": config.qk_rope_head_dim}
         dimensions |= {key: getattr(config, key) for key in latent}
     else:
-        dimensions |= {"num_kv_heads": config.num_key_value_heads, "head_dim": layers[0].self_attn.head_dim}
+        head_dim = config.head_dim if config.model_type in HYBRIDS else layers[0].self_attn.head_dim
+        dimensions |= {"num_kv_heads": config.num_key_value_heads, "head_dim": head_dim}
+    if linear := linear_layers(model):
+        sizes = ("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+        dimensions |= {key: getattr(config, key) for key in sizes} | {"linear_layers": linear}
     if sparse := [index for index, layer in enumerate(layers) if hasattr(mlp_of(layer), "experts")]:
         experts = mlp_of(layers[sparse[0]]).experts
         dimensions |= {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from golden.runs import ratio, squared_norms
-from golden.taps import has_shared_experts, mlp_of
+from golden.taps import SHARED_GATE, mlp_of, shared_experts_name
 
 # A probed expert's weighted output is at least this many times the shared experts', lest they hide its faults.
 DOMINANCE = 4.0
@@ -32,7 +32,8 @@ class Probe:
 def routed_and_shared(layer: Any, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:  # noqa: ANN401
     mlp = mlp_of(layer)
     routed = mlp.experts(rows, torch.arange(len(rows))[:, None], weights[:, None].to(rows.dtype))
-    return routed, mlp.shared_experts(rows) if has_shared_experts(mlp) else torch.zeros_like(routed)
+    shared = mlp.get_submodule(name)(rows) if (name := shared_experts_name(mlp)) else torch.zeros_like(routed)
+    return routed, shared * mlp.shared_expert_gate(rows).sigmoid() if hasattr(mlp, SHARED_GATE) else shared
 
 
 @torch.no_grad()

@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from golden.taps import layer_path, observed, observed_parts
+from golden.taps import layer_path, linear_layers, observed, observed_parts
 
 # Over fewer tokens than this, a narrow tap such as the expert weights can round luckily and get too low a floor.
 MIN_NOISE_TOKENS = 16
@@ -20,7 +21,14 @@ ONE_ROUNDING = 0.21
 # Scaled by each of these, values round differently. None is above 1, so that nothing overflows.
 REDRAW_SCALES = [2 ** -(draw / 5) for draw in range(1, 5)]
 
+# transformers keeps these in f32, where the card's delta rule takes only bf16.
+ROUNDED_ON_THE_CARD = ("linear_attn.q_norm", "linear_attn.k_norm")
+
 Ids = list[int]
+
+
+def state_path(layer: int) -> str:
+    return f"{layer_path(layer)}.linear_attn.state"
 
 
 class Decoder:
@@ -28,7 +36,8 @@ class Decoder:
 
     def __init__(self, model: nn.Module) -> None:
         self.steps: list[Ids] = []
-        self._model, self._cache = model, None
+        self._model = model
+        self._cache: Any = None
 
     def step(self, ids: Ids) -> int:
         """Returns the greedy next token."""
@@ -36,6 +45,10 @@ class Decoder:
         self._cache = output.cache
         self.steps.append(ids)
         return int(output.logits[0, -1].argmax())
+
+    def states(self) -> dict[str, Tensor]:
+        """Views of each linear layer's recurrent state as the engine holds it, `[1, heads, value, key]`."""
+        return {state_path(index): self._cache.get_recurrent_state(index).mT for index in linear_layers(self._model)}
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,8 @@ class Golden:
     steps: list[Ids]
     tokens: int
     values: dict[str, Tensor]
+    # The steps after which the states are kept: the prompt's, and the dump's last. `values` has a row for each.
+    state_steps: list[int]
 
     def tap(self, name: str) -> Tensor:
         parts = [self.values[part][: self.tokens] for part in observed_parts(name)]
@@ -64,14 +79,17 @@ def run_golden(model: nn.Module, prompt: Ids, decode_steps: int, taps: Collectio
         return x
 
     decoder, tokens = Decoder(model), len(prompt) + decode_steps
+    state_steps, ids = sorted({0, decode_steps}), prompt
     with observed(model, record):
-        token = decoder.step(prompt)
-        for _ in range(decode_steps):
-            token = decoder.step([token])
+        for step in range(1 + decode_steps):
+            ids = [decoder.step(ids)]
+            if step in state_steps:
+                for name, state in decoder.states().items():
+                    record(name, state)
         if padding := padding_tokens(tokens):
             vocab_size = pieces["lm_head"][0].shape[-1]
             decoder.step(torch.randint(vocab_size, (padding,), generator=torch.Generator().manual_seed(0)).tolist())
-    return Golden(decoder.steps, tokens, {name: torch.cat(pieces.pop(name)) for name in list(pieces)})
+    return Golden(decoder.steps, tokens, {name: torch.cat(pieces.pop(name)) for name in list(pieces)}, state_steps)
 
 
 def squared_norms(x: Tensor) -> Tensor:
@@ -110,9 +128,18 @@ class Noise:
         self._rescaled_sums = rescaled_sums(model.config) if isolated else {}
         decoder = Decoder(model)
         with observed(model, self._compare):
-            for ids in self._steps():
+            for step, ids in enumerate(self._steps()):
                 decoder.step(ids)
                 self._position += len(ids)
+                self._round_states(decoder.states(), step)
+
+    def _round_states(self, states: dict[str, Tensor], step: int) -> None:
+        """Most CANN releases keep a state in bf16 between steps. Those that are golden here are measured."""
+        for name, state in states.items():
+            state.copy_(state.bfloat16())
+            if name in self._golden.values and step in self._golden.state_steps:
+                expected = self._golden.values[name][self._golden.state_steps.index(step)]
+                self._squared_errors[name].append(squared_norms(state - expected))
 
     def _steps(self) -> list[Ids]:
         return self._golden.steps
@@ -124,12 +151,13 @@ class Noise:
         expected = self._golden.values[name][rows]
         if not x.is_floating_point():
             return expected
-        errors = squared_norms(x.float() - expected)
+        dtype = torch.bfloat16 if name.endswith(ROUNDED_ON_THE_CARD) else x.dtype
+        errors = squared_norms(x.to(dtype).float() - expected)
         # Where two huge terms cancel, the error is how just those two round, and in other units they round otherwise.
         if (before := self._rescaled_sums.get(name)) in self._golden.values:
             errors = errors.maximum(rounding_of_terms(self._golden.values[before][rows], expected, x.dtype))
         self._squared_errors[name].append(errors)
-        return expected.to(x.dtype) if self._isolated else x
+        return (expected if self._isolated else x).to(dtype).to(x.dtype)
 
     def floors(self, tap: str) -> tuple[float, float]:
         """Relative L2 of the whole tap, and of its worst token."""
@@ -159,6 +187,9 @@ class Redraw(Noise):
     def _steps(self) -> list[Ids]:
         """In f32 the steps make no difference, and one pass reads the weights once."""
         return [[token for step in self._golden.steps for token in step]]
+
+    def _round_states(self, states: dict[str, Tensor], step: int) -> None:
+        """One pass has no state between steps."""
 
     def _compare(self, name: str, x: Tensor) -> Tensor:
         if x.is_floating_point() and name != layer_path(-1):

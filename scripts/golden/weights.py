@@ -18,6 +18,8 @@ RELEASED_NAMES = {
     "block_sparse_moe.experts.down_proj": "block_sparse_moe.output_linear.weight",
     "block_sparse_moe.router.weight": "block_sparse_moe.router.layer.weight",
 }
+# Where a checkpoint that also sees images keeps its text model.
+TEXT_MODEL = "model.language_model."
 FLOAT_TYPES = ("BF16", "F16", "F32")
 FP8, FP8_SCALES = "F8_E4M3", "_scale_inv"
 # Opening a file parses its whole header, but one that stays open keeps every page read from it resident. So files are
@@ -68,13 +70,15 @@ class Weights:
                 raise DumpError(f"cannot read {path} ({error}); download it again") from error
 
     def stored_name(self, parameter: str) -> str:
+        if f"{TEXT_MODEL}norm.weight" in self._paths and parameter.startswith("model."):
+            return TEXT_MODEL + parameter.removeprefix("model.")
         for own, released in RELEASED_NAMES.items():
             if parameter.endswith(own) and parameter not in self._paths:
                 return parameter.removesuffix(own) + released
         return parameter
 
     def is_fp16(self, name: str) -> bool:
-        return self._types[name] == "F16"
+        return self._types[self.stored_name(name)] == "F16"
 
     def check(self, name: str, shape: list[int]) -> None:
         if name not in self._paths:

@@ -226,7 +226,7 @@ def test_ties_between_groups_and_biased_scores_do_not_raise_the_floors(tmp_path:
 def test_the_committed_deepseek_files_are_what_the_script_makes(tiny: Path, tmp_path: Path) -> None:
     folder = tiny.parent / "seeded-deepseek"
     save(seeded_deepseek.RECIPE, tmp_path)
-    assert seeded_deepseek.describe(tmp_path) == json.loads((folder / "model.json").read_text())
+    assert seeded_deepseek.SEEDED.describe(tmp_path) == json.loads((folder / "model.json").read_text())
     committed = load_file(folder / "golden.safetensors")
     fresh = make_dump(tmp_path, committed["token_ids"].tolist()[:-2], 2, [1])
     # That file is kept in version 1.

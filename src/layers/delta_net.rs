@@ -114,11 +114,7 @@ impl GatedDeltaNet {
     fn heads(&self, step: &Step, qkv: &Tensor, names: [&str; 3]) -> Result<[Tensor; 3]> {
         let ([tokens, _], key) = (qkv.dims()?, (self.key_heads, self.config.key_dim));
         let kinds = [key, key, (self.value_heads, self.config.value_dim)];
-        let widths = kinds.map(|(heads, dim)| heads.len * dim);
-        let parts = match tokens {
-            1 => (0..3).map(|kind| qkv.narrow(1, kind * widths[0], widths[kind])).collect(),
-            _ => ops::split(qkv, &widths, 1),
-        }?;
+        let parts = step.kernels().split.run(qkv, &kinds.map(|(heads, dim)| heads.len * dim))?;
         let tapped = |kind: usize| {
             let (heads, dim) = kinds[kind];
             step.tap_shard(&self.path, names[kind], Shard::of(heads), parts[kind].reshape(&[tokens, heads.len, dim])?)

@@ -43,7 +43,8 @@ pub fn copy_of(model: &Path) -> tempfile::TempDir {
 pub fn edit_config(model: &Path, key: &str, value: impl Into<serde_json::Value>) {
     let path = model.join("config.json");
     let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
-    config[key] = value.into();
+    let text_model = if config.get("text_config").is_some() { &mut config["text_config"] } else { &mut config };
+    text_model[key] = value.into();
     std::fs::write(path, config.to_string()).unwrap();
 }
 

@@ -1,6 +1,5 @@
 //! A whole DeepSeek-V3 model, whose weights come from a formula. `test-data/README.md` describes its references.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use acl_cpu::Profile;
@@ -8,46 +7,13 @@ use ascend_llm::acl::Stream;
 use ascend_llm::checkpoint::{Checkpoint, Router};
 use ascend_llm::model::{BLOCK_SIZE, Model};
 use half::bf16;
-use safetensors::Dtype;
-use serde::Deserialize;
-use serde_json::Value;
 
 use crate::checkpoint_fixture::Folder;
 use crate::engine::{assert_same_up_to_a_tie, builder, greedy, run, run_together};
-use crate::quantised_fixture::Files;
 use crate::random_model::random_ids;
-use crate::{accuracy, common, scheduling, sharding};
+use crate::{accuracy, common, scheduling, seeded, sharding};
 
 const VOCAB: u32 = 128;
-
-#[derive(Deserialize)]
-struct Listing {
-    version: u32,
-    config: Value,
-    tensors: Vec<Formula>,
-}
-
-#[derive(Deserialize)]
-struct Formula {
-    name: String,
-    shape: Vec<usize>,
-    f32: bool,
-    seed: u32,
-    mean: f32,
-    step: f32,
-}
-
-impl Formula {
-    /// As `seeded_tensor` in `scripts/fixtures/seeded_deepseek.py`.
-    fn values(&self) -> Vec<f32> {
-        let mix = |x: u32| (x ^ (x >> 16)).wrapping_mul(0x45D_9F3B);
-        let value = |index: usize| {
-            let level = mix(mix(self.seed.wrapping_add(index as u32))) >> 24;
-            self.mean + self.step * (level as f32 - 127.5)
-        };
-        (0..self.shape.iter().product()).map(value).collect()
-    }
-}
 
 pub fn data(name: &str) -> PathBuf {
     common::repository_path("test-data/seeded-deepseek").join(name)
@@ -59,22 +25,7 @@ pub fn model() -> Folder {
 
 /// `edit` is given each tensor's name and values.
 pub fn model_with(edit: impl Fn(&str, &mut [f32])) -> Folder {
-    let listing: Listing = serde_json::from_slice(&fs::read(data("model.json")).unwrap()).unwrap();
-    assert_eq!(listing.version, 1);
-    let mut files = Files::default();
-    for tensor in listing.tensors {
-        let mut values = tensor.values();
-        edit(&tensor.name, &mut values);
-        if tensor.f32 {
-            files.put(tensor.name, Dtype::F32, &tensor.shape, &values);
-        } else {
-            files.put(tensor.name, Dtype::BF16, &tensor.shape, &Vec::from_iter(values.into_iter().map(bf16::from_f32)));
-        }
-    }
-    let folder = Folder::new();
-    files.write(&folder, "model.safetensors");
-    folder.write_json("config.json", &listing.config);
-    folder
+    seeded::write(&data("model.json"), edit)
 }
 
 pub fn has_latent_attention(model: &Path) -> bool {

@@ -31,6 +31,8 @@ mod first_run;
 mod golden;
 mod granite;
 mod graph;
+mod hybrid;
+mod hybrid_fixture;
 #[cfg(feature = "json-schema")]
 mod json_schema;
 mod latent_attention;
@@ -52,6 +54,7 @@ mod replicas;
 mod reply;
 mod sampling;
 mod scheduling;
+mod seeded;
 #[cfg(feature = "serve")]
 mod serve_api;
 #[cfg(feature = "serve")]

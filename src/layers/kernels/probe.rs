@@ -254,7 +254,9 @@ impl<'a> Probe<'a> {
             Kernel::Rope(RopeKernel::Fused) if heads > 255 || on_chip > 192 << 10 => {
                 Some("no more heads than fit a core's buffer")
             }
-            Kernel::Attention(AttentionKernel::Tnd) | Kernel::Decode(_) if config.head_dim > 256 => Some("heads of at most 256"),
+            Kernel::Attention(AttentionKernel::Tnd) | Kernel::Decode(_) if config.head_dim > 256 => {
+                Some("heads of at most 256")
+            }
             Kernel::Latent(LatentKernel::Apart)
                 if config.latent.is_some_and(|latent| (latent.plain_dim, latent.value_dim) != (128, 128)) =>
             {
