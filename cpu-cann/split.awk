@@ -7,6 +7,8 @@ BEGIN {
     # By the repository that holds each operator: hicann/ops-math, ops-nn and ops-transformer.
     place("math", "Add Addcmul ArgMax Argsort Cast Cat Cumsum Div Exp InplaceAdds InplaceCopy InplaceZero Mul Neg")
     place("math", "ReduceSum SplitWithSize Sub SWhere")
+    place("math", "GeTensor Sort")
+    place("nn", "Gather")
     place("nn", "AddRmsNorm ApplyTopKTopP AscendQuantV3 BatchMatMul DequantSwigluQuant DynamicQuant GeluV2 IndexSelect")
     place("nn", "LayerNorm LogSoftmax Matmul QuantMatmulV4 RmsNorm ScatterNdUpdate Sigmoid Silu Softmax SwiGlu Topk")
     place("nn", "Softplus WeightQuantBatchMatmulV2")

@@ -84,6 +84,9 @@ pub(super) static BUILT_IN: &[&[BuiltIn]] = cases! {
     "aclnnArgMax.last-axis": Always;
     "aclnnTopk.largest": Always;
     "aclnnLogSoftmax.large-logits": Always;
+    "aclnnSort.stable-ties": Never;
+    "aclnnGeTensor.broadcast-nan": Never;
+    "aclnnGather.last-axis": Never;
 
     "aclnnWeightQuantBatchMatmulV2.quant-w8-per-channel-transposed": Never;
     "aclnnWeightQuantBatchMatmulV2.quant-w4-per-group-transposed": Never;

@@ -7,10 +7,9 @@ use super::strided::Walk;
 /// `out = f(inputs)`, computed in `L` and rounded once. `out` is contiguous, and `walk` steps by 0 or 1 along a row.
 pub fn map<L: Lane, const N: usize>(
     pool: &ThreadPool,
-    dtype: Dtype,
     walk: &Walk<N>,
-    inputs: [&[u8]; N],
-    out: &mut [u8],
+    inputs: [(Dtype, &[u8]); N],
+    (dtype, out): (Dtype, &mut [u8]),
     f: impl Fn([L; N]) -> L + Sync,
 ) {
     let size = dtype.size();
@@ -21,7 +20,8 @@ pub fn map<L: Lane, const N: usize>(
             let len = TILE.min(total - done).min(walk.width - (first + done) % walk.width);
             let positions = walk.positions(first + done);
             for (i, tile) in tiles.iter_mut().enumerate() {
-                let src = &inputs[i][positions[i] * size..];
+                let (dtype, src) = inputs[i];
+                let src = &src[positions[i] * dtype.size()..];
                 if walk.steps[i] == 0 {
                     L::load(dtype, src, &mut tile[..1]);
                     let value = tile[0];

@@ -11,7 +11,7 @@ use crate::kernels::strided::Walk;
 struct Elementwise<const N: usize> {
     dtype: Dtype,
     walk: Walk<N>,
-    inputs: [Input; N],
+    inputs: [(Dtype, Input); N],
     out: Output,
 }
 
@@ -23,17 +23,23 @@ impl<const N: usize> Elementwise<N> {
     }
 
     fn onto(call: &mut Call, inputs: [Operand; N], dtype: Dtype, out: Operand) -> Result<Self> {
+        Self::mixed(call, inputs, [dtype; N], dtype, out)
+    }
+
+    /// Each input is first converted to its entry of `dtypes`, and the result is of `dtype`.
+    fn mixed(call: &mut Call, inputs: [Operand; N], dtypes: [Dtype; N], dtype: Dtype, out: Operand) -> Result<Self> {
         let shape = inputs.iter().try_fold(Shape::default(), |shape, input| shape.broadcast(&input.shape))?;
         let out = out.shaped(&shape)?.holding(dtype)?;
         let strides = inputs.each_ref().map(|input| input.shape.broadcast_strides(&shape));
         let walk = Walk::new(&shape, strides.each_ref().map(|strides| &**strides));
-        Ok(Self { dtype, walk, inputs: inputs.map(|input| call.read_as(input, dtype)), out: call.write_as(out, dtype) })
+        let inputs = std::array::from_fn(|i| (dtypes[i], call.read_as(inputs[i], dtypes[i])));
+        Ok(Self { dtype, walk, inputs, out: call.write_as(out, dtype) })
     }
 
     fn kernel<L: Lane>(self, f: impl Fn([L; N]) -> L + Send + Sync + 'static) -> Kernel {
         Box::new(move |run| {
-            let inputs = self.inputs.map(|input| run.read(input));
-            broadcast::map(run.pool, self.dtype, &self.walk, inputs, run.write(self.out), &f);
+            let inputs = self.inputs.map(|(dtype, input)| (dtype, run.read::<u8>(input)));
+            broadcast::map(run.pool, &self.walk, inputs, (self.dtype, run.write::<u8>(self.out)), &f);
             Ok(())
         })
     }
@@ -72,12 +78,23 @@ fn scaled_sum(call: &mut Call, subtracts: bool) -> Result<Kernel> {
 pub(super) fn s_where(call: &mut Call) -> Result<Kernel> {
     let condition = call.tensor("condition")?.typed(&[Dtype::Bool, Dtype::U8])?;
     let (x, y) = (call.tensor("self")?, call.tensor("other")?);
-    let choice = Elementwise::new(call, [condition, x, y], x.dtype.promote(y.dtype))?;
-    // A card reads a bool condition as it is.
-    call.hidden_copies -= usize::from(condition.dtype == Dtype::Bool && choice.dtype != Dtype::Bool);
+    let (dtype, out) = (x.dtype.promote(y.dtype), call.tensor("out")?);
+    let choice = Elementwise::mixed(call, [condition, x, y], [Dtype::Bool, dtype, dtype], dtype, out)?;
     Ok(with_lane!(choice.dtype, L => {
         let zero = <L as bytemuck::Zeroable>::zeroed();
         choice.kernel::<L>(move |[condition, x, y]| if condition == zero { y } else { x })
+    }))
+}
+
+pub(super) fn ge_tensor(call: &mut Call) -> Result<Kernel> {
+    let (x, y, out) = (call.tensor("self")?, call.tensor("other")?, call.tensor("out")?);
+    let dtype = Some(x.dtype.promote(y.dtype)).filter(|&dtype| dtype != Dtype::Bool).unwrap_or(Dtype::I8);
+    let comparison = Elementwise::mixed(call, [x, y], [dtype; 2], Dtype::Bool, out)?;
+    Ok(with_lane!(dtype, L => {
+        let mut truths = [<L as bytemuck::Zeroable>::zeroed(); 2];
+        L::load(Dtype::Bool, &[0, 1], &mut truths);
+        let [no, yes] = truths;
+        comparison.kernel::<L>(move |[x, y]| if x >= y { yes } else { no })
     }))
 }
 
@@ -152,7 +169,8 @@ pub(super) fn exp(call: &mut Call) -> Result<Kernel> {
     use Dtype::*;
     let x = call.tensor("self")?.typed(&[F16, BF16, F32, F64, Bool, I64])?;
     let dtype = if x.dtype.is_float() { x.dtype } else { F32 };
-    Ok(Elementwise::new(call, [x], dtype)?.kernel::<f64>(|[x]| x.exp()))
+    let power = Elementwise::new(call, [x], dtype)?;
+    Ok(if dtype == F64 { power.kernel::<f64>(|[x]| x.exp()) } else { power.kernel::<f32>(|[x]| x.exp()) })
 }
 
 pub(super) fn gelu(call: &mut Call) -> Result<Kernel> {

@@ -45,6 +45,28 @@ pub(super) fn index_select(call: &mut Call) -> Result<Kernel> {
     }))
 }
 
+pub(super) fn gather(call: &mut Call) -> Result<Kernel> {
+    let x = call.tensor("self")?.at_least_1d();
+    let axis = x.axis(call.int("dim"))?;
+    let index = call.tensor("index")?.typed(INDICES)?;
+    let out = call.tensor("out")?.is(x.dtype, &index.shape)?.at_least_1d();
+    let index = index.at_least_1d();
+    require!(index.rank() == x.rank(), "index has shape {:?}, but must have the rank of {:?}", index.shape, x.shape);
+    let (size, picks) = (x.shape[axis], index.shape[axis]);
+    let fits = size > 0 && index.shape.with(axis, size).iter().zip(x.shape.iter()).all(|(asked, has)| asked <= has);
+    require!(fits || index.count() == 0, "index has shape {:?}, which reaches outside {:?}", index.shape, x.shape);
+
+    let (x, width) = (Operand { shape: index.shape.with(axis, size), ..x }, x.dtype.size());
+    let (x, index) = (call.read(x.with_last(axis)), call.read(index.with_last(axis)));
+    let out = call.write(out.with_last(axis));
+    Ok(Box::new(move |run| {
+        let index = run.ints(index);
+        verify_indices("index", &index, size)?;
+        gather_rows(run.pool, run.read(x), width, run.write(out), |at| Some(at / picks * size + index[at] as usize));
+        Ok(())
+    }))
+}
+
 pub(super) fn scatter_nd_update(call: &mut Call) -> Result<Kernel> {
     use Dtype::*;
     let var = call.tensor("varRef")?.typed(&[F16, BF16, F32, I8, I64, Bool])?.not_empty()?;

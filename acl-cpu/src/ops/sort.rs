@@ -1,13 +1,13 @@
 //! Sorting and the filters of sampling.
 
+use super::plan::Output;
 use super::prelude::*;
 use crate::kernels::dtype::Lane;
-use crate::kernels::sort::{Order, Sorter, keep_top_k_top_p};
+use crate::kernels::sort::{Order, Sorter, first_of_rows, keep_top_k_top_p, pick_from_rows};
 
 /// Gives `self` and the axis `dim`. A card sorts only the last axis, and transposes `tensors` tensors for any other.
 fn sorted_axis(call: &mut Call, tensors: usize) -> Result<(Operand, usize)> {
     let x = call.tensor("self")?.at_least_1d();
-    require!(x.dtype != Dtype::Bool, "self may not be Bool");
     let axis = x.axis(call.int("dim"))?;
     call.hidden_copies += if axis + 1 == x.rank() { 0 } else { tensors };
     call.reserve(size_of::<f32>() * x.shape[axis]);
@@ -16,6 +16,7 @@ fn sorted_axis(call: &mut Call, tensors: usize) -> Result<(Operand, usize)> {
 
 pub(super) fn argsort(call: &mut Call) -> Result<Kernel> {
     let (x, axis) = sorted_axis(call, 2)?;
+    require!(x.dtype != Dtype::Bool, "self may not be Bool");
     let descending = call.flag("descending");
     let out = call.tensor("out")?.at_least_1d().is(Dtype::I64, &x.shape)?;
     let (dtype, width) = (x.dtype, x.shape[axis]);
@@ -24,38 +25,66 @@ pub(super) fn argsort(call: &mut Call) -> Result<Kernel> {
     let (x, out) = (call.read(x.with_last(axis)), call.write(out.with_last(axis)));
     Ok(Box::new(move |run| {
         // A card's sort is not stable, so strict mode turns ties around.
-        let (mut sorter, order) = (Sorter::default(), Order { descending, later_first: run.strict });
-        let rows = run.read(x).chunks_exact(width * dtype.size());
-        for (row, out) in rows.zip(run.write::<i64>(out).chunks_exact_mut(width)) {
-            out.iter_mut().zip(sorter.first(dtype, row, width, order)).for_each(|(out, &i)| *out = i as i64);
+        let order = Order { descending, later_first: run.strict };
+        first_of_rows(run.pool, dtype, run.read(x), [width, width], order, run.write(out));
+        Ok(())
+    }))
+}
+
+/// The first `k` elements of each `width`-long row, and their positions.
+struct Ranking {
+    dtype: Dtype,
+    width: usize,
+    k: usize,
+    x: Input,
+    values: Output,
+    indices: Output,
+}
+
+impl Ranking {
+    fn run(&self, run: &Run, order: Order, is_reversed: bool) {
+        let (x, indices, sizes) = (run.read::<u8>(self.x), run.write::<i64>(self.indices), [self.width, self.k]);
+        first_of_rows(run.pool, self.dtype, x, sizes, order, indices);
+        if is_reversed {
+            indices.chunks_exact_mut(self.k).for_each(<[i64]>::reverse);
         }
+        pick_from_rows(run.pool, self.dtype, x, sizes, indices, run.write(self.values));
+    }
+}
+
+pub(super) fn sort(call: &mut Call) -> Result<Kernel> {
+    let (x, axis) = sorted_axis(call, 3)?;
+    require!(x.dtype != Dtype::F64, "self may not be F64");
+    let (stable, descending) = (call.flag("stable"), call.flag("descending"));
+    let values = call.tensor("valuesOut")?.at_least_1d().shaped(&x.shape)?;
+    let indices = call.tensor("indicesOut")?.at_least_1d().is(Dtype::I64, &x.shape)?;
+    // A card's kernel gives positions in i32, which are then cast.
+    call.reserve(size_of::<i32>() * x.count());
+
+    let (dtype, width) = (x.dtype, x.shape[axis]);
+    let (x, values) = (call.read(x.with_last(axis)), call.write_as(values.with_last(axis), dtype));
+    let ranking = Ranking { dtype, width, k: width, x, values, indices: call.write(indices.with_last(axis)) };
+    Ok(Box::new(move |run| {
+        ranking.run(run, Order { descending, later_first: run.strict && !stable }, false);
         Ok(())
     }))
 }
 
 pub(super) fn topk(call: &mut Call) -> Result<Kernel> {
     let (x, axis) = sorted_axis(call, 3)?;
-    let (dtype, size, width, k) = (x.dtype, x.dtype.size(), x.shape[axis], call.int("k"));
+    require!(x.dtype != Dtype::Bool, "self may not be Bool");
+    let (dtype, width, k) = (x.dtype, x.shape[axis], call.int("k"));
     require!((0..=width as i64).contains(&k), "k is {k}, but axis {axis} of self has {width} elements");
     let k = k as usize;
     let (order, sorted) = (Order { descending: call.flag("largest"), later_first: false }, call.flag("sorted"));
     let values = call.tensor("valuesOut")?.at_least_1d().is(dtype, &x.shape.with(axis, k))?;
     let indices = call.tensor("indicesOut")?.at_least_1d().is(Dtype::I64, &values.shape)?;
 
-    let x = call.read(x.with_last(axis));
-    let (values, indices) = (call.write(values.with_last(axis)), call.write(indices.with_last(axis)));
+    let (x, values) = (call.read(x.with_last(axis)), call.write(values.with_last(axis)));
+    let ranking = Ranking { dtype, width, k, x, values, indices: call.write(indices.with_last(axis)) };
     Ok(Box::new(move |run| {
-        let mut sorter = Sorter::default();
-        let outputs =
-            run.write::<u8>(values).chunks_exact_mut(k * size).zip(run.write::<i64>(indices).chunks_exact_mut(k));
-        for (row, (values, indices)) in run.read::<u8>(x).chunks_exact(width * size).zip(outputs) {
-            for (rank, &i) in sorter.first(dtype, row, k, order).iter().enumerate() {
-                // Without `sorted` no order is promised, so strict mode gives the reverse.
-                let place = if run.strict && !sorted { k - 1 - rank } else { rank };
-                values[place * size..][..size].copy_from_slice(&row[i * size..][..size]);
-                indices[place] = i as i64;
-            }
-        }
+        // Without `sorted` no order is promised, so strict mode gives the reverse.
+        ranking.run(run, order, run.strict && !sorted);
         Ok(())
     }))
 }

@@ -11,7 +11,11 @@ fn unary(operator: Operator, x: &Tensor) -> Result<Tensor> {
 }
 
 fn binary(operator: Operator, x: &Tensor, y: &Tensor) -> Result<Tensor> {
-    let out = x.output(&broadcast(x.shape(), y.shape()), x.dtype())?;
+    binary_as(operator, x, y, x.dtype())
+}
+
+fn binary_as(operator: Operator, x: &Tensor, y: &Tensor, dtype: DType) -> Result<Tensor> {
+    let out = x.output(&broadcast(x.shape(), y.shape()), dtype)?;
     launch(operator, &[("self", Arg::input(x)), ("other", Arg::input(y)), ("out", Arg::output(&out))])?;
     Ok(out)
 }
@@ -111,6 +115,14 @@ pub fn where_cond(condition: &Tensor, x: &Tensor, y: &Tensor) -> Result<Tensor> 
         ],
     )?;
     Ok(out)
+}
+
+/// `x >= y`, as bool. It is false where either is NaN.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
+pub fn at_least(x: &Tensor, y: &Tensor) -> Result<Tensor> {
+    binary_as(Operator::GeTensor, x, y, DType::Bool)
 }
 
 /// `x * y`

@@ -31,6 +31,19 @@ pub fn index_select(x: &Tensor, axis: usize, index: &Tensor) -> Result<Tensor> {
     Ok(out)
 }
 
+/// From each row of `x`, the entries that the same row of `index` (i32 or i64) names: `torch.gather` on the last axis.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
+pub fn gather(x: &Tensor, index: &Tensor) -> Result<Tensor> {
+    let out = x.output(index.shape(), x.dtype())?;
+    launch(
+        Operator::Gather,
+        &[("self", Arg::input(x)), ("dim", Arg::Int(-1)), ("index", Arg::input(index)), ("out", Arg::output(&out))],
+    )?;
+    Ok(out)
+}
+
 /// `target[index[i]] = rows[i]`, through ScatterNdUpdate. `index` is `[n]`, i32 or i64, without repeats.
 ///
 /// # Errors

@@ -31,12 +31,12 @@ mod reduce;
 pub use attention::{Attend, Attended, AttentionLayout, CausalMask, apply_rotary_pos_emb};
 pub use by_name::{CallBuilder, call};
 pub use elementwise::{
-    add, add_scalar_in_place, addcmul, cast, contiguous, copy_into, div, exp, gelu, gelu_tanh, mul, neg, sigmoid, silu,
-    softplus, sub, swiglu, where_cond,
+    add, add_scalar_in_place, addcmul, at_least, cast, contiguous, copy_into, div, exp, gelu, gelu_tanh, mul, neg,
+    sigmoid, silu, softplus, sub, swiglu, where_cond,
 };
 pub use gating::GroupedGating;
 pub(crate) use index::scatter_paged;
-pub use index::{index_select, scatter_rows};
+pub use index::{gather, index_select, scatter_rows};
 pub(crate) use join::side_by_side;
 pub use join::{concat, split};
 pub use matmul::{GroupedMatmulVersion, batch_matmul, grouped_matmul, matmul};
@@ -52,7 +52,7 @@ pub use quant::{
     QuantisedRows, QuantisedWeight, dynamic_quant, grouped_quant_matmul, grouped_weight_quant_matmul, quant_matmul,
     static_quant, weight_quant_matmul,
 };
-pub use reduce::{Order, arg_max, argsort, cumsum, log_softmax, reduce_sum, softmax, top_k};
+pub use reduce::{Order, arg_max, argsort, cumsum, log_softmax, reduce_sum, softmax, sort, top_k};
 
 use super::error::{Error, Result};
 use super::tensor::{Dims, Tensor};

@@ -70,6 +70,26 @@ pub fn argsort(x: &Tensor, order: Order) -> Result<Tensor> {
     Ok(out)
 }
 
+/// Each row sorted, and the positions (i64) that its values came from. Equal values keep their order.
+///
+/// # Errors
+/// As [every operator](crate::acl::ops#errors).
+pub fn sort(x: &Tensor, order: Order) -> Result<(Tensor, Tensor)> {
+    let (values, positions) = (x.output_like()?, x.output(x.shape(), DType::I64)?);
+    launch(
+        Operator::Sort,
+        &[
+            ("self", Arg::input(x)),
+            ("stable", Arg::Bool(true)),
+            LAST_AXIS,
+            ("descending", Arg::Bool(order == Order::Descending)),
+            ("valuesOut", Arg::output(&values)),
+            ("indicesOut", Arg::output(&positions)),
+        ],
+    )?;
+    Ok((values, positions))
+}
+
 /// The `k` largest values of each row, largest first, and their positions (i64).
 ///
 /// ```

@@ -6,6 +6,7 @@ mod matmul;
 mod pool;
 mod quantised;
 mod rows;
+mod sort;
 
 use std::sync::LazyLock;
 

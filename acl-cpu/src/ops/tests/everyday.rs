@@ -69,6 +69,17 @@ fn split_fills_any_number_of_outputs() {
 }
 
 #[test]
+fn gather_takes_a_smaller_index_on_any_axis_but_no_larger_one() {
+    let out = zeros(I32, &[3, 1]);
+    let gather = case!(Gather, self: counting(I32, &[2, 2]), index: tensor(I64, &[3, 1], &[1, 0, 1]), out: &out);
+    gather.run();
+    out.assert_holds(&[2, 0, 2]);
+    case!(gather; dim: 1).assert_refused(INVALID, "reaches outside");
+    case!(gather; self: counting(I32, &[4])).assert_refused(INVALID, "must have the rank");
+    case!(gather; self: counting(F32, &[2, 2])).assert_refused(INVALID, "must be F32");
+}
+
+#[test]
 fn batch_matmul_wants_three_axes_and_one_kind_of_half() {
     let (weight, out) = (tensor(F16, &[1, 2, 1], &[1, 10]), zeros(F16, &[2, 1, 1]));
     let product = case!(BatchMatMul, self: counting(F16, &[2, 1, 2]), mat2: weight, out: &out);

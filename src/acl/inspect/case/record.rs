@@ -97,6 +97,7 @@ impl Case {
             IndexSelect | ScatterNdUpdate | InplaceCopy | Cast | Neg | Topk | MoeInitRoutingV2 | MoeInitRoutingV3 => {
                 0.0
             }
+            Gather | Sort => 0.0,
             _ if has(DType::Bf16) && is_weight_only => 8e-3,
             _ if is_weight_only => 2e-3,
             _ if has(DType::Bf16) && is_attention => 1e-2,
