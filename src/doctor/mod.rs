@@ -29,6 +29,7 @@ pub use report::{Check, DeviceFacts, Installation, Measurement, Outcome, Part, R
 
 use crate::acl::{DType, Device, DeviceSpec, Stream, Tensor};
 use crate::checkpoint::{Config, FloatType};
+use crate::executor::Chooser;
 use crate::layers::{Decision, Kernel, Probe};
 use crate::tuner::Tuner;
 use crate::weights::Shares;
@@ -64,7 +65,8 @@ impl Subject<'_> {
 }
 
 /// The self-test, in order.
-const SELF_TEST: &[fn(&Subject)] = &[copies, cases::checks, zero_points::checks, replay::checks, collectives::checks];
+const SELF_TEST: &[fn(&Subject)] =
+    &[copies, cases::checks, zero_points::checks, sampler, replay::checks, collectives::checks];
 
 /// An examination of one device. It never fails: whatever is broken is in the [`Report`].
 #[derive(Clone, Debug, Default)]
@@ -166,6 +168,20 @@ fn choice_of_operators(subject: &Subject) {
         match chosen {
             Ok(_) if !wrong.is_empty() => Check::failed(name, wrong.join("\n")),
             chosen => Check::of(name, chosen.map(|_| None)),
+        }
+    });
+}
+
+/// A release that refuses the sampler's calls is slower but right, since the host then chooses.
+fn sampler(subject: &Subject) {
+    use crate::acl::Error::{Missing, Operator};
+    subject.log.check("sampler against the host's", |name| {
+        match Chooser::try_alone(subject.device, subject.config().vocab_size, subject.dtype()) {
+            Ok(Some(difference)) => Check::failed(name, difference),
+            Err(crate::Error::Device(error @ (Missing { .. } | Operator { .. }))) => {
+                Check { outcome: Outcome::NotOffered, ..Check::failed(name, error) }
+            }
+            result => Check::of(name, result.map(|_| None)),
         }
     });
 }

@@ -7,10 +7,10 @@ use futures_channel::mpsc::UnboundedSender;
 
 use super::output::{Event, FinishReason, TokenLogprobs};
 use super::request::OutputText;
-use super::sample::{Candidate, Sampler};
+use super::sample::Sampler;
 use super::schedule::Chunk;
 use super::score::Scorer;
-use crate::executor::{Answer, Logits, Read, Scored};
+use crate::executor::{Answer, Chosen, Read, Scored, Unseen};
 use crate::reply::{self, Ending};
 use crate::{Error, Result};
 
@@ -20,11 +20,12 @@ pub(super) enum Job {
 }
 
 impl Job {
-    pub fn read(&self, chunk: &Chunk) -> Read {
+    /// What to read after `chunk` and the `unseen` tokens of its draft.
+    pub fn read(&mut self, chunk: &Chunk, unseen: &[Unseen]) -> Read {
         match self {
             Self::Generate(job) => match &job.scorer {
                 Some(scorer) => scorer.read(chunk),
-                None if chunk.is_last => job.sampler.read(chunk.draft.len()),
+                None if chunk.is_last => job.sampler.read(unseen),
                 None => Read::Nothing,
             },
             Self::Score(job) => job.scorer.read(chunk),
@@ -58,16 +59,10 @@ impl Job {
     }
 
     /// Takes the answer to [`read`](Self::read), appends any new token, and breaks if the request is over.
-    pub fn advance(
-        &mut self,
-        chunk: &Chunk,
-        answer: &Answer,
-        tokens: &mut Vec<u32>,
-        scratch: &mut Vec<Candidate>,
-    ) -> ControlFlow<()> {
+    pub fn advance(&mut self, chunk: &Chunk, answer: &Answer, tokens: &mut Vec<u32>) -> ControlFlow<()> {
         match (self, answer) {
             (_, Answer::Nothing) => ControlFlow::Continue(()),
-            (Self::Generate(job), Answer::Logits(logits)) => job.pick(logits, tokens, scratch),
+            (Self::Generate(job), Answer::Token(chosen)) => job.pick(chosen.as_ref(), tokens),
             (Self::Generate(job), Answer::Scores(rows)) => job.record(chunk, rows, tokens),
             (Self::Score(job), Answer::Scores(rows)) => job.record(chunk, rows),
             _ => unreachable!("an answer is of the kind that was read"),
@@ -115,14 +110,13 @@ impl Generating {
     }
 
     /// Appends the next token. Its event is left for later, unless it is the last or its text may make it so.
-    fn pick(&mut self, logits: &Logits, tokens: &mut Vec<u32>, scratch: &mut Vec<Candidate>) -> ControlFlow<()> {
+    fn pick(&mut self, chosen: Option<&Chosen>, tokens: &mut Vec<u32>) -> ControlFlow<()> {
         self.deliver();
         if self.is_over {
             return ControlFlow::Break(());
         }
-        match self.sampler.sample(logits, tokens, scratch) {
-            Ok(token) => {
-                let logprobs = self.sampler.logprobs(logits, token, scratch);
+        match self.sampler.accept(chosen, tokens.len() - 1) {
+            Ok((token, logprobs)) => {
                 tokens.push(token);
                 let finish_reason = match self.stop_tokens.binary_search(&token) {
                     Ok(_) => Some(FinishReason::Stop),

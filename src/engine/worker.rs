@@ -7,10 +7,9 @@ use std::collections::VecDeque;
 use std::sync::{Arc, PoisonError, mpsc};
 
 use super::handle::{Command, Status, Task, Work, WorkerHandle};
-use super::sample::Candidate;
 use super::schedule::{Chunk, Scheduler, Sequence};
 use crate::error::catch_panic;
-use crate::executor::{Answer, Executor, StepPlan};
+use crate::executor::{Answer, Executor, StepPlan, Unseen};
 use crate::{Error, Result};
 
 /// Dropping the first three ends the open requests, which should not wait for a failed device to be freed.
@@ -24,7 +23,6 @@ pub(crate) struct Worker {
     /// The current step, as the scheduler and the executor see it.
     chunks: Vec<Chunk>,
     plan: StepPlan,
-    scratch: Vec<Candidate>,
     is_draining: bool,
     is_stopping: bool,
 }
@@ -34,8 +32,8 @@ impl Worker {
         let (handle, inbox) = WorkerHandle::new(scheduler.stats());
         let (waker, status) = (handle.commands(), handle.status.clone());
         executor.group().on_failure(move || drop(waker.0.send(Command::Stop)));
-        let (backlog, chunks, plan, scratch, is_draining, is_stopping) = Default::default();
-        (Self { scheduler, backlog, inbox, executor, status, chunks, plan, scratch, is_draining, is_stopping }, handle)
+        let (backlog, chunks, plan, is_draining, is_stopping) = Default::default();
+        (Self { scheduler, backlog, inbox, executor, status, chunks, plan, is_draining, is_stopping }, handle)
     }
 
     pub(super) fn run(mut self) {
@@ -151,10 +149,12 @@ impl Worker {
         self.scheduler.schedule(&mut self.chunks);
         self.plan.clear();
         for chunk in &self.chunks {
-            let sequence = self.scheduler.get(chunk);
-            sequence.task.ticket.mark_started();
-            let (tokens, read) = (&sequence.tokens[chunk.positions.clone()], sequence.task.job.read(chunk));
-            self.plan.push(tokens, &chunk.draft, chunk.positions.start, sequence.blocks(), read);
+            let blocks = self.scheduler.get(chunk).blocks().to_vec();
+            let Sequence { tokens, task, .. } = self.scheduler.get_mut(chunk);
+            task.ticket.mark_started();
+            let unseen: Vec<_> = chunk.draft.iter().copied().map(Unseen::Known).collect();
+            let read = |row| task.job.read(chunk, &unseen[..row]);
+            self.plan.push_with(&tokens[chunk.positions.clone()], &chunk.draft, chunk.positions.start, &blocks, read);
         }
     }
 
@@ -180,8 +180,7 @@ impl Worker {
             let sequence = self.scheduler.get_mut(chunk);
             sequence.task.ticket.set_cached_tokens(sequence.cached_tokens());
             let Sequence { tokens, task: Task { job, .. }, .. } = sequence;
-            let (accepted, flow) =
-                chunk.verify(tokens, |row, tokens| job.advance(chunk, &own[row], tokens, &mut self.scratch));
+            let (accepted, flow) = chunk.verify(tokens, |row, tokens| job.advance(chunk, &own[row], tokens));
             self.scheduler.commit(chunk, accepted);
             if flow.is_break() {
                 self.scheduler.remove(chunk);

@@ -4,6 +4,7 @@
 //! Rank 0 is given a [`StepPlan`] and broadcasts it. Every rank then runs it through [`Executor::launch`], so ranks
 //! cannot drift apart. That only queues work, and [`InFlight::wait`] is the step's one wait.
 
+mod chooser;
 mod graphs;
 mod load;
 mod readback;
@@ -17,12 +18,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::chooser::{Adjustment, Choice, Chooser, Mask, Penalties, Unseen};
 use self::graphs::Replayer;
 pub(crate) use self::load::{LoadOptions, RankSetup};
 pub(crate) use self::readback::InFlight;
 use self::reload::Reload;
 pub(crate) use self::sizing::{MAX_COUNT, Sizing};
-pub(crate) use self::step::{Answer, Logits, Read, Scored, StepPlan};
+pub(crate) use self::step::{Answer, Chosen, Read, Scored, StepPlan};
 use crate::acl::Tensor;
 use crate::checkpoint::Overrides;
 use crate::error::catch_panic;
@@ -43,6 +45,7 @@ pub(crate) enum Order {
 pub(crate) struct Executor {
     model: Model,
     replayer: Replayer,
+    chooser: Chooser,
     /// What the checkpoint was opened with, as the next one will be.
     overrides: Overrides,
     /// Last, so that the job ends after this rank's work has.
@@ -52,12 +55,13 @@ pub(crate) struct Executor {
 impl Executor {
     /// Gives `model` a cache of `blocks` blocks, and returns once every rank of `group` has done so.
     pub fn new(model: Model, blocks: usize, use_graphs: bool, group: &Arc<Group<Order>>) -> Result<Self> {
+        let chooser = Chooser::new(model.backdrop(), group)?;
         let mut replayer = Replayer::new(&model, blocks, use_graphs)?;
         model.stream().synchronize()?;
         if !group.all(replayer.is_on())? {
             replayer.turn_off();
         }
-        Ok(Self { model, replayer, overrides: Overrides::default(), group: group.clone() })
+        Ok(Self { model, replayer, chooser, overrides: Overrides::default(), group: group.clone() })
     }
 
     /// With several ranks, captures the graphs for up to `sequences` now. Capturing a collective sets up links, which is
@@ -71,6 +75,10 @@ impl Executor {
 
     pub fn group(&self) -> &Group<Order> {
         &self.group
+    }
+
+    pub fn chooser(&self) -> &Chooser {
+        &self.chooser
     }
 
     /// The cache blocks that a plan may use.
@@ -88,7 +96,7 @@ impl Executor {
     pub fn launch(&mut self, plan: &StepPlan, taps: Option<&mut dyn Observer>) -> Result<InFlight> {
         self.group.broadcast(|| Order::Step { plan: plan.clone(), is_observed: taps.is_some() });
         let hidden = self.replayer.forward(&self.model, &plan.batch, taps, &self.group)?;
-        InFlight::queue(&self.model, &hidden, &plan.reads, self.group.rank() == 0)
+        InFlight::queue(&self.model, &self.chooser, &hidden, &plan.reads, None, self.group.rank() == 0)
     }
 
     /// On a follower, runs rank 0's steps until it ends. `taps` sees those that rank 0 observes.

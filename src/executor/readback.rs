@@ -3,9 +3,11 @@
 
 use std::sync::Arc;
 
-use super::step::{Answer, Logits, Read, Scored, SharedRow};
+use super::chooser::{Choice, Chooser, select_rows};
+use super::step::{Answer, Chosen, Read, Scored, SharedRow};
 use crate::Result;
-use crate::acl::{DType, Stream, Tensor, ops};
+use crate::acl::{DType, Stream, Tensor, ops, pooled_bytes};
+use crate::layers::whole_rows;
 use crate::model::Model;
 
 /// Scoring makes this many logits at a time, 64 MB in f32. A whole step's would take gigabytes.
@@ -16,10 +18,18 @@ pub(super) fn scored_rows(vocab_size: usize) -> usize {
     (SCORED_LOGITS / vocab_size).max(1)
 }
 
+/// The memory that scoring so many `rows` takes: their logits in f32, before and after a softmax. Several ranks gather
+/// theirs first, and copy them once or twice.
+pub(super) fn scoring_bytes(model: &Model, rows: usize) -> usize {
+    let (logits, backdrop) = (rows * model.config().vocab_size, model.backdrop());
+    let gathered = backdrop.communicator().map_or(0, |_| 3 * pooled_bytes(logits * backdrop.dtype().size()));
+    2 * pooled_bytes(logits * size_of::<f32>()) + gathered
+}
+
 /// Waits for some downloads, and fills in the step's answers that they belong to.
 type Readback = Box<dyn FnOnce(&mut [Answer]) -> Result<()>>;
 
-/// One row of a matrix on the device, and what it is there for.
+/// One row of the final hidden state, and what it is there for.
 #[derive(Clone, Copy)]
 struct Row<'a> {
     index: usize,
@@ -34,46 +44,91 @@ struct Row<'a> {
 pub(crate) struct InFlight {
     stream: Stream,
     answers: usize,
+    tokens: Option<Tensor>,
     readbacks: Vec<Readback>,
 }
 
 impl InFlight {
-    /// Queues the output head, whose collectives every rank takes part in, and the reads if this rank `downloads`.
-    pub(super) fn queue(model: &Model, hidden: &Tensor, reads: &[Read], downloads: bool) -> Result<Self> {
-        let (mut sampled, mut scored) = (Vec::new(), Vec::new());
-        for (answer, read) in reads.iter().enumerate() {
-            for offset in 0..read.rows() {
-                let row = Row { index: sampled.len() + scored.len(), read, answer, offset };
-                if matches!(read, Read::Score { .. }) { &mut scored } else { &mut sampled }.push(row);
+    /// Queues the output head and the choice of tokens, which every rank takes part in, and the other reads if this rank
+    /// `downloads`. `earlier` holds the tokens that are [`Unseen::OnDevice`](super::Unseen::OnDevice), in i32.
+    pub(super) fn queue(
+        model: &Model,
+        chooser: &Chooser,
+        hidden: &Tensor,
+        reads: &[Read],
+        earlier: Option<&Tensor>,
+        downloads: bool,
+    ) -> Result<Self> {
+        let (mut chosen, mut choices, mut entire, mut scored) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let rows =
+            reads.iter().enumerate().flat_map(|(answer, read)| (0..read.rows()).map(move |at| (answer, read, at)));
+        for (index, (answer, read, offset)) in rows.enumerate() {
+            let row = Row { index, read, answer, offset };
+            match read {
+                Read::Token(choice) => {
+                    chosen.push(row);
+                    choices.push(choice);
+                }
+                Read::Row => entire.push(row),
+                _ => scored.push(row),
             }
         }
-        let stream = model.stream();
-        let mut step = Self { stream: stream.clone(), answers: reads.len(), readbacks: Vec::new() };
-        let scored = scored.chunks(scored_rows(model.config().vocab_size));
-        for rows in [&sampled[..]].into_iter().chain(scored).filter(|rows| !rows.is_empty()) {
-            let logits = model.logits(&select(stream, hidden, rows)?)?;
+        let of = |rows: &[Row]| select_rows(hidden, &Vec::from_iter(rows.iter().map(|row| row.index)));
+        let mut step =
+            Self { stream: model.stream().clone(), answers: reads.len(), tokens: None, readbacks: Vec::new() };
+        if !chosen.is_empty() {
+            let logits = model.own_logits(&of(&chosen)?)?;
+            let tokens = chooser.choose(&logits, &choices, earlier)?;
             if downloads {
-                step.read(&logits, rows)?;
+                let store = |answer: &mut Answer, token: Option<u32>| {
+                    *answer = Answer::Token(token.map(|token| Chosen { token, logprobs: None }));
+                };
+                step.readbacks.push(then(&chosen, tokens.download()?, store));
+            }
+            step.add_logprobs(model, &logits, &tokens.ids, &chosen, downloads)?;
+            step.tokens = Some(tokens.ids);
+        }
+        let kinds = [(entire, whole as fn(&Tensor, &[Row]) -> Result<Readback>), (scored, scores)];
+        for (rows, readback) in kinds {
+            for rows in rows.chunks(scored_rows(model.config().vocab_size)) {
+                let logits = model.logits(&of(rows)?)?;
+                step.readbacks.extend(downloads.then(|| readback(&logits, rows)).transpose()?);
             }
         }
         Ok(step)
     }
 
-    /// Queues the reads of `rows`, which are those of `logits`. Rows of one kind share their operator calls.
-    fn read(&mut self, logits: &Tensor, rows: &[Row]) -> Result<()> {
-        let mut queue = |readback: fn(&Stream, &Tensor, &[Row]) -> Result<Readback>, serves: fn(&Read) -> bool| {
-            let rows = rows.iter().enumerate().map(|(index, &row)| Row { index, ..row });
-            let rows: Vec<_> = rows.filter(|row| serves(row.read)).collect();
-            if !rows.is_empty() {
-                self.readbacks.push(readback(&self.stream, &select(&self.stream, logits, &rows)?, &rows)?);
+    /// Adds to the answers of those `rows` that want log-probabilities. `logits` are this rank's, one row for each.
+    fn add_logprobs(
+        &mut self,
+        model: &Model,
+        logits: &Tensor,
+        ids: &Tensor,
+        rows: &[Row],
+        downloads: bool,
+    ) -> Result<()> {
+        let wants = |&index: &usize| matches!(rows[index].read, Read::Token(Choice { logprobs: Some(_), .. }));
+        let (wanting, width) = (Vec::from_iter((0..rows.len()).filter(wants)), model.config().vocab_size);
+        for indices in wanting.chunks(scored_rows(width)) {
+            let logits = whole_rows(select_rows(logits, indices)?, width, model.backdrop().communicator())?;
+            if downloads {
+                let rows: Vec<_> = indices.iter().map(|&index| rows[index]).collect();
+                let places = ops::add(&select_rows(ids, indices)?, &places_in(&logits, rows.iter().map(|_| 0))?)?;
+                let store = |answer: &mut Answer, scored: Scored| match answer {
+                    Answer::Token(Some(chosen)) if !scored.logprob.is_nan() => chosen.logprobs = Some(scored),
+                    _ => *answer = Answer::Token(None),
+                };
+                self.readbacks.push(then(&rows, logprobs(&logits, &places, &rows)?, store));
             }
-            Result::Ok(())
-        };
-        queue(best, |read| matches!(read, Read::Best))?;
-        queue(top, |read| matches!(read, Read::Top { .. }))?;
-        queue(best_logprob, |read| matches!(read, Read::Top { normalised: true, .. }))?;
-        queue(whole, |read| matches!(read, Read::Row))?;
-        queue(scores, |read| matches!(read, Read::Score { .. }))
+        }
+        Ok(())
+    }
+
+    /// The token of each [`Read::Token`] in order, in i32 on the device, unless there is no such read. They are the same on
+    /// every rank, and always within the vocabulary.
+    #[cfg_attr(not(test), allow(dead_code))]
+    pub fn tokens(&self) -> Option<&Tensor> {
+        self.tokens.as_ref()
     }
 
     /// One answer for each read, in order. A follower's are all [`Answer::Nothing`].
@@ -88,16 +143,6 @@ impl InFlight {
         }
         Ok(answers)
     }
-}
-
-/// The given rows, which ascend. Adjacent ones, the usual case, cost no operator call.
-fn select(stream: &Stream, matrix: &Tensor, rows: &[Row]) -> Result<Tensor> {
-    let (first, last) = (rows[0].index, rows[rows.len() - 1].index);
-    if last - first + 1 == rows.len() {
-        return Ok(matrix.narrow(0, first, rows.len())?);
-    }
-    let indices: Vec<i32> = rows.iter().map(|row| row.index as i32).collect();
-    Ok(ops::index_select(matrix, 0, &Tensor::from_slice(stream, &indices, &[rows.len()])?)?)
 }
 
 /// Once `wait` has given a value for each of `rows`, hands each to `store` with its row's answer.
@@ -115,28 +160,6 @@ fn then<T, Values: IntoIterator<Item = T>>(
     })
 }
 
-fn store_logits(answer: &mut Answer, logits: Logits) {
-    *answer = Answer::Logits(logits);
-}
-
-fn log_softmax(logits: &Tensor) -> Result<Tensor> {
-    Ok(ops::log_softmax(&ops::cast(logits, DType::F32)?)?)
-}
-
-fn best(_: &Stream, logits: &Tensor, rows: &[Row]) -> Result<Readback> {
-    let ids = ops::arg_max(logits)?.download()?;
-    // An argmax hides NaNs, and a sum keeps them.
-    let sums = ops::reduce_sum(logits)?.download()?;
-    let checked = |(id, sum): (i32, f32)| if sum.is_nan() { Logits::NotANumber } else { Logits::Best(id as u32) };
-    Ok(then(rows, move || Ok(ids.wait()?.into_iter().zip(sums.wait_f32()?).map(checked)), store_logits))
-}
-
-/// Every row gets as many as the one that asks for most.
-fn widest(rows: &[Row]) -> usize {
-    let k = |row: &Row| if let Read::Top { k, .. } | Read::Score { k, .. } = *row.read { k } else { 0 };
-    rows.iter().map(k).fold(0, usize::max)
-}
-
 /// Tokens and their values, largest first.
 type Ranking = Vec<(u32, f32)>;
 
@@ -150,48 +173,45 @@ fn largest(matrix: &Tensor, k: usize) -> Result<impl FnOnce() -> Result<Vec<Rank
     })
 }
 
-fn top(_: &Stream, logits: &Tensor, rows: &[Row]) -> Result<Readback> {
-    let store = |answer: &mut Answer, tokens| store_logits(answer, Logits::Top { tokens, best_logprob: None });
-    Ok(then(rows, largest(logits, widest(rows))?, store))
-}
-
-/// Adds to the answers of [`top`].
-fn best_logprob(_: &Stream, logits: &Tensor, rows: &[Row]) -> Result<Readback> {
-    let logprobs = ops::top_k(&log_softmax(logits)?, 1)?.0.download()?;
-    let store = |answer: &mut Answer, logprob| {
-        if let Answer::Logits(Logits::Top { best_logprob, .. }) = answer {
-            *best_logprob = Some(logprob);
-        }
-    };
-    Ok(then(rows, move || Ok(logprobs.wait::<f32>()?), store))
-}
-
-fn whole(_: &Stream, logits: &Tensor, rows: &[Row]) -> Result<Readback> {
+fn whole(logits: &Tensor, rows: &[Row]) -> Result<Readback> {
     let (width, logits) = (logits.shape()[1], logits.download()?);
     let wait = move || {
         let rows = Arc::new(logits.wait_f32()?);
-        Ok((0..).step_by(width).map(move |at| Logits::Row(SharedRow { rows: rows.clone(), range: at..at + width })))
+        Ok((0..).step_by(width).map(move |at| SharedRow { rows: rows.clone(), range: at..at + width }))
     };
-    Ok(then(rows, wait, store_logits))
+    Ok(then(rows, wait, |answer, row| *answer = Answer::Row(row)))
+}
+
+/// Where one token of each row lies in the flattened `logits`.
+fn places_in(logits: &Tensor, tokens: impl Iterator<Item = u32>) -> Result<Tensor> {
+    let places: Vec<_> = tokens.enumerate().map(|(row, id)| (row * logits.shape()[1] + id as usize) as i32).collect();
+    Ok(Tensor::from_slice(logits.stream(), &places, &[places.len()])?)
+}
+
+/// Queues the log-probabilities at `places`, and returns the wait for them. Every row gets as many alternatives as the one
+/// that asks for most.
+fn logprobs(logits: &Tensor, places: &Tensor, rows: &[Row]) -> Result<impl FnOnce() -> Result<Vec<Scored>> + use<>> {
+    let all = ops::log_softmax(&ops::cast(logits, DType::F32)?)?;
+    let chosen = ops::index_select(&all.reshape(&[all.len()])?, 0, places)?.download()?;
+    let asked = |row: &Row| match *row.read {
+        Read::Token(Choice { logprobs: Some(k), .. }) | Read::Score { k, .. } => k,
+        _ => 0,
+    };
+    let k = rows.iter().map(asked).fold(0, usize::max).min(all.shape()[1]);
+    let tops = (k > 0).then(|| largest(&all, k)).transpose()?;
+    Ok(move || {
+        let mut tops = tops.map(|wait| wait()).transpose()?.unwrap_or_default().into_iter();
+        let scored = move |logprob| Scored { logprob, top: tops.next().unwrap_or_default() };
+        Ok(chosen.wait::<f32>()?.into_iter().map(scored).collect())
+    })
 }
 
 /// A long read is spread over several calls, each of which adds to its answer.
-fn scores(stream: &Stream, logits: &Tensor, rows: &[Row]) -> Result<Readback> {
-    let (width, logprobs) = (logits.shape()[1], log_softmax(logits)?);
-    let target = |row: &Row| if let Read::Score { targets, .. } = row.read { targets[row.offset] as usize } else { 0 };
-    let indices: Vec<i32> = rows.iter().map(target).enumerate().map(|(row, id)| (row * width + id) as i32).collect();
-    let indices = Tensor::from_slice(stream, &indices, &[rows.len()])?;
-    let chosen = ops::index_select(&logprobs.reshape(&[rows.len() * width])?, 0, &indices)?.download()?;
-    let k = widest(rows);
-    let tops = (k > 0).then(|| largest(&logprobs, k)).transpose()?;
-    let wait = move || {
-        let mut tops = tops.map(|wait| wait()).transpose()?.unwrap_or_default().into_iter();
-        let scored = move |logprob| Scored { logprob, top: tops.next().unwrap_or_default() };
-        Ok(chosen.wait::<f32>()?.into_iter().map(scored))
-    };
+fn scores(logits: &Tensor, rows: &[Row]) -> Result<Readback> {
+    let target = |row: &Row| if let Read::Score { targets, .. } = row.read { targets[row.offset] } else { 0 };
     let store = |answer: &mut Answer, scored| match answer {
         Answer::Scores(scores) => scores.push(scored),
         _ => *answer = Answer::Scores(vec![scored]),
     };
-    Ok(then(rows, wait, store))
+    Ok(then(rows, logprobs(logits, &places_in(logits, rows.iter().map(target))?, rows)?, store))
 }

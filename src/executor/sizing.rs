@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::readback::scored_rows;
+use super::Chooser;
+use super::readback::{scored_rows, scoring_bytes};
 use crate::acl::MemoryInfo;
 use crate::model::{BLOCK_SIZE, Model, StepSizes};
 use crate::{Error, Result};
@@ -77,12 +78,15 @@ impl Sizing {
     pub fn budget(&self, model: &Model, free: usize) -> CacheBudget<impl Fn(usize) -> usize> {
         let (context, sequences) = (model.config().max_context, self.max_batch.min(self.max_step_tokens));
         let tokens = self.max_step_tokens.min(self.max_batch * context);
+        let vocab_size = model.config().vocab_size;
         // A step's sampled rows are done with before its scored ones begin.
-        let logit_rows =
-            (self.max_batch * (1 + self.speculate)).max(scored_rows(model.config().vocab_size)).min(tokens);
+        let [sampled, scored] =
+            [self.max_batch * (1 + self.speculate), scored_rows(vocab_size)].map(|it| it.min(tokens));
+        let readback_bytes = Chooser::working_bytes(vocab_size, sampled).max(scoring_bytes(model, scored));
+        let sizes = StepSizes { tokens, logit_rows: sampled.max(scored), readback_bytes, graph_rows: sequences };
         CacheBudget {
             free,
-            activations: model.activation_bytes(StepSizes { tokens, logit_rows, graph_rows: sequences }),
+            activations: model.activation_bytes(sizes).saturating_add(Chooser::resident_bytes(vocab_size)),
             // Graphs have a block of their own, for padding rows.
             cache_bytes: |blocks: usize| model.cache_bytes(blocks + 1),
             utilization: self.memory_utilization,

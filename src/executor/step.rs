@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Choice;
 use crate::model::Batch;
 
 /// One step: the tokens to run, and what to bring back of them. Every rank runs the same one.
@@ -25,22 +26,32 @@ impl StepPlan {
     /// Adds a sequence's next `tokens`, which follow the `past` ones that its `blocks` hold. It gets one answer to
     /// `read`, and one more for each token of the `draft` that follows them.
     pub fn push(&mut self, tokens: &[u32], draft: &[u32], past: usize, blocks: &[u32], read: Read) {
-        let answers = 1 + draft.len();
+        self.push_with(tokens, draft, past, blocks, |_| read.clone());
+    }
+
+    /// Like [`push`](Self::push), with the `read` of each row by how many tokens of the draft precede it.
+    pub fn push_with(
+        &mut self,
+        tokens: &[u32],
+        draft: &[u32],
+        past: usize,
+        blocks: &[u32],
+        read: impl FnMut(usize) -> Read,
+    ) {
+        let first = self.reads.len();
+        self.reads.extend((0..=draft.len()).map(read));
         let tokens = if draft.is_empty() { tokens } else { &[tokens, draft].concat() };
-        self.batch.push(tokens, past, blocks, answers * read.rows());
-        self.reads.extend(std::iter::repeat_n(read, answers));
+        self.batch.push(tokens, past, blocks, self.reads[first..].iter().map(Read::rows).sum());
     }
 }
 
-/// What the host needs of the logits after a sequence's tokens. The less it is, the less is downloaded.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// What the host needs of the logits after a sequence's tokens.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Read {
     /// The tokens only fill the cache.
     Nothing,
-    /// The likeliest next token.
-    Best,
-    /// The `k` largest logits and, if `normalised`, the log-probability of the largest.
-    Top { k: usize, normalised: bool },
+    /// The next token, which the device chooses.
+    Token(Choice),
     /// Every logit.
     Row,
     /// The log-probability of each of these after one of the sequence's last tokens, in order, with the `k` likeliest
@@ -49,11 +60,16 @@ pub(crate) enum Read {
 }
 
 impl Read {
+    /// The likeliest next token.
+    pub fn greedy() -> Self {
+        Self::Token(Choice::GREEDY)
+    }
+
     /// How many rows of the final hidden state it takes.
     pub(super) fn rows(&self) -> usize {
         match self {
             Self::Nothing => 0,
-            Self::Best | Self::Top { .. } | Self::Row => 1,
+            Self::Token(_) | Self::Row => 1,
             Self::Score { targets, .. } => targets.len(),
         }
     }
@@ -63,31 +79,26 @@ impl Read {
 #[derive(Clone, Debug)]
 pub(crate) enum Answer {
     Nothing,
-    Logits(Logits),
+    /// `None` if the logits were no distribution.
+    Token(Option<Chosen>),
+    Row(SharedRow),
     Scores(Vec<Scored>),
 }
 
-/// One row of a [`Read::Score`].
+/// The answer to a [`Read::Token`].
+#[derive(Clone, Debug)]
+pub(crate) struct Chosen {
+    pub token: u32,
+    /// Under the model's own distribution, if they were asked for.
+    pub logprobs: Option<Scored>,
+}
+
+/// One token's log-probability.
 #[derive(Clone, Debug)]
 pub(crate) struct Scored {
     pub logprob: f32,
     /// The likeliest tokens and their log-probabilities, likeliest first: at least as many as were asked for.
     pub top: Vec<(u32, f32)>,
-}
-
-/// As much of one row of logits as was read.
-#[derive(Clone, Debug)]
-pub(crate) enum Logits {
-    Best(u32),
-    /// In place of `Best`, for a row that holds a NaN.
-    NotANumber,
-    Top {
-        /// The tokens with the largest logits, and those: at least as many as were asked for.
-        tokens: Vec<(u32, f32)>,
-        /// Any other token's is less by as much as its logit is.
-        best_logprob: Option<f32>,
-    },
-    Row(SharedRow),
 }
 
 /// One row of a download, which is too large to copy.
@@ -102,12 +113,5 @@ impl Deref for SharedRow {
 
     fn deref(&self) -> &[f32] {
         &self.rows[self.range.clone()]
-    }
-}
-
-#[cfg(test)]
-impl Logits {
-    pub fn row(logits: &[f32]) -> Self {
-        Self::Row(SharedRow { rows: Arc::new(logits.into()), range: 0..logits.len() })
     }
 }

@@ -40,7 +40,7 @@ fn options() -> LoadOptions {
 }
 
 fn row(answer: &Answer) -> Vec<f32> {
-    let Answer::Logits(Logits::Row(row)) = answer else { panic!("{answer:?} is no row") };
+    let Answer::Row(row) = answer else { panic!("{answer:?} is no row") };
     row.to_vec()
 }
 
@@ -89,14 +89,14 @@ fn an_observed_step_is_eager_and_tapped_on_every_rank() {
 /// The same two tokens in every sequence, so each answer can be worked out from the whole rows of the last.
 #[test]
 fn reads_of_every_kind_share_a_step() {
-    let top = |k, normalised| Read::Top { k, normalised };
+    let with_logprobs = |k| Read::Token(Choice { logprobs: Some(k), ..Choice::GREEDY });
     let reads = [
-        top(2, false),
-        Read::Best,
+        Read::Token(Choice { temperature: 1e6, top_k: Some(2), number: 0.25, ..Choice::GREEDY }),
+        Read::greedy(),
         Read::Score { targets: vec![9, 40], k: 1 },
         Read::Nothing,
-        top(3, true),
-        Read::Best,
+        with_logprobs(3),
+        with_logprobs(0),
     ];
     let mut plan = StepPlan::default();
     for (block, read) in (0..).zip(reads) {
@@ -106,14 +106,17 @@ fn reads_of_every_kind_share_a_step() {
     let plan: StepPlan = serde_json::from_str(&serde_json::to_string(&plan).unwrap()).unwrap();
 
     for ranks in [1, 2] {
-        let (answers, ..) = on_ranks(ranks, options(), |executor| executor.launch(&plan, None)?.wait());
+        let ((on_device, answers), ..) = on_ranks(ranks, options(), |executor| {
+            let step = executor.launch(&plan, None)?;
+            Ok((step.tokens().unwrap().to_vec::<i32>()?, step.wait()?))
+        });
         let [
-            Answer::Logits(Logits::Top { tokens: plain, best_logprob: None }),
-            Answer::Logits(Logits::Best(best)),
+            Answer::Token(Some(Chosen { token: drawn, logprobs: None })),
+            Answer::Token(Some(Chosen { token: best, logprobs: None })),
             Answer::Scores(scores),
             Answer::Nothing,
-            Answer::Logits(Logits::Top { tokens, best_logprob: Some(best_logprob) }),
-            Answer::Logits(Logits::Best(best_again)),
+            Answer::Token(Some(Chosen { logprobs: Some(of_best), .. })),
+            Answer::Token(Some(Chosen { logprobs: Some(_), .. })),
             first,
             second,
         ] = &answers[..]
@@ -121,15 +124,16 @@ fn reads_of_every_kind_share_a_step() {
             panic!("{answers:?}")
         };
         let (first, second) = (row(first), row(second));
-        let mut sorted = second.clone();
-        sorted.sort_by(|a, b| b.total_cmp(a));
-        assert_eq!((second[*best as usize], best_again, plain), (sorted[0], best, tokens));
-        assert!(tokens.iter().map(|&(id, logit)| [second[id as usize], logit]).eq(sorted[..3].iter().map(|&x| [x, x])));
+        let mut ids: Vec<_> = (0..second.len() as u32).collect();
+        ids.sort_by(|&a, &b| second[b as usize].total_cmp(&second[a as usize]));
+        assert_eq!((*best, *drawn), (ids[0], ids[0].min(ids[1])));
+        assert_eq!(on_device, [drawn, best, best, best].map(|&id| id as i32));
+        assert!(of_best.top.iter().map(|top| top.0).eq(ids[..3].iter().copied()));
 
         let logprob = |row: &[f32], id: u32| row[id as usize] - row.iter().map(|logit| logit.exp()).sum::<f32>().ln();
         let (got, expected) =
-            ([scores[0].logprob, scores[1].logprob, *best_logprob], [(&first, 9), (&second, 40), (&second, *best)]);
-        assert_eq!(scores[1].top, [(*best, *best_logprob)]);
+            ([scores[0].logprob, scores[1].logprob, of_best.logprob], [(&first, 9), (&second, 40), (&second, *best)]);
+        assert_eq!(scores[1].top, [(*best, of_best.logprob)]);
         approx::assert_abs_diff_eq!(got[..], expected.map(|(row, id)| logprob(row, id))[..], epsilon = 1e-4);
     }
 }

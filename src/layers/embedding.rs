@@ -5,7 +5,7 @@ use super::multiplier::Multiplier;
 use super::residual::Residual;
 use super::step::Step;
 use crate::Result;
-use crate::acl::{Communicator, Tensor, ops};
+use crate::acl::{self, Communicator, Tensor, ops};
 use crate::checkpoint::spec::ModelSpec;
 use crate::weights::{Loader, Part, Share};
 
@@ -81,12 +81,21 @@ impl Head {
 
     /// `[rows, hidden]` to a contiguous `[rows, vocabulary]`, the same on every rank.
     pub(crate) fn forward(&self, hidden: &Tensor) -> Result<Tensor> {
-        let own = self.linear.forward(&self.multiplier.apply(hidden.clone())?)?;
-        let Some(communicator) = &self.communicator else { return Ok(own) };
-        let [rows, width] = own.dims()?;
-        // One row needs neither copy, and a vocabulary that divides not the second.
-        let by_row = ops::contiguous(&communicator.all_gather(&own)?.transpose(0, 1)?)?;
-        let padded = by_row.reshape(&[rows, communicator.ranks() * width])?;
-        Ok(ops::contiguous(&padded.narrow(1, 0, self.vocab_size.min(padded.shape()[1]))?)?)
+        Ok(whole_rows(self.own_logits(hidden)?, self.vocab_size, self.communicator.as_ref())?)
     }
+
+    /// Like [`forward`](Self::forward) for this rank's share of the vocabulary alone, with its padding.
+    pub(crate) fn own_logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        self.linear.forward(&self.multiplier.apply(hidden.clone())?)
+    }
+}
+
+/// Every rank's `own` matrix side by side, cut to at most `width` columns.
+pub(crate) fn whole_rows(own: Tensor, width: usize, communicator: Option<&Communicator>) -> acl::Result<Tensor> {
+    let Some(communicator) = communicator else { return Ok(own) };
+    let [rows, own_width] = own.dims()?;
+    // One row needs neither copy, and a width that divides not the second.
+    let by_row = ops::contiguous(&communicator.all_gather(&own)?.transpose(0, 1)?)?;
+    let padded = by_row.reshape(&[rows, communicator.ranks() * own_width])?;
+    ops::contiguous(&padded.narrow(1, 0, width.min(padded.shape()[1]))?)
 }

@@ -12,8 +12,10 @@ const MAX_PARTIAL_SUMS: usize = 128 << 20;
 #[derive(Clone, Copy)]
 pub(crate) struct StepSizes {
     pub tokens: usize,
-    /// Of those, how many get f32 logits at once.
+    /// Of those, how many get logits at once.
     pub logit_rows: usize,
+    /// The most that is made of those logits at once.
+    pub readback_bytes: usize,
     /// The sequences of the largest graph.
     pub graph_rows: usize,
 }
@@ -26,16 +28,14 @@ impl Model {
     }
 
     /// The device memory to leave free for the stream's pool.
-    pub(crate) fn activation_bytes(&self, StepSizes { tokens, logit_rows, graph_rows }: StepSizes) -> usize {
+    pub(crate) fn activation_bytes(&self, sizes: StepSizes) -> usize {
+        let StepSizes { tokens, logit_rows, readback_bytes, graph_rows } = sizes;
         let (widths, Shares { vocab, .. }) = (self.row_widths(), *self.backdrop.shares());
         let widest = widths.iter().copied().max().unwrap_or(0);
         let layers =
             total([self.pooled(tokens, &widths), self.pooled(self.config().max_context, &self.cached_widths())]);
-        // As computed, the rows that want log-probabilities, and those in f32 before and after a softmax. Several ranks
-        // gather theirs first.
-        let gathered = if vocab.is_all() { [0, 0] } else { [vocab.len, vocab.whole] };
-        let logits =
-            self.pooled(logit_rows, &[&[1, 1, 2, 2].map(|halves| halves * vocab.whole)[..], &gathered].concat());
+        // As computed, and a copy of the rows that are read alike.
+        let logits = total([self.pooled(logit_rows, &[vocab.len; 2]), readback_bytes]);
         // The block that a workspace outgrew in a step's first calls stays in the pool.
         let outgrown = pooled_bytes(self.workspaces.eager / 4);
         let workspace = |planned: usize, outputs: usize| {

@@ -175,6 +175,11 @@ impl Model {
         }
         self.lm_head.forward(hidden)
     }
+
+    /// Like [`logits`](Self::logits) of at least one row, for this rank's share of the vocabulary and with no collective.
+    pub(crate) fn own_logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        self.lm_head.own_logits(hidden)
+    }
 }
 
 fn load_weights(loader: &Loader, layers: Range<usize>) -> Result<(Embedding, Vec<DecoderLayer>, (RmsNorm, Head))> {

@@ -114,7 +114,7 @@ impl Rehearsal {
         let mut step = |sequences: usize, tokens: &[u32]| {
             plan.clear();
             for blocks in blocks.chunks(blocks.len() / workload.batch).take(sequences) {
-                plan.push(tokens, &[], workload.context - tokens.len(), blocks, Read::Best);
+                plan.push(tokens, &[], workload.context - tokens.len(), blocks, Read::greedy());
             }
             executor.launch(&plan, None)?.wait().map(drop)
         };

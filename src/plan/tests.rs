@@ -4,7 +4,7 @@ use acl_cpu::{Instance, Options};
 
 use crate::acl::{Device, Stream};
 use crate::checkpoint::Config;
-use crate::executor::{Executor, Read, Sizing, StepPlan};
+use crate::executor::{Choice, Executor, Read, Sizing, StepPlan};
 use crate::group::Group;
 use crate::model::{BLOCK_SIZE, Model};
 
@@ -13,6 +13,7 @@ use crate::model::{BLOCK_SIZE, Model};
 fn steps_in_any_order_fit_the_reserve_with_nothing_to_spare() {
     let mut config = Config::qwen3_30b_a3b();
     config.num_layers = 2;
+    let costly = Choice { temperature: 1.0, top_p: 0.9, min_p: 0.1, logprobs: Some(1), ..Choice::GREEDY };
     for (max_step_tokens, descending) in [(64, false), (2048, false), (2048, true), (8192, false), (8192, true)] {
         let instance = Instance::new(Options::default().dry_run(true).memory(8 << 30));
         let device = Device::on_cpu(&instance).unwrap();
@@ -34,7 +35,7 @@ fn steps_in_any_order_fit_the_reserve_with_nothing_to_spare() {
             for sequence in 0..sequences {
                 let blocks: Vec<_> = (0..held).map(|block| (sequence * held + block) as u32).collect();
                 // A row in the middle that is read differently makes the others be copied.
-                let read = if sequence == 1 { Read::Best } else { Read::Top { k: 1, normalised: true } };
+                let read = if sequence == 1 { Read::greedy() } else { Read::Token(costly.clone()) };
                 plan.push(&vec![0; tokens], &[], 0, &blocks, read);
             }
             let what = format!("{sequences} x {tokens} of {max_step_tokens} tokens, descending: {descending}");

@@ -43,6 +43,25 @@ pub(crate) fn wrong_epsilon() -> Device {
     spoiled(|api| api.aclnnRmsNormGetWorkspaceSize = Some(plan))
 }
 
+/// Sort does not keep equal values in their order.
+pub(crate) fn unstable_sort() -> Device {
+    unsafe extern "C" fn plan(
+        x: *const aclTensor,
+        _stable: bool,
+        dim: i64,
+        descending: bool,
+        values: *mut aclTensor,
+        indices: *mut aclTensor,
+        workspace: *mut u64,
+        executor: *mut *mut aclOpExecutor,
+    ) -> aclnnStatus {
+        let sound = SOUND.aclnnSortGetWorkspaceSize.unwrap();
+        // SAFETY: the caller's arguments are passed on.
+        unsafe { sound(x, false, dim, descending, values, indices, workspace, executor) }
+    }
+    spoiled(|api| api.aclnnSortGetWorkspaceSize = Some(plan))
+}
+
 /// Phase two of `operator` runs nothing and returns `STATUS`.
 pub(crate) fn idle<const STATUS: aclnnStatus>(operator: Operator) -> Device {
     unsafe extern "C" fn launch<const STATUS: aclnnStatus>(

@@ -1,26 +1,22 @@
-//! Chooses the next token from what the device sent back. The settings apply in transformers' order: logit bias,
-//! repetition penalty, frequency and presence penalties (vLLM's), a constraint, temperature, top-k, top-p, min-p.
+//! A request's side of sampling: its settings, random numbers and token counts, from which it tells the executor how to
+//! choose each token.
 
 mod adjust;
-mod filter;
-mod logprobs;
 #[cfg(test)]
 mod tests;
 
+use std::collections::VecDeque;
 use std::fmt;
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use self::adjust::Adjustments;
-pub(super) use self::filter::Candidate;
-use self::filter::{first_past, keep_top_k, keep_top_p, likeliest_first, total};
 use super::output::TokenLogprobs;
-use crate::executor::{Logits, Read};
+use crate::executor::{Choice, Chosen, Mask, Read, Scored, Unseen};
 use crate::{Error, Result};
 
-/// Above this, selecting on the device saves little over downloading the row.
-const MAX_DEVICE_TOP_K: usize = 1024;
+const MAX_ALTERNATIVES: usize = 1024;
 
 /// A request's sampling settings, with the model's defaults filled in.
 #[derive(Debug, Clone)]
@@ -59,38 +55,20 @@ impl Sampling {
         }
         check_alternatives("logprobs", self.logprobs)
     }
-
-    fn is_greedy(&self) -> bool {
-        self.temperature == 0.0 || self.top_k == Some(1)
-    }
 }
 
 /// Refuses to report more alternatives for a token than the device selects.
 pub(super) fn check_alternatives(name: &'static str, count: Option<usize>) -> Result<()> {
-    match count.filter(|&count| count > MAX_DEVICE_TOP_K) {
+    match count.filter(|&count| count > MAX_ALTERNATIVES) {
         Some(count) => Err(Error::BadSetting { name, value: count.to_string(), expected: "at most 1024" }),
         None => Ok(()),
     }
 }
 
-/// Replaces `candidates` with `logits`, in the order of their ids.
-fn list(logits: &Logits, candidates: &mut Vec<Candidate>) {
-    candidates.clear();
-    match logits {
-        Logits::NotANumber => {}
-        &Logits::Best(id) => candidates.push(Candidate { id, score: 0.0 }),
-        Logits::Top { tokens, .. } => {
-            candidates.extend(tokens.iter().map(|&(id, score)| Candidate { id, score }));
-            candidates.sort_unstable_by_key(|candidate| candidate.id);
-        }
-        Logits::Row(row) => candidates.extend((0..).zip(row.iter()).map(|(id, &score)| Candidate { id, score })),
-    }
-}
-
 /// A rule for which tokens may come next.
 pub(super) trait Constraint: fmt::Debug + Send {
-    /// Drops the candidates that may not, and fails if that is all of them.
-    fn filter(&mut self, candidates: &mut Vec<Candidate>) -> Result<()>;
+    /// Those that may. It fails if there are none.
+    fn mask(&mut self) -> Result<Mask>;
     fn accept(&mut self, token: u32) -> Result<()>;
     /// Whether the output is complete, and not even a stop token can follow.
     fn is_exhausted(&self) -> bool;
@@ -102,16 +80,25 @@ pub(super) struct Sampler {
     settings: Sampling,
     adjustments: Adjustments,
     constraint: Option<Box<dyn Constraint>>,
+    /// Why the constraint gave no mask for the next token.
+    failure: Option<Error>,
     /// Named, so that a seed keeps its meaning across releases. One number is drawn per token, so neither batching
     /// nor preemption changes what a request draws.
     random: ChaCha8Rng,
+    /// Those of the next tokens. A rejected draft leaves its number here.
+    numbers: VecDeque<f64>,
 }
 
 impl Sampler {
-    pub fn new(settings: Sampling, seed: Option<u64>, prompt: &[u32]) -> Self {
+    pub fn new(mut settings: Sampling, seed: Option<u64>, prompt: &[u32]) -> Self {
+        settings.stop_tokens.retain(|&id| (id as usize) < settings.vocab_size);
+        settings.stop_tokens.dedup();
+        if settings.stop_tokens.len() == settings.vocab_size {
+            settings.min_tokens = 0;
+        }
         let adjustments = Adjustments::new(&settings, prompt);
         let random = seed.map_or_else(rand::make_rng, ChaCha8Rng::seed_from_u64);
-        Self { settings, adjustments, constraint: None, random }
+        Self { settings, adjustments, constraint: None, failure: None, random, numbers: VecDeque::new() }
     }
 
     pub fn constrained(self, constraint: Option<Box<dyn Constraint>>) -> Self {
@@ -123,74 +110,61 @@ impl Sampler {
         self.constraint.as_ref().is_some_and(|constraint| constraint.is_exhausted())
     }
 
-    /// The least that it must see for the next token, and for each of the `ahead` that may follow it in the same step.
-    pub fn read(&self, ahead: usize) -> Read {
-        if self.constraint.is_some() {
-            return Read::Row;
+    /// How to choose the token after the accepted and the `unseen` ones. It uses nothing up, so the read may be discarded.
+    /// With a constraint, no token may be unseen.
+    pub fn read(&mut self, unseen: &[Unseen]) -> Read {
+        while self.numbers.len() <= unseen.len() {
+            self.numbers.push_back(self.random.random());
         }
-        let kept = if self.settings.is_greedy() { Some(1) } else { self.settings.top_k };
-        // If n logits are lowered and none raised, the largest k afterwards were among the largest k + n before.
-        let (Some(kept), Some(lowered)) = (kept, self.adjustments.lowered(ahead)) else { return Read::Row };
-        let barred = if self.settings.min_tokens > 0 { self.settings.stop_tokens.len() } else { 0 };
-        let k = (kept + lowered + barred).max(self.settings.logprobs.unwrap_or(0));
-        match k {
-            _ if k > MAX_DEVICE_TOP_K || k >= self.settings.vocab_size => Read::Row,
-            1 if self.settings.logprobs.is_none() => Read::Best,
-            _ => Read::Top { k, normalised: self.settings.logprobs.is_some() },
-        }
+        let mask = self.mask();
+        let Sampling { temperature, top_k, top_p, min_p, logprobs, min_tokens, ref stop_tokens, .. } = self.settings;
+        let barred = if min_tokens > unseen.len() && mask.is_none() { &stop_tokens[..] } else { &[] };
+        Read::Token(Choice {
+            adjustments: self.adjustments.barring(barred),
+            unseen: if self.adjustments.counts_output() { unseen.into() } else { Vec::new() },
+            penalties: self.adjustments.penalties,
+            mask,
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            number: self.numbers[unseen.len()],
+            logprobs,
+        })
     }
 
-    /// Picks the token that follows `history`, and counts it as output. `candidates` is scratch space.
-    pub fn sample(&mut self, logits: &Logits, history: &[u32], candidates: &mut Vec<Candidate>) -> Result<u32> {
-        list(logits, candidates);
-        self.adjustments.apply(candidates);
-        let is_sound = !candidates.iter().any(|candidate| candidate.score.is_nan())
-            && !matches!(logits, Logits::Top { best_logprob: Some(logprob), .. } if !logprob.is_finite());
-        if let Some(constraint) = &mut self.constraint {
-            constraint.filter(candidates)?;
+    /// What the constraint allows, less the stop tokens before `min_tokens`, unless it lets nothing else follow.
+    fn mask(&mut self) -> Option<Mask> {
+        let mask = self.constraint.as_mut()?.mask().map_err(|error| self.failure = Some(error)).ok()?;
+        if self.settings.min_tokens == 0 {
+            return Some(mask);
         }
-        self.bar_early_stops(candidates);
-        let best = candidates.iter().copied().min_by(likeliest_first).filter(|best| is_sound && best.score.is_finite());
-        let token = best.map(|best| if self.settings.is_greedy() { best.id } else { self.draw(candidates, best) });
-        // What a card selects among NaNs is unspecified, and it would not check the id as the next step's index.
-        let token = token.filter(|&token| (token as usize) < self.settings.vocab_size);
-        let token = token.ok_or(Error::NonFiniteLogits { position: history.len() - 1 })?;
+        let mut going_on = mask.clone();
+        self.settings.stop_tokens.iter().for_each(|&id| going_on.set(id, false));
+        Some(if going_on.is_empty() { mask } else { going_on })
+    }
+
+    /// Takes the answer to the read for the token after `position`, and counts it as output.
+    pub fn accept(&mut self, chosen: Option<&Chosen>, position: usize) -> Result<(u32, Option<TokenLogprobs>)> {
+        if let Some(failure) = self.failure.take() {
+            return Err(failure);
+        }
+        let chosen = chosen.filter(|chosen| (chosen.token as usize) < self.settings.vocab_size);
+        let &Chosen { token, ref logprobs } = chosen.ok_or(Error::NonFiniteLogits { position })?;
+        self.numbers.pop_front();
+        self.settings.min_tokens = self.settings.min_tokens.saturating_sub(1);
         self.adjustments.count(token);
         if let Some(constraint) = &mut self.constraint {
             constraint.accept(token)?;
         }
-        Ok(token)
+        Ok((token, logprobs.as_ref().zip(self.settings.logprobs).map(|(scored, count)| reported(scored, count))))
     }
+}
 
-    /// The log-probabilities that go with a `token` sampled from `logits`, if the request wants them.
-    pub fn logprobs(&self, logits: &Logits, token: u32, candidates: &mut Vec<Candidate>) -> Option<TokenLogprobs> {
-        self.settings.logprobs.map(|alternatives| logprobs::of(logits, token, alternatives, candidates))
-    }
-
-    /// Counts down `min_tokens`. A constraint that lets nothing else follow overrules it.
-    fn bar_early_stops(&mut self, candidates: &mut Vec<Candidate>) {
-        let Sampling { min_tokens: left @ 1.., stop_tokens, .. } = &mut self.settings else { return };
-        *left -= 1;
-        let goes_on = |candidate: &Candidate| stop_tokens.binary_search(&candidate.id).is_err();
-        if candidates.iter().any(goes_on) {
-            candidates.retain(goes_on);
-        }
-    }
-
-    fn draw(&mut self, candidates: &mut Vec<Candidate>, best: Candidate) -> u32 {
-        let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
-        if let Some(k) = top_k {
-            keep_top_k(candidates, k);
-        }
-        for candidate in candidates.iter_mut() {
-            candidate.score = ((candidate.score - best.score) / temperature).exp();
-        }
-        if top_p < 1.0 {
-            keep_top_p(candidates, top_p.into());
-        }
-        candidates.retain(|candidate| candidate.score >= min_p);
-
-        let point = self.random.random::<f64>() * total(candidates);
-        first_past(candidates, point).map_or(best.id, |index| candidates[index].id)
-    }
+/// Ties go to the lower id, since a device may return them in any order.
+fn reported(scored: &Scored, alternatives: usize) -> TokenLogprobs {
+    let mut top = scored.top.clone();
+    top.sort_unstable_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+    top.truncate(alternatives);
+    TokenLogprobs { logprob: scored.logprob, top }
 }

@@ -15,8 +15,9 @@ use llguidance::Matcher;
 use self::compile::{Vocabulary, cause};
 use super::text::Text;
 use super::{Prepared, Settings};
-use crate::engine::sample::{Candidate, Constraint};
+use crate::engine::sample::Constraint;
 use crate::error::ensure;
+use crate::executor::Mask;
 use crate::reply::{self, END_THINK};
 use crate::{Error, Result};
 
@@ -144,23 +145,22 @@ fn spell_closing_tag(spelt: usize, bytes: &[u8]) -> Option<usize> {
 }
 
 impl Constraint for Guide {
-    fn filter(&mut self, candidates: &mut Vec<Candidate>) -> Result<()> {
-        match self.phase {
-            Phase::Thinking { .. } => {
-                candidates.retain(|&Candidate { id, .. }| !self.is_stop(id) && self.before_value(id).is_some());
-            }
+    fn mask(&mut self) -> Result<Mask> {
+        let width = self.vocabulary.end as usize;
+        let (mut mask, is_complete) = match self.phase {
+            Phase::Thinking { .. } => (Mask::from_fn(width, |id| self.before_value(id).is_some()), false),
             phase => {
-                let mask = self.matcher.compute_mask_or_eos().map_err(failed)?;
-                let is_complete = mask.is_allowed(self.vocabulary.end);
-                let may_wait = !matches!(phase, Phase::Value);
-                candidates.retain(|&Candidate { id, .. }| match self.is_stop(id) {
-                    true => is_complete,
-                    false => mask.is_allowed(id) || (may_wait && self.before_value(id).is_some()),
-                });
+                let of_value = self.matcher.compute_mask_or_eos().map_err(failed)?;
+                let mask = match phase {
+                    Phase::Value => Mask::from_words(width, of_value.as_slice()),
+                    _ => Mask::from_fn(width, |id| of_value.is_allowed(id) || self.before_value(id).is_some()),
+                };
+                (mask, of_value.is_allowed(self.vocabulary.end))
             }
-        }
-        ensure!(!candidates.is_empty(), "only a stop token could continue the JSON schema's value; give other ones");
-        Ok(())
+        };
+        self.stop_tokens.iter().for_each(|&id| mask.set(id, is_complete));
+        ensure!(!mask.is_empty(), "only a stop token could continue the JSON schema's value; give other ones");
+        Ok(mask)
     }
 
     fn accept(&mut self, token: u32) -> Result<()> {

@@ -14,7 +14,7 @@ use rig::Rig;
 use script::{Row, Scripted};
 
 use super::{PlainRun, Route, Stage};
-use crate::executor::{Answer, Executor, Logits, Order};
+use crate::executor::{Answer, Executor, Order};
 use crate::group::Group;
 use crate::layers::{Backdrop, Shard};
 use crate::model::Model;
@@ -108,6 +108,7 @@ impl Steps<'_, '_> {
         let Some(model) = model.filter(|_| all_have_loaded) else { return Ok(()) };
         notes.wrong_results.extend(model.backdrop().wrong_results().iter().cloned());
         let mut executor = Executor::new(model, script::BLOCKS, true, self.group)?;
+        notes.wrong_results.extend(executor.chooser().wrong_result().map(Into::into));
         let mut rig = Rig::new(self.plain, [&spec.embedding_path, input]);
         let ends = [spec.embedding_path.as_str(), &spec.norm.path, LOGITS];
         let mut see = |row: StepRow| {
@@ -153,7 +154,7 @@ impl Steps<'_, '_> {
             }
         }
         for (row, answer) in wanted.iter().zip(&answers) {
-            if let Answer::Logits(Logits::Row(logits)) = answer {
+            if let Answer::Row(logits) = answer {
                 show(LOGITS, None, &[logits.len()], row, logits);
             }
         }

@@ -1,13 +1,13 @@
 //! Top-k and top-p in linear time. Each finds the last token that it keeps by selection in a copy, so candidates stay
-//! in the order of their ids, and a draw depends neither on how many were downloaded nor on the selection's algorithm.
+//! in the order of their ids, and a draw does not depend on the selection's algorithm.
 
 use std::cmp::Ordering;
 
 #[derive(Debug, Clone, Copy)]
-pub(in crate::engine) struct Candidate {
+pub(super) struct Candidate {
     pub id: u32,
     /// A logit at first, and after the softmax a probability relative to the likeliest token's.
-    pub(super) score: f32,
+    pub score: f32,
 }
 
 /// Ties go to the lower id, since a device may return them in any order.
@@ -67,4 +67,28 @@ pub(super) fn first_past(candidates: &[Candidate], point: f64) -> Option<usize> 
         sum += f64::from(candidate.score);
         sum > point
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng};
+    use rand_chacha::ChaCha8Rng;
+
+    use super::*;
+
+    #[test]
+    fn top_p_by_selection_keeps_what_sorting_keeps() {
+        let mut random = ChaCha8Rng::seed_from_u64(4);
+        for (count, p) in [(1, 0.5), (2, 0.5), (7, 0.3), (1000, 0.001), (1000, 0.999), (151_936, 0.95)] {
+            // Whole numbers, so that sums are exact and ties common.
+            let mut kept: Vec<_> =
+                (0..count).map(|id| Candidate { id, score: random.random_range(1..50) as f32 }).collect();
+            let mut sorted = kept.clone();
+            sorted.sort_by(likeliest_first);
+            sorted.truncate(first_past(&sorted, (p * total(&sorted)).next_down()).unwrap() + 1);
+            sorted.sort_by_key(|candidate| candidate.id);
+            keep_top_p(&mut kept, p);
+            assert!(kept.iter().map(|kept| kept.id).eq(sorted.iter().map(|sorted| sorted.id)), "{count} at {p}");
+        }
+    }
 }
