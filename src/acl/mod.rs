@@ -67,6 +67,7 @@ pub use inspect::case::Case;
 pub use inspect::counters::Counters;
 #[cfg(test)]
 pub(crate) use inspect::faulty;
+pub(crate) use inspect::tape::{Kernel, Operand, Task};
 pub(crate) use inspect::timeline::{Span, Timeline};
 pub(crate) use launch::{Call, Hook};
 pub(crate) use pool::{allocated_bytes, pooled_bytes};

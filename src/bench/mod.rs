@@ -98,8 +98,8 @@ impl Bench {
             }
         }
         builder.check()?;
-        let drafts = builder.sizing().speculate;
-        let step_tokens = builder.sizing().max_step_tokens.max((2 + drafts) * batch).min(MAX_COUNT);
+        let drafts = builder.options().sizing.speculate;
+        let step_tokens = builder.options().sizing.max_step_tokens.max((2 + drafts) * batch).min(MAX_COUNT);
         let round = |prompt_tokens, new_tokens| Round::new(self, prompt_tokens, new_tokens, step_tokens, drafts);
         let timed = round(prompt_tokens, new_tokens);
         let warm_up_prompt = prompt_tokens.min(step_tokens.div_ceil(batch));

@@ -104,7 +104,7 @@ pub(super) fn open(path: &Path) -> Result<(File, u64)> {
 }
 
 /// Reads a UTF-8 file, without the byte order mark that Windows editors add.
-pub(super) fn read_text(path: &Path) -> Result<String> {
+pub(crate) fn read_text(path: &Path) -> Result<String> {
     let (mut file, len) = open(path)?;
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let is_table = name == TOKENIZER || name.ends_with(".index.json") || name.starts_with(MODELSLIM_DESCRIPTION);

@@ -11,7 +11,7 @@ use crate::acl::{Communicator, DType, Device, DeviceSpec, Error, Graph, Result, 
 use crate::group::{Group, run_ranks};
 
 const TIME_LIMIT: Duration = Duration::from_secs(60);
-const LEN: usize = 4096;
+pub(super) const LEN: usize = 4096;
 
 /// What each rank does.
 type Test<T> = fn(&Stream, &Communicator) -> Result<T>;
@@ -30,11 +30,7 @@ pub(super) fn checks(subject: &Subject) {
 
 pub(super) fn times(subject: &Subject) {
     on_all_ranks(subject, "timing a small all-reduce", time_rank, |(time, ranks)| {
-        subject.log.measure(
-            format!("an all-reduce of {LEN} bf16 across {ranks} device(s)"),
-            time,
-            timing::MICROSECONDS,
-        );
+        subject.log.measure(super::Timed::AllReduce.at(ranks), time, timing::MICROSECONDS);
     });
 }
 

@@ -18,6 +18,7 @@ mod replay;
 mod report;
 #[cfg(test)]
 mod tests;
+mod timed;
 mod timing;
 mod zero_points;
 
@@ -26,6 +27,7 @@ use std::path::{Path, PathBuf};
 use collectives::Participants;
 use log::{Log, Progress};
 pub use report::{Check, DeviceFacts, Installation, Measurement, Outcome, Part, Refusal, Report, Sequence};
+pub(crate) use timed::Timed;
 
 use crate::acl::{DType, Device, DeviceSpec, Stream, Tensor};
 use crate::checkpoint::{Config, FloatType};

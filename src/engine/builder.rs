@@ -1,7 +1,7 @@
 //! Loading a model and starting its engine.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
@@ -259,14 +259,14 @@ impl EngineBuilder {
     /// What each rank of this process is to load.
     fn setups(&self, first_stream: impl FnOnce(&Device) -> acl::Result<Stream>) -> Result<Vec<RankSetup>> {
         self.check()?;
-        let Placement { expert_parallel, deterministic, ref launch, .. } = self.placement;
+        let Placement { expert_parallel, ref launch, .. } = self.placement;
         // The devices come first, so that their absence is not found out after a long download.
         let devices = self.placement.open()?;
         let checkpoint = Arc::new(Checkpoint::open_with(checkpoint::locate(&self.model)?, &self.overrides)?);
         let ranks = launch.as_ref().map_or(devices.len(), |launch| launch.ranks());
         Sharding::check(checkpoint.config(), ranks, expert_parallel)?;
 
-        let options = LoadOptions { expert_parallel, deterministic, eager: self.eager, sizing: self.sizing };
+        let options = self.options();
         let mut streams = vec![first_stream(&devices[0])?];
         for device in &devices[1..] {
             streams.push(Stream::new(device)?);
@@ -286,8 +286,13 @@ impl EngineBuilder {
         Ok((setup, frontend))
     }
 
-    pub(crate) fn sizing(&self) -> Sizing {
-        self.sizing
+    pub(crate) fn model(&self) -> (&Path, &Overrides) {
+        (&self.model, &self.overrides)
+    }
+
+    pub(crate) fn options(&self) -> LoadOptions {
+        let Placement { expert_parallel, deterministic, .. } = self.placement;
+        LoadOptions { expert_parallel, deterministic, eager: self.eager, sizing: self.sizing }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

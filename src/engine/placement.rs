@@ -71,6 +71,16 @@ impl Placement {
 }
 
 impl EngineBuilder {
+    /// How many ranks it would have, as far as that can be told without opening a device.
+    pub(crate) fn ranks(&self) -> usize {
+        let given = match (&self.placement.launch, &self.placement.devices) {
+            (Some(launch), _) => launch.ranks(),
+            (None, Devices::Open(specs)) => specs.len(),
+            (None, Devices::Opened(devices)) => devices.len(),
+        };
+        self.placement.ranks.unwrap_or(given)
+    }
+
     /// The device to open, or with [`tensor_parallel`](Self::tensor_parallel) the first of them. The default is an NPU
     /// if CANN is installed, and an error if none opens. Without CANN it is the CPU.
     pub fn device(self, device: DeviceSpec) -> Self {

@@ -60,7 +60,7 @@ impl Sizing {
     }
 
     /// Restates a share of the whole memory as one of what is `free` once the weights are loaded.
-    pub(super) fn after_weights(mut self, before: MemoryInfo, free: usize) -> Self {
+    pub fn after_weights(mut self, before: MemoryInfo, free: usize) -> Self {
         if let Some(share) = self.total_memory_utilization {
             let left = share * before.total as f64 - before.free.saturating_sub(free) as f64;
             self.memory_utilization = (left / free.max(1) as f64).clamp(0.0, 1.0);

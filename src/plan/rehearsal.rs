@@ -2,12 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use acl_cpu::{Instance, Options};
+use acl_cpu::Instance;
 
+use super::Card;
 use super::report::{Layout, StepCounts};
 use crate::Result;
 use crate::acl::ops::CausalMask;
-use crate::acl::{Communicator, Device, RootInfo, Stream};
+use crate::acl::{Communicator, Counters, Device, MemoryInfo, RootInfo, Stream, Task};
 use crate::checkpoint::Config;
 use crate::executor::{Executor, Read, Sizing, StepPlan};
 use crate::group::Group;
@@ -41,6 +42,8 @@ pub(super) struct Memory {
     pub communicator: usize,
     pub reserved: usize,
     pub block: usize,
+    /// The most that the engine would put in a step.
+    pub step_tokens: usize,
     pub needed_blocks: usize,
     pub room_blocks: usize,
     /// `None` if the engine would not start.
@@ -63,30 +66,78 @@ pub(super) struct Steps {
     pub replays: bool,
 }
 
-pub(super) struct Rehearsal {
+/// One sequence's share of a step.
+#[derive(Clone, Copy)]
+pub(super) struct Chunk {
+    pub tokens: usize,
+    pub past: usize,
+}
+
+/// A model with a cache, on which steps can run.
+pub(super) struct Stage {
+    executor: Executor,
+    device: Device,
+    /// Each sequence's.
+    blocks: Vec<Vec<u32>>,
+    plan: StepPlan,
+}
+
+impl Stage {
+    /// A greedy step.
+    fn step(&mut self, chunks: &[Chunk]) -> Result<()> {
+        self.plan.clear();
+        for (chunk, blocks) in chunks.iter().zip(&self.blocks) {
+            let blocks = &blocks[..(chunk.past + chunk.tokens).div_ceil(BLOCK_SIZE)];
+            self.plan.push(&vec![0; chunk.tokens], &[], chunk.past, blocks, Read::greedy());
+        }
+        self.executor.launch(&self.plan, None)?.wait().map(drop)
+    }
+
+    /// What the device is given for such a step once it is warm.
+    pub fn taped(&mut self, chunks: &[Chunk]) -> Result<(Vec<Task>, Counters)> {
+        // A graph lists its tasks only if it is captured after this.
+        self.device.take_tasks();
+        self.step(chunks)?;
+        self.device.take_tasks();
+        let before = self.device.counters();
+        self.step(chunks)?;
+        Ok((self.device.take_tasks(), self.device.counters() - before))
+    }
+}
+
+pub(super) struct Rehearsal<'a> {
+    pub card: &'a Card,
+    pub ranks: usize,
     model: Model,
     instance: Instance,
 }
 
-impl Rehearsal {
-    pub fn load(options: Options, config: &Config, layout: Layout) -> Result<Self> {
-        let instance = Instance::new(options.memory(UNLIMITED_MEMORY));
+impl<'a> Rehearsal<'a> {
+    pub fn load(card: &'a Card, config: &Config, layout: Layout) -> Result<Self> {
+        Sharding::check(config, layout.tensor_parallel, layout.expert_parallel)?;
+        let instance = Instance::new(card.options.clone().memory(UNLIMITED_MEMORY));
         let device = Device::on_cpu(&instance)?;
         let sharding = match layout.tensor_parallel {
             1 => None,
             ranks => Some(Sharding::new(Communicator::new(&device, &RootInfo::new(&device)?, 0, ranks)?)),
         };
         let sharding = sharding.map(|sharding| sharding.expert_parallel(layout.expert_parallel));
-        Ok(Self { model: Model::load_weightless(&Stream::new(&device)?, config, sharding)?, instance })
+        let model = Model::load_weightless(&Stream::new(&device)?, config, sharding)?;
+        Ok(Self { card, ranks: layout.tensor_parallel, model, instance })
     }
 
-    /// How the engine would divide a card of `card` bytes.
-    pub fn memory(&self, card: usize, workload: Workload) -> Memory {
-        let used = self.instance.memory_use()[0];
+    pub fn config(&self) -> &Config {
+        self.model.config()
+    }
+
+    /// How the engine would divide the card.
+    pub fn memory(&self, workload: Workload) -> Memory {
+        let (card, used) = (self.card.memory, self.instance.memory_use()[0]);
         let tables =
             Backdrop::table_bytes(&Loader::weightless(self.model.stream(), self.model.config())) + CausalMask::BYTES;
         let free = card.saturating_sub(used.bytes_in_use + used.communicator_bytes);
-        let budget = workload.sizing.budget(&self.model, free);
+        let sizing = workload.sizing.after_weights(MemoryInfo { free: card, total: card }, free);
+        let budget = sizing.budget(&self.model, free);
         Memory {
             card,
             weights: used.bytes_in_use.saturating_sub(tables + used.padding_bytes),
@@ -95,51 +146,53 @@ impl Rehearsal {
             communicator: used.communicator_bytes,
             reserved: budget.activations,
             block: self.model.cache_block_bytes(),
+            step_tokens: sizing.max_step_tokens,
             needed_blocks: workload.blocks(),
             room_blocks: budget.share(),
             engine_blocks: budget.blocks().ok(),
         }
     }
 
+    /// With a cache for the whole `workload`, whether or not the card has room for it.
+    pub fn stage(self, workload: Workload, use_graphs: bool) -> Result<Stage> {
+        let device = self.model.stream().device().clone();
+        let blocks: Vec<u32> = (0..workload.blocks() as u32).collect();
+        let blocks = blocks.chunks(blocks.len() / workload.batch).map(Vec::from).collect();
+        // An engine's cache is seldom so full that a graph's padding rows find no room.
+        let executor = Executor::new(self.model, workload.blocks() + BLOCK_SIZE, use_graphs, &Group::alone())?;
+        Ok(Stage { executor, device, blocks, plan: StepPlan::default() })
+    }
+
     /// The last prefill chunk of one request, then decode steps of all, each at the end of its context.
     pub fn steps(self, workload: Workload, use_graphs: bool) -> Result<Steps> {
-        let Self { model, instance } = self;
-        let device = model.stream().device().clone();
-        let blocks: Vec<u32> = (0..workload.blocks() as u32).collect();
-        let chunk = vec![0; workload.sizing.max_step_tokens.min(workload.context)];
-        let mut executor = Executor::new(model, blocks.len(), use_graphs, &Group::alone())?;
+        let (instance, step_tokens) = (self.instance.clone(), self.memory(workload).step_tokens);
+        let mut stage = self.stage(workload, use_graphs)?;
         let resident = instance.counters().bytes_in_use;
 
-        let mut plan = StepPlan::default();
-        let mut step = |sequences: usize, tokens: &[u32]| {
-            plan.clear();
-            for blocks in blocks.chunks(blocks.len() / workload.batch).take(sequences) {
-                plan.push(tokens, &[], workload.context - tokens.len(), blocks, Read::greedy());
-            }
-            executor.launch(&plan, None)?.wait().map(drop)
-        };
-        let mut counted = |sequences: usize, tokens: &[u32]| -> Result<StepCounts> {
+        let last = |tokens: usize| Chunk { tokens, past: workload.context - tokens };
+        let decoding = vec![last(1); workload.batch];
+        let mut counted = |chunks: &[Chunk]| -> Result<StepCounts> {
             let before = instance.counters();
-            step(sequences, tokens)?;
+            stage.step(chunks)?;
             let after = instance.counters();
             Ok(StepCounts {
-                tokens: sequences * tokens.len(),
+                tokens: chunks.iter().map(|chunk| chunk.tokens).sum(),
                 operator_calls: after.operator_launches - before.operator_launches,
                 hidden_copies: after.hidden_copies - before.hidden_copies,
                 collective_calls: after.collective_calls - before.collective_calls,
                 collective_bytes: after.collective_bytes - before.collective_bytes,
             })
         };
-        let prefill = counted(1, &chunk)?;
+        let prefill = counted(&[last(step_tokens.min(workload.context))])?;
         // The first step of a size is the one that captures it.
-        counted(workload.batch, &[0])?;
-        let decode = counted(workload.batch, &[0])?;
+        counted(&decoding)?;
+        let decode = counted(&decoding)?;
         let counters = instance.counters();
 
-        let mut times = device.with_noop_calls(|| {
+        let mut times = stage.device.clone().with_noop_calls(|| {
             let timed = |_| {
                 let start = Instant::now();
-                step(workload.batch, &[0]).map(|()| start.elapsed())
+                stage.step(&decoding).map(|()| start.elapsed())
             };
             (0..TIMED_STEPS).map(timed).collect::<Result<Vec<_>>>()
         })?;

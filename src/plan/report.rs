@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::estimate::Estimate;
 use super::rehearsal::{Memory, Steps, Workload};
 use crate::checkpoint::Config;
 use crate::model::BLOCK_SIZE;
@@ -95,6 +96,9 @@ pub struct Report {
     pub assumed_bytes_per_second: f64,
     /// Decoded tokens per second, over the batch, if a step cost nothing but reading its weights and cache once.
     pub tokens_per_second_ceiling: f64,
+    /// If the plan has a length of prompts or of answers. It assumes that the requests fit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimate: Option<Estimate>,
 }
 
 /// What a card must read in a decode step at full context, if tokens pick experts uniformly.
@@ -154,6 +158,7 @@ impl Report {
             host_microseconds_per_step_graph: replayed.replays.then(|| microseconds(&replayed)),
             assumed_bytes_per_second: bandwidth,
             tokens_per_second_ceiling: workload.batch as f64 * bandwidth / bytes_read,
+            estimate: None,
         }
     }
 }
@@ -207,6 +212,9 @@ impl fmt::Display for Report {
             f,
             "\nMemory-bandwidth ceiling: {ceiling:.0} tokens/s at an assumed {bandwidth} TB/s. It is a bound, not a forecast."
         )?;
+        if let Some(estimate) = &self.estimate {
+            writeln!(f, "\n{estimate}")?;
+        }
         writeln!(f, "This was a dry run on the CPU device. Nothing here was measured on a card.")
     }
 }

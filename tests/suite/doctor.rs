@@ -173,6 +173,12 @@ fn the_full_examination_passes_and_its_file_holds_no_secret_or_prompt() {
     }
     let text = report.to_string();
     assert!(text.contains("validate the built-in model") && !text.contains("hunter2") && !text.contains("France"));
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    let label = ascend_llm::plan::Plan::new(TINY).timings(file.path()).estimate().unwrap().label;
+    let used = "launches, small kernels, updates, collectives, copies, experts, products, attention, top-k";
+    assert!(label.contains(used) && label.contains("the CPU device, which is no card"), "{label}");
 }
 
 #[test]

@@ -25,6 +25,7 @@ mod diff;
 mod doctor;
 mod ending;
 mod engine;
+mod estimate;
 mod fault_sweep;
 mod faults;
 mod first_run;

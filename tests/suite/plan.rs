@@ -14,13 +14,13 @@ fn assert_within_two_percent(planned: usize, real: usize) {
 
 #[test]
 fn memory_figures_are_those_of_a_real_run() {
-    let overrides = ascend_llm::checkpoint::Overrides::new().max_context(2048);
-    let report = Plan::new(TINY).overrides(overrides).max_batch(1).run().unwrap();
+    let builder = Engine::builder(TINY).max_model_len(2048).max_batch(1);
+    let report = Plan::for_engine(&builder).run().unwrap();
 
     // Large enough to be asked for a card's workspaces.
     let device = common::cpu_device(acl_cpu::Options::default().memory(2 << 30));
     let counters = || device.cpu.as_ref().unwrap().counters();
-    let engine = Engine::builder(TINY).on_device((*device).clone()).max_model_len(2048).max_batch(1).build().unwrap();
+    let engine = builder.on_device((*device).clone()).build().unwrap();
     let loaded = counters().bytes_in_use;
     // The engine adds one block for padding rows, and each of the eight buffers then just exceeds half a page.
     assert_eq!(report.kv_blocks, Some(16));
@@ -65,8 +65,8 @@ fn qwen3_30b_on_one_card_has_no_room_for_its_context_but_takes_long_steps() {
     assert_within_two_percent(report.memory_bytes_per_device - held, 3780 << 20);
     assert!(!report.fits && (14_700..21_500).contains(&(report.kv_blocks.unwrap() * 128)), "{report}");
 
-    let short = ascend_llm::checkpoint::Overrides::new().max_context(4096);
-    let report = Plan::new(dir.path()).overrides(short).max_step_tokens(8192).run().unwrap();
+    let report =
+        Plan::for_engine(&Engine::builder(dir.path()).max_model_len(4096).max_step_tokens(8192)).run().unwrap();
     assert!(report.fits, "{report}");
 }
 
@@ -151,7 +151,8 @@ fn the_released_models_break_no_contract_at_full_size() {
             assert!(report.operator_calls_per_step <= 17 * layers as u64 + 8, "{name}: {report}");
             assert_eq!((report.prefill.tokens, report.decode.hidden_copies), (2048, 0));
             if ranks == 8 {
-                let plan = Plan::new(common::repository_path("../shared/checkpoints").join(name)).max_step_tokens(8192);
+                let engine = Engine::builder(common::repository_path("../shared/checkpoints").join(name));
+                let plan = Plan::for_engine(&engine.max_step_tokens(8192));
                 assert!(plan.tensor_parallel(8).expert_parallel(expert_parallel).run().unwrap().kv_blocks > Some(1));
             }
             assert!(ranks == 1 || report.decode.collective_calls >= 2 * layers as u64);

@@ -90,6 +90,10 @@ impl Tally {
         self.tape(|| tape.tasks.clone());
     }
 
+    pub(in crate::acl) fn take_tasks(&self) -> Vec<Task> {
+        std::mem::take(&mut self.tasks.get_or_init(Mutex::default).lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
     pub(in crate::acl) fn is_taping(&self) -> bool {
         self.tasks.get().is_some()
     }

@@ -6,6 +6,5 @@ pub(super) mod counters;
 pub(crate) mod faulty;
 mod inventory;
 pub(super) mod noop;
-#[allow(dead_code, reason = "the cost model is its reader")]
 pub(super) mod tape;
 pub(super) mod timeline;

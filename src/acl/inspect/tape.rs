@@ -4,7 +4,7 @@ use acl_sys::Operator;
 
 use crate::acl::launch::{Arg, Call, Callee, Role};
 use crate::acl::stream::{Queue, Stream};
-use crate::acl::{DType, Tensor};
+use crate::acl::{DType, Device, Tensor};
 
 /// One thing that the device does.
 #[derive(Clone, Debug)]
@@ -26,6 +26,7 @@ pub(crate) struct Kernel {
     pub operands: Vec<Operand>,
     /// The integer parameters and lists.
     numbers: Vec<(String, Vec<i64>)>,
+    texts: Vec<String>,
     /// The size of each copy that a card adds.
     pub hidden_copies: Vec<usize>,
 }
@@ -62,6 +63,11 @@ impl Kernel {
         self.operands.iter().find(|operand| operand.name == name)
     }
 
+    /// Whether it is the value of a parameter.
+    pub fn has_text(&self, text: &str) -> bool {
+        self.texts.iter().any(|given| given == text)
+    }
+
     /// Empty if the parameter was not given.
     pub fn numbers(&self, name: &str) -> &[i64] {
         self.numbers.iter().find(|(given, _)| given == name).map_or(&[], |(_, numbers)| numbers)
@@ -82,10 +88,15 @@ impl Task {
             Arg::Ints(values) => Some((name.into(), values.into())),
             _ => None,
         });
+        let texts = call.args.iter().filter_map(|(_, arg)| match arg {
+            Arg::Str(text) => Some(text.to_string_lossy().into()),
+            _ => None,
+        });
         Self::Operator(Kernel {
             name: call.operator.to_string(),
             operands: call.tensors().map(operand).collect(),
             numbers: numbers.collect(),
+            texts: texts.collect(),
             hidden_copies: hidden_copies(call).map(|tensor| tensor.dtype().bytes_for(tensor.len())).collect(),
         })
     }
@@ -107,6 +118,13 @@ fn hidden_copies<'a>(call: &Call<'a, impl Callee>) -> impl Iterator<Item = &'a T
     let copies = move |role| if role == Role::InPlace && !is_copy { 2 } else { 1 };
     // A copy's first is the one that was asked for.
     strided.flat_map(move |(_, tensor, role)| std::iter::repeat_n(tensor, copies(role))).skip(usize::from(is_copy))
+}
+
+impl Device {
+    /// The tasks since the last call. The first call starts the list.
+    pub(crate) fn take_tasks(&self) -> Vec<Task> {
+        self.tally().take_tasks()
+    }
 }
 
 impl Stream {

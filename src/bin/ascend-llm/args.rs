@@ -65,7 +65,22 @@ impl ModelArgs {
 pub struct EngineArgs {
     #[command(flatten)]
     pub model: ModelArgs,
-    /// The most requests that run at once [default: 256 for serve and --input, else 1]
+    #[command(flatten)]
+    pub sizing: SizingArgs,
+    /// Compute every prompt in full, even if an earlier one began the same
+    #[arg(long, alias = "no-enable-prefix-caching")]
+    pub no_prefix_cache: bool,
+    /// Guess up to N tokens a step from the request's own text, and check them in one pass; 0 is off
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub speculate: usize,
+    /// Launch every operator from the host, instead of replaying decode steps as graphs
+    #[arg(long, alias = "enforce-eager")]
+    pub eager: bool,
+}
+
+#[derive(clap::Args)]
+pub struct SizingArgs {
+    /// The most requests that run at once [default: 256 for serve, plan and --input, else 1]
     #[arg(long, value_name = "N", alias = "max-num-seqs")]
     pub max_batch: Option<NonZeroUsize>,
     /// The most tokens in one step; longer prompts run in chunks [default: 2048]
@@ -77,15 +92,24 @@ pub struct EngineArgs {
     /// The share of the memory left by the weights that activations and the KV cache may take [default: 0.9]
     #[arg(long, value_name = "SHARE", conflicts_with = "kv_blocks")]
     pub memory_utilization: Option<f64>,
-    /// Compute every prompt in full, even if an earlier one began the same
-    #[arg(long, alias = "no-enable-prefix-caching")]
-    pub no_prefix_cache: bool,
-    /// Guess up to N tokens a step from the request's own text, and check them in one pass; 0 is off
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub speculate: usize,
-    /// Launch every operator from the host, instead of replaying decode steps as graphs
-    #[arg(long, alias = "enforce-eager")]
-    pub eager: bool,
+}
+
+impl SizingArgs {
+    pub fn apply(&self, mut builder: ascend_llm::EngineBuilder) -> ascend_llm::EngineBuilder {
+        if let Some(requests) = self.max_batch {
+            builder = builder.max_batch(requests.get());
+        }
+        if let Some(tokens) = self.max_step_tokens {
+            builder = builder.max_step_tokens(tokens.get());
+        }
+        if let Some(blocks) = self.kv_blocks {
+            builder = builder.kv_blocks(blocks.get());
+        }
+        if let Some(share) = self.memory_utilization {
+            builder = builder.memory_utilization(share);
+        }
+        builder
+    }
 }
 
 #[derive(clap::Args)]
@@ -116,7 +140,7 @@ impl PromptArgs {
     }
 }
 
-pub fn overrides(context: Option<NonZeroUsize>, rope_scaling: Option<&Value>, quantize: Option<IntType>) -> Overrides {
+fn overrides(context: Option<NonZeroUsize>, rope_scaling: Option<&Value>, quantize: Option<IntType>) -> Overrides {
     let mut overrides = Overrides::new();
     if let Some(tokens) = context {
         overrides = overrides.max_context(tokens.get());

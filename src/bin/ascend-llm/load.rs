@@ -125,16 +125,7 @@ pub fn replicas(
 }
 
 fn with_engine_flags(builder: EngineBuilder, args: &EngineArgs) -> EngineBuilder {
-    let mut builder = builder.max_batch(args.max_batch.map_or(1, NonZeroUsize::get));
-    if let Some(tokens) = args.max_step_tokens {
-        builder = builder.max_step_tokens(tokens.get());
-    }
-    if let Some(blocks) = args.kv_blocks {
-        builder = builder.kv_blocks(blocks.get());
-    }
-    if let Some(share) = args.memory_utilization {
-        builder = builder.memory_utilization(share);
-    }
+    let builder = args.sizing.apply(builder.max_batch(1));
     builder.prefix_cache(!args.no_prefix_cache).speculate(args.speculate)
 }
 

@@ -40,6 +40,11 @@ pub fn locate_with_progress(model: impl AsRef<Path>, mut progress: impl FnMut(u6
     Sources::new(&Variables::from_env()).locate(model.as_ref(), &mut progress)
 }
 
+/// The `config.json` of a model that is named as for [`locate`], or by that file. Only what describes the model is downloaded.
+pub(crate) fn locate_config(model: &Path) -> Result<PathBuf> {
+    Sources::new(&Variables::from_env()).locate_config(model)
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Hub {
     HuggingFace,
@@ -74,6 +79,30 @@ impl Sources {
             #[cfg(feature = "hub")]
             downloader: download::Downloader::new(hub, variables),
         }
+    }
+
+    /// Whether no cache knows the id, and its owner is a folder here.
+    fn is_mistyped_path(&self, id: &HubId) -> bool {
+        self.caches.copies(self.hub, id).is_empty()
+            && !self.caches.repo(self.hub, id).is_dir()
+            && Path::new(&id.owner).is_dir()
+    }
+
+    fn locate_config(&self, model: &Path) -> Result<PathBuf> {
+        if model.is_file() && model.extension().is_none_or(|end| end != "gguf") {
+            return Ok(model.into());
+        }
+        if let Some(id) = model.to_str().and_then(HubId::parse).filter(|_| !model.exists()) {
+            let mut configs = self.caches.copies(self.hub, &id).into_iter().map(|dir| dir.join(files::CONFIG));
+            if let Some(config) = configs.find(|config| config.is_file()) {
+                return Ok(config);
+            }
+            #[cfg(feature = "hub")]
+            if let Some(downloader) = self.downloader.as_ref().filter(|_| !self.is_mistyped_path(&id)) {
+                return Ok(downloader.download_settings(&id, &self.caches.repo(self.hub, &id))?.join(files::CONFIG));
+            }
+        }
+        Ok(self.locate(model, &mut |_, _| {})?.join(files::CONFIG))
     }
 
     #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
@@ -118,7 +147,7 @@ impl Sources {
             }
             return Ok(dir.clone());
         }
-        if copies.is_empty() && !repo.is_dir() && Path::new(&id.owner).is_dir() {
+        if self.is_mistyped_path(&id) {
             let hint = "if a hub id was meant, run this from another folder";
             return Err(not_found(&format!("the folder {} has no {}; {hint}", id.owner, id.name)));
         }

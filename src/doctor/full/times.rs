@@ -5,7 +5,7 @@ use std::time::Instant;
 use crate::acl::ops::{self, Attend, AttentionLayout, CausalMask, GroupedMatmulVersion, TopKWeights};
 use crate::acl::{DType, Error, Graph, Operator, Result, Stream, Tensor};
 use crate::doctor::timing::{self, MICROSECONDS};
-use crate::doctor::{Check, Outcome, Subject};
+use crate::doctor::{Check, Outcome, Subject, Timed};
 use crate::layers::BLOCK_SIZE;
 
 /// Queues the same calls each time.
@@ -14,19 +14,16 @@ type Work = Box<dyn Fn() -> Result<Tensor>>;
 type Setup = fn(&Inputs, usize) -> Result<Work>;
 
 const TOKENS: &[usize] = &[1, 16, 256, 2048];
-/// Each with the unit of its sizes.
-const OPERATORS: &[(&str, &[usize], &str, Setup)] = &[
-    ("a copy on the device", &[1, 16, 256, 1024], "MiB", copy),
-    ("RmsNorm", TOKENS, "tokens", norm),
-    ("Matmul for Q, K and V", TOKENS, "tokens", matmul),
-    ("attention of a decode step", &[128, 2048, 16384], "keys", decode),
-    ("attention of a prompt", &[16, 256, 2048], "tokens", prefill),
-    ("Topk of logits", &[1, 16, 256], "rows", top_k),
+const OPERATORS: &[(Timed, &[usize], Setup)] = &[
+    (Timed::Copy, &[1, 16, 256, 1024], copy),
+    (Timed::Norm, TOKENS, norm),
+    (Timed::Matmul, TOKENS, matmul),
+    (Timed::Decode, &[128, 2048, 16384], decode),
+    (Timed::Prompt, &[16, 256, 2048], prefill),
+    (Timed::TopK, &[1, 16, 256], top_k),
 ];
-const EXPERT_OPERATORS: &[(&str, &[usize], &str, Setup)] = &[
-    ("expert choice, routing and combining", TOKENS, "tokens", routing),
-    ("GroupedMatmul for gate and up", TOKENS, "tokens", grouped_matmul),
-];
+const EXPERT_OPERATORS: &[(Timed, &[usize], Setup)] =
+    &[(Timed::Routing, TOKENS, routing), (Timed::GroupedMatmul, TOKENS, grouped_matmul)];
 /// An operator that takes this many microseconds is not timed at larger sizes.
 const SLOW: f64 = 10_000.0;
 const GRAPH_CALLS: usize = 32;
@@ -46,8 +43,8 @@ pub(super) fn checks(subject: &Subject) {
     check("a launch", &|| launch(subject));
     check("a replay", &|| replay(subject));
     let for_experts = if subject.config().moe.is_some() { EXPERT_OPERATORS } else { &[] };
-    for &(name, sizes, unit, setup) in OPERATORS.iter().chain(for_experts) {
-        check(name, &|| operator(subject, name, sizes, unit, setup));
+    for &(timed, sizes, setup) in OPERATORS.iter().chain(for_experts) {
+        check(timed.name(), &|| operator(subject, timed, sizes, setup));
     }
     log.check("measuring memory", |name| Check::of(name, free_at_first.and_then(|free| memory(subject, free))));
 }
@@ -73,7 +70,7 @@ impl<'a> Inputs<'a> {
     }
 }
 
-fn operator(subject: &Subject, name: &str, sizes: &[usize], unit: &str, setup: Setup) -> Result<()> {
+fn operator(subject: &Subject, timed: Timed, sizes: &[usize], setup: Setup) -> Result<()> {
     for &size in sizes {
         let measure = || {
             let planning = Inputs { stream: Stream::for_probing(subject.device)?, subject };
@@ -88,7 +85,7 @@ fn operator(subject: &Subject, name: &str, sizes: &[usize], unit: &str, setup: S
             Err(Error::OutOfMemory { .. }) if size > sizes[0] => break,
             result => result?,
         };
-        let name = format!("{name}, {size} {unit}");
+        let name = timed.at(size);
         subject.log.measure(&name, time, MICROSECONDS);
         subject.log.measure(format!("{name}: workspace"), workspaces.eager as f64, "bytes");
         if workspaces.captured != workspaces.eager {
@@ -108,7 +105,7 @@ fn launch(subject: &Subject) -> Result<()> {
     let whole = timing::each(&inputs.stream, || ops::neg(&x).map(drop))?;
     let start = Instant::now();
     (0..CALLS).try_for_each(|_| ops::neg(&x).map(drop))?;
-    subject.log.measure("a launch, on the host", start.elapsed().as_secs_f64() * 1e6 / CALLS as f64, MICROSECONDS);
+    subject.log.measure(Timed::Launch.name(), start.elapsed().as_secs_f64() * 1e6 / CALLS as f64, MICROSECONDS);
     subject.log.measure("a launch of a tiny operator", whole, MICROSECONDS);
     let waited = timing::each(&inputs.stream, || ops::neg(&x).and_then(|_| inputs.stream.synchronize()))?;
     subject.log.measure("a launch and a wait", waited, MICROSECONDS);
@@ -122,13 +119,13 @@ fn replay(subject: &Subject) -> Result<()> {
     let inputs = Inputs::new(subject)?;
     let x = inputs.zeros(&[16])?;
     let tiny: Work = Box::new(move || ops::neg(&x));
-    for (calls, work, lengths) in
-        [("tiny operators", tiny, &[][..]), ("attention calls", decode(&inputs, 128)?, &[128])]
+    for (timed, work, lengths) in
+        [(Timed::TinyReplay, tiny, &[][..]), (Timed::AttentionReplay, decode(&inputs, 128)?, &[128])]
     {
         work()?;
         let (graph, ()) = Graph::capture(&inputs.stream, || (0..GRAPH_CALLS).try_for_each(|_| work().map(drop)))?;
         let time = timing::each(&inputs.stream, || graph.replay(lengths))?;
-        subject.log.measure(format!("a replay of {GRAPH_CALLS} {calls}"), time, MICROSECONDS);
+        subject.log.measure(timed.at(GRAPH_CALLS), time, MICROSECONDS);
     }
     Ok(())
 }

@@ -67,7 +67,7 @@ fn run_lines(args: &Args, path: &Path) -> Result {
     let input = Input::open(path)?;
     // No more can run than there are, and the default cache is sized by the batch.
     let enough = input.total.map_or(DEFAULT_MAX_BATCH, |lines| lines.clamp(1, DEFAULT_MAX_BATCH as u64) as usize);
-    let max_batch = args.engine.max_batch.map_or(enough, NonZeroUsize::get);
+    let max_batch = args.engine.sizing.max_batch.map_or(enough, NonZeroUsize::get);
     let (as_chat, greeting) = (args.prompt.chat, Request::chat([Message::user("Hi")]));
     let engine = load::engine(&args.engine, |builder| {
         let builder = builder.max_batch(max_batch);

@@ -146,7 +146,7 @@ pub fn run(args: &Args) -> Result {
 }
 
 fn with_server_flags(builder: EngineBuilder, args: &Args) -> EngineBuilder {
-    let max_batch = args.engine.max_batch.map_or(DEFAULT_MAX_BATCH, NonZeroUsize::get);
+    let max_batch = args.engine.sizing.max_batch.map_or(DEFAULT_MAX_BATCH, NonZeroUsize::get);
     let mut builder = builder.max_batch(max_batch).require_tokenizer(true);
     if let Some(requests) = args.max_queue {
         builder = builder.max_queue(requests);

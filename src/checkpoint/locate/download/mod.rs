@@ -7,11 +7,12 @@ mod remote;
 mod snapshot;
 mod transfer;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use self::http::{Client, Failure};
-use self::remote::Revision;
+use self::remote::{RemoteFile, Revision};
 use self::snapshot::Snapshot;
 use super::variables::Variables;
 use super::{Hub, HubId, cache};
@@ -57,6 +58,22 @@ impl Downloader {
             .map_err(|failure| self.explain(id, failure))
     }
 
+    /// Like [`download`](Self::download), for only the files that describe the model.
+    pub fn download_settings(&self, id: &HubId, repo: &Path) -> Result<PathBuf> {
+        let fetch = || {
+            let revision = self.list(&self.client, id, self.hub.main_branch())?;
+            let snapshot = Snapshot { hub: self.hub, repo, revision: &revision.name };
+            let (_lock, names) = (snapshot.lock()?, revision.files.keys().cloned().collect());
+            // The config comes last, so that a folder that has it has the others.
+            for name in settings(&names).into_iter().rev() {
+                snapshot.add(&self.client, name, remote(id, &revision, name)?, &mut |_| {})?;
+            }
+            snapshot.note_main()?;
+            Ok(snapshot.dir())
+        };
+        fetch().map_err(|failure| self.explain(id, failure))
+    }
+
     /// Fetches the files that a cached revision lacks beside its weights. Once that is known to be none, the hub is
     /// not asked again.
     pub fn complete(&self, id: &HubId, repo: &Path, revision: &str, progress: Progress) -> Result<()> {
@@ -92,8 +109,7 @@ impl Downloader {
         let add = |wanted: &[&str], progress: Progress| -> Result<(), Failure> {
             let mut remotes = Vec::new();
             for &name in wanted {
-                let absent = || Error::missing_file(&hub_dir.join(name), "the hub's copy of this model is incomplete");
-                let (remote, path) = (revision.files.get(name).ok_or_else(absent)?, dir.join(name));
+                let (remote, path) = (remote(id, revision, name)?, dir.join(name));
                 // An unfinished download may be that of a client that checks nothing, or on ModelScope of an older commit.
                 if !has_model && path.is_file() && !transfer::holds(&path, remote) {
                     fs::remove_file(&path).map_err(|cause| Error::write(&path, cause))?;
@@ -117,10 +133,7 @@ impl Downloader {
         let index;
         if !has_model {
             // The config comes first, so that an unsupported model costs no weights.
-            let mut settings = vec![files::CONFIG];
-            settings.extend(files::modelslim_description(&names));
-            settings.extend(names.get(files::GPTQ_CONFIG).map(String::as_str));
-            add(&settings, &mut |_, _| {})?;
+            add(&settings(&names), &mut |_, _| {})?;
             Config::from_file(dir.join(files::CONFIG))?;
             // The weights come last, so that a folder that has them all has everything.
             match listing {
@@ -164,4 +177,16 @@ impl Downloader {
         };
         Error::Download { model, reason }
     }
+}
+
+/// The config, and those of `names` that say how the model is quantised.
+fn settings(names: &BTreeSet<String>) -> Vec<&str> {
+    let others = [files::modelslim_description(names), names.get(files::GPTQ_CONFIG).map(String::as_str)];
+    [files::CONFIG].into_iter().chain(others.into_iter().flatten()).collect()
+}
+
+fn remote<'a>(id: &HubId, revision: &'a Revision, name: &str) -> Result<&'a RemoteFile> {
+    let absent =
+        || Error::missing_file(&Path::new(&id.to_string()).join(name), "the hub's copy of this model is incomplete");
+    revision.files.get(name).ok_or_else(absent)
 }

@@ -45,6 +45,20 @@ fn just_the_needed_files_are_fetched_once_even_inside_a_runtime() {
 }
 
 #[test]
+fn a_config_is_fetched_alone_and_once_and_the_rest_can_follow() {
+    for hub in HUBS {
+        let (_root, mock, sources) = start(hub);
+        let config = sources.locate_config(Path::new(ID)).unwrap();
+        assert_eq!(mock.state().fetched, [files::CONFIG]);
+        mock.state().requests = 0;
+        assert_eq!(sources.locate_config(Path::new(ID)).unwrap(), config);
+        assert_eq!(mock.state().requests, 0);
+        let dir = find(&sources, ID).unwrap();
+        assert!(dir.join(files::CONFIG) == config && dir.join("two").is_file());
+    }
+}
+
+#[test]
 fn the_cache_has_the_layout_of_huggingface_hub() {
     let (root, _mock, sources) = start(Hub::HuggingFace);
     let dir = find(&sources, ID).unwrap();

@@ -1,0 +1,174 @@
+//! From the prices of a decode step and of a step with prompts to the times that a client would see.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Serialize;
+
+use super::cost::{Pricing, is_attention};
+use super::rehearsal::{Chunk, Stage};
+use crate::Result;
+use crate::acl::Task;
+
+/// The only two constants that are fitted to whole runs, in microseconds a step. Published runs take this much more than
+/// their kernels for each further card of a host, up to 8, and for each sequence. Nobody has shown why, or that this
+/// engine is spared it.
+const FOR_EACH_RANK: f64 = 350.0;
+const FOR_EACH_SEQUENCE: f64 = 35.0;
+
+/// `tests/suite/estimate.rs` holds these to its runs.
+const PUBLISHED: PublishedRuns = PublishedRuns { count: 13, mean_error: 0.12, worst_error: 0.25 };
+
+/// The requests that an estimate is for. They arrive together, and each client sends another when its answer ends.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Load {
+    /// Requests at once.
+    pub batch: usize,
+    /// The length of each prompt.
+    pub prompt_tokens: usize,
+    /// The tokens generated for each.
+    pub new_tokens: usize,
+}
+
+/// How far the cost model's time per token is from that of other engines' published runs, as shares of theirs.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PublishedRuns {
+    /// How many runs. Two of the model's constants are fitted to them.
+    pub count: usize,
+    /// The mean size of the error.
+    pub mean_error: f64,
+    /// The largest.
+    pub worst_error: f64,
+}
+
+/// The calls of one operator in a step.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct OperatorCost {
+    /// CANN's name.
+    pub operator: String,
+    /// How many there are.
+    pub calls: usize,
+    /// Their estimated time together.
+    pub microseconds: f64,
+}
+
+/// How fast a model would be, by a cost model. It is no measurement.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Estimate {
+    /// The mean time to a request's first token, with its wait for the prompts before it.
+    pub ttft_ms: f64,
+    /// The mean time between its later tokens, with the other requests' prompts that run meanwhile.
+    pub tpot_ms: f64,
+    /// Generated tokens, over all requests.
+    pub tokens_per_second: f64,
+    /// What those are for.
+    #[serde(flatten)]
+    pub load: Load,
+    /// A greedy step in which every request decodes, half-way through its answer.
+    pub decode_step_ms: f64,
+    /// That step's time on the device, the slowest operator first.
+    pub decode_step: Vec<OperatorCost>,
+    /// That this is an estimate, what it was made from and its error, in a sentence.
+    pub label: String,
+    /// That error.
+    pub published_runs: PublishedRuns,
+}
+
+impl Load {
+    pub(super) fn context(self) -> usize {
+        self.prompt_tokens.saturating_add(self.new_tokens)
+    }
+}
+
+impl Estimate {
+    /// The prompts run first, in steps of up to `step_tokens`, and the requests that are past theirs decode in those steps
+    /// too. One such step, from the middle, stands for all.
+    pub(super) fn rehearse(stage: &mut Stage, pricing: &Pricing, load: Load, step_tokens: usize) -> Result<Self> {
+        let Load { batch, prompt_tokens, new_tokens } = load;
+        let decoding = Chunk { tokens: 1, past: prompt_tokens + (new_tokens - 1) / 2 };
+        let (decode, decode_step) = price(stage, pricing, &vec![decoding; batch])?;
+
+        let fit_together = batch.saturating_mul(prompt_tokens) <= step_tokens;
+        let room = if fit_together { step_tokens } else { step_tokens - (batch - 1) / 2 };
+        let (prompts, chunks) = ((room / prompt_tokens).clamp(1, batch), prompt_tokens.div_ceil(room));
+        let tokens = prompt_tokens.div_ceil(chunks);
+        let mut step = vec![decoding; (batch - prompts) / 2];
+        step.extend(vec![Chunk { tokens, past: (prompt_tokens - tokens) / 2 }; prompts]);
+        let (mixed, _) = price(stage, pricing, &step)?;
+
+        // Requests get their first tokens in groups, and then take part in the steps of the groups after theirs.
+        let (groups, chunks, later_tokens) = (batch as f64 / prompts as f64, chunks as f64, (new_tokens - 1) as f64);
+        let beside_prompts = (chunks * (groups - 1.0) / 2.0).min(later_tokens);
+        let pure_decoding = (later_tokens - beside_prompts) * decode;
+        let tpot = if new_tokens == 1 { decode } else { (beside_prompts * mixed + pure_decoding) / later_tokens };
+        let PublishedRuns { count, mean_error, worst_error } = PUBLISHED;
+        Ok(Self {
+            ttft_ms: chunks * (groups + 1.0) / 2.0 * mixed / 1e3,
+            tpot_ms: tpot / 1e3,
+            tokens_per_second: 1e6 * (batch * new_tokens) as f64 / (chunks * groups * mixed + pure_decoding),
+            load,
+            decode_step_ms: decode / 1e3,
+            decode_step,
+            label: format!(
+                "This is an estimate from {}, and no measurement. With published times, the time per token is off by \
+                 {:.0}% on average and by up to {:.0}% on {count} published runs of other engines.",
+                pricing.rates.source,
+                100.0 * mean_error,
+                100.0 * worst_error
+            ),
+            published_runs: PUBLISHED,
+        })
+    }
+}
+
+/// A step's time, and the device's part of it by operator. The host launches while the device runs, so the slower counts.
+fn price(stage: &mut Stage, pricing: &Pricing, chunks: &[Chunk]) -> Result<(f64, Vec<OperatorCost>)> {
+    let (tasks, counters) = stage.taped(chunks)?;
+    let (mut operators, mut updates) = (BTreeMap::new(), 0);
+    for task in &tasks {
+        let name = match task {
+            Task::Operator(kernel) => {
+                updates += u64::from(counters.graph_replays > 0 && is_attention(kernel));
+                kernel.name.as_str()
+            }
+            Task::Collective { sent, received, .. } if sent == received => "HcclAllReduce",
+            Task::Collective { .. } => "HcclAllGather",
+        };
+        let (calls, microseconds) = operators.entry(name).or_insert((0, 0.0));
+        (*calls, *microseconds) = (*calls + 1, *microseconds + pricing.task(task));
+    }
+    let cost = |(name, (calls, microseconds)): (&str, _)| OperatorCost { operator: name.into(), calls, microseconds };
+    let mut operators: Vec<_> = operators.into_iter().map(cost).collect();
+    operators.sort_by(|a, b| b.microseconds.total_cmp(&a.microseconds));
+
+    let device: f64 = operators.iter().map(|cost| cost.microseconds).sum();
+    let launches = counters.operator_calls.saturating_sub(updates);
+    let host = updates as f64 * pricing.rates.update + launches as f64 * pricing.rates.launch;
+    let unexplained = FOR_EACH_RANK * (pricing.ranks.min(8) - 1) as f64 + FOR_EACH_SEQUENCE * chunks.len() as f64;
+    Ok((device.max(host) + unexplained, operators))
+}
+
+impl fmt::Display for Load {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at once, each of {} prompt and {} new tokens", self.batch, self.prompt_tokens, self.new_tokens)
+    }
+}
+
+impl fmt::Display for Estimate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 5;
+        writeln!(f, "Estimated speed for {}", self.load)?;
+        writeln!(f, "  {:<44}{:>10.1} ms", "time to the first token", self.ttft_ms)?;
+        writeln!(f, "  {:<44}{:>10.1} ms", "time per later token", self.tpot_ms)?;
+        writeln!(f, "  {:<44}{:>10.0} tokens/s", "throughput", self.tokens_per_second)?;
+        writeln!(f, "  {:<44}{:>10.1} ms", "a decode step", self.decode_step_ms)?;
+        for OperatorCost { operator, calls, microseconds } in self.decode_step.iter().take(SHOWN) {
+            writeln!(f, "    {operator:<42}{:>10.1} ms in {calls} calls", microseconds / 1e3)?;
+        }
+        writeln!(f, "{}", self.label)
+    }
+}
