@@ -12,6 +12,8 @@ BEGIN {
     place("nn", "AddRmsNorm ApplyTopKTopP AscendQuantV3 BatchMatMul DequantSwigluQuant DynamicQuant GeluV2 IndexSelect")
     place("nn", "LayerNorm LogSoftmax Matmul QuantMatmulV4 RmsNorm ScatterNdUpdate Sigmoid Silu Softmax SwiGlu Topk")
     place("nn", "Softplus WeightQuantBatchMatmulV2")
+    place("nn", "AddRmsNormDynamicQuant AddRmsNormQuant AddRmsNormQuantV2 MatmulWeightNz QuantMatmulWeightNz")
+    place("transformer", "GroupedMatmulSwigluQuantWeightNZ GroupedMatmulWeightNz")
     place("transformer", "ApplyRotaryPosEmb FusedInferAttentionScore FusedInferAttentionScoreV4 GroupedMatmulV4")
     place("transformer", "ChunkGatedDeltaRule RecurrentGatedDeltaRule")
     place("transformer", "GroupedMatmulV5 MoeFinalizeRoutingV2 MoeGatingTopK MoeGatingTopKSoftmax MoeGatingTopKSoftmaxV2")

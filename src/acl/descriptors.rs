@@ -1,7 +1,7 @@
 //! The C form of one call's arguments. It is made afresh for each call, because phase one may rewrite descriptors.
 
 use acl_sys::{Api, Operator, RawArg, aclTensor};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::dtype::DType;
 use super::error::{Error, Result, recent_message};
@@ -97,13 +97,16 @@ impl<'a> Descriptors<'a> {
         for (axis, (&dim, &stride)) in tensor.shape().iter().zip(tensor.strides()).enumerate() {
             (shape[axis], strides[axis]) = (dim as i64, stride as i64);
         }
-        // As torch_npu does, the storage is one axis over the whole buffer.
-        let storage = [tensor.storage_len() as i64];
+        // As torch_npu does, the storage is one axis over the whole buffer, or else the tiles.
+        let (format, storage): (_, SmallVec<[i64; 5]>) = match tensor.is_nz {
+            false => (acl_sys::ACL_FORMAT_ND, smallvec![tensor.storage_len() as i64]),
+            true => (acl_sys::ACL_FORMAT_FRACTAL_NZ, tensor.tiled_shape()?.iter().map(|&dim| dim as i64).collect()),
+        };
         // SAFETY: CANN copies the arrays, and a tensor's view always lies inside its buffer.
         let descriptor = self.api.aclCreateTensor.map(|create| unsafe {
             let (rank, dtype, offset) = (tensor.shape().len() as u64, tensor.dtype().to_acl(), tensor.offset() as i64);
-            let format = acl_sys::ACL_FORMAT_ND;
-            create(shape.as_ptr(), rank, dtype, strides.as_ptr(), offset, format, storage.as_ptr(), 1, tensor.base().0)
+            let (storage, axes) = (storage.as_ptr(), storage.len() as u64);
+            create(shape.as_ptr(), rank, dtype, strides.as_ptr(), offset, format, storage, axes, tensor.base().0)
         });
         self.created("aclCreateTensor", descriptor)
     }

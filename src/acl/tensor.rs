@@ -53,6 +53,8 @@ pub struct Tensor {
     shape: Dims,
     strides: Dims,
     offset: usize,
+    /// Whether the memory is in FRACTAL_NZ. Only weights are, and those never leave the crate.
+    pub(super) is_nz: bool,
 }
 
 /// The number of elements, if the shape is one that a tensor may have.
@@ -132,7 +134,8 @@ impl Tensor {
     }
 
     fn over(buffer: Buffer, shape: &[usize], dtype: DType) -> Self {
-        Self { buffer: Arc::new(buffer), dtype, shape: Dims::from_slice(shape), strides: row_major(shape), offset: 0 }
+        let (shape, strides) = (Dims::from_slice(shape), row_major(shape));
+        Self { buffer: Arc::new(buffer), dtype, shape, strides, offset: 0, is_nz: false }
     }
 
     /// The device address of the first element, from which the [`strides`](Self::strides) count. The host cannot read it.
@@ -203,7 +206,7 @@ impl Tensor {
     /// # Errors
     /// If the range is not within the axis, or would split a byte of i4.
     pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Result<Self> {
-        let fits = self.shape.get(axis).is_some_and(|&dim| start <= dim && len <= dim - start);
+        let fits = !self.is_nz && self.shape.get(axis).is_some_and(|&dim| start <= dim && len <= dim - start);
         require!(fits, "cannot take {len} entries from {start} along axis {axis} of {self}");
         let mut view = self.clone();
         view.shape[axis] = len;
@@ -232,8 +235,7 @@ impl Tensor {
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         require!(checked_len(shape)? == self.len(), "cannot view {self} as {shape:?}: the sizes differ");
         require!(self.is_contiguous(), "cannot view {self} as {shape:?}: make it contiguous first");
-        let (shape, strides) = (Dims::from_slice(shape), row_major(shape));
-        Self { buffer: self.buffer.clone(), dtype: self.dtype, shape, strides, offset: self.offset }.in_whole_bytes()
+        self.view(Dims::from_slice(shape), row_major(shape), self.offset)
     }
 
     /// Any view of the memory that this tensor shares. `strides` and `offset` count elements, the latter from the start
@@ -252,8 +254,12 @@ impl Tensor {
             "the view {shape:?} with strides {strides:?} at offset {offset} does not fit in {} elements",
             self.storage_len()
         );
-        let (shape, strides) = (Dims::from_slice(shape), Dims::from_slice(strides));
-        Self { buffer: self.buffer.clone(), dtype: self.dtype, shape, strides, offset }.in_whole_bytes()
+        self.view(Dims::from_slice(shape), Dims::from_slice(strides), offset)
+    }
+
+    /// Of the memory as it lies, tiled or not.
+    fn view(&self, shape: Dims, strides: Dims, offset: usize) -> Result<Self> {
+        Self { buffer: self.buffer.clone(), dtype: self.dtype, shape, strides, offset, is_nz: false }.in_whole_bytes()
     }
 
     /// Refuses a view of int4 unless it is made of even runs of neighbours that start on a byte.
@@ -339,6 +345,9 @@ impl fmt::Display for Tensor {
     /// As `bf16[4, 128]`, with the strides if they are not row-major.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{:?}", self.dtype, self.shape())?;
+        if self.is_nz {
+            return f.write_str(" in NZ");
+        }
         if self.is_contiguous() { Ok(()) } else { write!(f, " strides {:?}", self.strides()) }
     }
 }

@@ -7,6 +7,7 @@ use acl_sys::Operator;
 use super::dtype::{DType, Element};
 use super::error::{Error, Result, require};
 use super::launch::{Arg, launch};
+use super::nz::Tiler;
 use super::ops;
 use super::staging::{CHUNK_BYTES, Pinned, Ticket};
 use super::stream::Stream;
@@ -195,7 +196,8 @@ impl Drop for Download {
     }
 }
 
-/// Fills a contiguous tensor from front to back, piece by piece, so that the host never holds a whole copy of it.
+/// Fills a contiguous tensor or a tiled weight from its first row to its last, piece by piece, so that the host never
+/// holds a whole copy of it.
 pub(crate) struct Writer<'a> {
     tensor: &'a Tensor,
     address: *mut c_void,
@@ -203,15 +205,24 @@ pub(crate) struct Writer<'a> {
     sent: usize,
     /// The buffer being filled, and how many bytes it holds.
     chunk: Option<(Pinned, usize)>,
+    tiler: Option<Tiler>,
 }
 
 impl<'a> Writer<'a> {
     pub(crate) fn new(tensor: &'a Tensor) -> Result<Self> {
-        let (address, len) = tensor.contiguous_bytes()?;
-        Ok(Self { tensor, address, len, sent: 0, chunk: None })
+        let (tiler, stored) = tensor.is_nz.then(|| Tiler::of(tensor)).transpose()?.unzip();
+        let (address, len) = stored.as_ref().unwrap_or(tensor).contiguous_bytes()?;
+        Ok(Self { tensor, address, len, sent: 0, chunk: None, tiler })
     }
 
-    pub(crate) fn put(&mut self, mut bytes: &[u8]) -> Result<()> {
+    pub(crate) fn put(&mut self, bytes: &[u8]) -> Result<()> {
+        let Some(mut tiler) = self.tiler.take() else { return self.put_as_stored(bytes) };
+        let outcome = tiler.put(bytes, |strip| self.put_as_stored(strip));
+        self.tiler = Some(tiler);
+        outcome
+    }
+
+    fn put_as_stored(&mut self, mut bytes: &[u8]) -> Result<()> {
         let taken = self.sent + self.chunk.as_ref().map_or(0, |(_, filled)| *filled);
         require!(bytes.len() <= self.len - taken, "{} has {} bytes, but more were given", self.tensor, self.len);
         while !bytes.is_empty() {
@@ -235,6 +246,7 @@ impl<'a> Writer<'a> {
 
     pub(crate) fn finish(self) -> Result<()> {
         require!(self.sent == self.len, "{} has {} bytes, but fewer were given", self.tensor, self.len);
+        require!(self.tiler.as_ref().is_none_or(Tiler::is_empty), "{} was given more than its rows", self.tensor);
         Ok(())
     }
 

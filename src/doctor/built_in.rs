@@ -98,6 +98,17 @@ pub(super) static BUILT_IN: &[&[BuiltIn]] = cases! {
     "aclnnQuantMatmulV4.quant-static-bias": Never;
     "aclnnGroupedMatmulV4.quant-w8a8-per-token": Never, GroupedMatmulV5: Never;
 
+    "aclnnMatmulWeightNz.bf16": Never;
+    "aclnnGroupedMatmulWeightNz.bf16": Never;
+    "aclnnQuantMatmulWeightNz.quant-dynamic": Never;
+    "aclnnQuantMatmulWeightNz.quant-static-bias": Never;
+    "aclnnGroupedMatmulWeightNz.quant-w8a8-per-token": Never;
+    "aclnnGroupedMatmulSwigluQuantWeightNZ.quant-empty-expert-spare-rows": Never;
+    "aclnnAddRmsNormQuant.quant-bf16": Never;
+    "aclnnAddRmsNormQuantV2.quant-bf16-bias": Never;
+    "aclnnAddRmsNormQuantV2.quant-fp16-bias": Never;
+    "aclnnAddRmsNormDynamicQuant.quant-bf16": Never;
+
     "aclnnAddRmsNorm.refuses-rstd-without-last-axis": Never;
     "aclnnGroupedMatmulV4.refuses-int32-group-list": Never;
     "aclnnMoeInitRoutingV3.refuses-counts-sized-for-all-experts": Never;

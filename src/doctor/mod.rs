@@ -12,6 +12,7 @@ mod cases;
 mod collectives;
 mod display;
 mod facts;
+mod fast_paths;
 mod full;
 mod log;
 mod replay;
@@ -68,7 +69,7 @@ impl Subject<'_> {
 
 /// The self-test, in order.
 const SELF_TEST: &[fn(&Subject)] =
-    &[copies, cases::checks, zero_points::checks, sampler, replay::checks, collectives::checks];
+    &[copies, cases::checks, zero_points::checks, fast_paths::checks, sampler, replay::checks, collectives::checks];
 
 /// An examination of one device. It never fails: whatever is broken is in the [`Report`].
 #[derive(Clone, Debug, Default)]

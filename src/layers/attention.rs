@@ -8,7 +8,7 @@ use super::step::{LayerCache, Shard, Step};
 use crate::Result;
 use crate::acl::{Tensor, ops};
 use crate::checkpoint::spec::{AttentionSpec, MixerSpec};
-use crate::weights::{Loader, Part, Share};
+use crate::weights::{Input, Loader, Part, Quantiser, Share};
 
 /// Causal self-attention with rotary positions and, as in Qwen3, an optional norm on each query and key head.
 /// From Qwen3-Next on, a gate multiplies each element of the result.
@@ -65,12 +65,21 @@ impl Attention {
 
     /// `x` and the result are `[tokens, hidden]`. The tokens' keys and values are written to `cache`.
     pub fn forward(&self, step: &Step, x: &Tensor, cache: &mut LayerCache) -> Result<Tensor> {
+        self.forward_input(step, &x.into(), cache)
+    }
+
+    /// How it quantises its input, if the norm before it may do that for it.
+    pub(crate) fn quantiser(&self) -> Option<&Quantiser> {
+        self.qkv_proj.quantiser().filter(|_| self.gate_proj.is_none())
+    }
+
+    pub(crate) fn forward_input(&self, step: &Step, x: &Input, cache: &mut LayerCache) -> Result<Tensor> {
         let tap_q = |name, tensor| step.tap_shard(&self.path, name, self.q_shard, tensor);
         let tap_kv = |name, tensor| step.tap_shard(&self.path, name, self.kv_shard, tensor);
-        let [tokens, _] = x.dims()?;
+        let [tokens, _] = x.tensor().dims()?;
         let into_heads = |x: Tensor| x.reshape(&[tokens, x.shape()[1] / self.head_dim, self.head_dim]);
 
-        let [q, k, v] = self.qkv_proj.forward(step, x)?;
+        let [q, k, v] = self.qkv_proj.forward_input(step, x)?;
         // The module of that name gives the gates too.
         let q_name = if self.gate_proj.is_some() { "query" } else { "q_proj" };
         let (q, k, v) =
@@ -94,7 +103,7 @@ impl Attention {
         })?;
         let mut heads = tap_q("attention", heads)?;
         if let Some(gate_proj) = &self.gate_proj {
-            let gate = tap_q("output_gate", into_heads(gate_proj.forward(x)?)?)?;
+            let gate = tap_q("output_gate", into_heads(gate_proj.forward_input(x)?)?)?;
             heads = tap_q("gated", ops::mul(&heads, &ops::sigmoid(&gate)?)?)?;
         }
         let partial = self.o_proj.forward(&heads.reshape(&[tokens, heads.len() / tokens])?)?;

@@ -5,7 +5,7 @@ use super::lookup::no_such_block;
 use super::step::{Shard, Step};
 use crate::acl::{Tensor, ops};
 use crate::checkpoint::spec::{DenseSpec, MlpSpec};
-use crate::weights::{Loader, Part, Share};
+use crate::weights::{Input, Loader, Part, Quantiser, Share};
 use crate::{Error, Result};
 
 /// `down(silu(gate(x)) * up(x))`
@@ -41,13 +41,22 @@ impl Mlp {
 
     /// `x` and the result are `[tokens, hidden]`.
     pub fn forward(&self, step: &Step, x: &Tensor) -> Result<Tensor> {
+        self.forward_input(step, &x.into())
+    }
+
+    /// How it quantises its input, if the norm before it may do that for it.
+    pub(crate) fn quantiser(&self) -> Option<&Quantiser> {
+        self.gate_up_proj.quantiser()
+    }
+
+    pub(crate) fn forward_input(&self, step: &Step, x: &Input) -> Result<Tensor> {
         step.tap(&self.path, "", step.sum_over_ranks(self.partial(step, x)?)?)
     }
 
     /// This rank's term of the result.
-    pub(super) fn partial(&self, step: &Step, x: &Tensor) -> Result<Tensor> {
+    pub(super) fn partial(&self, step: &Step, x: &Input) -> Result<Tensor> {
         let tap = |name, shard, tensor| step.tap_shard(&self.path, name, shard, tensor);
-        let gate_up = tap("gate_up_proj", Shard::of_fused(self.width, 2), self.gate_up_proj.forward(x)?)?;
+        let gate_up = tap("gate_up_proj", Shard::of_fused(self.width, 2), self.gate_up_proj.forward_input(x)?)?;
         let hidden = tap("swiglu", Shard::of(self.width), ops::swiglu(&gate_up)?)?;
         self.down_proj.forward(&hidden)
     }

@@ -1,13 +1,13 @@
 //! The sparse mixture-of-experts layer.
 
-use super::linear::{ExpertLinear, Linear};
+use super::linear::{Experts, Linear};
 use super::lookup::no_such_block;
 use super::mlp::Mlp;
 use super::router::Gate;
 use super::step::Step;
 use crate::acl::{Tensor, ops};
 use crate::checkpoint::spec::{MlpSpec, SparseSpec};
-use crate::weights::{Loader, Share, Shares};
+use crate::weights::Loader;
 use crate::{Error, Result};
 
 /// Each token's weighted sum over the few gated MLPs that a router picks for it, plus any that all tokens share.
@@ -15,8 +15,7 @@ use crate::{Error, Result};
 pub struct SparseMoe {
     path: String,
     gate: Gate,
-    gate_up_proj: ExpertLinear,
-    down_proj: ExpertLinear,
+    experts: Experts,
     shared_experts: Option<Mlp>,
     shared_expert_gate: Option<Linear>,
 }
@@ -32,13 +31,11 @@ impl SparseMoe {
     }
 
     pub(crate) fn from_spec(loader: &Loader, spec: &SparseSpec) -> Result<Self> {
-        let Shares { experts, expert_width: width, shared_width, .. } = *loader.shares();
-        let hidden = Share::all(loader.config().hidden_size);
+        let shared_width = loader.shares().shared_width;
         Ok(Self {
             path: spec.path.clone(),
             gate: Gate::load(loader, spec)?,
-            gate_up_proj: ExpertLinear::load(loader, &spec.gate_up, [experts, width, hidden])?,
-            down_proj: ExpertLinear::load(loader, &spec.down, [experts, hidden, width])?,
+            experts: Experts::load(loader, spec)?,
             shared_experts: spec
                 .shared
                 .as_ref()
@@ -56,12 +53,11 @@ impl SparseMoe {
 
         // Rows sorted by expert, so that one grouped matmul serves them all.
         let routing = &step.backdrop.routing;
-        let (routed, weights) = routing.dispatch(x, &ids, weights, self.gate_up_proj.row_form(step))?;
-        let hidden = ops::swiglu(&self.gate_up_proj.forward_routed(step, &routed)?)?;
-        let rows = self.down_proj.forward_in(step, &hidden, &routed.counts)?;
+        let (routed, weights) = routing.dispatch(x, &ids, weights, self.experts.row_form(step))?;
+        let rows = self.experts.forward(step, &routed)?;
         let mut partial = routing.combine(&rows, &routed, &weights)?;
         if let Some(shared_experts) = &self.shared_experts {
-            let shared = shared_experts.partial(step, x)?;
+            let shared = shared_experts.partial(step, &x.into())?;
             partial = match &self.shared_expert_gate {
                 Some(gate) => {
                     let share = ops::sigmoid(&tap("shared_expert_gate", gate.forward(x)?)?)?;

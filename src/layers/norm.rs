@@ -4,7 +4,7 @@ use super::step::{Shard, Step};
 use crate::Result;
 use crate::acl::{DType, Tensor, ops};
 use crate::checkpoint::spec::NormSpec;
-use crate::weights::Loader;
+use crate::weights::{Input, Loader, Quantiser};
 
 /// `x / rms(x) * weight` over the last axis, plus the bias that a quantiser's smoothing may have added. From
 /// Qwen3-Next on, most norms multiply by `1 + weight`.
@@ -16,6 +16,8 @@ pub struct RmsNorm {
     epsilon: f64,
     /// This rank's heads, in a norm of each head.
     shard: Option<Shard>,
+    /// That of the W8A8 layer that it feeds, if one kernel does the work of both.
+    quantiser: Option<Quantiser>,
 }
 
 impl RmsNorm {
@@ -37,11 +39,18 @@ impl RmsNorm {
         };
         let bias = spec.bias_name();
         let bias = loader.has(&bias).then(|| loader.tensor(&bias, &[spec.width])).transpose()?;
-        Ok(Self { path: spec.path.clone(), weight, bias, epsilon: spec.epsilon, shard: None })
+        Ok(Self { path: spec.path.clone(), weight, bias, epsilon: spec.epsilon, shard: None, quantiser: None })
     }
 
     pub(super) fn over_heads(self, shard: Option<Shard>) -> Self {
         Self { shard, ..self }
+    }
+
+    /// Takes over the work of the `quantiser` of the only layer that reads its result, if the device can.
+    pub(crate) fn feeding(self, loader: &Loader, quantiser: Option<&Quantiser>) -> Result<Self> {
+        let Some(quantiser) = quantiser else { return Ok(self) };
+        let is_fused = loader.fuses_norm(quantiser, &self.weight, self.bias.is_some())?;
+        Ok(Self { quantiser: is_fused.then(|| quantiser.clone()), ..self })
     }
 
     /// Normalises `x`, whose last axis has the module's width.
@@ -77,6 +86,12 @@ impl RmsNorm {
     pub(super) fn forward_gated(&self, step: &Step, x: &Tensor, gate: &Tensor) -> Result<Tensor> {
         let normed = self.biased(ops::rms_norm(x, &self.weight, self.epsilon)?)?;
         step.tap_shard(&self.path, "", self.shard, ops::mul(&normed, &ops::silu(gate)?)?)
+    }
+
+    /// Like [`forward_sum`](Self::forward_sum) with no taps and a result in int8, if it is [feeding](Self::feeding).
+    pub(super) fn quantised_sum(&self, terms: [&Tensor; 2], unit: f64) -> Result<Option<(Input, Tensor)>> {
+        let (bias, epsilon) = (self.bias.as_ref(), self.epsilon / (unit * unit));
+        self.quantiser.as_ref().map(|quantiser| quantiser.after_norm(terms, &self.weight, bias, epsilon)).transpose()
     }
 
     fn finish(&self, step: &Step, normed: Tensor) -> Result<Tensor> {

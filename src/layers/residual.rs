@@ -3,7 +3,8 @@
 use super::norm::RmsNorm;
 use super::step::{Backdrop, Step};
 use crate::Result;
-use crate::acl::{DType, Tensor, ops};
+use crate::acl::{self, DType, Tensor, ops};
+use crate::weights::Input;
 
 /// The running sum of the layers' outputs. An addition is put off until the next norm, which does both in one kernel.
 ///
@@ -32,13 +33,13 @@ impl<'a> Residual<'a> {
 
     /// A stream whose sum so far is `x`, in true values.
     pub(crate) fn from_tensor(step: &Step, x: &Tensor) -> Result<Self> {
-        Ok(Self { sum: scaled(x, unit(step.backdrop).recip())?, pending: None })
+        Ok(Self { sum: scaled(step, x, ops::div)?, pending: None })
     }
 
     /// The sum, in true values.
     pub(crate) fn into_tensor(mut self, step: &Step) -> Result<Tensor> {
         self.settle(step)?;
-        scaled(&self.sum, unit(step.backdrop))
+        scaled(step, &self.sum, ops::mul)
     }
 
     pub(crate) fn add(&mut self, step: &Step, x: Tensor, sum_name: &'a str) -> Result<()> {
@@ -53,6 +54,18 @@ impl<'a> Residual<'a> {
         let normed;
         (normed, self.sum) = norm.forward_sum(step, [&x, &self.sum], unit, |sum| tap_sum(step, sum_name, sum))?;
         Ok(normed)
+    }
+
+    /// Like [`normed`](Self::normed), in int8 if `norm` [feeds](RmsNorm::feeding) a W8A8 layer. That kernel has no floats
+    /// to show, so an observed step takes the plain one.
+    pub(crate) fn input_through(&mut self, step: &Step, norm: &RmsNorm) -> Result<Input> {
+        if let Some((x, _)) = self.pending.as_ref().filter(|_| !step.is_observed())
+            && let Some((rows, sum)) = norm.quantised_sum([x, &self.sum], unit(step.backdrop))?
+        {
+            *self = Self { sum, pending: None };
+            return Ok(rows);
+        }
+        self.normed(step, norm).map(Input::Float)
     }
 
     /// Makes a pending addition with a call of its own.
@@ -83,15 +96,9 @@ fn unit(backdrop: &Backdrop) -> f64 {
     backdrop.config().multipliers.residual
 }
 
-/// `x * factor`, rounded once. The factor is not uploaded, so that a graph can hold this.
-fn scaled(x: &Tensor, factor: f64) -> Result<Tensor> {
-    if factor == 1.0 {
-        return Ok(x.clone());
-    }
-    let scale = Tensor::empty(x.stream(), &[1], DType::F32)?;
-    scale.zero()?;
-    ops::add_scalar_in_place(&scale, factor)?;
-    Ok(ops::mul(x, &scale)?)
+/// `x` times or over the stream's unit, rounded once.
+fn scaled(step: &Step, x: &Tensor, by: fn(&Tensor, &Tensor) -> acl::Result<Tensor>) -> Result<Tensor> {
+    Ok(step.backdrop.residual_unit.as_ref().map_or_else(|| Ok(x.clone()), |unit| by(x, unit))?)
 }
 
 /// Shows an observer the true values of `sum`. They are scaled in f32, so that if it leaves them alone `sum` comes back

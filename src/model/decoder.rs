@@ -45,20 +45,28 @@ impl DecoderLayer {
 
     pub(crate) fn from_spec(loader: &Loader, spec: &LayerSpec) -> Result<Self> {
         let LayerSpec { path, norms: [input_norm, post_attention_norm], mixer, mlp, .. } = spec;
+        let input_norm = RmsNorm::from_spec(loader, input_norm)?;
+        let self_attn = match mixer {
+            MixerSpec::Grouped(spec) => SelfAttention::Grouped(Attention::from_spec(loader, spec)?),
+            MixerSpec::Latent(spec) => SelfAttention::Latent(LatentAttention::from_spec(loader, spec)?),
+            MixerSpec::DeltaNet(spec) => SelfAttention::Linear(GatedDeltaNet::from_spec(loader, spec)?),
+        };
+        let post_attention_norm = RmsNorm::from_spec(loader, post_attention_norm)?;
+        let mlp = match mlp {
+            MlpSpec::Dense(spec) => FeedForward::Dense(Mlp::from_spec(loader, spec, loader.shares().mlp_width)?),
+            MlpSpec::Sparse(spec) => FeedForward::Sparse(SparseMoe::from_spec(loader, spec)?),
+        };
+        // The other blocks read their input more than once, as a router does beside its experts.
+        let for_attention =
+            if let SelfAttention::Grouped(attention) = &self_attn { attention.quantiser() } else { None };
+        let for_mlp = if let FeedForward::Dense(mlp) = &mlp { mlp.quantiser() } else { None };
         Ok(Self {
             path: path.clone(),
             attention_residual_name: format!("{path}.attention_residual"),
-            input_layernorm: RmsNorm::from_spec(loader, input_norm)?,
-            self_attn: match mixer {
-                MixerSpec::Grouped(spec) => SelfAttention::Grouped(Attention::from_spec(loader, spec)?),
-                MixerSpec::Latent(spec) => SelfAttention::Latent(LatentAttention::from_spec(loader, spec)?),
-                MixerSpec::DeltaNet(spec) => SelfAttention::Linear(GatedDeltaNet::from_spec(loader, spec)?),
-            },
-            post_attention_layernorm: RmsNorm::from_spec(loader, post_attention_norm)?,
-            mlp: match mlp {
-                MlpSpec::Dense(spec) => FeedForward::Dense(Mlp::from_spec(loader, spec, loader.shares().mlp_width)?),
-                MlpSpec::Sparse(spec) => FeedForward::Sparse(SparseMoe::from_spec(loader, spec)?),
-            },
+            input_layernorm: input_norm.feeding(loader, for_attention)?,
+            post_attention_layernorm: post_attention_norm.feeding(loader, for_mlp)?,
+            self_attn,
+            mlp,
         })
     }
 
@@ -71,20 +79,20 @@ impl DecoderLayer {
     }
 
     pub(crate) fn attend<'a>(&'a self, step: &Step, hidden: &mut Residual<'a>, cache: &mut LayerCache) -> Result<()> {
-        let x = hidden.normed(step, &self.input_layernorm)?;
+        let x = hidden.input_through(step, &self.input_layernorm)?;
         let x = match &self.self_attn {
-            SelfAttention::Grouped(attention) => attention.forward(step, &x, cache)?,
-            SelfAttention::Latent(attention) => attention.forward(step, &x, cache)?,
-            SelfAttention::Linear(attention) => attention.forward(step, &x, cache)?,
+            SelfAttention::Grouped(attention) => attention.forward_input(step, &x, cache)?,
+            SelfAttention::Latent(attention) => attention.forward(step, x.floats(), cache)?,
+            SelfAttention::Linear(attention) => attention.forward(step, x.floats(), cache)?,
         };
         hidden.add(step, x, &self.attention_residual_name)
     }
 
     pub(crate) fn feed_forward<'a>(&'a self, step: &Step, hidden: &mut Residual<'a>) -> Result<()> {
-        let x = hidden.normed(step, &self.post_attention_layernorm)?;
+        let x = hidden.input_through(step, &self.post_attention_layernorm)?;
         let x = match &self.mlp {
-            FeedForward::Dense(mlp) => mlp.forward(step, &x)?,
-            FeedForward::Sparse(moe) => moe.forward(step, &x)?,
+            FeedForward::Dense(mlp) => mlp.forward_input(step, &x)?,
+            FeedForward::Sparse(moe) => moe.forward(step, x.floats())?,
         };
         hidden.add(step, x, &self.path)
     }

@@ -36,7 +36,7 @@ use crate::checkpoint::{Checkpoint, Config};
 use crate::error::ensure;
 pub use crate::layers::{BLOCK_SIZE, Batch, Sharding};
 use crate::layers::{Backdrop, Embedding, Head, LayerCache, Loader, Observer, RmsNorm, Step};
-use crate::weights::{Footprint, Slots};
+use crate::weights::{Footprint, Slot, Slots};
 use crate::{Error, Result};
 
 /// A model's weights on one stream, or one rank's share of them.
@@ -48,7 +48,7 @@ pub struct Model {
     norm: RmsNorm,
     lm_head: Head,
     /// The memory of all those, in the order in which they asked for it.
-    weights: Vec<Tensor>,
+    weights: Vec<Slot>,
     /// What the device wants for this model's calls.
     workspaces: Workspaces,
 }
@@ -111,7 +111,7 @@ impl Model {
         let ((workspaces, backdrop), (embed_tokens, layers, (norm, lm_head))) =
             loader.check_then_load(check, |loader| load_weights(loader, layers.clone()), progress)?;
         loader.stream().release_cached_memory()?;
-        Ok(Self { backdrop, embed_tokens, layers, norm, lm_head, weights: slots.tensors(), workspaces })
+        Ok(Self { backdrop, embed_tokens, layers, norm, lm_head, weights: slots.to_vec(), workspaces })
     }
 
     /// Its dimensions and options.

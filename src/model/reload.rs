@@ -24,19 +24,8 @@ impl Model {
         let loader = self.loader(&nowhere, checkpoint, &slots)?;
         // Only quantised weights can be refused for their values, so only those are worth reading twice.
         let loader = if checkpoint.config().quantization.is_some() { loader } else { loader.without_values() };
-        let layers = load_weights(&loader, 0..self.layers.len())?;
-
-        let (theirs, ours) = (slots.tensors(), &self.weights);
-        let differing = theirs.iter().zip(ours).find(|(a, b)| (a.shape(), a.dtype()) != (b.shape(), b.dtype()));
-        if let Some((theirs, ours)) = differing {
-            return Err(refusal(format!("it has a weight of {theirs} where that has {ours}")));
-        }
-        // Equal tensors can still serve other purposes, as a bias on another module does.
-        let running = (&self.embed_tokens, &self.layers);
-        if theirs.len() != ours.len() || format!("{:?}", (&layers.0, &layers.1)) != format!("{running:?}") {
-            return Err(refusal("its modules differ in their biases or their quantisation".into()));
-        }
-        Ok(())
+        load_weights(&loader, 0..self.layers.len())?;
+        slots.mismatch(&self.weights).map_or(Ok(()), |difference| Err(refusal(difference)))
     }
 
     /// Overwrites the weights with those of a `checkpoint` that has passed [`check_reload`](Self::check_reload). After

@@ -134,6 +134,15 @@ impl IntFormat {
         }
     }
 
+    /// The types in which a norm that quantises this weight's input wants its static scale and zero point, if it can.
+    pub fn norm_types(&self, dtype: DType) -> Option<[DType; 2]> {
+        match (self.activations, dtype) {
+            (Activations::Static { .. }, DType::Bf16) => Some([dtype; 2]),
+            (Activations::Static { offset, .. }, _) if offset.fract() == 0.0 => Some([DType::F32, DType::I32]),
+            _ => None,
+        }
+    }
+
     /// The device memory that `rows` rows take.
     pub fn bytes(&self, rows: usize, matmul: Matmul, dtype: DType) -> usize {
         let scales = self.columns.groups.len() * self.scale_type(matmul, dtype).size();
@@ -142,7 +151,8 @@ impl IntFormat {
             + usize::from(self.adds_bias()) * size_of::<i32>();
         let order = self.columns.order.as_ref().map_or(0, |order| order.len() * size_of::<i32>());
         let is_static = matches!(self.activations, Activations::Static { .. });
-        rows * row + order + usize::from(is_static) * 2 * self.width() * dtype.size()
+        let for_norm: usize = self.norm_types(dtype).into_iter().flatten().map(DType::size).sum();
+        rows * row + order + (usize::from(is_static) * 2 * dtype.size() + for_norm) * self.width()
     }
 }
 

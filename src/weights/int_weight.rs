@@ -1,8 +1,11 @@
 //! Integer weights on the device, and the operators that multiply by them.
 
+use std::borrow::Cow;
+
+use super::input::{Input, Quantiser};
 use crate::Result;
-use crate::acl::ops::{self, GroupedMatmulVersion, QuantisedRows, QuantisedWeight, Routed, RowForm};
-use crate::acl::{DType, Tensor};
+use crate::acl::Tensor;
+use crate::acl::ops::{self, GroupedMatmulVersion, QuantisedRows, QuantisedWeight};
 use crate::error::ensure;
 
 /// The integer case of [`Weight`](super::Weight), which describes its methods.
@@ -15,57 +18,59 @@ pub(super) struct IntWeight {
 }
 
 #[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant, reason = "it is boxed with its weight")]
 pub(super) enum Product {
     WeightOnly(QuantisedWeight),
-    Int8 { values: Tensor, scales: Tensor, fixed: Option<FixedInput> },
-}
-
-/// A static quantisation of the input.
-#[derive(Clone, Debug)]
-pub(super) struct FixedInput {
-    pub factor: Tensor,
-    pub offset: Tensor,
-    pub bias: Option<Tensor>,
+    /// `values` is `[.., outputs, inputs]`, in either layout.
+    Int8 {
+        quantiser: Quantiser,
+        values: Tensor,
+        scales: Tensor,
+        bias: Option<Tensor>,
+    },
 }
 
 impl IntWeight {
-    pub fn matmul(&self, x: &Tensor) -> Result<Tensor> {
-        let x = &self.ordered(x)?;
+    pub fn matmul(&self, x: &Input) -> Result<Tensor> {
         Ok(match &self.product {
-            Product::WeightOnly(weight) => ops::weight_quant_matmul(x, weight)?,
-            Product::Int8 { values, scales, fixed: None } => {
-                ops::quant_matmul(&ops::dynamic_quant(x)?, values, scales, None, x.dtype())?
-            }
-            Product::Int8 { values, scales, fixed: Some(FixedInput { factor, offset, bias }) } => {
-                let rows = ops::static_quant(x, factor, Some(offset))?;
-                ops::quant_matmul(&rows, values, scales, bias.as_ref(), x.dtype())?
+            Product::WeightOnly(weight) => ops::weight_quant_matmul(&self.ordered(x.floats())?, weight)?,
+            Product::Int8 { quantiser, values, scales, bias } => {
+                ops::quant_matmul(&*self.quantised(quantiser, x)?, values, scales, bias.as_ref(), x.dtype())?
             }
         })
     }
 
-    pub fn grouped_matmul(&self, version: GroupedMatmulVersion, rows: &Tensor, counts: &Tensor) -> Result<Tensor> {
-        let rows = &self.ordered(rows)?;
+    pub fn grouped_matmul(&self, version: GroupedMatmulVersion, x: &Input, counts: &Tensor) -> Result<Tensor> {
         Ok(match &self.product {
-            Product::WeightOnly(weights) => ops::grouped_weight_quant_matmul(rows, weights, counts, version)?,
-            Product::Int8 { values, scales, .. } => {
-                ops::grouped_quant_matmul(&ops::dynamic_quant(rows)?, values, scales, counts, rows.dtype(), version)?
+            Product::WeightOnly(weights) => {
+                ops::grouped_weight_quant_matmul(&self.ordered(x.floats())?, weights, counts, version)?
+            }
+            Product::Int8 { quantiser, values, scales, .. } => {
+                ops::grouped_quant_matmul(&*self.quantised(quantiser, x)?, values, scales, counts, x.dtype(), version)?
             }
         })
     }
 
-    pub fn row_form(&self) -> RowForm {
+    pub fn grouped_swiglu_quant(&self, x: &Input, counts: &Tensor) -> Result<Input> {
+        let Product::Int8 { quantiser, values, scales, .. } = &self.product else {
+            unreachable!("the loader fuses only W8A8 experts")
+        };
+        let rows = self.quantised(quantiser, x)?;
+        Ok(Input::Int8(ops::grouped_matmul_swiglu_quant(&rows, values, scales, &ops::cumsum(counts)?)?, x.dtype()))
+    }
+
+    pub fn quantiser(&self) -> Option<&Quantiser> {
         match (&self.product, &self.order) {
-            (Product::Int8 { .. }, None) => RowForm::Int8,
-            _ => RowForm::Float,
+            (Product::Int8 { quantiser, .. }, None) => Some(quantiser),
+            _ => None,
         }
     }
 
-    pub fn routed_matmul(&self, version: GroupedMatmulVersion, routed: &Routed, dtype: DType) -> Result<Tensor> {
-        let (Product::Int8 { values, scales, .. }, Some(row_scales)) = (&self.product, &routed.scales) else {
-            return self.grouped_matmul(version, &routed.rows, &routed.counts);
-        };
-        let rows = QuantisedRows { values: routed.rows.clone(), scales: Some(row_scales.clone()) };
-        Ok(ops::grouped_quant_matmul(&rows, values, scales, &routed.counts, dtype, version)?)
+    fn quantised<'x>(&self, quantiser: &Quantiser, x: &'x Input) -> Result<Cow<'x, QuantisedRows>> {
+        Ok(match x {
+            Input::Float(x) => Cow::Owned(quantiser.apply(&self.ordered(x)?)?),
+            Input::Int8(rows, _) => Cow::Borrowed(rows),
+        })
     }
 
     fn ordered(&self, x: &Tensor) -> Result<Tensor> {

@@ -3,17 +3,18 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
+use super::fast::FastPaths;
 use super::footprint::Footprint;
 use super::int_format::Widening;
 use super::lookup::Lookup;
 use super::piece::Part;
 use super::sharding::{Sharding, Share, Shares};
-use super::slots::Slots;
+use super::slots::{Purpose, Slots};
 use super::stack::{Stack, Storage};
 use super::upload::{Fill, Upload};
 use super::weight::Weight;
 use crate::Result;
-use crate::acl::{Communicator, DType, Device, Stream, Tensor};
+use crate::acl::{Communicator, DType, Device, Layout, Stream, Tensor};
 use crate::checkpoint::spec::{ExpertsSpec, ModelSpec};
 use crate::checkpoint::{Checkpoint, Config, FloatType, Weights};
 use crate::tuner::Tuner;
@@ -35,6 +36,8 @@ pub struct Loader<'a> {
     /// Whether layers use a kernel that its trial shows to be wrong, so that a validation can say where that tells.
     pub(crate) keeps_wrong_kernels: bool,
     tuner: Tuner,
+    /// What the device has shown of them. Without it, only their plain twins are used.
+    pub(super) fast_paths: Option<Rc<FastPaths>>,
     /// Of what has been loaded so far.
     footprint: RefCell<Footprint>,
     progress: RefCell<Progress<'a>>,
@@ -64,6 +67,7 @@ impl<'a> Loader<'a> {
             communicator: None,
             keeps_wrong_kernels: false,
             tuner: Tuner::default(),
+            fast_paths: Some(Rc::new(FastPaths::of(stream))),
             footprint: RefCell::default(),
             progress: RefCell::new(Box::new(drop)),
         }
@@ -96,6 +100,7 @@ impl<'a> Loader<'a> {
             communicator: self.communicator.clone(),
             keeps_wrong_kernels: self.keeps_wrong_kernels,
             tuner: self.tuner.clone(),
+            fast_paths: self.fast_paths.clone(),
             ..fresh
         }
     }
@@ -105,9 +110,10 @@ impl<'a> Loader<'a> {
         self.footprint.borrow().bytes
     }
 
-    /// Makes the layers take `shares`, with no ties to other ranks: for loading over the weights of layers that have them.
+    /// Makes the layers take `shares`, with no ties to other ranks and no trials on the device: for loading over the
+    /// weights of layers that have had them.
     pub(crate) fn with_shares(self, shares: Shares) -> Self {
-        Self { shares, ..self }
+        Self { shares, fast_paths: None, ..self }
     }
 
     /// Puts the weights into `slots`.
@@ -130,8 +136,15 @@ impl<'a> Loader<'a> {
     ) -> Result<(Checked, Loaded)> {
         let nowhere = Stream::new(&Device::without_memory()?)?;
         let fresh = Loader::over(&nowhere, self.config(), self.lookup.checkpoint, self.config().dtype);
-        let dry_run =
-            Loader { files: None, dtype: self.dtype, shares: self.shares, tuner: self.tuner.clone(), ..fresh };
+        let dry_run = Loader {
+            files: None,
+            dtype: self.dtype,
+            shares: self.shares,
+            keeps_wrong_kernels: self.keeps_wrong_kernels,
+            tuner: self.tuner.clone(),
+            fast_paths: self.fast_paths.clone(),
+            ..fresh
+        };
         let (_weights, memory) = (load(&dry_run)?, nowhere.device().memory()?);
         let mut footprint = dry_run.footprint.take();
         footprint.allocated = memory.total - memory.free;
@@ -196,7 +209,8 @@ impl<'a> Loader<'a> {
     }
 
     pub(crate) fn tensor_as(&self, name: &str, shape: &[usize], dtype: DType) -> Result<Tensor> {
-        self.filled(shape, dtype, |fill| {
+        let purpose = if name.ends_with(".bias") { Purpose::Bias } else { Purpose::Floats };
+        self.filled_for(purpose, shape, dtype, |fill| {
             fill.tensor(name, &shape.iter().copied().map(Share::all).collect::<Vec<_>>(), None)
         })
     }
@@ -212,14 +226,24 @@ impl<'a> Loader<'a> {
         dtype: DType,
         write: impl FnOnce(&mut Fill) -> Result<()>,
     ) -> Result<Tensor> {
-        let tensor = self.upload(dtype, |upload| upload.filled(shape, write))?;
+        self.filled_for(Purpose::Floats, shape, dtype, write)
+    }
+
+    fn filled_for(
+        &self,
+        purpose: Purpose,
+        shape: &[usize],
+        dtype: DType,
+        write: impl FnOnce(&mut Fill) -> Result<()>,
+    ) -> Result<Tensor> {
+        let tensor = self.upload(dtype, Layout::Nd, |upload| upload.filled(purpose, shape, write))?;
         self.footprint.borrow_mut().add_bytes(tensor.len() * dtype.size());
         Ok(tensor)
     }
 
     /// The fewest weights whose outputs, side by side, are those of `parts`.
     pub(crate) fn weights(&self, parts: &[Part], inputs: Share) -> Result<Vec<Weight>> {
-        self.stacks(parts, inputs)?.iter().map(|stack| self.load(stack, |upload| upload.weight(stack))).collect()
+        self.stacks(parts, inputs)?.iter().map(|stack| self.weight(stack)).collect()
     }
 
     /// Whether `parts` become a single weight.
@@ -231,15 +255,14 @@ impl<'a> Loader<'a> {
     pub(crate) fn experts(&self, spec: &ExpertsSpec, [experts, outputs, inputs]: [Share; 3]) -> Result<Weight> {
         let modules = experts.range().flat_map(|expert| spec.modules(expert));
         let pieces = modules.map(|module| self.lookup.piece(Part { module, outputs, order: None }));
-        let stack = Stack::of_experts(pieces.collect::<Result<_>>()?, inputs, experts.len);
-        self.load(&stack, |upload| upload.weight(&stack))
+        self.weight(&Stack::of_experts(pieces.collect::<Result<_>>()?, inputs, experts.len))
     }
 
     /// `[outputs, inputs]` in the model's dtype however it is stored, for a matrix that is used head by head.
     pub(crate) fn per_head_matrix(&self, part: Part) -> Result<Tensor> {
         let (inputs, storage) = (Share::all(part.module.shape[1]), Storage::Float(Some(Widening::PerHead)));
         let stack = Stack { pieces: vec![self.lookup.piece(part)?], storage, inputs, experts: None };
-        self.load(&stack, |upload| upload.floats(&stack))
+        self.load(&stack, Layout::Nd, |upload| upload.floats(&stack))
     }
 
     /// The biases of `parts` side by side, if any has one. A sum over ranks must hold a bias once, so it goes with the
@@ -248,15 +271,16 @@ impl<'a> Loader<'a> {
         if inputs.start > 0 || !parts.iter().any(|part| self.lookup.has_bias(&part.module)) {
             return Ok(None);
         }
-        let bias = self.filled(&[parts.iter().map(|part| part.outputs.len).sum()], self.dtype, |fill| {
-            parts.iter().try_for_each(|Part { module, outputs, order }| {
-                if !self.lookup.has_bias(module) {
-                    return fill.zeros(outputs.len);
-                }
-                fill.tensor(&module.bias_name(), &[*outputs], order.as_deref())?;
-                fill.zeros(outputs.len - outputs.range().len())
-            })
-        });
+        let bias =
+            self.filled_for(Purpose::Bias, &[parts.iter().map(|part| part.outputs.len).sum()], self.dtype, |fill| {
+                parts.iter().try_for_each(|Part { module, outputs, order }| {
+                    if !self.lookup.has_bias(module) {
+                        return fill.zeros(outputs.len);
+                    }
+                    fill.tensor(&module.bias_name(), &[*outputs], order.as_deref())?;
+                    fill.zeros(outputs.len - outputs.range().len())
+                })
+            });
         bias.map(Some)
     }
 
@@ -265,17 +289,22 @@ impl<'a> Loader<'a> {
         Ok(Stack::fused(pieces.collect::<Result<_>>()?, inputs))
     }
 
-    fn load<T>(&self, stack: &Stack, run: impl FnOnce(Upload) -> Result<T>) -> Result<T> {
-        let loaded = self.upload(self.dtype, run)?;
+    fn weight(&self, stack: &Stack) -> Result<Weight> {
+        self.load(stack, self.layout_of(stack)?, |upload| upload.weight(stack))
+    }
+
+    fn load<T>(&self, stack: &Stack, layout: Layout, run: impl FnOnce(Upload) -> Result<T>) -> Result<T> {
+        let loaded = self.upload(self.dtype, layout, run)?;
         self.footprint.borrow_mut().add(stack, self.dtype);
         Ok(loaded)
     }
 
-    fn upload<T>(&self, dtype: DType, run: impl FnOnce(Upload) -> T) -> T {
+    fn upload<T>(&self, dtype: DType, layout: Layout, run: impl FnOnce(Upload) -> T) -> T {
         run(Upload {
             stream: self.stream,
             slots: self.slots.as_deref(),
             dtype,
+            layout,
             files: self.files,
             progress: &mut *self.progress.borrow_mut(),
         })

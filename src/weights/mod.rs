@@ -7,9 +7,11 @@
 //! | [`Part`] | The rows that a layer wants of a module |
 //! | `Piece` | A part that has been looked up in the files |
 //! | `Stack` | Pieces that one product can serve, and how the device will hold them |
-//! | [`Weight`] | A stack that has been uploaded |
+//! | [`Weight`] | A stack that has been uploaded, in tiles if `fast` has found that the device takes them |
 
+mod fast;
 mod footprint;
+mod input;
 mod int_format;
 mod int_weight;
 mod loader;
@@ -25,11 +27,13 @@ mod tests;
 mod upload;
 mod weight;
 
+pub(crate) use fast::FastPath;
 pub(crate) use footprint::Footprint;
+pub(crate) use input::{Input, Quantiser};
 pub use loader::Loader;
 pub(crate) use piece::Part;
 pub use rows::PackedRows;
 pub use sharding::Sharding;
 pub(crate) use sharding::{Share, Shares};
-pub(crate) use slots::Slots;
+pub(crate) use slots::{Slot, Slots};
 pub(crate) use weight::Weight;

@@ -1,12 +1,13 @@
 //! Tries each integer format of a model on the device before any weight is uploaded: it is planned at full size, and a
 //! few rows of it are run against the formula.
 
+use super::input::Input;
 use super::int_format::IntFormat;
 use super::piece::Piece;
 use super::stack::{Stack, Storage};
 use super::upload::{IntUpload, Tables};
 use crate::acl::ops::GroupedMatmulVersion;
-use crate::acl::{self, DType, Stream, Tensor, Workspaces};
+use crate::acl::{self, DType, Layout, Stream, Tensor, Workspaces};
 use crate::checkpoint::IntType;
 use crate::checkpoint::quant::Activations;
 use crate::difference::{Difference, PROBE_LIMIT, scattered};
@@ -110,11 +111,14 @@ impl Trial {
             }
         }
 
-        let weight = IntUpload { stream, slots: None, dtype, format: &format, experts }.build(rows, |tensor| {
-            tensor.write_bytes(&tensor.dtype().encode(&values))?;
-            Ok(Some(tables))
-        })?;
-        let x = Tensor::from_f32(stream, &x, &[tokens, inputs], dtype)?;
+        let weight = IntUpload { stream, slots: None, dtype, layout: Layout::Nd, format: &format, experts }.build(
+            rows,
+            |tensor| {
+                tensor.write_bytes(&tensor.dtype().encode(&values))?;
+                Ok(Some(tables))
+            },
+        )?;
+        let x = Input::Float(Tensor::from_f32(stream, &x, &[tokens, inputs], dtype)?);
         let got = match experts {
             None => weight.matmul(&x)?,
             Some(experts) => {
@@ -127,11 +131,12 @@ impl Trial {
 
     /// At full size, since a card's workspace grows with the number of experts.
     fn plan(&self, stream: &Stream, dtype: DType, version: GroupedMatmulVersion) -> Result<()> {
-        let weight = IntUpload { stream, slots: None, dtype, format: &self.format, experts: self.experts }
-            .allocate(self.rows)?;
+        let weight =
+            IntUpload { stream, slots: None, dtype, layout: Layout::Nd, format: &self.format, experts: self.experts }
+                .allocate(self.rows)?;
         // A card has one kernel for up to 64 rows of each expert, and another for more.
         for rows in [1, self.experts.map_or(65, |experts| 65 * experts)] {
-            let x = Tensor::empty(stream, &[rows, self.format.inputs.len()], dtype)?;
+            let x = Input::Float(Tensor::empty(stream, &[rows, self.format.inputs.len()], dtype)?);
             match self.experts {
                 None => weight.matmul(&x)?,
                 Some(experts) => weight.grouped_matmul(version, &x, &Tensor::empty(stream, &[experts], DType::I64)?)?,

@@ -6,7 +6,7 @@ use super::sharding::Share;
 use super::stack::{Stack, Storage};
 use super::upload::IntUpload;
 use super::weight::Weight;
-use crate::acl::{DType, Stream};
+use crate::acl::{DType, Layout, Stream};
 use crate::checkpoint::IntType;
 use crate::checkpoint::quant::{self, Quantized};
 use crate::error::ensure;
@@ -98,5 +98,7 @@ fn upload(stream: &Stream, stack: &Stack, dtype: DType) -> Result<Weight> {
         "a quantised layer's activations must be f16 or bf16, not {dtype}"
     );
     let Storage::Int(format) = &stack.storage else { unreachable!("rows with one scale each have an integer format") };
-    Ok(IntUpload { stream, slots: None, dtype, format, experts: stack.experts }.run(&stack.pieces)?.into())
+    Ok(IntUpload { stream, slots: None, dtype, layout: Layout::Nd, format, experts: stack.experts }
+        .run(&stack.pieces)?
+        .into())
 }

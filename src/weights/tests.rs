@@ -2,13 +2,13 @@
 
 use acl_cpu::{Instance, Options};
 
-use super::Share;
 use super::int_format::Matmul;
 use super::piece::Piece;
 use super::stack::{Stack, Storage};
 use super::upload::IntUpload;
+use super::{Input, Share};
 use crate::acl::ops::GroupedMatmulVersion;
-use crate::acl::{DType, Device, Stream, Tensor};
+use crate::acl::{DType, Device, Layout, Stream, Tensor};
 use crate::checkpoint::quant::tests::Sample;
 use crate::checkpoint::quant::{Activations, Quantized};
 
@@ -27,13 +27,15 @@ fn partial(
         Matmul::Grouped => Stack::of_experts(pieces, inputs, 1),
     };
     let Storage::Int(format) = &stack.storage else { return None };
-    let weight = IntUpload { stream, slots: None, dtype, format, experts: stack.experts }.run(&stack.pieces).unwrap();
+    let weight = IntUpload { stream, slots: None, dtype, layout: Layout::Nd, format, experts: stack.experts }
+        .run(&stack.pieces)
+        .unwrap();
     let own: Vec<_> = x.chunks(inputs.whole).flat_map(|row| &row[inputs.range()]).copied().collect();
     let x = Tensor::from_f32(stream, &own, &[own.len() / inputs.len, inputs.len], dtype).unwrap();
     let counts = Tensor::from_slice(stream, &[x.shape()[0] as i64], &[1]).unwrap();
     let y = match matmul {
-        Matmul::Single => weight.matmul(&x),
-        Matmul::Grouped => weight.grouped_matmul(GroupedMatmulVersion::V4, &x, &counts),
+        Matmul::Single => weight.matmul(&Input::Float(x)),
+        Matmul::Grouped => weight.grouped_matmul(GroupedMatmulVersion::V4, &Input::Float(x), &counts),
     };
     Some(y.unwrap().to_f32().unwrap())
 }

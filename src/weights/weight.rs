@@ -1,9 +1,10 @@
 //! A weight on the device, which multiplies without telling how it is stored.
 
-use super::int_weight::IntWeight;
+use super::input::{Input, Quantiser};
+use super::int_weight::{IntWeight, Product};
 use crate::Result;
-use crate::acl::ops::{self, GroupedMatmulVersion, Routed, RowForm};
-use crate::acl::{DType, Tensor};
+use crate::acl::Tensor;
+use crate::acl::ops::{self, GroupedMatmulVersion};
 
 /// One matrix `[outputs, inputs]`, or the same one of every expert. Clones share its memory.
 #[derive(Clone, Debug)]
@@ -11,7 +12,7 @@ pub(crate) struct Weight(Held);
 
 #[derive(Clone, Debug)]
 enum Held {
-    /// The view `[.., inputs, outputs]`, which the operators take.
+    /// The view `[.., inputs, outputs]`, which the operators take, in either layout.
     Float(Tensor),
     Int(Box<IntWeight>),
 }
@@ -30,34 +31,48 @@ impl Weight {
     }
 
     /// `[tokens, inputs]` to `[tokens, outputs]`.
-    pub fn matmul(&self, x: &Tensor) -> Result<Tensor> {
+    pub fn matmul(&self, x: &Input) -> Result<Tensor> {
         match &self.0 {
-            Held::Float(transposed) => Ok(ops::matmul(x, transposed)?),
+            Held::Float(transposed) => Ok(ops::matmul(x.floats(), transposed)?),
             Held::Int(weight) => weight.matmul(x),
         }
     }
 
-    /// `rows` are sorted by expert, `counts[e]` of them for expert `e`.
-    pub fn grouped_matmul(&self, version: GroupedMatmulVersion, rows: &Tensor, counts: &Tensor) -> Result<Tensor> {
+    /// The rows of `x` are sorted by expert, `counts[e]` of them for expert `e`.
+    pub fn grouped_matmul(&self, version: GroupedMatmulVersion, x: &Input, counts: &Tensor) -> Result<Tensor> {
         match &self.0 {
-            Held::Float(transposed) => Ok(ops::grouped_matmul(rows, transposed, counts, version)?),
-            Held::Int(weight) => weight.grouped_matmul(version, rows, counts),
+            Held::Float(transposed) => Ok(ops::grouped_matmul(x.floats(), transposed, counts, version)?),
+            Held::Int(weight) => weight.grouped_matmul(version, x, counts),
         }
     }
 
-    /// The form in which [`routed_matmul`](Self::routed_matmul) is quickest.
-    pub fn row_form(&self) -> RowForm {
+    /// SwiGLU of [`grouped_matmul`](Self::grouped_matmul), for the experts that follow. Only those that the loader
+    /// [has fused](super::Loader::fuses_swiglu) may ask for it `in_int8`.
+    pub fn grouped_swiglu(
+        &self,
+        version: GroupedMatmulVersion,
+        x: &Input,
+        counts: &Tensor,
+        in_int8: bool,
+    ) -> Result<Input> {
         match &self.0 {
-            Held::Float(_) => RowForm::Float,
-            Held::Int(weight) => weight.row_form(),
+            Held::Int(weight) if in_int8 => weight.grouped_swiglu_quant(x, counts),
+            _ => Ok(Input::Float(ops::swiglu(&self.grouped_matmul(version, x, counts)?)?)),
         }
     }
 
-    /// [`grouped_matmul`](Self::grouped_matmul) to `dtype`, of rows that are floats or in [`row_form`](Self::row_form).
-    pub fn routed_matmul(&self, version: GroupedMatmulVersion, routed: &Routed, dtype: DType) -> Result<Tensor> {
+    /// How it quantises its input, if another operator may do that for it.
+    pub fn quantiser(&self) -> Option<&Quantiser> {
         match &self.0 {
-            Held::Float(_) => self.grouped_matmul(version, &routed.rows, &routed.counts),
-            Held::Int(weight) => weight.routed_matmul(version, routed, dtype),
+            Held::Float(_) => None,
+            Held::Int(weight) => weight.quantiser(),
         }
+    }
+
+    /// The `[.., outputs, inputs]` of a W8A8 weight.
+    pub(super) fn int8_values(&self) -> Option<&Tensor> {
+        let Held::Int(weight) = &self.0 else { return None };
+        let Product::Int8 { values, .. } = &weight.product else { return None };
+        Some(values)
     }
 }

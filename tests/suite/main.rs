@@ -38,6 +38,7 @@ mod hybrid_fixture;
 mod json_schema;
 mod latent_attention;
 mod layering;
+mod nz;
 mod observer;
 mod own_layers;
 mod plan;

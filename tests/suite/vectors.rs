@@ -23,7 +23,7 @@ fn every_vector_passes_on_the_cpu_device() {
             }
         }
         assert!(failures.is_empty(), "{}", failures.join("\n"));
-        assert_eq!(ran, 94);
+        assert_eq!(ran, 104);
     }
 }
 

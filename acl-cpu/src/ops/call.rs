@@ -17,6 +17,8 @@ const REGION_ALIGNMENT: usize = 64;
 /// refuses the call as not implemented, so none is ignored by accident.
 pub(super) struct Call<'a> {
     pub profile: Profile,
+    /// Whether the operator wants its weight in FRACTAL_NZ.
+    pub takes_nz: bool,
     /// The kernels that a card would launch beside the operator's own.
     pub hidden_copies: usize,
     pub card_workspace: CardWorkspace,
@@ -36,6 +38,7 @@ impl<'a> Call<'a> {
         assert_eq!(args.len(), params.len(), "{operator} takes one argument per parameter");
         Self {
             profile,
+            takes_nz: super::nz::is_taken_by(operator),
             hidden_copies: 0,
             card_workspace: CardWorkspace::default(),
             params,

@@ -44,8 +44,7 @@ pub(super) fn matmul(call: &mut Call) -> Result<Kernel> {
         1 => (m * batch.count(), Walk::new(&[], [&[], &[]])),
         _ => (m, Walk::new(&batch, [&x_batch.broadcast_strides(&batch), &w_batch.broadcast_strides(&batch)])),
     };
-    // A card's tiling may split `k`, and then sums the parts in f32. We assume that it does.
-    call.card_workspace.always += (4 << 20) + out.count().saturating_mul(size_of::<f32>()).min(128 << 20);
+    call.card_workspace.always += partial_sums(&out);
     x.needs_packing &= x.untransposed().is_none();
     let (w, layout) = as_stored(w);
     let (x, w, out) = (call.read_as(x, dtype), call.read_as(w, dtype), call.write_as(out, dtype));
@@ -58,6 +57,31 @@ pub(super) fn matmul(call: &mut Call) -> Result<Kernel> {
         }
         Ok(())
     }))
+}
+
+pub(super) fn matmul_weight_nz(call: &mut Call) -> Result<Kernel> {
+    let (x, w) = (call.tensor("self")?.typed(FLOATS)?, call.weight("mat2")?.typed(FLOATS)?);
+    let (dtype, out) = (x.dtype, call.tensor("out")?.typed(FLOATS)?);
+    // CANN 8.5 refuses f32, and later releases do not.
+    if [x, w, out].iter().any(|operand| operand.dtype == Dtype::F32) || !matches!(call.int("cubeMathType"), 0 | 1) {
+        refuse!(NotImplemented, "F32 or a cubeMathType above 1 with a weight in FRACTAL_NZ");
+    }
+    let ([m, k], [_, n]) = (x.dims("[m, k]")?, w.dims("[k, n]")?);
+    let (w, out) = (w.is(dtype, &[k, n])?, out.shaped(&[m, n])?);
+    call.card_workspace.always += partial_sums(&out);
+    let (x, w, out) = (call.read(x), call.read(w), call.write_as(out, dtype));
+    Ok(Box::new(move |run| {
+        with_float!(dtype, T => {
+            let (data, layout) = run.matrices::<T>(w, WeightLayout::Kn, &[m]);
+            kernels::matmul(run.pool, run.read(x), Weights { data: &data[..], layout, n, k, bias: None }, run.write(out));
+        });
+        Ok(())
+    }))
+}
+
+/// A card's tiling may split `k`, and then sums the parts in f32. We assume that it does.
+fn partial_sums(out: &Operand) -> usize {
+    (4 << 20) + out.count().saturating_mul(size_of::<f32>()).min(128 << 20)
 }
 
 pub(super) fn batch_matmul(call: &mut Call) -> Result<Kernel> {
@@ -112,13 +136,13 @@ const MAX_GROUPS: usize = 1024;
 /// The longest innermost stored axis of a grouped or quantised operand.
 pub(super) const MAX_ROW: usize = 65535;
 
-/// V4 and V5, which adds only a tuning hint.
+/// V4, V5, which adds only a tuning hint, and WeightNz.
 pub(super) fn grouped_matmul(call: &mut Call) -> Result<Kernel> {
     let (x, out) = (call.tensor("x")?, call.tensor("out")?);
     if quant::is_quantised(call.descriptor("weight")?.1) {
         return quant::grouped_matmul(call, x, out);
     }
-    let (w, dtype) = (call.tensor("weight")?, x.typed(FLOATS)?.dtype);
+    let (w, dtype) = (call.weight("weight")?, x.typed(FLOATS)?.dtype);
     let [groups, _, n] = w.not_empty()?.dims("[groups, k, n]")?;
     let [m, k] = x.dims("[rows, k]")?;
     w.is(dtype, &[groups, k, n])?;
@@ -133,7 +157,8 @@ pub(super) fn grouped_matmul(call: &mut Call) -> Result<Kernel> {
         let (used, bias) = (rows.iter().sum::<usize>(), bias.map(|bias| run.floats(bias)));
         with_float!(dtype, T => {
             let (out, spare) = run.write::<T>(out).split_at_mut(used * n);
-            let weights = Weights { data: run.read(w), layout, n, k, bias: bias.as_deref() };
+            let (data, layout) = run.matrices::<T>(w, layout, &rows);
+            let weights = Weights { data: &data[..], layout, n, k, bias: bias.as_deref() };
             kernels::grouped_matmul(run.pool, &run.read(x)[..used * k], weights, &rows, out);
             run.leave_unspecified(dtype, spare);
         });
@@ -167,6 +192,11 @@ impl GroupList {
         Self { list: Some(list), cumulative: false, rows }
     }
 
+    /// One that holds the row at which each group ends.
+    pub fn ends(list: Input, rows: usize) -> Self {
+        Self { list: Some(list), cumulative: true, rows }
+    }
+
     /// States the rules that hold for a grouped product of any dtype.
     pub fn of(call: &mut Call, x: Operand, [groups, k, n]: [usize; 3], layout: WeightLayout) -> Result<Self> {
         match call.int("groupType") {
@@ -181,6 +211,9 @@ impl GroupList {
             matches!(list_type, 0 | 1),
             "groupListType is {list_type}, but must be 0 (running sums) or 1 (counts)"
         );
+        if call.takes_nz {
+            call.ignore("quantGroupSize");
+        }
         if activation != 0 && x.dtype == Dtype::I8 {
             refuse!(NotImplemented, "an actType other than 0");
         }

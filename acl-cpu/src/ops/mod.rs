@@ -16,6 +16,7 @@ mod join;
 mod matmul;
 mod moe;
 mod norm;
+mod nz;
 mod operand;
 mod overlap;
 mod plan;
@@ -102,9 +103,13 @@ fn contract(operator: Operator) -> (Build, Contract) {
         LayerNorm => (Basic, norm::layer_norm),
         Matmul => (Cube, matmul::matmul),
         BatchMatMul => (Cube, matmul::batch_matmul),
-        GroupedMatmulV4 | GroupedMatmulV5 => (Cube, matmul::grouped_matmul),
+        MatmulWeightNz => (Cube, matmul::matmul_weight_nz),
+        GroupedMatmulV4 | GroupedMatmulV5 | GroupedMatmulWeightNz => (Cube, matmul::grouped_matmul),
         WeightQuantBatchMatmulV2 => (Cube, quant::weight_quant_batch_matmul),
-        QuantMatmulV4 => (Cube, quant::quant_matmul),
+        QuantMatmulV4 | QuantMatmulWeightNz => (Cube, quant::quant_matmul),
+        GroupedMatmulSwigluQuantWeightNZ => (Cube, quant::grouped_matmul_swiglu_quant),
+        AddRmsNormQuant | AddRmsNormQuantV2 => (Fused, quant::add_rms_norm_quant),
+        AddRmsNormDynamicQuant => (Fused, quant::add_rms_norm_dynamic_quant),
         DynamicQuant => (Fused, quant::dynamic_quant),
         AscendQuantV3 => (Basic, quant::ascend_quant),
         DequantSwigluQuant => (Fused, quant::dequant_swiglu_quant),

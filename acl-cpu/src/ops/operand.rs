@@ -51,6 +51,8 @@ pub(super) struct Operand {
     pub needs_packing: bool,
     /// Whether it lies within its storage shape.
     pub fits_storage: bool,
+    /// Whether its memory is in FRACTAL_NZ, so that the strides give only its extent.
+    pub is_nz: bool,
 }
 
 impl Operand {
@@ -99,7 +101,7 @@ impl Operand {
         let storage = tensor.storage_dims.iter().fold(1i64, |count, &size| count.saturating_mul(size));
         let fits_storage = end as i64 <= storage;
         let address = data + offset * dtype.size();
-        let view = Self { name, dtype, shape, strides, address, needs_packing: false, fits_storage };
+        let view = Self { name, dtype, shape, strides, address, needs_packing: false, fits_storage, is_nz: false };
         Ok(Self { needs_packing: !view.is_contiguous(), ..view })
     }
 

@@ -242,6 +242,10 @@ pub(super) struct Run<'a> {
 }
 
 impl Run<'_> {
+    pub fn view(&self, Input(i): Input) -> &Operand {
+        &self.bindings[i].view
+    }
+
     /// The elements of an input, or with `u8` its bytes.
     pub fn read<T: Pod>(&self, Input(i): Input) -> &[T] {
         let binding = &self.bindings[i];

@@ -34,6 +34,10 @@ impl Profile {
                 operator,
                 FusedInferAttentionScoreV4
                     | GroupedMatmulV5
+                    | GroupedMatmulWeightNz
+                    | GroupedMatmulSwigluQuantWeightNZ
+                    | MatmulWeightNz
+                    | AddRmsNormQuantV2
                     | MoeGatingTopK
                     | MoeInitRoutingV3
                     | RecurrentGatedDeltaRule

@@ -94,6 +94,11 @@ impl Instance {
         self.0.options.dry_run
     }
 
+    /// Whether it [asks for weights in FRACTAL_NZ](Options::prefers_nz). A dry run stands for a card, and so always does.
+    pub fn prefers_nz(&self) -> bool {
+        self.0.options.prefers_nz || self.is_dry_run()
+    }
+
     /// The memory of each device, by index.
     pub fn memory_use(&self) -> Vec<MemoryUse> {
         self.0.memory().by_device().to_vec()

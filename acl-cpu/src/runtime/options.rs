@@ -31,6 +31,7 @@ pub struct Options {
     pub(super) deadlock_timeout: Duration,
     pub(super) collective_timeout: Option<Duration>,
     pub(super) dry_run: bool,
+    pub(super) prefers_nz: bool,
     pub(super) chip: Chip,
     pub(super) planted: Vec<(Plant, Operator)>,
 }
@@ -56,6 +57,7 @@ impl Default for Options {
             deadlock_timeout: Duration::from_secs(30),
             collective_timeout: None,
             dry_run: false,
+            prefers_nz: false,
             chip: Chip::DEFAULT,
             planted: Vec::new(),
         }
@@ -70,6 +72,7 @@ impl Options {
     /// | `ACL_CPU_STRICT` | `1` or `0` |
     /// | `ACL_CPU_CHECK_EXIT` | `0` lets a strict process-wide instance exit without `aclFinalize` |
     /// | `ACL_CPU_PROFILE` | `8.1`, `9.0`, `9.1`, `current` or `next` |
+    /// | `ACL_CPU_PREFERS_NZ` | `1` or `0` |
     /// | `ACL_CPU_THREADS` | a number from 1 to 1024 |
     /// | `ACL_CPU_MEMORY` | bytes, or a size such as `512M` or `1.5GiB` |
     /// | `ACL_CPU_DEVICES` | a number from 1 to 1024 |
@@ -83,12 +86,13 @@ impl Options {
 
     fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, OptionsError> {
         type Apply = fn(Options, &str) -> Option<Options>;
-        let variables: [(&str, &str, Apply); 7] = [
+        let variables: [(&str, &str, Apply); 8] = [
             ("ACL_CPU_STRICT", "1 or 0", |options, text| Some(options.strict(parse_switch(text)?))),
             ("ACL_CPU_CHECK_EXIT", "1 or 0", |options, text| {
                 Some(Options { checks_exit: parse_switch(text)?, ..options })
             }),
             ("ACL_CPU_PROFILE", "8.1, current or next", |options, text| Some(options.profile(text.parse().ok()?))),
+            ("ACL_CPU_PREFERS_NZ", "1 or 0", |options, text| Some(options.prefers_nz(parse_switch(text)?))),
             ("ACL_CPU_THREADS", "a number from 1 to 1024", |options, text| {
                 Some(options.threads(text.parse().ok().filter(|threads| (1..=MAX_THREADS).contains(threads))?))
             }),
@@ -119,6 +123,12 @@ impl Options {
     /// Which CANN release's operators and limits the devices have.
     pub fn profile(self, profile: Profile) -> Self {
         Self { profile, ..self }
+    }
+
+    /// Asks programs to tile their weights into FRACTAL_NZ, as they would for a card. The devices take such weights
+    /// either way, but multiply by them several times more slowly, so this is for tests.
+    pub fn prefers_nz(self, prefers_nz: bool) -> Self {
+        Self { prefers_nz, ..self }
     }
 
     /// How many threads compute an operator, at most 1024. Zero means one for each core.

@@ -110,6 +110,11 @@ impl Device {
         !matches!(&self.0.provider, Provider::Cpu(instance) if instance.is_dry_run())
     }
 
+    /// Whether weights should be tiled into FRACTAL_NZ for it. The CPU device is faster without.
+    pub(crate) fn prefers_nz(&self) -> bool {
+        self.is_card() || matches!(&self.0.provider, Provider::Cpu(instance) if instance.prefers_nz())
+    }
+
     /// Whether the installed release has `operator`. It may still refuse some modes of it.
     pub fn offers(&self, operator: Operator) -> bool {
         self.0.api.offers(operator)

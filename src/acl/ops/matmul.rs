@@ -27,7 +27,7 @@ const KEEP_DTYPE: i64 = 0;
 /// # Errors
 /// As [every operator](crate::acl::ops#errors).
 pub fn matmul(x: &Tensor, y: &Tensor) -> Result<Tensor> {
-    product(Operator::Matmul, x, y)
+    product(if y.is_nz { Operator::MatmulWeightNz } else { Operator::Matmul }, x, y)
 }
 
 /// `[batch, m, k] @ [batch, k, n]`: `torch.bmm`. Either batch may be 1.
@@ -118,7 +118,7 @@ pub(super) fn grouped(
         ("groupListType", Arg::Int(LIST_HOLDS_COUNTS)),
         ("out", Arg::List(std::slice::from_ref(&out), Role::Output)),
     ]);
-    launch(version.operator(), &args)?;
+    launch(if weights.is_nz { Operator::GroupedMatmulWeightNz } else { version.operator() }, &args)?;
     drop(args);
     Ok(out)
 }

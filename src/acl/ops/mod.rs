@@ -19,6 +19,7 @@
 mod attention;
 mod by_name;
 mod elementwise;
+mod fused_quant;
 mod gating;
 mod index;
 mod join;
@@ -33,6 +34,9 @@ pub use by_name::{CallBuilder, call};
 pub use elementwise::{
     add, add_scalar_in_place, addcmul, at_least, cast, contiguous, copy_into, div, exp, gelu, gelu_tanh, mul, neg,
     sigmoid, silu, softplus, sub, swiglu, where_cond,
+};
+pub(crate) use fused_quant::{
+    MAX_SWIGLU_QUANT_OUTPUTS, add_rms_norm_dynamic_quant, add_rms_norm_quant, grouped_matmul_swiglu_quant,
 };
 pub use gating::GroupedGating;
 pub(crate) use index::scatter_paged;

@@ -206,6 +206,20 @@ pub fn quant_matmul(
 ) -> Result<Tensor> {
     let ([rows, _], [width, _]) = (x.values.dims()?, weight.dims()?);
     let out = weight.output(&[rows, width], dtype)?;
+    if weight.is_nz {
+        launch(
+            Operator::QuantMatmulWeightNz,
+            &[
+                ("x1", Arg::input(&x.values)),
+                ("x2", Arg::input(&weight.transpose(0, 1)?)),
+                ("x1Scale", Arg::optional(x.scales.as_ref())),
+                ("x2Scale", Arg::input(scales)),
+                ("bias", Arg::optional(bias)),
+                ("out", Arg::output(&out)),
+            ],
+        )?;
+        return Ok(out);
+    }
     launch(
         Operator::QuantMatmulV4,
         &[

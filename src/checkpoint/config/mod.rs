@@ -113,23 +113,23 @@ impl Config {
     /// the weights are named and stored does not count.
     pub(crate) fn first_difference(&self, other: &Self) -> Option<[String; 2]> {
         let Self { dtype, declares_dtype, moe_names, is_nested, stop_tokens, prediction_layers, .. } = self.clone();
-        let [ours, theirs] = [self, other].map(|config| {
-            let stop_tokens = stop_tokens.clone();
-            format!(
-                "{:#?}",
-                Self {
-                    dtype,
-                    declares_dtype,
-                    moe_names,
-                    is_nested,
-                    stop_tokens,
-                    prediction_layers,
-                    quantization: None,
-                    ..config.clone()
-                }
-            )
+        let [ours, theirs] = [self, other].map(|config| Self {
+            dtype,
+            declares_dtype,
+            moe_names,
+            is_nested,
+            stop_tokens: stop_tokens.clone(),
+            prediction_layers,
+            quantization: None,
+            ..config.clone()
         });
-        let (ours, theirs) = ours.lines().zip(theirs.lines()).find(|(ours, theirs)| ours != theirs)?;
+        if ours == theirs {
+            return None;
+        }
+        // The text only words the difference.
+        let [ours, theirs] = [ours, theirs].map(|config| format!("{config:#?}"));
+        let lines = ours.lines().zip(theirs.lines()).find(|(ours, theirs)| ours != theirs);
+        let (ours, theirs) = lines.unwrap_or(("one config", "another"));
         Some([ours, theirs].map(|line| format!("`{}`", line.trim().trim_end_matches([',', '(', '{', ' ']))))
     }
 

@@ -11,7 +11,9 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use super::log::{Log, Progress};
-use super::{Check, Doctor, Outcome, Part, Report, Subject, cases, collectives, facts, replay, zero_points};
+use super::{
+    Check, Doctor, Outcome, Part, Report, Subject, cases, collectives, facts, fast_paths, replay, zero_points,
+};
 use crate::acl::DeviceSpec;
 use crate::{Error, Result};
 
@@ -20,7 +22,7 @@ type Checks = &'static [fn(&Subject)];
 const PARTS: &[(&str, Checks)] = &[
     ("installation", &[super::copies, facts::describe_device]),
     ("sequences", &[super::choice_of_operators, kernels::checks]),
-    ("operator cases", &[cases::checks, zero_points::checks]),
+    ("operator cases", &[cases::checks, zero_points::checks, fast_paths::checks]),
     ("graphs", &[replay::checks]),
     ("collectives", &[collectives::checks, collectives::times]),
     ("validate", &[model::checks]),

@@ -1,11 +1,11 @@
-//! The same projection of every expert.
+//! Grouped products, in which each row meets the matrix of its expert.
 
 use crate::Result;
 use crate::acl::ops::{GroupedMatmulVersion, Routed, RowForm};
 use crate::acl::{DType, Stream, Tensor};
-use crate::checkpoint::spec::ExpertsSpec;
+use crate::checkpoint::spec::SparseSpec;
 use crate::layers::step::Step;
-use crate::weights::{Loader, PackedRows, Share, Weight};
+use crate::weights::{Input, Loader, PackedRows, Share, Shares, Weight};
 
 /// The same projection of every expert, run as one grouped product.
 #[derive(Clone, Debug)]
@@ -14,11 +14,6 @@ pub struct ExpertLinear {
 }
 
 impl ExpertLinear {
-    /// Loads these shares of the experts, of each module's outputs, and of its inputs.
-    pub(in crate::layers) fn load(loader: &Loader, spec: &ExpertsSpec, shares: [Share; 3]) -> Result<Self> {
-        Ok(Self { weight: loader.experts(spec, shares)? })
-    }
-
     /// Uploads one matrix for each expert, as [`Linear::from_packed`](super::Linear::from_packed) does. For
     /// [`swiglu`](crate::acl::ops::swiglu) to follow, an expert's gate rows come before its up rows.
     ///
@@ -31,21 +26,39 @@ impl ExpertLinear {
     /// `[rows, inputs]` to `[rows, outputs]`. The rows are sorted by expert, and `counts` (`[experts]`, i64) says how
     /// many each has. Rows of the result past their total are unspecified.
     pub fn forward(&self, rows: &Tensor, counts: &Tensor) -> Result<Tensor> {
-        self.weight.grouped_matmul(GroupedMatmulVersion::offered_by(rows.stream().device()), rows, counts)
+        self.weight.grouped_matmul(GroupedMatmulVersion::offered_by(rows.stream().device()), &rows.into(), counts)
     }
+}
 
-    /// Like [`forward`](Self::forward), with the operator that was chosen for the model.
-    pub(in crate::layers) fn forward_in(&self, step: &Step, rows: &Tensor, counts: &Tensor) -> Result<Tensor> {
-        self.weight.grouped_matmul(step.kernels().grouped_matmul, rows, counts)
+/// The gated MLP of every expert.
+#[derive(Debug)]
+pub(in crate::layers) struct Experts {
+    gate_up_proj: Weight,
+    down_proj: Weight,
+    /// Whether one operator takes the rows as far as the input of `down_proj`.
+    is_fused: bool,
+}
+
+impl Experts {
+    /// Loads the rank's share.
+    pub fn load(loader: &Loader, spec: &SparseSpec) -> Result<Self> {
+        let Shares { experts, expert_width: width, .. } = *loader.shares();
+        let hidden = Share::all(loader.config().hidden_size);
+        let gate_up_proj = loader.experts(&spec.gate_up, [experts, width, hidden])?;
+        let down_proj = loader.experts(&spec.down, [experts, hidden, width])?;
+        Ok(Self { is_fused: loader.fuses_swiglu(&gate_up_proj, &down_proj)?, gate_up_proj, down_proj })
     }
 
     /// The form to ask routing for, of those that the device can give.
-    pub(in crate::layers) fn row_form(&self, step: &Step) -> RowForm {
-        if step.kernels().routes_to_int8 { self.weight.row_form() } else { RowForm::Float }
+    pub fn row_form(&self, step: &Step) -> RowForm {
+        let takes_int8 = self.gate_up_proj.quantiser().is_some();
+        if takes_int8 && step.kernels().routes_to_int8 { RowForm::Int8 } else { RowForm::Float }
     }
 
-    /// Like [`forward_in`](Self::forward_in), for rows that were routed in [`row_form`](Self::row_form).
-    pub(in crate::layers) fn forward_routed(&self, step: &Step, routed: &Routed) -> Result<Tensor> {
-        self.weight.routed_matmul(step.kernels().grouped_matmul, routed, step.backdrop.dtype())
+    /// Each row through its expert. Rows of the result past the counts' total are unspecified.
+    pub fn forward(&self, step: &Step, routed: &Routed) -> Result<Tensor> {
+        let (version, x) = (step.kernels().grouped_matmul, Input::routed(routed, step.backdrop.dtype()));
+        let hidden = self.gate_up_proj.grouped_swiglu(version, &x, &routed.counts, self.is_fused)?;
+        self.down_proj.grouped_matmul(version, &hidden, &routed.counts)
     }
 }

@@ -7,12 +7,13 @@ mod experts;
 mod split;
 
 pub use experts::ExpertLinear;
+pub(super) use experts::Experts;
 pub(super) use split::SplitLinear;
 
 use crate::Result;
 use crate::acl::{DType, Stream, Tensor, ops};
 use crate::checkpoint::spec::Module;
-use crate::weights::{Loader, PackedRows, Part, Share, Weight};
+use crate::weights::{Input, Loader, PackedRows, Part, Quantiser, Share, Weight};
 
 /// `x @ weightᵀ + bias`, with a float or a quantised weight.
 #[derive(Clone, Debug)]
@@ -55,11 +56,20 @@ impl Linear {
 
     /// `[tokens, inputs]` to `[tokens, outputs]`.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.forward_input(&x.into())
+    }
+
+    /// How it quantises its input, if the operator before it may do that for it.
+    pub(super) fn quantiser(&self) -> Option<&Quantiser> {
+        if let [weight] = &self.weights[..] { weight.quantiser() } else { None }
+    }
+
+    pub(super) fn forward_input(&self, x: &Input) -> Result<Tensor> {
         let product = match &self.weights[..] {
             [weight] => weight.matmul(x)?,
             several => {
                 let products: Vec<_> = several.iter().map(|weight| weight.matmul(x)).collect::<Result<_>>()?;
-                ops::side_by_side(&x.shape()[..1], &products)?
+                ops::side_by_side(&x.tensor().shape()[..1], &products)?
             }
         };
         Ok(match &self.bias {

@@ -4,7 +4,7 @@ use super::Linear;
 use crate::Result;
 use crate::acl::Tensor;
 use crate::layers::Step;
-use crate::weights::{Loader, Part, Share};
+use crate::weights::{Input, Loader, Part, Quantiser, Share};
 
 #[derive(Debug)]
 pub(in crate::layers) enum SplitLinear<const N: usize> {
@@ -27,11 +27,19 @@ impl<const N: usize> SplitLinear<N> {
         })
     }
 
+    pub fn quantiser(&self) -> Option<&Quantiser> {
+        if let Self::Fused { fused, .. } = self { fused.quantiser() } else { None }
+    }
+
     pub fn forward(&self, step: &Step, x: &Tensor) -> Result<[Tensor; N]> {
+        self.forward_input(step, &x.into())
+    }
+
+    pub fn forward_input(&self, step: &Step, x: &Input) -> Result<[Tensor; N]> {
         match self {
-            Self::Separate(parts) => each(|index| parts[index].forward(x)),
+            Self::Separate(parts) => each(|index| parts[index].forward_input(x)),
             Self::Fused { fused, widths } => {
-                let parts = step.kernels().split.run(&fused.forward(x)?, widths)?;
+                let parts = step.kernels().split.run(&fused.forward_input(x)?, widths)?;
                 Ok(parts.try_into().unwrap_or_else(|_| unreachable!("there is a part for each width")))
             }
         }

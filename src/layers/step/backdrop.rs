@@ -42,7 +42,7 @@ impl Backdrop {
         Ok(Self {
             kernels,
             tuner: loader.tuner().settled(),
-            wrong_results: decisions.iter().flat_map(Decision::wrong_results).collect(),
+            wrong_results: decisions.iter().flat_map(Decision::wrong_results).chain(loader.wrong_results()).collect(),
             shares,
             communicator: loader.communicator().cloned(),
             routing: Routing::new(stream, kernels.routing, shares.experts, dtype)?,

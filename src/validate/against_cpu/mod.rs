@@ -92,7 +92,8 @@ impl AgainstCpu {
             steps,
             stages: Stage::all(count).filter(|&stage| stage <= end).collect(),
             isolated: BTreeSet::new(),
-            fuses_stages: false,
+            // A W8A8 layer's first norm has a kernel of its own, which includes the addition before it.
+            fuses_stages: checkpoint.config().quantization.is_some(),
             logits_from: decode_step,
         };
         let referee = Arc::new(Referee::new(device, self.case_path.clone())?);

@@ -1,15 +1,18 @@
 //! Writes integer weights to the device, with their scales, offsets and biases.
 
+use std::mem::discriminant;
+
 use crate::Result;
 use crate::acl::ops::QuantisedWeight;
-use crate::acl::{self, DType, Stream, Tensor, Writer};
+use crate::acl::{self, DType, Layout, Stream, Tensor, Writer};
 use crate::checkpoint::IntType;
 use crate::checkpoint::quant::{Activations, Block};
 use crate::error::ensure;
-use crate::weights::Slots;
+use crate::weights::Quantiser;
 use crate::weights::int_format::{IntFormat, Matmul};
-use crate::weights::int_weight::{FixedInput, IntWeight, Product};
+use crate::weights::int_weight::{IntWeight, Product};
 use crate::weights::piece::{Piece, chunks};
+use crate::weights::slots::{Purpose, Slots};
 
 /// Puts quantised modules on the device in one format.
 pub(in crate::weights) struct IntUpload<'a> {
@@ -17,6 +20,8 @@ pub(in crate::weights) struct IntUpload<'a> {
     pub slots: Option<&'a Slots>,
     /// That of the activations.
     pub dtype: DType,
+    /// That of the values, if their tensor is new. Only W8A8 has products by tiles.
+    pub layout: Layout,
     pub format: &'a IntFormat,
     /// How many matrices the rows make up, unless they are a single one.
     pub experts: Option<usize>,
@@ -48,7 +53,7 @@ impl IntUpload<'_> {
         let format = self.format;
         let outputs = self.experts.map_or(vec![rows], |experts| vec![experts, rows / experts]);
         let int = if format.int == IntType::Int8 { DType::I8 } else { DType::I4 };
-        let values = self.resident(&[&outputs[..], &[format.width()]].concat(), int, None)?;
+        let values = self.slot(&[&outputs[..], &[format.width()]].concat(), int, self.layout)?;
         let tables = write(&values)?;
 
         let matmul = Matmul::of(self.experts);
@@ -62,16 +67,22 @@ impl IntUpload<'_> {
                     _ => QuantisedWeight::per_group(&values, &scales, offsets.as_ref(), format.columns.group_size)?,
                 })
             }
-            Activations::Dynamic => Product::Int8 { values, scales, fixed: None },
+            Activations::Dynamic => Product::Int8 { quantiser: Quantiser::Dynamic, values, scales, bias: None },
             Activations::Static { scale, offset } => {
-                let for_each_input = |value| {
-                    self.resident(&[format.width()], self.dtype, Some(&self.dtype.encode(&vec![value; format.width()])))
+                let for_each_input = |value, dtype: DType| {
+                    self.resident(&[format.width()], dtype, Some(&dtype.encode(&vec![value; format.width()])))
                 };
                 let biases = tables.as_ref().map(|tables| bytemuck::cast_slice(&tables.biases));
                 let bias = format.adds_bias().then(|| self.resident(&outputs, DType::I32, biases)).transpose()?;
-                let fixed =
-                    FixedInput { factor: for_each_input(scale.recip())?, offset: for_each_input(offset)?, bias };
-                Product::Int8 { values, scales, fixed: Some(fixed) }
+                let for_norm = format.norm_types(self.dtype).map(|[scale_type, zero_type]| {
+                    acl::Result::Ok([for_each_input(scale, scale_type)?, for_each_input(offset, zero_type)?])
+                });
+                let quantiser = Quantiser::Static {
+                    factor: for_each_input(scale.recip(), self.dtype)?,
+                    offset: for_each_input(offset, self.dtype)?,
+                    for_norm: for_norm.transpose()?,
+                };
+                Product::Int8 { quantiser, values, scales, bias }
             }
         };
         let order = format.columns.order.as_ref().map(|order| {
@@ -175,8 +186,14 @@ impl IntUpload<'_> {
     }
 
     fn resident(&self, shape: &[usize], dtype: DType, bytes: Option<&[u8]>) -> acl::Result<Tensor> {
-        let tensor = Slots::take(self.slots, self.stream, shape, dtype)?;
+        let tensor = self.slot(shape, dtype, Layout::Nd)?;
         bytes.map_or(Ok(()), |bytes| tensor.write_bytes(bytes))?;
         Ok(tensor)
+    }
+
+    fn slot(&self, shape: &[usize], dtype: DType, layout: Layout) -> acl::Result<Tensor> {
+        let (activations, group_size) = (discriminant(&self.format.activations), self.format.columns.group_size);
+        let allocate = || Tensor::weight(self.stream, shape, dtype, layout);
+        Slots::take(self.slots, Purpose::Ints { activations, group_size }, allocate)
     }
 }

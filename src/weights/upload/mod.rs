@@ -7,11 +7,11 @@ pub(crate) use floats::Fill;
 pub(super) use ints::{IntUpload, Tables};
 
 use super::piece::chunks;
-use super::slots::Slots;
+use super::slots::{Purpose, Slots};
 use super::stack::{Stack, Storage};
 use super::weight::Weight;
 use crate::Result;
-use crate::acl::{DType, Stream, Tensor, Writer};
+use crate::acl::{DType, Layout, Stream, Tensor, Writer};
 use crate::checkpoint::Weights;
 
 pub(super) struct Upload<'a> {
@@ -19,6 +19,8 @@ pub(super) struct Upload<'a> {
     pub slots: Option<&'a Slots>,
     /// That of float tensors and of activations.
     pub dtype: DType,
+    /// That of a matrix whose tensor is new.
+    pub layout: Layout,
     /// `None` to allocate every tensor and write none.
     pub files: Option<&'a Weights>,
     /// Told of each further number of bytes that is on the device.
@@ -28,8 +30,8 @@ pub(super) struct Upload<'a> {
 impl Upload<'_> {
     pub fn weight(self, stack: &Stack) -> Result<Weight> {
         let Storage::Int(format) = &stack.storage else { return Weight::over(&self.floats(stack)?) };
-        let upload =
-            IntUpload { stream: self.stream, slots: self.slots, dtype: self.dtype, format, experts: stack.experts };
+        let Self { stream, slots, dtype, layout, .. } = self;
+        let upload = IntUpload { stream, slots, dtype, layout, format, experts: stack.experts };
         let weight = if self.files.is_some() { upload.run(&stack.pieces)? } else { upload.allocate(stack.rows())? };
         (self.progress)(stack.bytes(self.dtype));
         Ok(weight.into())
@@ -39,7 +41,7 @@ impl Upload<'_> {
     pub fn floats(self, stack: &Stack) -> Result<Tensor> {
         let (rows, inputs) = (stack.rows(), stack.inputs);
         let shape = stack.experts.map_or(vec![rows, inputs.len], |experts| vec![experts, rows / experts, inputs.len]);
-        self.filled(&shape, |fill| {
+        self.filled(Purpose::Floats, &shape, |fill| {
             for piece in &stack.pieces {
                 piece.require_no_folded_bias()?;
                 match &piece.quantized {
@@ -54,9 +56,14 @@ impl Upload<'_> {
     }
 
     /// A float tensor of `shape`, whose elements `write` gives in order.
-    pub fn filled(self, shape: &[usize], write: impl FnOnce(&mut Fill) -> Result<()>) -> Result<Tensor> {
-        let Self { stream, slots, dtype, files, progress } = self;
-        let tensor = Slots::take(slots, stream, shape, dtype)?;
+    pub fn filled(
+        self,
+        purpose: Purpose,
+        shape: &[usize],
+        write: impl FnOnce(&mut Fill) -> Result<()>,
+    ) -> Result<Tensor> {
+        let Self { stream, slots, dtype, layout, files, progress } = self;
+        let tensor = Slots::take(slots, purpose, || Tensor::weight(stream, shape, dtype, layout))?;
         match files {
             Some(weights) => {
                 let mut fill = Fill { weights, writer: Writer::new(&tensor)?, dtype, progress };

@@ -3,12 +3,13 @@
 use super::{HALVES, stretched};
 use crate::kernels::quantise;
 use crate::ops::matmul::GroupList;
+use crate::ops::plan::Output;
 use crate::ops::prelude::*;
 use Dtype::{F32, I8, I32, I64};
 
 /// The length of the rows of `x`, and the shape with one entry for each of them.
-fn rows_of(x: Operand) -> Result<(usize, Shape)> {
-    require!(x.rank() >= 2, "x has shape {:?}, but must have 2 to 8 axes", x.shape);
+pub(super) fn rows_of(x: Operand) -> Result<(usize, Shape)> {
+    require!(x.rank() >= 2, "{} has shape {:?}, but must have 2 to 8 axes", x.name, x.shape);
     let last = x.not_empty()?.rank() - 1;
     Ok((x.shape[last], Shape::of(&x.shape[..last])))
 }
@@ -109,15 +110,23 @@ pub(in crate::ops) fn dequant_swiglu_quant(call: &mut Call) -> Result<Kernel> {
             let dequantised = |at: usize| sums[at] as f32 * scales[at] * token_scale;
             let (gates, ups) = if gate_is_first { (0, width) } else { (width, 0) };
             for (at, value) in values.iter_mut().enumerate() {
-                let gate = dequantised(gates + at);
-                *value = gate / (1.0 + (-gate).exp()) * dequantised(ups + at);
+                *value = quantise::swiglu(dequantised(gates + at), dequantised(ups + at));
             }
         };
-        let (y, spare) = run.write::<i8>(y).split_at_mut(group_of.len() * width);
-        let scales = run.write::<f32>(scales);
-        run.leave_unspecified(I8, spare);
-        run.leave_unspecified(F32, scales);
-        quantise::dynamic(run.pool, width, &fill, y, scales);
+        quantise_used_rows(run, [group_of.len(), width], &fill, [y, scales]);
         Ok(())
     }))
+}
+
+/// [`quantise::dynamic`] of the rows that belong to a group. The rest are unspecified.
+pub(super) fn quantise_used_rows(
+    run: &Run,
+    [used, width]: [usize; 2],
+    fill: &(dyn Fn(usize, &mut [f32]) + Sync),
+    [y, scales]: [Output; 2],
+) {
+    let ((y, spare), scales) = (run.write::<i8>(y).split_at_mut(used * width), run.write::<f32>(scales));
+    run.leave_unspecified(I8, spare);
+    run.leave_unspecified(F32, scales);
+    quantise::dynamic(run.pool, width, fill, y, scales);
 }

@@ -2,15 +2,27 @@
 
 use bytemuck::Pod;
 
+use super::activations::quantise_used_rows;
 use super::forbid;
 use super::weight::Weight;
-use crate::kernels::{Bits, Element, IntegerWeights, Outputs, WeightLayout};
+use crate::kernels::{Bits, Element, IntegerWeights, Outputs, WeightLayout, quantise};
 use crate::ops::matmul::{GroupList, MAX_ROW};
 use crate::ops::prelude::*;
 use Dtype::{BF16, F16, F32, I8, I32, I64};
 
+/// V4 and WeightNz.
 pub(in crate::ops) fn quant_matmul(call: &mut Call) -> Result<Kernel> {
-    let (x, w) = (call.tensor("x1")?.typed(&[I8])?, call.tensor("x2")?.typed(&[I8])?);
+    let (x, w) = (call.tensor("x1")?.typed(&[I8])?, call.weight("x2")?.typed(&[I8])?);
+    let [scale_name, offset_name, token_scale_name] =
+        if call.takes_nz { ["x2Scale", "x2Offset", "x1Scale"] } else { ["scale", "offset", "pertokenScale"] };
+    if call.takes_nz {
+        for name in ["yScale", "x1Offset", "yOffset", "groupSize"] {
+            require!(!call.is_given(name), "{name} is reserved, and must be NULL or 0");
+        }
+        if call.flag("transposeX2") {
+            refuse!(NotImplemented, "transposeX2 with a weight in FRACTAL_NZ");
+        }
+    }
     if x.rank() > 2 || w.rank() > 2 {
         refuse!(NotImplemented, "a batch of products");
     }
@@ -30,19 +42,19 @@ pub(in crate::ops) fn quant_matmul(call: &mut Call) -> Result<Kernel> {
     if matches!(out.dtype, I8 | I32) {
         refuse!(NotImplemented, "{} output", out.dtype);
     }
-    require!(!call.is_given("offset"), "offset is for INT8 output only, and is no zero point of the weight");
-    let token_scales = call.optional("pertokenScale", |scales| scales.is(F32, &[m]))?;
+    require!(!call.is_given(offset_name), "{offset_name} is for INT8 output only, and is no zero point of the weight");
+    let token_scales = call.optional(token_scale_name, |scales| scales.is(F32, &[m]))?;
     let (scale_types, bias_types): (&[Dtype], &[Dtype]) = match (out.typed(&[F16, BF16])?.dtype, token_scales) {
         (BF16, _) => (&[F32, BF16], &[I32, BF16, F32]),
         (_, Some(_)) => (&[F32], &[I32, F16, F32]),
         (_, None) => (&[I64], &[I32]),
     };
-    let (name, described) = call.descriptor("scale")?;
+    let (name, described) = call.descriptor(scale_name)?;
     let dtype = if described.dtype == acl_sys::ACL_UINT64 { acl_sys::ACL_INT64 } else { described.dtype };
     let scales = Operand::new(name, &crate::ops::Tensor { dtype, ..described.clone() })?.typed(scale_types)?;
     require!(
         *scales.shape == [1] || *scales.shape == [n],
-        "scale has shape {:?}, but must have [1] or [{n}]",
+        "{name} has shape {:?}, but must have [1] or [{n}]",
         scales.shape
     );
     let bias = call.optional("bias", |bias| bias.typed(bias_types)?.shaped(&[n]))?;
@@ -71,6 +83,44 @@ pub(super) fn grouped(call: &mut Call, x: Operand, out: Operand) -> Result<Kerne
     Ok(product(call, [x, out], weight, [scales, token_scales, bias], list))
 }
 
+/// The first expert product, SwiGlu and DynamicQuant, with no rounding in between.
+pub(in crate::ops) fn grouped_matmul_swiglu_quant(call: &mut Call) -> Result<Kernel> {
+    const MAX_OUTPUTS: usize = 10240;
+    let x = call.tensor("x")?.typed(&[I8])?;
+    let Weight { stored, layout, groups, k, n, .. } = Weight::stacked(call)?;
+    let ([m, _], width) = (x.dims("[rows, k]")?, n / 2);
+    x.shaped(&[m, k])?;
+    require!(k <= MAX_ROW && n <= MAX_OUTPUTS, "k is {k} and n is {n}, but the most are {MAX_ROW} and {MAX_OUTPUTS}");
+    let scales = call.tensor("weightScale")?.typed(FLOATS)?.shaped(&[groups, n])?;
+    let (token_scales, list) = (call.tensor("xScale")?.is(F32, &[m])?, call.tensor("groupList")?.typed(&[I64])?);
+    require!(list.dims::<1>("[groups]")?[0] <= groups, "groupList has shape {:?}, for {groups} groups", list.shape);
+    let (y, y_scales) = (call.tensor("output")?.is(I8, &[m, width])?, call.tensor("outputScale")?.is(F32, &[m])?);
+    call.ignore("outputOffset");
+    // A card keeps the sums there.
+    call.card_workspace.always += (m * n * size_of::<i32>()).min(64 << 20);
+
+    let (scale_type, list) = (scales.dtype, GroupList::ends(call.read(list), m));
+    let [x, data, scales, token_scales] = [x, stored, scales, token_scales].map(|view| call.read(view));
+    let (y, y_scales) = (call.write(y), call.write(y_scales));
+    Ok(Box::new(move |run| {
+        let rows = list.rows(run)?;
+        let (scales, token_scales) = ((scale_type, run.read(scales)), Some(run.read(token_scales)));
+        let scaling = Scaling { n, integer_bias: None, scales, token_scales, float_bias: None };
+        let ((data, layout), used) = (run.matrices::<i8>(data, layout, &rows), rows.iter().sum::<usize>());
+        let (weights, mut gate_up) = (IntegerWeights { data: &data, layout, n, k }, vec![0.0f32; used * n]);
+        kernels::integer_matmul(run.pool, run.read(x), weights, &rows, &mut gate_up, &|outputs| scaling.scale(outputs));
+
+        let fill = |row: usize, values: &mut [f32]| {
+            let (gates, ups) = gate_up[row * n..][..n].split_at(width);
+            for (value, (&gate, &up)) in values.iter_mut().zip(gates.iter().zip(ups)) {
+                *value = quantise::swiglu(gate, up);
+            }
+        };
+        quantise_used_rows(run, [used, width], &fill, [y, y_scales]);
+        Ok(())
+    }))
+}
+
 fn product(
     call: &mut Call,
     [x, out]: [Operand; 2],
@@ -91,7 +141,8 @@ fn product(
             token_scales: token_scales.map(|(_, scales)| run.read(scales)),
             float_bias: bias.filter(|(dtype, _)| *dtype != I32).map(|(_, bias)| run.floats(bias)),
         };
-        let (x, weights) = (run.read(x), IntegerWeights { data: run.read(data), layout, n, k });
+        let (data, layout) = run.matrices::<i8>(data, layout, &rows);
+        let (x, weights) = (run.read(x), IntegerWeights { data: &data, layout, n, k });
         let (out, spare) = run.write::<u8>(out).split_at_mut(rows.iter().sum::<usize>() * n * dtype.size());
         run.leave_unspecified(dtype, spare);
         if dtype == I32 {
@@ -129,6 +180,7 @@ impl Scaling<'_> {
     fn scale<T: Element>(&self, outputs: Outputs<T>) {
         match self.scales.0 {
             BF16 => self.scale_by(outputs, half::bf16::to_f32),
+            F16 => self.scale_by(outputs, half::f16::to_f32),
             F32 => self.scale_by(outputs, |scale: f32| scale),
             _ => self.scale_by(outputs, |low_word: u64| f32::from_bits(low_word as u32)),
         }

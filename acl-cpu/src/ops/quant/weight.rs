@@ -42,6 +42,11 @@ impl Weight {
 
     /// The matrices of GroupedMatmul.
     pub fn stacked(call: &mut Call) -> Result<Self> {
+        if call.takes_nz {
+            let stored = call.weight("weight")?.typed(&[Dtype::I8])?;
+            let [groups, k, n] = stored.dims("[groups, k, n]")?;
+            return Ok(Self { stored, bits: Bits::Eight, layout: WeightLayout::Kn, groups, k, n });
+        }
         let (name, tensor) = call.descriptor("weight")?;
         require!(tensor.dims.len() == 3, "{name} has shape {:?}, but must have rank 3: [groups, k, n]", tensor.dims);
         let weight = Self::new(name, tensor)?;

@@ -8,6 +8,7 @@ mod delta_rule;
 mod everyday;
 mod layers;
 mod moe;
+mod nz;
 mod quant;
 mod quant_accuracy;
 mod variations;

@@ -207,8 +207,8 @@ impl Case {
             );
         };
         let tensor = Tensor::from_bytes(stream, &stored.bytes, &stored.shape, stored.dtype)?;
-        self.views
-            .get(name)
-            .map_or(Ok(tensor.clone()), |view| tensor.as_strided(&view.shape, &view.strides, view.offset))
+        let Some(view) = self.views.get(name) else { return Ok(tensor) };
+        let tensor = tensor.as_strided(&view.shape, &view.strides, view.offset)?;
+        if view.nz { tensor.into_nz() } else { Ok(tensor) }
     }
 }

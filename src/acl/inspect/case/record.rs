@@ -69,6 +69,10 @@ impl Case {
         if let Some(counts) = self.group_counts() {
             self.valid_rows.insert("out.0".into(), counts.iter().sum());
         }
+        if self.operator == Operator::GroupedMatmulSwigluQuantWeightNZ {
+            let used = self.indices("groupList").and_then(|ends| ends.last().copied()).unwrap_or(0);
+            self.valid_rows.extend(["output", "outputScale"].map(|name| (name.into(), used)));
+        }
         self.source = Some(format!("device {} of ascend-llm {}", reference.device(), env!("CARGO_PKG_VERSION")));
         Ok(())
     }
@@ -92,7 +96,10 @@ impl Case {
         let is_attention = matches!(self.operator, FusedInferAttentionScore | FusedInferAttentionScoreV4);
         let is_weight_only = self.inputs.keys().any(|name| name.starts_with("antiquantScale"));
         let quantises = has(DType::I8) && matches!(self.operator, DynamicQuant | AscendQuantV3 | MoeInitRoutingV3);
+        let norms_to_int8 = matches!(self.operator, AddRmsNormQuant | AddRmsNormQuantV2 | AddRmsNormDynamicQuant);
+        let gates_to_int8 = self.operator == GroupedMatmulSwigluQuantWeightNZ;
         let limit = match self.operator {
+            _ if gates_to_int8 => 1e-4,
             _ if quantises => 1e-5,
             IndexSelect | ScatterNdUpdate | InplaceCopy | Cast | Neg | Topk | MoeInitRoutingV2 | MoeInitRoutingV3 => {
                 0.0
@@ -107,7 +114,7 @@ impl Case {
             _ if has(DType::F32) => 1e-5,
             _ => 0.0,
         };
-        self.tolerance = Tolerance { rel_l2: limit, int8_ties: quantises };
+        self.tolerance = Tolerance { rel_l2: limit, int8_ties: quantises || norms_to_int8 || gates_to_int8 };
         let (output, scores, within) = match self.operator {
             // Logits this close give probabilities that may round to the same value.
             MoeGatingTopKSoftmax | MoeGatingTopKSoftmaxV2 => ("expertIdxOut", "x", 2.0 * limit),
@@ -131,6 +138,9 @@ impl Call<'_> {
 fn unspecified_outputs(call: &Call) -> &'static [&'static str] {
     let quantises = call.tensors().any(|(_, tensor, _)| tensor.dtype() == DType::I8);
     match call.operator {
+        Operator::AddRmsNormQuant | Operator::AddRmsNormQuantV2 => &["y2Out"],
+        Operator::AddRmsNormDynamicQuant => &["y2Out", "scale2Out"],
+        Operator::GroupedMatmulSwigluQuantWeightNZ => &["outputOffset"],
         Operator::MoeGatingTopK => &["outOut"],
         Operator::MoeInitRoutingV2 => &["expertTokensBeforeCapacityOutOptional"],
         Operator::MoeInitRoutingV3 if !quantises => &["expandedScaleOut"],

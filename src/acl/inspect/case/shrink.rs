@@ -41,7 +41,7 @@ impl Case {
         };
         match self.operator {
             // One expert and its rows.
-            Operator::GroupedMatmulV4 | Operator::GroupedMatmulV5 => {
+            Operator::GroupedMatmulV4 | Operator::GroupedMatmulV5 | Operator::GroupedMatmulWeightNz => {
                 let counts = self.group_counts()?;
                 let expert = (0..counts.len()).filter(|&expert| counts[expert] > 0).nth(index)?;
                 let first_row: usize = counts[..expert].iter().sum();
@@ -54,7 +54,7 @@ impl Case {
                 part.expected.get_mut("out.0")?.shape[0] = counts[expert];
             }
             // Some of the outputs.
-            Operator::Matmul => {
+            Operator::Matmul | Operator::MatmulWeightNz => {
                 let [rows, width] = self.expected.get("out")?.shape[..] else { return None };
                 let columns = index * COLUMNS..width.min((index + 1) * COLUMNS);
                 part.take(self, "self", 0, 0..rows)?;
@@ -82,13 +82,18 @@ impl Case {
         let stored = whole.inputs.get(name)?;
         let mut view = whole.views.get(name).cloned().unwrap_or_else(|| {
             let strides = (0..stored.shape.len()).map(|axis| stored.shape[axis + 1..].iter().product()).collect();
-            View { shape: stored.shape.clone(), strides, offset: 0 }
+            View { shape: stored.shape.clone(), strides, offset: 0, nz: false }
         });
         if range.is_empty() || range.end > *view.shape.get(axis)? {
             return None;
         }
         view.shape[axis] = range.len();
-        let (dtype, start) = (stored.dtype, std::mem::take(&mut view.offset) + range.start * view.strides[axis]);
+        let mut stride = view.strides[axis];
+        // The tiles of a run of columns lie together.
+        if view.nz && axis == 1 && view.shape.len() == 2 {
+            (stride, view.strides) = (view.shape[0], vec![range.len(), 1]);
+        }
+        let (dtype, start) = (stored.dtype, std::mem::take(&mut view.offset) + range.start * stride);
         let bytes = stored.bytes.get(dtype.bytes_for(start)..dtype.bytes_for(start + view.reach()))?.into();
         self.inputs.insert(name.into(), Stored { dtype, shape: vec![view.reach()], bytes });
         self.views.insert(name.into(), view);

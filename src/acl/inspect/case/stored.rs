@@ -21,6 +21,9 @@ pub(super) struct View {
     pub(super) shape: Vec<usize>,
     pub(super) strides: Vec<usize>,
     pub(super) offset: usize,
+    /// Whether the stored elements are the tiles of `shape` in FRACTAL_NZ.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) nz: bool,
 }
 
 impl View {
@@ -41,13 +44,13 @@ impl Stored {
 
     /// The memory under `tensor`, and the view of it if one is needed. No operator runs, since any may be the faulty one.
     pub(super) fn memory_of(tensor: &Tensor) -> Result<(Self, Option<View>)> {
-        let dtype = tensor.dtype();
+        let (dtype, nz) = (tensor.dtype(), tensor.is_nz);
         // A file gives the shape of int4 in its view only.
-        if tensor.is_empty() || (tensor.is_contiguous() && tensor.offset() == 0 && dtype != DType::I4) {
+        if tensor.is_empty() || (tensor.is_contiguous() && tensor.offset() == 0 && dtype != DType::I4 && !nz) {
             return Ok((Self { dtype, shape: tensor.shape().into(), bytes: tensor.to_bytes()? }, None));
         }
         let offset = tensor.offset().checked_sub(1).map_or(0, |before| before % (ALIGNMENT / dtype.size()) + 1);
-        let view = View { shape: tensor.shape().into(), strides: tensor.strides().into(), offset };
+        let view = View { shape: tensor.shape().into(), strides: tensor.strides().into(), offset, nz };
         let len = offset + view.reach();
         let bytes = tensor.as_strided(&[len], &[1], tensor.offset() - offset)?.to_bytes()?;
         Ok((Self { dtype, shape: vec![len], bytes }, Some(view)))
