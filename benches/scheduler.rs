@@ -3,6 +3,8 @@
 // The scheduler is private and needs no device, so its sources are compiled in.
 #![allow(dead_code, unused_imports)]
 
+#[path = "../src/layers/step/slots.rs"]
+mod layers;
 #[path = "../src/engine/schedule/mod.rs"]
 mod schedule;
 

@@ -1,6 +1,6 @@
 //! The cases that are built into the binary: those of `test-data/vectors` nearest to the engine's own calls.
 
-use Need::{Always, By, Never};
+use Need::{Always, By, Hybrid, Never};
 
 use crate::acl::Operator;
 use crate::acl::ops::GroupedMatmulVersion;
@@ -12,6 +12,8 @@ pub(super) enum Need {
     Always,
     /// If this kernel is chosen.
     By(Kernel),
+    /// If the model has linear attention.
+    Hybrid,
     Never,
 }
 
@@ -66,6 +68,11 @@ pub(super) static BUILT_IN: &[&[BuiltIn]] = cases! {
     "aclnnFusedInferAttentionScore.bsh-paged-chunk-mqa-bf16": BSH_V1, FusedInferAttentionScoreV4: BSH_V4;
     "aclnnFusedInferAttentionScore.bsh-paged-decode-gqa-bf16": BSH_V1, FusedInferAttentionScoreV4: BSH_V4;
     "aclnnFusedInferAttentionScoreV4.mla-paged-decode-bf16": Never;
+
+    "aclnnRecurrentGatedDeltaRule.verify-gqa-bf16": Hybrid;
+    "aclnnChunkGatedDeltaRule.ragged-gqa-bf16": By(Kernel::Chunked);
+    "aclnnCat.middle-axis": Hybrid;
+    "aclnnSilu.bf16": Hybrid;
 
     "aclnnMoeGatingTopKSoftmaxV2.renorm": By(Kernel::Gating(GatingKernel::V2));
     "aclnnMoeGatingTopKSoftmax.not-renormalised": GATING_V1;

@@ -19,6 +19,7 @@ fn built_in(subject: &Subject) {
         let needed = match entry.need {
             Need::Always => true,
             Need::By(kernel) => subject.has_chosen(kernel),
+            Need::Hybrid => subject.config().linear.is_some(),
             Need::Never => false,
         };
         let name = match (entry.version, entry.name.split_once('.')) {

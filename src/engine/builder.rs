@@ -32,7 +32,6 @@ pub struct EngineBuilder {
     template_defaults: Map<String, Value>,
     prechecks: Vec<Request>,
     sizing: Sizing,
-    prefix_cache: bool,
     eager: bool,
     max_queue: usize,
     on_load_progress: Box<dyn FnMut(u64, u64) + Send>,
@@ -49,7 +48,6 @@ impl EngineBuilder {
             template_defaults: Map::new(),
             prechecks: Vec::new(),
             sizing: Sizing::default(),
-            prefix_cache: true,
             eager: false,
             max_queue: 4096,
             on_load_progress: Box::new(|_, _| {}),
@@ -143,15 +141,15 @@ impl EngineBuilder {
     }
 
     /// Whether a request reuses the whole cache blocks that earlier ones computed for the same first tokens. It is on
-    /// by default.
+    /// by default. A model with linear attention reuses as much as it has a snapshot of its recurrent state for.
     pub fn prefix_cache(mut self, is_on: bool) -> Self {
-        self.prefix_cache = is_on;
+        self.sizing.prefix_cache = is_on;
         self
     }
 
     /// Guesses up to this many tokens a step from a request's own prompt and output, and checks them in the same
     /// forward pass. It speeds up output that repeats its context, and leaves the distribution unchanged. The default
-    /// is 0, which is off, and the most is 64.
+    /// is 0, which is off, and the most is 64. A model with linear attention guesses at most 7.
     pub fn speculate(mut self, tokens: usize) -> Self {
         self.sizing.speculate = tokens;
         self
@@ -233,8 +231,8 @@ impl EngineBuilder {
 
         let limits =
             Limits { vocab_size: config.vocab_size, max_context: config.max_context, kv_blocks: executor.blocks() };
-        let cache =
-            CacheManager::new(BlockPool::new(limits.kv_blocks, BLOCK_SIZE).with_prefix_cache(self.prefix_cache));
+        let pool = BlockPool::new(limits.kv_blocks, BLOCK_SIZE).with_prefix_cache(self.sizing.prefix_cache);
+        let cache = CacheManager::new(pool).with_slots(executor.slots()).with_lookahead(false);
         let Sizing { max_batch, max_step_tokens, speculate, .. } = self.sizing;
         let queue = Queue::new(max_batch, self.max_queue);
         let scheduler = Scheduler::new(StepLimits { sequences: max_batch, tokens: max_step_tokens }, cache);

@@ -155,6 +155,7 @@ impl Worker {
             let unseen: Vec<_> = chunk.draft.iter().copied().map(Unseen::Known).collect();
             let read = |row| task.job.read(chunk, &unseen[..row]);
             self.plan.push_with(&tokens[chunk.positions.clone()], &chunk.draft, chunk.positions.start, &blocks, read);
+            self.plan.hold(self.scheduler.get(chunk).state());
         }
     }
 

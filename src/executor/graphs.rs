@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::Order;
 use crate::acl::{self, Graph, Stream, Tensor};
 use crate::group::Group;
-use crate::layers::{AttentionForm, Observer};
+use crate::layers::{AttentionForm, CacheSize, Observer};
 use crate::model::{BLOCK_SIZE, Batch, KvCache, Model};
 use crate::{Error, Result};
 
@@ -54,14 +54,15 @@ pub(super) struct Replayer {
     cache: KvCache,
     /// One more than the caller was given, for padding rows to write to.
     spare_block: u32,
+    pub slots: usize,
 }
 
 impl Replayer {
     /// Allocates a cache with `blocks` blocks for the caller's batches. Graphs are used if `wanted` and offered.
-    pub fn new(model: &Model, blocks: usize, wanted: bool) -> Result<Self> {
+    pub fn new(model: &Model, CacheSize { blocks, slots }: CacheSize, wanted: bool) -> Result<Self> {
         let graphs = (wanted && model.backdrop().can_capture()).then(BTreeMap::new);
-        let cache = model.new_cache(blocks + usize::from(graphs.is_some()))?;
-        Ok(Self { graphs, padded: Batch::new(), cache, spare_block: blocks as u32 })
+        let cache = model.allocate_cache(CacheSize { blocks: blocks + usize::from(graphs.is_some()), slots }, true)?;
+        Ok(Self { graphs, padded: Batch::new(), cache, spare_block: blocks as u32, slots })
     }
 
     pub fn is_on(&self) -> bool {
@@ -83,7 +84,10 @@ impl Replayer {
         let buckets: BTreeSet<_> = (1..=sequences.min(self.blocks())).map(bucket).collect();
         for &rows in buckets.range(..=self.blocks() + 1).rev() {
             let mut batch = Batch::new();
-            (0..rows as u32).for_each(|block| batch.push(&[0], 0, &[block], 1));
+            (0..rows as u32).for_each(|block| {
+                batch.push(&[0], 0, &[block], 1);
+                batch.mark_padding();
+            });
             for _capture_then_replay in 0..2 {
                 if self.is_on() {
                     self.forward(model, &batch, None, group)?;
@@ -114,12 +118,18 @@ impl Replayer {
         if padding > 0 {
             self.padded.clone_from(batch);
             // Each padding row gets a slot of its own, since one call may not write a slot twice.
-            (0..padding).for_each(|row| self.padded.push(&[0], row, &[self.spare_block], 1));
+            (0..padding).for_each(|row| {
+                self.padded.push(&[0], row, &[self.spare_block], 1);
+                self.padded.mark_padding();
+            });
         }
         let max_context = model.config().max_context;
         let table_width = max_context.div_ceil(BLOCK_SIZE).min(self.blocks());
         let packed = model.backdrop().pack(if padding > 0 { &self.padded } else { batch }, table_width)?;
         packed.check_blocks(self.blocks() + 1)?;
+        if !packed.is_replayable(self.slots) {
+            return self.eagerly(model, batch, taps);
+        }
         let key = (rows, model.backdrop().attention_form(&vec![1; rows], packed.kv_lengths()));
         let is_captured = self.graphs.as_ref().and_then(|graphs| graphs.get(&key)).map(|graph| graph.is_observed);
         if taps.is_some() && is_captured == Some(false) {

@@ -10,6 +10,7 @@ use crate::Result;
 use crate::acl::Stream;
 use crate::checkpoint::Checkpoint;
 use crate::group::{Group, out_of_step};
+use crate::layers::CacheSize;
 use crate::model::{Model, Sharding};
 use crate::tuner::Tuner;
 use crate::weights::Loader;
@@ -55,9 +56,10 @@ impl Executor {
         let tuner = Tuner::new(timed_on, move |number| voters.minimum(number));
         let model = Model::load_with(Loader::new(stream, checkpoint)?.sharded(sharding)?.tuned_by(tuner), progress)?;
         let sizing = sizing.after_weights(before, stream.device().memory()?.free);
-        let blocks = group.minimum(sizing.blocks(&model)?)?;
+        let CacheSize { blocks, slots } = sizing.cache_size(&model)?;
+        let size = CacheSize { blocks: group.minimum(blocks)?, slots: group.minimum(slots)? };
         let overrides = checkpoint.overrides().clone();
-        Self { overrides, ..Self::new(model, blocks, !options.eager, group)? }
+        Self { overrides, ..Self::new(model, size, !options.eager, group)? }
             .with_graphs_ready(sizing.max_batch.min(sizing.max_step_tokens))
     }
 }

@@ -29,7 +29,7 @@ use crate::acl::Tensor;
 use crate::checkpoint::Overrides;
 use crate::error::catch_panic;
 use crate::group::{Group, out_of_step};
-use crate::layers::Observer;
+use crate::layers::{CacheSize, Observer};
 use crate::model::Model;
 use crate::{Error, Result};
 
@@ -53,10 +53,10 @@ pub(crate) struct Executor {
 }
 
 impl Executor {
-    /// Gives `model` a cache of `blocks` blocks, and returns once every rank of `group` has done so.
-    pub fn new(model: Model, blocks: usize, use_graphs: bool, group: &Arc<Group<Order>>) -> Result<Self> {
+    /// Gives `model` a cache of that `size`, and returns once every rank of `group` has done so.
+    pub fn new(model: Model, size: impl Into<CacheSize>, use_graphs: bool, group: &Arc<Group<Order>>) -> Result<Self> {
         let chooser = Chooser::new(model.backdrop(), group)?;
-        let mut replayer = Replayer::new(&model, blocks, use_graphs)?;
+        let mut replayer = Replayer::new(&model, size.into(), use_graphs)?;
         model.stream().synchronize()?;
         if !group.all(replayer.is_on())? {
             replayer.turn_off();
@@ -84,6 +84,11 @@ impl Executor {
     /// The cache blocks that a plan may use.
     pub fn blocks(&self) -> usize {
         self.replayer.blocks()
+    }
+
+    /// The recurrent states that a plan may use. A loaded model without linear attention has none.
+    pub fn slots(&self) -> usize {
+        self.replayer.slots
     }
 
     /// Whether `plan` is of the kind that is replayed as a graph.

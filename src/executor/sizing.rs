@@ -5,11 +5,16 @@ use serde::{Deserialize, Serialize};
 use super::Chooser;
 use super::readback::{scored_rows, scoring_bytes};
 use crate::acl::MemoryInfo;
+use crate::layers::{CacheSize, MAX_STATE_DRAFT};
 use crate::model::{BLOCK_SIZE, Model, StepSizes};
 use crate::{Error, Result};
 
 /// The most blocks whose slots an i32 can number, and far more than any other count needs.
 pub(crate) const MAX_COUNT: usize = i32::MAX as usize / BLOCK_SIZE;
+/// A request leaves up to three snapshots of its recurrent state: two near its prompt's end and one after its reply.
+const SNAPSHOTS_EACH: usize = 3;
+/// So that an engine for one request at a time still remembers a few conversations.
+const FEWEST_SNAPSHOTS: usize = 16;
 
 /// The settings that the size of the cache follows from, named as the engine's builder names them.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -20,6 +25,7 @@ pub(crate) struct Sizing {
     pub max_batch: usize,
     pub max_step_tokens: usize,
     pub speculate: usize,
+    pub prefix_cache: bool,
 }
 
 impl Default for Sizing {
@@ -31,6 +37,7 @@ impl Default for Sizing {
             max_batch: 256,
             max_step_tokens: 2048,
             speculate: 0,
+            prefix_cache: true,
         }
     }
 }
@@ -69,8 +76,9 @@ impl Sizing {
     }
 
     /// The size of the cache on the device that `model` was just loaded on.
-    pub(super) fn blocks(&self, model: &Model) -> Result<usize> {
-        self.budget(model, model.stream().device().memory()?.free).blocks()
+    pub(super) fn cache_size(&self, model: &Model) -> Result<CacheSize> {
+        let budget = self.budget(model, model.stream().device().memory()?.free);
+        Ok(CacheSize { blocks: budget.blocks()?, slots: budget.slots })
     }
 
     /// How `free` bytes are divided, once the largest step's activations are kept out of the cache. The engine and
@@ -83,16 +91,30 @@ impl Sizing {
         let [sampled, scored] =
             [self.max_batch * (1 + self.speculate), scored_rows(vocab_size)].map(|it| it.min(tokens));
         let readback_bytes = Chooser::working_bytes(vocab_size, sampled).max(scoring_bytes(model, scored));
-        let sizes = StepSizes { tokens, logit_rows: sampled.max(scored), readback_bytes, graph_rows: sequences };
-        CacheBudget {
+        let sizes =
+            StepSizes { tokens, logit_rows: sampled.max(scored), readback_bytes, sequences, graph_rows: sequences };
+        let budget = CacheBudget {
             free,
+            slots: 0,
+            state_bytes: 0,
             activations: model.activation_bytes(sizes).saturating_add(Chooser::resident_bytes(vocab_size)),
             // Graphs have a block of their own, for padding rows.
             cache_bytes: |blocks: usize| model.cache_bytes(blocks + 1),
             utilization: self.memory_utilization,
             asked: self.kv_blocks,
             usable: (sequences * context.div_ceil(BLOCK_SIZE)).min(MAX_COUNT),
+        };
+        match model.config().linear {
+            Some(_) => budget.with_slots(self.useful_slots(sequences), |slots| model.state_bytes(slots)),
+            None => budget,
         }
+    }
+
+    /// The recurrent states of so many running `sequences`, of their drafts, and of the snapshots that they leave.
+    fn useful_slots(&self, sequences: usize) -> usize {
+        let running = sequences.min(self.kv_blocks.unwrap_or(usize::MAX));
+        let snapshots = if self.prefix_cache { FEWEST_SNAPSHOTS.max(SNAPSHOTS_EACH * running) } else { 0 };
+        running * (1 + self.speculate.min(MAX_STATE_DRAFT)) + snapshots
     }
 }
 
@@ -101,6 +123,9 @@ impl Sizing {
 pub(crate) struct CacheBudget<F> {
     free: usize,
     pub activations: usize,
+    /// The recurrent states, if the model has any, and what they take.
+    pub slots: usize,
+    pub state_bytes: usize,
     /// What a cache of so many blocks takes.
     cache_bytes: F,
     /// The share of `free` that activations and a cache of no given size take together.
@@ -111,18 +136,30 @@ pub(crate) struct CacheBudget<F> {
 }
 
 impl<F: Fn(usize) -> usize> CacheBudget<F> {
+    /// What blocks and slots share.
+    fn room(&self) -> usize {
+        ((self.free as f64 * self.utilization) as usize).saturating_sub(self.activations)
+    }
+
+    /// Sets aside up to `useful` slots. The blocks keep what was asked for, or else half of the room if they can use it.
+    fn with_slots(self, useful: usize, state_bytes: impl Fn(usize) -> usize) -> Self {
+        let for_blocks = match self.asked {
+            Some(blocks) => (self.cache_bytes)(blocks),
+            None => (self.cache_bytes)(self.usable).min(self.room() / 2),
+        };
+        let slots = most_within(self.room().saturating_sub(for_blocks), &state_bytes).clamp(1, useful);
+        Self { slots, state_bytes: state_bytes(slots), ..self }
+    }
+
     /// The blocks that the cache's share of the memory holds.
     pub fn share(&self) -> usize {
-        let room = ((self.free as f64 * self.utilization) as usize).saturating_sub(self.activations);
-        // Pages make the size a staircase, so the count is found bit by bit.
-        let bits = (0..=MAX_COUNT.ilog2()).rev().map(|bit| 1 << bit);
-        bits.fold(0, |blocks, bit| if (self.cache_bytes)(blocks + bit) <= room { blocks + bit } else { blocks })
+        most_within(self.room().saturating_sub(self.state_bytes), &self.cache_bytes)
     }
 
     /// The blocks that were asked for, or else a share of the memory, but no more than could ever be used.
     pub fn blocks(&self) -> Result<usize> {
         let blocks = self.asked.unwrap_or_else(|| self.share().clamp(1, self.usable));
-        let bytes = (self.cache_bytes)(blocks);
+        let bytes = (self.cache_bytes)(blocks).saturating_add(self.state_bytes);
         if bytes.saturating_add(self.activations) > self.free {
             let [bytes, activations, free] = [bytes, self.activations, self.free].map(|bytes| bytes as u64);
             return Err(Error::NoRoomForCache { blocks, bytes, activations, free });
@@ -131,15 +168,47 @@ impl<F: Fn(usize) -> usize> CacheBudget<F> {
     }
 }
 
+/// The largest count whose `bytes` are within `room`. Pages make the size a staircase, so it is found bit by bit.
+fn most_within(room: usize, bytes: impl Fn(usize) -> usize) -> usize {
+    let bits = (0..=MAX_COUNT.ilog2()).rev().map(|bit| 1 << bit);
+    bits.fold(0, |count, bit| if bytes(count + bit) <= room { count + bit } else { count })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn budget() -> CacheBudget<fn(usize) -> usize> {
+        let cache_bytes = |blocks: usize| 10 * blocks;
+        CacheBudget {
+            free: 1100,
+            activations: 100,
+            slots: 0,
+            state_bytes: 0,
+            cache_bytes,
+            utilization: 0.5,
+            asked: None,
+            usable: 7,
+        }
+    }
+
+    #[test]
+    fn recurrent_states_take_half_of_the_room_and_whatever_blocks_cannot_use() {
+        let divided = |budget: CacheBudget<_>, useful| {
+            let budget = budget.with_slots(useful, |slots| 25 * slots);
+            (budget.slots, budget.blocks().unwrap())
+        };
+        assert_eq!(divided(CacheBudget { usable: 1000, ..budget() }, 1000), (9, 22));
+        assert_eq!(divided(CacheBudget { usable: 1000, ..budget() }, 2), (2, 40));
+        assert_eq!(divided(budget(), 1000), (15, 7));
+        assert_eq!(divided(CacheBudget { asked: Some(90), ..budget() }, 1000), (1, 90));
+        let no_room = CacheBudget { asked: Some(98), ..budget() }.with_slots(9, |slots| 25 * slots).blocks();
+        assert!(matches!(no_room, Err(Error::NoRoomForCache { bytes: 1005, .. })));
+    }
+
     #[test]
     fn the_cache_takes_its_share_of_what_is_left_and_no_more_than_can_be_used() {
-        let cache_bytes = |blocks: usize| 10 * blocks;
-        let budget =
-            CacheBudget { free: 1100, activations: 100, cache_bytes, utilization: 0.5, asked: None, usable: 7 };
+        let budget = budget();
         assert_eq!(CacheBudget { usable: 1000, ..budget }.blocks().unwrap(), 45);
         assert_eq!(budget.blocks().unwrap(), 7);
         assert_eq!(CacheBudget { asked: Some(100), ..budget }.blocks().unwrap(), 100);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Choice;
+use crate::layers::StateSlots;
 use crate::model::Batch;
 
 /// One step: the tokens to run, and what to bring back of them. Every rank runs the same one.
@@ -42,6 +43,13 @@ impl StepPlan {
         self.reads.extend((0..=draft.len()).map(read));
         let tokens = if draft.is_empty() { tokens } else { &[tokens, draft].concat() };
         self.batch.push(tokens, past, blocks, self.reads[first..].iter().map(Read::rows).sum());
+    }
+
+    /// Says where the sequence that was pushed last keeps its recurrent state, if it has one.
+    pub fn hold(&mut self, state: Option<&StateSlots>) {
+        if let Some(slots) = state {
+            self.batch.hold(slots);
+        }
     }
 }
 

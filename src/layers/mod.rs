@@ -69,5 +69,6 @@ pub use moe::SparseMoe;
 pub use norm::RmsNorm;
 pub(crate) use residual::Residual;
 pub use step::{Backdrop, Batch, LayerCache, Observer, Shard, Step};
+pub(crate) use step::{CacheSize, MAX_STATE_DRAFT, Resume, StateShape, StateSlots};
 
 pub use crate::weights::{Loader, PackedRows, Sharding};

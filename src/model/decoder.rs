@@ -70,6 +70,11 @@ impl DecoderLayer {
         })
     }
 
+    /// Whether it keeps a state for each sequence, in place of keys and values.
+    pub(crate) fn is_recurrent(&self) -> bool {
+        matches!(self.self_attn, SelfAttention::Linear(_))
+    }
+
     /// `hidden` and the result are `[tokens, hidden]`. The step's keys and values, or its states, are written to `cache`.
     pub fn forward(&self, step: &Step, hidden: &Tensor, cache: &mut LayerCache) -> Result<Tensor> {
         let mut hidden = Residual::from_tensor(step, hidden)?;

@@ -2,7 +2,7 @@
 
 use super::Model;
 use crate::acl::{allocated_bytes, pooled_bytes};
-use crate::layers::LayerCache;
+use crate::layers::{LayerCache, StateShape};
 use crate::weights::Shares;
 
 /// A matmul that splits its inner axis sums the parts in its workspace, in f32, up to this size.
@@ -16,6 +16,7 @@ pub(crate) struct StepSizes {
     pub logit_rows: usize,
     /// The most that is made of those logits at once.
     pub readback_bytes: usize,
+    pub sequences: usize,
     /// The sequences of the largest graph.
     pub graph_rows: usize,
 }
@@ -24,16 +25,27 @@ impl Model {
     /// The device memory that a cache of `blocks` blocks takes, in whole pages.
     pub(crate) fn cache_bytes(&self, blocks: usize) -> usize {
         let parts = LayerCache::part_bytes(&self.backdrop).map(|block| allocated_bytes(block.saturating_mul(blocks)));
-        total(parts).saturating_mul(self.layers.len())
+        total(parts).saturating_mul(self.paged_layers())
+    }
+
+    /// The same for so many `slots` of recurrent state.
+    pub(crate) fn state_bytes(&self, slots: usize) -> usize {
+        let layers = self.layers.len() - self.paged_layers();
+        StateShape::of(&self.backdrop).map_or(0, |shape| shape.bytes(slots).saturating_mul(layers))
+    }
+
+    pub(super) fn paged_layers(&self) -> usize {
+        self.layers.iter().filter(|layer| !layer.is_recurrent()).count()
     }
 
     /// The device memory to leave free for the stream's pool.
     pub(crate) fn activation_bytes(&self, sizes: StepSizes) -> usize {
-        let StepSizes { tokens, logit_rows, readback_bytes, graph_rows } = sizes;
+        let StepSizes { tokens, logit_rows, readback_bytes, sequences, graph_rows } = sizes;
         let (widths, Shares { vocab, .. }) = (self.row_widths(), *self.backdrop.shares());
         let widest = widths.iter().copied().max().unwrap_or(0);
-        let layers =
-            total([self.pooled(tokens, &widths), self.pooled(self.config().max_context, &self.cached_widths())]);
+        let cached = self.pooled(self.config().max_context, &self.cached_widths());
+        let states = StateShape::of(&self.backdrop).map_or(0, |shape| shape.moved_bytes(sequences));
+        let layers = total([self.pooled(tokens, &widths), cached, states]);
         // As computed, and a copy of the rows that are read alike.
         let logits = total([self.pooled(logit_rows, &[vocab.len; 2]), readback_bytes]);
         // The block that a workspace outgrew in a step's first calls stays in the pool.
@@ -66,6 +78,9 @@ impl Model {
                 widths.extend([heads.len * latent.kv_rank; 3]);
             }
             None => widths.extend([(heads.len + 2 * kv_heads.len) * config.head_dim; 3]),
+        }
+        if let Some(shape) = StateShape::of(&self.backdrop) {
+            widths.extend(shape.row_widths());
         }
         let mlp = |width: usize| [2 * width, width];
         if (0..config.num_layers).any(|layer| !config.is_sparse(layer)) {

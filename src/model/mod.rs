@@ -35,7 +35,7 @@ use crate::acl::{Stream, Tensor, Workspaces};
 use crate::checkpoint::{Checkpoint, Config};
 use crate::error::ensure;
 pub use crate::layers::{BLOCK_SIZE, Batch, Sharding};
-use crate::layers::{Backdrop, Embedding, Head, LayerCache, Loader, Observer, RmsNorm, Step};
+use crate::layers::{Backdrop, CacheSize, Embedding, Head, LayerCache, Loader, Observer, RmsNorm, StateShape, Step};
 use crate::weights::{Footprint, Slot, Slots};
 use crate::{Error, Result};
 
@@ -53,7 +53,7 @@ pub struct Model {
     workspaces: Workspaces,
 }
 
-/// Every layer's keys and values, made by [`Model::new_cache`]. A block has the same number in each layer.
+/// Every layer's keys and values or recurrent states, made by [`Model::new_cache`]. A block has the same number in each layer.
 #[derive(Debug)]
 pub struct KvCache {
     layers: Vec<LayerCache>,
@@ -129,14 +129,31 @@ impl Model {
     }
 
     /// Allocates a cache of `blocks` blocks of [`BLOCK_SIZE`] tokens.
+    ///
+    /// For a model with linear attention it also holds a recurrent state for each block, since any may be a sequence's
+    /// [first](Batch::push). A state is many times a block's size, so see [`new_cache_for`](Self::new_cache_for).
     pub fn new_cache(&self, blocks: usize) -> Result<KvCache> {
-        let layers = self.layers.iter().map(|_| LayerCache::new(&self.backdrop, blocks)).collect::<Result<_>>()?;
+        self.new_cache_for(blocks, blocks)
+    }
+
+    /// Like [`new_cache`](Self::new_cache), for up to so many `sequences`, whose first blocks must be numbered below that.
+    pub fn new_cache_for(&self, blocks: usize, sequences: usize) -> Result<KvCache> {
+        self.allocate_cache(CacheSize { blocks, slots: sequences }, false)
+    }
+
+    /// If its slots are not `leased`, it checks that no batch rewinds a sequence.
+    pub(crate) fn allocate_cache(&self, CacheSize { blocks, slots }: CacheSize, is_leased: bool) -> Result<KvCache> {
+        let of_layer = |layer: &DecoderLayer| match StateShape::of(&self.backdrop).filter(|_| layer.is_recurrent()) {
+            Some(shape) => LayerCache::recurrent(&self.backdrop, shape, slots, is_leased),
+            None => LayerCache::paged(&self.backdrop, blocks),
+        };
+        let layers = self.layers.iter().map(of_layer).collect::<Result<_>>()?;
         Ok(KvCache { layers })
     }
 
-    /// The device memory that one cache block takes on this rank, over all layers.
+    /// The device memory that one cache block takes on this rank, over all layers that have keys and values.
     pub fn cache_block_bytes(&self) -> usize {
-        self.layers.len() * LayerCache::part_bytes(&self.backdrop).iter().sum::<usize>()
+        self.paged_layers() * LayerCache::part_bytes(&self.backdrop).iter().sum::<usize>()
     }
 
     /// Queues one forward pass, and returns the final hidden state, `[rows, hidden]`, of the rows that `batch` wants.
@@ -153,6 +170,7 @@ impl Model {
 
     pub(crate) fn run(&self, step: &Step, cache: &mut KvCache) -> Result<Tensor> {
         ensure!(cache.layers.len() == self.layers.len(), "the KV cache was made by another model");
+        cache.layers.iter_mut().try_for_each(|cache| cache.copy_resumed_blocks(step))?;
         let mut hidden = self.embed_tokens.start(step)?;
         for (index, (layer, cache)) in self.layers.iter().zip(&mut cache.layers).enumerate() {
             layer.attend(step, &mut hidden, cache)?;

@@ -18,6 +18,7 @@
 
 mod attention;
 mod by_name;
+mod delta_rule;
 mod elementwise;
 mod fused_quant;
 mod gating;
@@ -31,6 +32,7 @@ mod reduce;
 
 pub use attention::{Attend, Attended, AttentionLayout, CausalMask, apply_rotary_pos_emb};
 pub use by_name::{CallBuilder, call};
+pub(crate) use delta_rule::{DeltaRule, MAX_RECURRENT_TOKENS};
 pub use elementwise::{
     add, add_scalar_in_place, addcmul, at_least, cast, contiguous, copy_into, div, exp, gelu, gelu_tanh, mul, neg,
     sigmoid, silu, softplus, sub, swiglu, where_cond,
@@ -56,6 +58,7 @@ pub use quant::{
     QuantisedRows, QuantisedWeight, dynamic_quant, grouped_quant_matmul, grouped_weight_quant_matmul, quant_matmul,
     static_quant, weight_quant_matmul,
 };
+pub(crate) use reduce::sum_first_axis;
 pub use reduce::{Order, arg_max, argsort, cumsum, log_softmax, reduce_sum, softmax, sort, top_k};
 
 use super::error::{Error, Result};

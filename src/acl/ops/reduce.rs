@@ -21,13 +21,22 @@ pub enum Order {
 /// # Errors
 /// As [every operator](crate::acl::ops#errors).
 pub fn reduce_sum(x: &Tensor) -> Result<Tensor> {
-    let out = x.output(&with_last(x, 1)?, x.dtype())?;
+    sum_along(x, -1, &with_last(x, 1)?)
+}
+
+/// The sum of the entries of `x`'s first axis, which is dropped.
+pub(crate) fn sum_first_axis(x: &Tensor) -> Result<Tensor> {
+    sum_along(x, 0, x.shape().get(1..).unwrap_or_default())
+}
+
+fn sum_along(x: &Tensor, axis: i64, shape: &[usize]) -> Result<Tensor> {
+    let out = x.output(shape, x.dtype())?;
     launch(
         Operator::ReduceSum,
         &[
             ("self", Arg::input(x)),
-            ("dims", Arg::Ints(&[-1])),
-            ("keepDims", Arg::Bool(true)),
+            ("dims", Arg::Ints(&[axis])),
+            ("keepDims", Arg::Bool(shape.len() == x.shape().len())),
             ("dtype", Arg::Int(x.dtype().to_acl().into())),
             ("out", Arg::output(&out)),
         ],

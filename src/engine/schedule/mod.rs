@@ -161,7 +161,7 @@ impl<Task> Scheduler<Task> {
             *planned = computed;
             self.cache.roll_back(lease, computed);
         }
-        self.cache.commit(lease, &tokens[..computed]);
+        self.cache.commit(lease, tokens, computed);
     }
 
     /// A chunk's sequence, which must still be running.

@@ -4,6 +4,7 @@ use std::ops::{ControlFlow, Range};
 
 use super::blocks::{Lease, Salt};
 use super::drafter::Drafter;
+use crate::layers::StateSlots;
 
 /// Names a sequence. Ids rise in order of arrival and are never reused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,6 +39,11 @@ pub(in super::super) struct Sequence<Task> {
 impl<Task> Sequence<Task> {
     pub fn blocks(&self) -> &[u32] {
         self.lease.blocks()
+    }
+
+    /// Where its latest chunk keeps the recurrent state, if the model has one.
+    pub fn state(&self) -> Option<&StateSlots> {
+        self.lease.state()
     }
 
     pub fn cached_tokens(&self) -> usize {

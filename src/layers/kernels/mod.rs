@@ -3,6 +3,7 @@
 
 mod answers;
 mod attention;
+mod delta_rule;
 mod latent;
 mod moe;
 mod probe;
@@ -17,6 +18,7 @@ use std::fmt;
 
 pub(super) use attention::PagedAttention;
 pub(crate) use attention::{AttentionKernel, RopeKernel};
+pub(crate) use delta_rule::RecurrentKernel;
 pub(crate) use latent::LatentKernel;
 pub(super) use latent::{PagedLatents, UpProjection};
 pub(super) use moe::Routing;
@@ -53,6 +55,9 @@ pub(crate) enum Kernel {
     /// Attention, when every sequence brings one token.
     Decode(AttentionKernel),
     Latent(LatentKernel),
+    Recurrent(RecurrentKernel),
+    /// The gated delta rule for many tokens of a sequence.
+    Chunked,
     Gating(GatingKernel),
     Routing(RoutingKernel),
     /// V3, quantising the rows that it sorts.
@@ -69,6 +74,8 @@ impl fmt::Display for Kernel {
             Self::Attention(kernel) => kernel.fmt(f),
             Self::Decode(kernel) => write!(f, "{kernel}, one token each"),
             Self::Latent(kernel) => kernel.fmt(f),
+            Self::Recurrent(kernel) => kernel.fmt(f),
+            Self::Chunked => f.write_str("aclnnChunkGatedDeltaRule"),
             Self::Gating(kernel) => kernel.fmt(f),
             Self::Routing(kernel) => kernel.fmt(f),
             Self::Int8Routing => write!(f, "{}, to int8", RoutingKernel::V3),
@@ -87,6 +94,9 @@ pub(crate) struct Kernels {
     pub(super) attention: AttentionKernel,
     decode: DecodeKernels,
     pub(super) latent: LatentKernel,
+    pub(super) recurrent: RecurrentKernel,
+    /// If not, a prompt goes through the recurrent operator, a few tokens at a time.
+    pub(super) can_chunk: bool,
     pub(super) gating: GatingKernel,
     pub(super) routing: RoutingKernel,
     /// Whether routing can quantise the rows that it sorts.

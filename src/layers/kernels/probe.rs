@@ -9,8 +9,8 @@ use std::fmt;
 use super::trials::Trials;
 use super::tuning::{DECODE_KERNELS, DecodeKernels, Tuning};
 use super::{
-    AttentionKernel, CacheWriteKernel, Candidate, GatingKernel, Kernel, Kernels, LatentKernel, RopeKernel,
-    RoutingKernel, SplitKernel,
+    AttentionKernel, CacheWriteKernel, Candidate, GatingKernel, Kernel, Kernels, LatentKernel, RecurrentKernel,
+    RopeKernel, RoutingKernel, SplitKernel,
 };
 use crate::acl::ops::GroupedMatmulVersion;
 use crate::acl::{self, DType, Stream, Workspaces};
@@ -21,6 +21,7 @@ use crate::weights::Shares;
 use crate::{Error, Result};
 
 const DECODE_JOB: &str = "attention of a few long sequences";
+const CHUNK_JOB: &str = "gated delta rule of prompts";
 
 /// Why a candidate is not used.
 #[derive(Debug)]
@@ -104,6 +105,12 @@ impl<'a> Probe<'a> {
                 Job { name: DECODE_JOB, candidates: DECODE_KERNELS.map(Kernel::Decode).into() },
             ]),
         }
+        if config.linear.is_some() {
+            jobs.extend([
+                Job::among(RecurrentKernel::CANDIDATES),
+                Job { name: CHUNK_JOB, candidates: vec![Kernel::Chunked] },
+            ]);
+        }
         if let Some(moe) = &config.moe {
             jobs.extend([
                 Job::among(if moe.router == Router::Softmax {
@@ -128,6 +135,8 @@ impl<'a> Probe<'a> {
             attention: AttentionKernel::CANDIDATES[0],
             decode: DecodeKernels::all(AttentionKernel::CANDIDATES[0]),
             latent: LatentKernel::CANDIDATES[0],
+            recurrent: RecurrentKernel::CANDIDATES[0],
+            can_chunk: false,
             gating: GatingKernel::CANDIDATES[0],
             routing: RoutingKernel::CANDIDATES[0],
             routes_to_int8: false,
@@ -141,12 +150,16 @@ impl<'a> Probe<'a> {
                 continue;
             }
             let decision = self.decide(&job)?;
+            if job.name == CHUNK_JOB && decision.chosen.is_none() {
+                log.push(decision);
+                continue;
+            }
             let chosen = decision.chosen.ok_or_else(|| self.nothing_left(&decision));
             log.push(decision);
             let chosen = chosen?;
-            // No other float operator wants as large a workspace as attention, but for a matmul's outputs.
-            if matches!(chosen, Kernel::Attention(_) | Kernel::Latent(_)) {
-                kernels.workspaces = self.workspaces(chosen)?;
+            // No other float operator wants as large a workspace as these, but for a matmul's outputs.
+            if matches!(chosen, Kernel::Attention(_) | Kernel::Latent(_) | Kernel::Chunked) {
+                kernels.workspaces = kernels.workspaces.max(self.workspaces(chosen)?);
             }
             match chosen {
                 Kernel::Rope(kernel) => kernels.rope = kernel,
@@ -154,6 +167,8 @@ impl<'a> Probe<'a> {
                 Kernel::CacheWrite(kernel) => kernels.short_write = kernel,
                 Kernel::Attention(kernel) => kernels.attention = kernel,
                 Kernel::Latent(kernel) => kernels.latent = kernel,
+                Kernel::Recurrent(kernel) => kernels.recurrent = kernel,
+                Kernel::Chunked => kernels.can_chunk = true,
                 Kernel::Gating(kernel) => kernels.gating = kernel,
                 Kernel::Routing(kernel) => kernels.routing = kernel,
                 Kernel::GroupedMatmul(kernel) => kernels.grouped_matmul = kernel,
@@ -256,6 +271,9 @@ impl<'a> Probe<'a> {
             }
             Kernel::Attention(AttentionKernel::Tnd) | Kernel::Decode(_) if config.head_dim > 256 => {
                 Some("heads of at most 256")
+            }
+            Kernel::Chunked if self.launched.exceeds_chunk_limits() => {
+                Some("at most 64 heads of at most 128 on a card")
             }
             Kernel::Latent(LatentKernel::Apart)
                 if config.latent.is_some_and(|latent| (latent.plain_dim, latent.value_dim) != (128, 128)) =>

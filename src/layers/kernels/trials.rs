@@ -44,6 +44,8 @@ impl Input {
 impl Trials<'_> {
     /// The result's relative L2 error.
     pub fn run(&self, kernel: Kernel) -> Result<f64> {
+        let unused = || Error::Invalid(format!("the model has no use for {kernel}"));
+        let linear = || self.config.linear.ok_or_else(unused);
         match (kernel, self.config.latent, &self.config.moe) {
             (Kernel::Rope(kernel), ..) => self.rope(kernel),
             (Kernel::Split(kernel), ..) => self.split(kernel),
@@ -51,11 +53,13 @@ impl Trials<'_> {
             (Kernel::Attention(kernel), ..) => self.attention(kernel),
             (Kernel::Decode(kernel), ..) => self.decode(kernel),
             (Kernel::Latent(kernel), Some(latent), _) => self.latent(kernel, latent),
+            (Kernel::Recurrent(kernel), ..) => self.recurrent(kernel, linear()?),
+            (Kernel::Chunked, ..) => self.chunked(linear()?),
             (Kernel::Gating(kernel), _, Some(moe)) => self.gating(kernel, moe),
             (Kernel::Routing(kernel), _, Some(moe)) => self.routing(kernel, RowForm::Float, moe),
             (Kernel::Int8Routing, _, Some(moe)) => self.routing(RoutingKernel::V3, RowForm::Int8, moe),
             (Kernel::GroupedMatmul(version), ..) => self.grouped_matmul(version),
-            _ => Err(Error::Invalid(format!("the model has no use for {kernel}"))),
+            _ => Err(unused()),
         }
     }
 
@@ -106,7 +110,7 @@ impl Trials<'_> {
     }
 
     /// The largest error of the results that `results` gives beside their answers.
-    fn error<const N: usize>(&self, results: impl FnOnce() -> Result<[(Vec<f32>, Vec<f32>); N]>) -> Result<f64> {
+    pub fn error<const N: usize>(&self, results: impl FnOnce() -> Result<[(Vec<f32>, Vec<f32>); N]>) -> Result<f64> {
         if !self.compares {
             return Ok(0.0);
         }

@@ -2,6 +2,7 @@
 
 use super::Step;
 use super::batch::{Batch, StepIndices};
+use super::passes::Passes;
 use crate::Result;
 use crate::acl::ops::CausalMask;
 use crate::acl::{Communicator, DType, Graph, Stream, Tensor, Workspaces};
@@ -116,6 +117,16 @@ impl Backdrop {
     }
 
     pub(crate) fn pack(&self, batch: &Batch, table_width: usize) -> Result<StepIndices> {
+        let mut packed = self.pack_for_attention(batch, table_width)?;
+        if let Some(linear) = self.config.linear {
+            let rows = Vec::from_iter(batch.state_rows());
+            packed.passes = Some(Passes::new(&rows, linear.conv_width, self.kernels.can_chunk, &mut packed.indices)?);
+        }
+        Ok(packed)
+    }
+
+    /// For a step that runs no layer with a recurrent state.
+    pub(crate) fn pack_for_attention(&self, batch: &Batch, table_width: usize) -> Result<StepIndices> {
         batch.pack(self.shares.vocab, self.config.max_context, table_width)
     }
 
@@ -134,6 +145,7 @@ impl Backdrop {
             block_table: indices.as_strided(&table_shape, &[packed.table_width, 1], packed.table_at)?,
             attention_form: self.attention_form(&packed.query_lengths, &packed.kv_lengths),
             packed,
+            indices: indices.clone(),
             observer: None,
             show_term: None,
         })

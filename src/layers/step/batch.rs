@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::passes::{Hold, Passes, Row};
+use super::slots::StateSlots;
 use crate::Result;
 use crate::error::ensure;
 use crate::layers::kernels::BLOCK_SIZE;
@@ -15,11 +17,16 @@ pub struct Batch {
     /// Every sequence's blocks, one list after another.
     blocks: Vec<u32>,
     sequences: Vec<Entry>,
+    /// By the index of their sequence, in rising order.
+    #[serde(default)]
+    holds: Vec<(usize, Hold)>,
 }
 
 impl Clone for Batch {
     fn clone(&self) -> Self {
-        Self { tokens: self.tokens.clone(), blocks: self.blocks.clone(), sequences: self.sequences.clone() }
+        let mut batch = Self::new();
+        batch.clone_from(self);
+        batch
     }
 
     /// Keeps this batch's memory, which the derived one would not.
@@ -27,6 +34,7 @@ impl Clone for Batch {
         self.tokens.clone_from(&source.tokens);
         self.blocks.clone_from(&source.blocks);
         self.sequences.clone_from(&source.sequences);
+        self.holds.clone_from(&source.holds);
     }
 }
 
@@ -53,6 +61,8 @@ pub(crate) struct StepIndices {
     pub(in crate::layers) kv_lengths: Vec<usize>,
     /// How many blocks a cache must have for every block named to exist.
     blocks_needed: usize,
+    /// For a model with recurrent states.
+    pub(super) passes: Option<Passes>,
 }
 
 impl StepIndices {
@@ -62,6 +72,11 @@ impl StepIndices {
 
     pub(crate) fn kv_lengths(&self) -> &[usize] {
         &self.kv_lengths
+    }
+
+    /// Whether its calls follow from its numbers of sequences and tokens alone, on a cache of `slots` recurrent states.
+    pub(crate) fn is_replayable(&self, slots: usize) -> bool {
+        self.passes.as_ref().is_none_or(|passes| passes.is_replayable(self.query_lengths.iter().sum(), slots))
     }
 
     /// Refuses a block that a cache of `blocks` blocks does not have.
@@ -83,10 +98,14 @@ impl Batch {
         self.tokens.clear();
         self.blocks.clear();
         self.sequences.clear();
+        self.holds.clear();
     }
 
     /// Adds a sequence's next `tokens`, which follow the `past` ones that the cache holds. `blocks` lists its cache
     /// blocks in order, enough for both. The model returns results for the last `wanted_rows` of the tokens.
+    ///
+    /// In a model with linear attention, a sequence's recurrent state is kept under the number of its first block, which
+    /// no other sequence may start with. A `past` of 0 starts it afresh, and any other must be where it left off.
     ///
     /// On CANN 8.1, neighbours with equal numbers of tokens share an attention call, so add decoding sequences together.
     pub fn push(&mut self, tokens: &[u32], past: usize, blocks: &[u32], wanted_rows: usize) {
@@ -94,6 +113,30 @@ impl Batch {
         self.tokens.extend_from_slice(tokens);
         self.blocks.extend_from_slice(blocks);
         self.sequences.push(Entry { past, new: tokens.len(), blocks: blocks.len(), wanted_rows });
+    }
+
+    /// Says that the sequence that was pushed last only fills up a graph, and has no recurrent state.
+    pub(crate) fn mark_padding(&mut self) {
+        self.holds.push((self.sequences.len() - 1, Hold::Padding));
+    }
+
+    /// Says where the sequence that was pushed last keeps its recurrent state.
+    pub(crate) fn hold(&mut self, slots: &StateSlots) {
+        self.holds.push((self.sequences.len() - 1, Hold::Leased(slots.clone())));
+    }
+
+    /// Of a batch that has been checked.
+    pub(super) fn state_rows(&self) -> impl Iterator<Item = Row<'_>> {
+        let mut holds = self.holds.iter().peekable();
+        let mut blocks = &self.blocks[..];
+        self.sequences.iter().enumerate().map(move |(index, entry)| {
+            let hold = holds.next_if(|(owner, _)| *owner == index).map(|(_, hold)| hold);
+            Row {
+                positions: entry.past..entry.past + entry.new,
+                blocks: blocks.split_off(..entry.blocks).unwrap_or_default(),
+                hold,
+            }
+        })
     }
 
     /// The number of tokens.
@@ -187,6 +230,7 @@ impl Batch {
             table_width,
             query_lengths: self.sequences.iter().map(|sequence| sequence.new).collect(),
             kv_lengths: self.sequences.iter().map(|sequence| sequence.past + sequence.new).collect(),
+            passes: None,
             blocks_needed: self.blocks.iter().max().map_or(0, |&block| block as usize + 1),
         })
     }

@@ -1,17 +1,35 @@
-//! One layer's paged keys and values.
+//! What one layer keeps between steps: paged keys and values, or recurrent states.
 
 use super::Step;
 use super::backdrop::Backdrop;
+use super::recurrent::{RecurrentState, StateShape};
 use crate::Result;
 use crate::acl::Tensor;
 use crate::error::ensure;
 use crate::layers::kernels::BLOCK_SIZE;
 
+/// How much a cache holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct CacheSize {
+    pub blocks: usize,
+    /// The recurrent states, which a model without linear attention ignores.
+    pub slots: usize,
+}
+
+/// Any of the blocks can then be a sequence's first.
+impl From<usize> for CacheSize {
+    fn from(blocks: usize) -> Self {
+        Self { blocks, slots: blocks }
+    }
+}
+
 /// What one attention layer keeps of each token, in blocks of [`BLOCK_SIZE`] tokens that a [`Batch`](super::Batch)
-/// assigns.
+/// assigns; or what a layer of linear attention keeps of each sequence.
 #[derive(Debug)]
 pub struct LayerCache {
+    /// Of no blocks, for a layer that has only a recurrent state.
     parts: [Pages; 2],
+    pub(super) recurrent: Option<RecurrentState>,
 }
 
 /// Two views of one buffer, since each operator wants its own shape.
@@ -24,8 +42,15 @@ struct Pages {
 }
 
 impl LayerCache {
-    /// Allocates `blocks` blocks.
+    /// Allocates `blocks` blocks. For a model with linear attention it also holds a recurrent state for each, so that it
+    /// serves a layer of either kind.
     pub fn new(backdrop: &Backdrop, blocks: usize) -> Result<Self> {
+        let recurrent = StateShape::of(backdrop).map(|shape| RecurrentState::new(backdrop, shape, blocks, false));
+        Ok(Self { recurrent: recurrent.transpose()?, ..Self::paged(backdrop, blocks)? })
+    }
+
+    /// For a layer with keys and values.
+    pub(crate) fn paged(backdrop: &Backdrop, blocks: usize) -> Result<Self> {
         ensure!(blocks > 0, "a KV cache needs at least one block");
         let pages = |[heads, head_dim]: [usize; 2]| -> Result<Pages> {
             let tensor =
@@ -35,7 +60,26 @@ impl LayerCache {
             Ok(Pages { slots: tensor.reshape(&[blocks * BLOCK_SIZE, heads, head_dim])?, blocks: tensor })
         };
         let [first, second] = token_shapes(backdrop);
-        Ok(Self { parts: [pages(first)?, pages(second)?] })
+        Ok(Self { parts: [pages(first)?, pages(second)?], recurrent: None })
+    }
+
+    /// For a layer of linear attention. If the slots are not `leased`, it checks that no batch rewinds a sequence.
+    pub(crate) fn recurrent(backdrop: &Backdrop, shape: StateShape, slots: usize, is_leased: bool) -> Result<Self> {
+        let nothing = Tensor::empty(backdrop.stream(), &[0], backdrop.dtype())?;
+        let parts = [(); 2].map(|()| Pages { blocks: nothing.clone(), slots: nothing.clone() });
+        Ok(Self { parts, recurrent: Some(RecurrentState::new(backdrop, shape, slots, is_leased)?) })
+    }
+
+    /// Gives the sequences that resume from a snapshot their own copies of its last block. It must come before the
+    /// step's other writes.
+    pub(crate) fn copy_resumed_blocks(&mut self, step: &Step) -> Result<()> {
+        match step.packed.passes.as_ref().and_then(|passes| passes.blocks.as_ref()) {
+            Some(copies) if self.blocks() > 0 => {
+                step.packed.check_blocks(self.blocks())?;
+                self.pages().into_iter().try_for_each(|pages| step.copy(copies, pages, pages))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The device memory that one block takes in each of the two buffers.

@@ -3,16 +3,21 @@
 mod backdrop;
 mod batch;
 mod cache;
+mod passes;
 mod recurrent;
 mod shard;
+mod slots;
 
 use std::cell::RefCell;
 
 pub use backdrop::Backdrop;
 pub use batch::Batch;
 use batch::StepIndices;
+pub(crate) use cache::CacheSize;
 pub use cache::LayerCache;
+pub(crate) use recurrent::StateShape;
 pub use shard::Shard;
+pub(crate) use slots::{MAX_STATE_DRAFT, Resume, StateSlots};
 
 use crate::Result;
 use crate::acl::Tensor;
@@ -55,6 +60,8 @@ pub struct Step<'a> {
     pub(super) block_table: Tensor,
     pub(super) attention_form: AttentionForm,
     packed: StepIndices,
+    /// All of its index arrays.
+    indices: Tensor,
     pub(super) observer: Option<RefCell<&'a mut dyn Observer>>,
     show_term: Option<ShowTerm<'a>>,
 }

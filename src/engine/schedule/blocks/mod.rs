@@ -1,16 +1,20 @@
 //! Who holds which block of the KV cache. Blocks are only numbers here.
 //!
 //! A block is *held* by one or more sequences, *idle* (held by none, but still findable by its prefix) or *blank*.
-//! Only full, computed blocks are shared, and nothing writes to those, so there is no copy-on-write.
+//! Only full, computed blocks are shared, and nothing writes to those. The last block of a snapshot of recurrent state
+//! may be part-filled, so a sequence that resumes from one gets a copy.
 
 mod lease;
 mod lru;
 mod prefix;
+mod states;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use self::lease::{CacheManager, Lease};
 use self::lru::Lru;
 pub(crate) use self::prefix::Salt;
-use self::prefix::{Parent, PrefixIndex};
+use self::prefix::{Anchor, Parent, PrefixIndex};
 
 /// A sequence's blocks, in order.
 #[derive(Debug, Default)]
@@ -31,8 +35,20 @@ impl BlockTable {
     }
 
     fn last_published(&self) -> Parent {
-        self.blocks[..self.published].last().map_or(Parent::Start(self.salt), |&block| Parent::Block(block))
+        self.parent(self.published)
     }
+
+    /// What comes before the block at `depth`.
+    fn parent(&self, depth: usize) -> Parent {
+        self.blocks[..depth].last().map_or(Parent::Start(self.salt), |&block| Parent::Block(block))
+    }
+}
+
+/// A block as long as it is not evicted. Its holder may append to it, but changes no row that is computed.
+#[derive(Debug, Clone, Copy)]
+struct Kept {
+    block: u32,
+    evictions: u64,
 }
 
 /// The blocks of one KV cache.
@@ -48,12 +64,27 @@ pub(crate) struct BlockPool {
     idle: Lru,
     /// `None` if the prefix cache is off.
     index: Option<PrefixIndex>,
+    /// How many of the tokens after a block count as its content: 0 or 1.
+    lookahead: usize,
+    /// By block: whether a snapshot ends in it, and how often it has been evicted.
+    is_kept: Vec<bool>,
+    evictions: Vec<u64>,
 }
 
 impl BlockPool {
     pub fn new(blocks: usize, block_size: usize) -> Self {
         let blank = (0..blocks as u32).rev().collect();
-        Self { block_size, holders: vec![0; blocks], room: blocks, blank, idle: Lru::new(blocks), index: None }
+        Self {
+            block_size,
+            holders: vec![0; blocks],
+            room: blocks,
+            blank,
+            idle: Lru::new(blocks),
+            index: None,
+            lookahead: 0,
+            is_kept: vec![false; blocks],
+            evictions: vec![0; blocks],
+        }
     }
 
     pub fn with_prefix_cache(self, is_on: bool) -> Self {
@@ -62,7 +93,8 @@ impl BlockPool {
 
     /// Forgets what every block holds. None may be in use.
     pub fn clear(&mut self) {
-        *self = Self::new(self.holders.len(), self.block_size).with_prefix_cache(self.has_prefix_cache());
+        let blank = Self::new(self.holders.len(), self.block_size).with_prefix_cache(self.has_prefix_cache());
+        *self = Self { lookahead: self.lookahead, ..blank };
     }
 
     pub fn has_prefix_cache(&self) -> bool {
@@ -106,7 +138,7 @@ impl BlockPool {
     /// Fills an empty table with the cached blocks that `tokens` start with, and returns how many tokens those hold.
     /// All of `tokens` must be within its [`reach`](Self::reach).
     pub fn share_prefix(&mut self, table: &mut BlockTable, tokens: &[u32]) -> usize {
-        for content in tokens.chunks_exact(self.block_size) {
+        while let Some(content) = self.next_content(table, tokens) {
             let Some(block) = self.index.as_ref().and_then(|index| index.find(table.last_published(), content)) else {
                 break;
             };
@@ -142,10 +174,37 @@ impl BlockPool {
 
     /// The tokens of the first unpublished block, if they fill it.
     fn next_content<'a>(&self, table: &BlockTable, tokens: &'a [u32]) -> Option<&'a [u32]> {
-        tokens.get(table.published * self.block_size..(table.published + 1) * self.block_size)
+        tokens.get(table.published * self.block_size..(table.published + 1) * self.block_size + self.lookahead)
+    }
+
+    /// Names the first `depth` blocks of `table`, if they are in the prefix cache.
+    fn anchor(&self, table: &BlockTable, depth: usize) -> Option<Anchor> {
+        self.index.as_ref().filter(|_| depth <= table.published).map(|index| index.anchor(table.parent(depth)))
+    }
+
+    /// Has a held block become idle, and not blank, when it is let go.
+    fn keep(&mut self, block: u32) -> Kept {
+        self.is_kept[block as usize] = true;
+        Kept { block, evictions: self.evictions[block as usize] }
+    }
+
+    fn has(&self, kept: Kept) -> bool {
+        self.evictions[kept.block as usize] == kept.evictions
+    }
+
+    /// Makes a kept block the last to be evicted, unless it is also in the prefix cache, where its parent must outlive it.
+    fn touch(&mut self, block: u32) {
+        if self.holders[block as usize] == 0 && !self.is_published(block) {
+            self.idle.remove(block);
+            self.idle.push_newest(block);
+        }
     }
 
     fn is_cached(&self, block: u32) -> bool {
+        self.is_kept[block as usize] || self.is_published(block)
+    }
+
+    fn is_published(&self, block: u32) -> bool {
         self.index.as_ref().is_some_and(|index| index.contains(block))
     }
 
@@ -170,6 +229,8 @@ impl BlockPool {
     fn evict(&mut self) -> u32 {
         let block = self.idle.pop_oldest().expect("a block is free while there is room");
         self.index.as_mut().expect("only cached blocks are idle").remove(block);
+        self.is_kept[block as usize] = false;
+        self.evictions[block as usize] += 1;
         block
     }
 }

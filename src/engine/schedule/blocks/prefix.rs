@@ -13,6 +13,9 @@ pub(super) enum Parent {
     Block(u32),
 }
 
+/// Names a whole prefix for good: the serial number of its last block, or 0 and the salt if it is empty.
+pub(super) type Anchor = (u64, Option<Salt>);
+
 /// The serial number of the block before, or 0 at the start of a sequence, as two words; a first block's salt; then the
 /// block's tokens.
 ///
@@ -63,11 +66,16 @@ impl PrefixIndex {
         }
     }
 
-    fn key(&self, parent: Parent, tokens: &[u32]) -> Key {
-        let (serial, salt) = match parent {
+    /// `parent` must be in the index.
+    pub fn anchor(&self, parent: Parent) -> Anchor {
+        match parent {
             Parent::Start(salt) => (0, salt),
             Parent::Block(block) => (self.entries[block as usize].as_ref().expect("a parent is cached").serial, None),
-        };
+        }
+    }
+
+    fn key(&self, parent: Parent, tokens: &[u32]) -> Key {
+        let (serial, salt) = self.anchor(parent);
         let before = [serial as u32, (serial >> 32) as u32].into_iter().chain(salt.into_iter().flatten());
         before.chain(tokens.iter().copied()).collect()
     }
