@@ -17,7 +17,7 @@ Observer = Callable[[str, Tensor], Tensor]
 # The engine computes these two at once. They are observed apart, and joined into one tap afterwards.
 GATE_UP, GATE_UP_PARTS = ".gate_up_proj", (".gate_proj", ".up_proj")
 MATRIX_AXES = 2
-SHARED_GATE = "shared_expert_gate"
+SHARED_GATE, SHARED_WEIGHT = "shared_expert_gate", "shared_expert_weight"
 
 GATED_ATTENTION_TAPS = (
     *("query", "k_proj", "v_proj", "q_norm", "k_norm", "q_rope", "k_rope"),
@@ -81,7 +81,7 @@ def mlp_taps(module: nn.Module) -> list[str]:
     taps = ["gate", "expert_ids", "expert_weights"]
     if shared := shared_experts_name(module):
         taps += [f"{shared}.{name}" for name in mlp_taps(module.get_submodule(shared))]
-    return [*taps, SHARED_GATE] if hasattr(module, SHARED_GATE) else taps
+    return [*taps, SHARED_WEIGHT] if hasattr(module, SHARED_GATE) else taps
 
 
 def shared_experts_name(mlp: nn.Module) -> str | None:
@@ -300,7 +300,8 @@ class Hooks(ExitStack):
         if shared := shared_experts_name(module):
             self._dense(f"{path}.{shared}")
         if hasattr(module, SHARED_GATE):
-            self.output(f"{path}.{SHARED_GATE}")
+            # The gate's one number can be so near zero that its relative error says nothing. Its sigmoid cannot.
+            self._around(module, lambda: After(Tensor.sigmoid, partial(self._observer, f"{path}.{SHARED_WEIGHT}")))
         self._after(module, lambda _module, _args, x: self._observe(path, x))
 
     def _dense(self, path: str) -> None:

@@ -14,13 +14,13 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from fixtures import seeded_deepseek
+from fixtures import seeded_deepseek, seeded_hybrids
 from fixtures.random_models import RECIPES
 from fixtures.recipe import save
 from golden.dump import Dump, make_dump
 from golden.model import streaming_model
 from golden.runs import rounding_of_terms
-from golden.taps import mlp_of, observed, router_of
+from golden.taps import is_gated, mlp_of, observed, router_of
 from golden.weights import Weights
 
 PROMPT = [17, 301, 5, 88, 402, 9, 250, 33, 120, 64, 499, 7, 211]
@@ -35,7 +35,7 @@ def floors(dump: Dump) -> dict[str, dict[str, float]]:
 
 
 def without_probes(dump: Dump) -> dict[str, Tensor]:
-    return {name: x for name, x in dump.tensors.items() if ".probe_" not in name}
+    return {name: x for name, x in dump.tensors.items() if ".probe_" not in name and not name.endswith(".state")}
 
 
 def load_whole(folder: Path, dtype: torch.dtype) -> Any:  # noqa: ANN401
@@ -72,19 +72,26 @@ def test_the_hooked_bf16_model_is_transformers_own_to_the_bit(checkpoint: Path) 
 
 
 def check_attention(layer: Any, tap: dict[str, Tensor], cos: Tensor, sin: Tensor) -> None:  # noqa: ANN401
+    gated = is_gated(layer)
+    if gated:
+        tap["q_proj"] = torch.stack([tap["query"], tap["output_gate"]], 2).flatten(1, 2)
     for name in ("q_proj", "k_proj", "v_proj"):
         close(tap[name], getattr(layer, name)(tap["input_layernorm"]).unflatten(1, (-1, layer.head_dim)))
-    q, k = tap["q_proj"], tap["k_proj"]
+    q, k = tap["query" if gated else "q_proj"], tap["k_proj"]
     if hasattr(layer, "q_norm"):
         q, k = layer.q_norm(q), layer.k_norm(k)
         close(tap["q_norm"], q)
         close(tap["k_norm"], k)
-    q, k = apply_rotary_pos_emb(q, k, cos, sin)
+    width = cos.shape[-1]
+    rotated = apply_rotary_pos_emb(q[..., :width], k[..., :width], cos, sin)
+    q, k = (torch.cat([start, x[..., width:]], -1) for start, x in zip(rotated, (q, k), strict=True))
     close(tap["q_rope"], q)
     close(tap["k_rope"], k)
     q, k, v = (value.transpose(0, 1) for value in (q, k, tap["v_proj"]))
     heads = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True, scale=layer.scaling)
     close(tap["attention"], heads.transpose(0, 1))
+    if gated:
+        close(tap["gated"], tap["attention"] * tap["output_gate"].sigmoid())
 
 
 def check_latent_attention(layer: Any, tap: dict[str, Tensor], cos: Tensor, sin: Tensor) -> None:  # noqa: ANN401
@@ -123,7 +130,7 @@ def test_each_tap_follows_from_those_before(checkpoint: Path, dump: Dump) -> Non
     cos, sin = model.rotary_emb(x, torch.arange(len(x))[None])
     is_deepseek = model.config.model_type == "deepseek_v3"
     (check_latent_attention if is_deepseek else check_attention)(layer.self_attn, tap, cos[0], sin[0])
-    close(tap["o_proj"], layer.self_attn.o_proj(tap["attention"].flatten(1)))
+    close(tap["o_proj"], layer.self_attn.o_proj(tap.get("gated", tap["attention"]).flatten(1)))
     close(tap["attention_residual"], x + multiplier * tap["o_proj"])
     x = layer.post_attention_layernorm(tap["attention_residual"])
     close(tap["post_attention_layernorm"], x)
@@ -142,6 +149,40 @@ def test_each_tap_follows_from_those_before(checkpoint: Path, dump: Dump) -> Non
     close(tap[path], tap["attention_residual"] + multiplier * tap["mlp"])
 
 
+@pytest.mark.parametrize("name", seeded_hybrids.RECIPES)
+def test_the_committed_hybrids_are_what_the_script_makes(name: str, tiny: Path, tmp_path: Path) -> None:
+    save(seeded_hybrids.RECIPES[name], tmp_path)
+    listing = tiny.parent / "seeded-hybrids" / name / "model.json"
+    assert seeded_hybrids.SEEDED.describe(tmp_path) == json.loads(listing.read_text())
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5"])
+def test_linear_attentions_taps_and_states_follow_its_formula(name: str, tmp_path: Path) -> None:
+    save(seeded_hybrids.RECIPES[name], tmp_path)
+    layer = load_whole(tmp_path, torch.float32).model.layers[0].linear_attn
+    tensors = make_dump(tmp_path, PROMPT, 3, [0]).tensors
+    tap = {name.removeprefix("model.layers.0.linear_attn."): value for name, value in tensors.items()}
+
+    raw, convolved = (
+        torch.cat([tap[x.format(kind)].flatten(1) for kind in "qkv"], 1) for x in ("in_proj_{}", "{}_conv")
+    )
+    close(convolved, silu(layer.conv1d(raw.T[None])[0, :, : len(raw)].T))
+    for kind in "qk":
+        close(tap[f"{kind}_norm"], torch.nn.functional.normalize(tap[f"{kind}_conv"], dim=-1))
+    close(tap["beta"], tap["in_proj_b"].sigmoid())
+    close(tap["log_decay"], -layer.A_log.exp() * torch.nn.functional.softplus(tap["in_proj_a"] + layer.dt_bias))
+    q, k = (tap[f"{kind}_norm"].repeat_interleave(layer.num_v_heads // layer.num_k_heads, 1) for kind in "qk")
+    states = [torch.zeros(layer.num_v_heads, layer.head_v_dim, layer.head_k_dim)]
+    for token, value in enumerate(tap["v_conv"]):
+        state = states[-1] * tap["log_decay"][token].exp()[:, None, None]
+        correction = tap["beta"][token, :, None] * (value - torch.einsum("hvk,hk->hv", state, k[token]))
+        states.append(state + correction[..., None] * k[token, :, None])
+    close(tap["attention"], torch.einsum("thvk,thk->thv", torch.stack(states[1:]), q) * layer.head_k_dim**-0.5)
+    close(tap["state"], torch.stack([states[len(PROMPT)], states[-1]]))
+    close(tap["norm"], layer.norm(tap["attention"], tap["in_proj_z"]))
+    close(tap["out_proj"], layer(tensors["model.layers.0.input_layernorm"][None])[0])
+
+
 def test_each_probe_row_is_one_experts_output(checkpoint: Path, dump: Dump) -> None:
     model, probes = load_whole(checkpoint, torch.float32).model, json.loads(dump.metadata["probes"])
     sparse = json.loads(dump.metadata["model"]).get("sparse_layers", [])
@@ -151,7 +192,10 @@ def test_each_probe_row_is_one_experts_output(checkpoint: Path, dump: Dump) -> N
         rows, weights, output = (dump.tensors[f"{block}.probe_{part}"] for part in ("input", "weights", "output"))
         gate, up = torch.einsum("eoi,ei->eo", mlp.experts.gate_up_proj, rows).chunk(2, -1)
         routed = weights[:, None] * torch.einsum("eoi,ei->eo", mlp.experts.down_proj, silu(gate) * up)
-        close(output, routed + (mlp.shared_experts(rows) if hasattr(mlp, "shared_experts") else 0))
+        shared = mlp.shared_experts(rows) if hasattr(mlp, "shared_experts") else 0
+        if hasattr(mlp, "shared_expert"):
+            shared = mlp.shared_expert(rows) * mlp.shared_expert_gate(rows).sigmoid()
+        close(output, routed + shared)
         # A tenth of any expert is well over the limit of 4.5 floors.
         assert 0 < 9 * floor < (0.1 * routed.norm(dim=1) / output.norm(dim=1)).min()
 

@@ -73,6 +73,8 @@ pub(super) static BUILT_IN: &[&[BuiltIn]] = cases! {
     "aclnnChunkGatedDeltaRule.ragged-gqa-bf16": By(Kernel::Chunked);
     "aclnnCat.middle-axis": Hybrid;
     "aclnnSilu.bf16": Hybrid;
+    "aclnnSigmoid.bf16": Hybrid;
+    "aclnnSoftplus.threshold": Hybrid;
 
     "aclnnMoeGatingTopKSoftmaxV2.renorm": By(Kernel::Gating(GatingKernel::V2));
     "aclnnMoeGatingTopKSoftmax.not-renormalised": GATING_V1;

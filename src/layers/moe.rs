@@ -60,7 +60,7 @@ impl SparseMoe {
             let shared = shared_experts.partial(step, &x.into())?;
             partial = match &self.shared_expert_gate {
                 Some(gate) => {
-                    let share = ops::sigmoid(&tap("shared_expert_gate", gate.forward(x)?)?)?;
+                    let share = tap("shared_expert_weight", ops::sigmoid(&gate.forward(x)?)?)?;
                     ops::addcmul(&partial, &shared, &share, 1.0)?
                 }
                 None => ops::add(&partial, &shared)?,

@@ -29,7 +29,11 @@ impl Chat {
         let template = admitted.engine().chat_template().map_err(|error| ApiError::refused(error, field, None))?;
         self.hold_calls(template)?;
         let options = self.template_options();
-        let prompt = admitted.prepare(Request::chat_with(self.messages, options), &self.settings, field)?;
+        let prompt = admitted.prepare(
+            Request::chat_with(with_system_first(self.messages, template), options),
+            &self.settings,
+            field,
+        )?;
         let turn = Turn::new(template, prompt.rendered.as_deref().unwrap_or_default(), &self.tools);
         Ok((turn, admitted.submit(vec![prompt], self.settings.n)?))
     }
@@ -39,7 +43,9 @@ impl Chat {
         let refused = |error| ApiError::refused(error, field, None);
         let (tokenizer, options) = (tokenize::tokenizer(admitted)?, self.template_options());
         let template = admitted.engine().chat_template().map_err(refused)?;
-        let prompt = template.prompt(tokenizer, self.messages, &options).map_err(|error| refused(error.into()))?;
+        let prompt = template
+            .prompt(tokenizer, with_system_first(self.messages, template), &options)
+            .map_err(|error| refused(error.into()))?;
         tokenize::check_size(admitted, &prompt.text, field)?;
         prompt.ids().map_err(|error| refused(error.into()))
     }
@@ -81,6 +87,27 @@ impl Chat {
         }
         Ok(())
     }
+}
+
+/// Fits `messages` to a template that, like Qwen3.5's, takes a system message only as the very first. Agents send several,
+/// and add more as they go. Those at the start are joined. A later one becomes the user's, which leaves the text before
+/// it as it was cached.
+fn with_system_first(mut messages: Vec<Message>, template: &ChatTemplate) -> Vec<Message> {
+    let is_system = |message: &Message| message.role() == "system";
+    let renders = |messages: [Message; 2]| template.render(&messages, &ChatOptions::new()).is_ok();
+    let (system, user) = (|| Message::system("a"), || Message::user("b"));
+    if !messages.iter().skip(1).any(is_system) || renders([user(), system()]) || !renders([system(), user()]) {
+        return messages;
+    }
+    let text = |message: &Message| message.content().unwrap_or_default().into_owned();
+    let opening = Vec::from_iter(messages.iter().take_while(|message| is_system(message)).map(text));
+    for later in messages[opening.len()..].iter_mut().filter(|message| is_system(message)) {
+        *later = Message::user(text(later));
+    }
+    if !opening.is_empty() {
+        messages.splice(..opening.len(), [Message::system(opening.join("\n\n"))]);
+    }
+    messages
 }
 
 /// The schema of one call, if any tool is `strict`. The others then take any object.

@@ -101,7 +101,7 @@ fn in_execution_order(files: &[Tensors; 2]) -> Vec<&str> {
 
 /// A module's output comes after those of its parts.
 fn place_in_layer(module: &str) -> usize {
-    const STARTS: [&str; 13] = [
+    const STARTS: [&str; 24] = [
         "input_layernorm",
         "self_attn.q_proj",
         "self_attn.k_proj",
@@ -111,6 +111,17 @@ fn place_in_layer(module: &str) -> usize {
         "self_attn.attention",
         "self_attn.o_proj",
         "self_attn",
+        "linear_attn.in_proj",
+        "linear_attn.q",
+        "linear_attn.k",
+        "linear_attn.v",
+        "linear_attn.beta",
+        "linear_attn.log_decay",
+        "linear_attn.attention",
+        "linear_attn.state",
+        "linear_attn.norm",
+        "linear_attn.out_proj",
+        "linear_attn",
         "attention_residual",
         "post_attention_layernorm",
         "mlp.",

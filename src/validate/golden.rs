@@ -87,7 +87,7 @@ impl Golden {
         Loader::new(self.backdrop.stream(), &self.checkpoint)
     }
 
-    /// An empty cache for one attention layer, with room for the golden tokens.
+    /// An empty cache for one attention layer of any kind, with room for the golden tokens.
     pub fn cache(&self) -> Result<LayerCache> {
         LayerCache::new(&self.backdrop, self.blocks())
     }
@@ -99,8 +99,8 @@ impl Golden {
     /// Feeds `forward` the golden input of `module`, once for each golden step, and holds its result to the limits of
     /// an isolated run. Both are `[tokens, width]`. Wrong numbers are no error, but a report that has not passed.
     ///
-    /// `module` is a layer such as `model.layers.1`, its `.input_layernorm`, `.self_attn`, `.post_attention_layernorm`
-    /// or `.mlp`, or else `model.norm` or `lm_head`.
+    /// `module` is a layer such as `model.layers.1`, its `.input_layernorm`, `.self_attn`, `.linear_attn`,
+    /// `.post_attention_layernorm` or `.mlp`, or else `model.norm` or `lm_head`.
     ///
     /// What `forward` [taps](Step::tap) inside the module is checked too, and replaced by the golden value, so that a
     /// fault shows where it is. The floors allow for the taps that it leaves out. Experts that nearly tie pass either way.
@@ -166,6 +166,9 @@ impl Golden {
             (Some((layer, "self_attn")), _) => {
                 (Stage::Layer(layer), within(layer, "input_layernorm"), within(layer, "self_attn.o_proj"))
             }
+            (Some((layer, "linear_attn")), _) => {
+                (Stage::Layer(layer), within(layer, "input_layernorm"), within(layer, "linear_attn.out_proj"))
+            }
             (Some((layer, "post_attention_layernorm")), _) => {
                 (Stage::Layer(layer), within(layer, "attention_residual"), module.into())
             }
@@ -177,7 +180,7 @@ impl Golden {
             _ => {
                 return Err(Error::InvalidInput(format!(
                     "{module:?} cannot be checked alone; name a layer such as model.layers.0, its input_layernorm, \
-                     self_attn, post_attention_layernorm or mlp, or else model.norm or lm_head"
+                     self_attn, linear_attn, post_attention_layernorm or mlp, or else model.norm or lm_head"
                 )));
             }
         };

@@ -23,6 +23,14 @@ pub(super) const PROBE_WEIGHTS: &str = ".probe_weights";
 pub(super) const PROBE_OUTPUT: &str = ".probe_output";
 pub(super) const PROBE_TENSORS: [&str; 3] = [PROBE_INPUT, PROBE_WEIGHTS, PROBE_OUTPUT];
 
+/// Linear attention's recurrent state, after the name of its block. It has a row for each of [`state_steps`].
+pub(super) const STATE: &str = ".state";
+
+/// Those of so many `steps` after which states are compared: the first and the last.
+pub(super) fn state_steps(steps: usize) -> Vec<usize> {
+    (0..steps).filter(|&step| step == 0 || step + 1 == steps).collect()
+}
+
 /// Splits a tap's name into its layer and the rest, which is empty for the layer's output.
 pub(super) fn split_name(tap: &str) -> Option<(usize, &str)> {
     let rest = tap.strip_prefix("model.layers.")?;
@@ -104,6 +112,11 @@ pub(super) trait Listener {
 
     /// Whether it has the inputs of a probe of the experts of `block`, and wants the output as an isolated tap.
     fn has_probe(&self, _block: &str) -> bool {
+        false
+    }
+
+    /// Whether it wants the recurrent state called `name` as a tap. A run carries on with its own.
+    fn has_state(&self, _name: &str) -> bool {
         false
     }
 

@@ -10,8 +10,8 @@ use ascend_llm::model::{BLOCK_SIZE, Batch, Model};
 use serde::Deserialize;
 
 use crate::checkpoint_fixture::assert_refused;
+use crate::common;
 use crate::engine::{TIE, greedy, run_together};
-use crate::{common, deepseek};
 
 #[derive(Deserialize)]
 struct Reference {
@@ -63,7 +63,7 @@ impl Errors {
     }
 }
 
-fn load(device: &Device, dir: impl AsRef<Path>) -> Model {
+pub fn load(device: &Device, dir: impl AsRef<Path>) -> Model {
     Model::load(&Stream::new(device).unwrap(), &Checkpoint::open(dir).unwrap(), &mut |_, _| {}).unwrap()
 }
 
@@ -104,14 +104,17 @@ pub fn check_against_transformers(device: &Device, dir: impl AsRef<Path>, refere
     check_model(&load(device, dir), reference, usize::MAX, label);
 }
 
-/// CANN 8.1 must refuse latent attention, and run everything else.
+/// CANN 8.1 must refuse latent and linear attention, and run everything else.
 pub fn check_on_every_profile(dir: &Path, reference: &Path, label: &str) {
     check_against_transformers(&common::device(), dir, reference, label);
     for profile in [Profile::Cann8_1, Profile::Next] {
         let device = common::cpu_device(common::strict_options().profile(profile).strict(profile == Profile::Cann8_1));
-        if profile == Profile::Cann8_1 && deepseek::has_latent_attention(dir) {
-            let loaded = Model::load(&Stream::new(&device).unwrap(), &Checkpoint::open(dir).unwrap(), &mut |_, _| {});
-            assert_refused(loaded, &["latent attention", "install a newer toolkit"]);
+        let checkpoint = Checkpoint::open(dir).unwrap();
+        let config = checkpoint.config();
+        let lacking = config.latent.map(|_| "latent attention").or(config.linear.map(|_| "GatedDeltaRule"));
+        if let Some(lacking) = lacking.filter(|_| profile == Profile::Cann8_1) {
+            let loaded = Model::load(&Stream::new(&device).unwrap(), &checkpoint, &mut |_, _| {});
+            assert_refused(loaded, &[lacking, "install a newer toolkit"]);
         } else {
             check_against_transformers(&device, dir, reference, &format!("{label}, {profile}"));
         }
@@ -141,6 +144,14 @@ pub fn check_model(model: &Model, reference: impl AsRef<Path>, longest: usize, l
     prefilled.assert_within_twice_the_noise(&format!("{label}, prefill"));
     chunked.assert_within_twice_the_noise(&format!("{label}, chunks"));
     decoded.assert_within_twice_the_noise(&format!("{label}, decode"));
+}
+
+/// Runs the reference's longest prompt token by token.
+pub fn check_long_decode(model: &Model, reference: impl AsRef<Path>, label: &str) {
+    let Reference { cases } = serde_json::from_slice(&std::fs::read(reference).unwrap()).unwrap();
+    let (case, mut decoded) = (cases.iter().max_by_key(|case| case.prompt_ids.len()).unwrap(), Errors::default());
+    decoded.add(&logprobs(model, &case.prompt_ids, &[]), &case.logprobs);
+    decoded.assert_within_twice_the_noise(&format!("{label}, decode of {} tokens", case.prompt_ids.len()));
 }
 
 /// Scores the reference's prompts and continues them greedily, which may part from transformers only at a tie.

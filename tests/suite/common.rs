@@ -109,7 +109,12 @@ pub fn cpu_device(options: Options) -> TestDevice {
 
 /// Runs `work` on the CPU devices of one instance, and fails on any hazard or leak.
 pub fn with_cpu_devices<T>(options: Options, count: usize, work: impl FnOnce(&[Device], &Instance) -> T) -> T {
-    let instance = Instance::new(options.devices(count).memory(count * MEMORY).threads(1));
+    with_cpu_devices_of(options.memory(count * MEMORY), count, work)
+}
+
+/// Like [`with_cpu_devices`], with the memory that `options` gives them together.
+pub fn with_cpu_devices_of<T>(options: Options, count: usize, work: impl FnOnce(&[Device], &Instance) -> T) -> T {
+    let instance = Instance::new(options.devices(count).threads(1));
     let devices: Vec<_> = (0..count).map(|index| Device::on_cpu_index(&instance, index).unwrap()).collect();
     let result = work(&devices, &instance);
     assert_eq!(instance.leaks(), [""; 0], "leaked on the device");

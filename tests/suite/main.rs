@@ -34,6 +34,7 @@ mod granite;
 mod graph;
 mod hybrid;
 mod hybrid_fixture;
+mod hybrid_layers;
 #[cfg(feature = "json-schema")]
 mod json_schema;
 mod latent_attention;
@@ -68,6 +69,8 @@ mod serve_fields;
 #[cfg(feature = "serve")]
 mod serve_fixture;
 #[cfg(feature = "serve")]
+mod serve_hybrid;
+#[cfg(feature = "serve")]
 mod serve_lifecycle;
 #[cfg(feature = "serve")]
 mod serve_limits;
@@ -78,6 +81,7 @@ mod soundness;
 mod validate;
 mod validate_deepseek;
 mod validate_granite;
+mod validate_hybrid;
 mod validate_outputs;
 mod validate_sharded;
 mod vectors;

@@ -47,7 +47,10 @@ pub fn check_round_trip(model: &Path) {
         let quantization = Quantization::new(model, int).max_shard_bytes(150_000);
         let bytes = quantization.on_progress(|done, total| progress = (done, total)).write(out.path()).unwrap();
         assert_eq!(progress, (bytes, bytes));
-        assert_eq!(Checkpoint::open(out.path()).unwrap().weights().total_bytes(), bytes);
+        let shards = names(out.path()).into_iter().filter(|name| name.ends_with(".safetensors"));
+        let header =
+            |name| safetensors::SafeTensors::read_metadata(&fs::read(out.path().join(name)).unwrap()).unwrap().1;
+        assert_eq!(shards.map(|name| header(name).data_len() as u64).sum::<u64>(), bytes);
         assert!(out.path().join("model.safetensors.index.json").exists());
         let written = logprobs(out.path(), None);
         assert_eq!(written, logprobs(model, Some(int)), "{}, {int:?}", model.display());

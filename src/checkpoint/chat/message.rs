@@ -5,6 +5,8 @@ use std::borrow::Cow;
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Map, Value};
 
+const TEXT_ONLY: &str = "images, audio and files are not supported with any model";
+
 /// One turn of a conversation.
 ///
 /// It reads and writes OpenAI's JSON and keeps every field, such as `tool_calls` and `reasoning_content`, for the
@@ -108,7 +110,7 @@ impl Message {
             Some(Value::Array(parts)) => {
                 if let Some(other) = parts.iter().find(|part| text_of(part).is_none()) {
                     let expected = r#"each must be {"type": "text", "text": "..."}"#;
-                    return Err(format!("`content` has a part of type {}, but {expected}", other["type"]));
+                    return Err(format!("`content` has a part of type {}, but {expected}; {TEXT_ONLY}", other["type"]));
                 }
             }
             Some(_) => return Err("`content` must be a string or a list of text parts".into()),

@@ -12,7 +12,7 @@ use super::shard::{self, Entry, Item};
 use crate::checkpoint::json::Object;
 use crate::checkpoint::module::Role;
 use crate::checkpoint::quant::{Form, INT4_GROUP, IntType};
-use crate::checkpoint::{Checkpoint, Error, Overrides, Result, files};
+use crate::checkpoint::{Checkpoint, Error, Overrides, Result, Weights, files};
 
 /// What a model needs beside its config and weights, here or in transformers.
 const COMPANIONS: [&str; 12] = [
@@ -29,6 +29,10 @@ const COMPANIONS: [&str; 12] = [
     "tokenizer.model",
     "vocab.json",
 ];
+
+/// What the names of a hybrid's vision tower and draft layer start with. The text model runs without them, so they are
+/// copied as they are, for other engines and for speculation.
+const OTHER_MODELS: [&str; 3] = ["model.visual.", "visual.", "mtp."];
 
 /// Writes a float checkpoint as a quantised one in compressed-tensors' `pack-quantized` format, with the integers that
 /// [`Overrides::quantize`] gives while loading.
@@ -77,7 +81,8 @@ impl<'a> Quantization<'a> {
     pub fn write(mut self, out: impl AsRef<Path>) -> Result<u64> {
         let checkpoint = Checkpoint::open_with(&self.model, &Overrides::new().quantize(self.int))?;
         let quantizer = Quantizer::new(&checkpoint, self.int);
-        let items = items(&checkpoint, self.int)?;
+        let stored = Weights::open(&self.model)?;
+        let items = items(&checkpoint, &stored, self.int)?;
         let companions = companions(&self.model);
         let destination = Destination::begin(out.as_ref(), &self.model)?;
         companions.iter().try_for_each(|name| self.copy(name, &destination))?;
@@ -139,7 +144,7 @@ fn companions(model: &Path) -> Vec<String> {
 }
 
 /// Everything to be written. Stacked experts are taken apart, as the format has no stacked form.
-fn items(checkpoint: &Checkpoint, int: IntType) -> Result<Vec<Item<'_>>> {
+fn items<'a>(checkpoint: &'a Checkpoint, stored: &'a Weights, int: IntType) -> Result<Vec<Item<'a>>> {
     let weights = checkpoint.weights();
     let (mut items, mut copied) = (Vec::new(), weights.names().collect::<BTreeSet<_>>());
     for module in checkpoint.config().spec().modules() {
@@ -150,6 +155,10 @@ fn items(checkpoint: &Checkpoint, int: IntType) -> Result<Vec<Item<'_>>> {
     }
     for name in copied {
         items.push(Item::Copied(weights.get(name)?));
+    }
+    let is_other = |name: &&str| OTHER_MODELS.iter().any(|start| name.starts_with(start)) && !weights.contains(name);
+    for name in stored.names().filter(is_other).filter(|_| checkpoint.config().architecture.is_hybrid()) {
+        items.push(Item::Copied(stored.get(name)?));
     }
     // A layer's tensors then share a file.
     items.sort_by(|a, b| a.name().cmp(b.name()));
@@ -193,7 +202,9 @@ fn config(checkpoint: &Checkpoint, items: &[Item], int: IntType) -> Result<Value
     let floats =
         spec.modules().filter(|module| module.role != Role::Embedding && Form::quantizing(module, int).is_none());
     let tied_head = spec.is_tied.then(|| checkpoint.config().untied_head());
-    let ignored: Vec<_> = floats.chain(tied_head).map(|module| module.path).collect();
+    let others = OTHER_MODELS.iter().filter(|start| items.iter().any(|item| item.name().starts_with(*start)));
+    let others = others.map(|start| format!("re:{}", fancy_regex::escape(start)));
+    let ignored: Vec<_> = floats.chain(tied_head).map(|module| module.path).chain(others).collect();
 
     let mut config = Object::read(&checkpoint.dir().join(files::CONFIG))?.into_map();
     config.insert("tie_word_embeddings".into(), spec.is_tied.into());

@@ -183,7 +183,6 @@ impl LayerCache {
 
     /// The state of the step's `sequence`, `[value_heads, value_dim, key_dim]`, in f32 or bf16. It is the cache's own
     /// memory, which later steps change.
-    #[allow(dead_code, reason = "not tapped yet")]
     pub(crate) fn recurrent_state(&self, step: &Step, sequence: usize) -> Result<Tensor> {
         let (states, slot) =
             (&self.recurrent.as_ref().ok_or_else(no_state)?.states, step.passes()?.sequences[sequence].0);

@@ -52,6 +52,20 @@ struct Downloads<'a> {
     term: Option<Vec<f32>>,
 }
 
+impl<'a> Downloads<'a> {
+    fn gather(&self, shard: Option<Shard>) -> Option<Gather<'a>> {
+        self.communicator.zip(shard).map(|(communicator, shard)| Gather { communicator, shard })
+    }
+
+    /// The shape of a row of the tap that `tensor` is a `shard` of, and all its values.
+    fn whole(&self, shard: Option<Shard>, tensor: &Tensor) -> Result<(Vec<usize>, Vec<f32>)> {
+        match self.gather(shard) {
+            Some(gather) => gather.whole(tensor),
+            None => Ok((tensor.shape()[1..].to_vec(), tensor.to_f32()?)),
+        }
+    }
+}
+
 impl Visitor for Downloads<'_> {
     fn input(&mut self, mode: Mode, name: &str, tokens: Range<usize>) -> Result<Vec<f32>> {
         let values = self.listener.input(mode, name, tokens.clone())?;
@@ -67,11 +81,7 @@ impl Visitor for Downloads<'_> {
     }
 
     fn tap(&mut self, pass: Pass, name: &str, shard: Option<Shard>, tensor: Tensor) -> Result<Tensor> {
-        let gather = self.communicator.zip(shard).map(|(communicator, shard)| Gather { communicator, shard });
-        let (shape, values) = match &gather {
-            Some(gather) => gather.whole(&tensor)?,
-            None => (tensor.shape()[1..].to_vec(), tensor.to_f32()?),
-        };
+        let (gather, (shape, values)) = (self.gather(shard), self.whole(shard, &tensor)?);
         let own =
             |whole: &[f32]| gather.as_ref().map_or_else(|| whole.to_vec(), |gather| gather.select(whole, &tensor));
         let Pass { mode, tokens } = pass;
@@ -84,6 +94,15 @@ impl Visitor for Downloads<'_> {
         }
         let Some(values) = replacement else { return Ok(tensor) };
         Ok(Tensor::from_f32(tensor.stream(), &values, tensor.shape(), tensor.dtype())?)
+    }
+
+    fn wants_state(&self, name: &str) -> bool {
+        self.listener.has_state(name)
+    }
+
+    fn state(&mut self, Pass { mode, tokens }: Pass, name: &str, shard: Option<Shard>, state: &Tensor) -> Result<()> {
+        let (shape, values) = self.whole(shard, state)?;
+        self.listener.tap(Tap { mode, name, tokens, shape: &shape, values, shard, term: None }).map(drop)
     }
 
     fn term(&mut self, term: &Tensor) -> Result<()> {

@@ -8,7 +8,7 @@ use crate::acl::Tensor;
 use crate::checkpoint::spec::LayerSpec;
 use crate::layers::{BLOCK_SIZE, Backdrop, Batch, Embedding, LayerCache, Observer, Residual, Shard, Step};
 use crate::model::{DecoderLayer, load_head};
-use crate::validate::tap::{LOGITS, Mode};
+use crate::validate::tap::{LOGITS, Mode, STATE, state_steps};
 use crate::weights::Loader;
 use crate::{Error, Result};
 
@@ -68,6 +68,16 @@ pub(crate) trait Visitor {
     /// Returns the tensor to carry on with.
     fn tap(&mut self, _pass: Pass, _name: &str, _shard: Option<Shard>, tensor: Tensor) -> Result<Tensor> {
         Ok(tensor)
+    }
+
+    /// Whether to call [`state`](Self::state) with the recurrent state called `name`.
+    fn wants_state(&self, _name: &str) -> bool {
+        false
+    }
+
+    /// Sees a state as `[1, heads, value width, key width]`. The `pass` has its row in place of tokens.
+    fn state(&mut self, _pass: Pass, _name: &str, _shard: Option<Shard>, _state: &Tensor) -> Result<()> {
+        Ok(())
     }
 
     /// Sees this rank's term of a sum over ranks, just before the sum is a tap.
@@ -192,6 +202,7 @@ impl<'a> Walker<'a, '_, '_> {
             for (number, (step, mut hidden)) in self.steps.iter().zip(inputs).enumerate() {
                 self.enter(stage, spec.mixer.path(), number);
                 layer.attend(step, &mut hidden, &mut cache)?;
+                self.show_state(spec, number, &cache)?;
                 self.enter(stage, spec.mlp.path(), number);
                 layer.feed_forward(step, &mut hidden)?;
                 if !(continues && self.route.fuses_stages) {
@@ -203,6 +214,16 @@ impl<'a> Walker<'a, '_, '_> {
             }
             Ok(outputs)
         })
+    }
+
+    fn show_state(&self, spec: &LayerSpec, number: usize, cache: &LayerCache) -> Result<()> {
+        let name = format!("{}{STATE}", spec.mixer.path());
+        let row = state_steps(self.steps.len()).iter().position(|&step| step == number);
+        let Some(row) = row.filter(|_| self.visitor.borrow().wants_state(&name)) else { return Ok(()) };
+        let state = cache.recurrent_state(&self.steps[number], 0)?;
+        let state = state.reshape(&[&[1], state.shape()].concat())?;
+        let pass = Pass { mode: self.mode.get(), tokens: row..row + 1 };
+        self.visitor.borrow_mut().state(pass, &name, Shard::of(self.backdrop.shares().linear_value_heads), &state)
     }
 
     fn head(&self, carried: Hidden<'a>) -> Result<Hidden<'a>> {

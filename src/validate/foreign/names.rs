@@ -56,7 +56,7 @@ fn module_of(name: &str) -> Option<String> {
 /// The sets of modules whose outputs, side by side, are `tap`. The first that is all there counts.
 pub(super) fn sources(tap: &str) -> Vec<Vec<String>> {
     let one = |module: String| vec![module];
-    if let Some(attention) = tap.strip_suffix(".o_proj") {
+    if let Some(attention) = tap.strip_suffix(".o_proj").or(tap.strip_suffix(".out_proj")) {
         vec![one(attention.into()), one(tap.into())]
     } else if let Some(mlp) = tap.strip_suffix(".gate_up_proj") {
         vec![one(tap.into()), vec![format!("{mlp}.gate_proj"), format!("{mlp}.up_proj")]]

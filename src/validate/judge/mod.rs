@@ -4,6 +4,7 @@ mod alone;
 mod conditions;
 mod experts;
 mod recorder;
+mod states;
 mod steps;
 mod sums;
 
@@ -130,6 +131,7 @@ impl<'a> Judge<'a> {
         if let Some(layer) = scope.layers.iter().find(|&&layer| !taps.iter().any(|tap| tap.layer == Some(layer))) {
             return Err(self.reference.refusal(format!("lists layer {layer} but has no tap of it; dump it again")));
         }
+        self.add_states(&mut taps, records);
         self.add_conditions(&mut taps, records);
         Ok(taps)
     }

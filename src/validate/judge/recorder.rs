@@ -124,6 +124,10 @@ impl Listener for Recorder<'_> {
         self.reference.probe_floor(block).is_some()
     }
 
+    fn has_state(&self, name: &str) -> bool {
+        self.reference.states().iter().any(|state| state.name == name)
+    }
+
     fn tap(&mut self, mut tap: Tap) -> Result<Option<Vec<f32>>> {
         let reordered = tap.name.ends_with(EXPERT_WEIGHTS) && self.weight_order.len() == tap.values.len();
         if reordered {

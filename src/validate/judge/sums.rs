@@ -62,7 +62,7 @@ pub(super) fn added_errors(tokens: &[TokenRecord], roundoff: f64) -> [f64; 2] {
 
 /// The error of the tap `name` on so many `ranks`, as a multiple of its error on one, if the terms are unrelated.
 pub(super) fn factor(name: &str, ranks: usize) -> f64 {
-    let is_sum = name.ends_with(".o_proj") || name.ends_with(".mlp");
+    let is_sum = [".o_proj", ".out_proj", ".mlp"].iter().any(|end| name.ends_with(end));
     if is_sum { (1.0 + rounded_on_the_way(ranks, 1.0, 1.0)).sqrt() } else { 1.0 }
 }
 

@@ -13,19 +13,20 @@ use super::{Floors, Reference};
 use crate::acl::DType;
 use crate::checkpoint::{self, Config, Router};
 use crate::validate::files;
-use crate::validate::tap::{PROBE_TENSORS, PROBE_WEIGHTS, ROUTER_LOGITS, block_of_ids};
+use crate::validate::tap::{PROBE_TENSORS, PROBE_WEIGHTS, ROUTER_LOGITS, STATE, block_of_ids, split_name, state_steps};
 use crate::{Error, Result};
 
 pub(super) const FORMAT: &str = "ascend-llm-golden";
 /// The newest that is read. Version 1 has no probes.
 const VERSION: u32 = 2;
 pub(super) const PROBES: &str = "probes";
+pub(super) const STATES: &str = "states";
 pub(super) const TOKEN_IDS: &str = "token_ids";
 const DUMP_AGAIN: &str = "make it again with scripts/dump_golden.py";
 
 pub(super) struct Stored {
     pub(super) dtype: DType,
-    /// The tokens, or a probe's experts.
+    /// The tokens, a probe's experts or a state's steps.
     pub(super) rows: usize,
     /// Without that axis.
     pub(super) shape: Vec<usize>,
@@ -51,6 +52,7 @@ pub(crate) struct Dump {
     /// Those that it holds in full.
     pub(crate) layers: BTreeSet<usize>,
     taps: Vec<Floors>,
+    states: Vec<Floors>,
     /// The floor of each probed block of experts.
     pub(super) probes: BTreeMap<String, f64>,
     noise_dtype: DType,
@@ -94,8 +96,9 @@ impl Dump {
             return Err(damaged("has a step without tokens, or no step".into()));
         }
         let probes: BTreeMap<String, f64> = if version == 1 { BTreeMap::new() } else { field(&metadata, PROBES)? };
+        let states: Vec<Floors> = if metadata.contains_key(STATES) { field(&metadata, STATES)? } else { Vec::new() };
         let negative = probes.iter().find(|(_, floor)| **floor < 0.0).map(|(block, _)| block);
-        if let Some(name) = taps.iter().find(|tap| !tap.are_valid()).map(|tap| &tap.name).or(negative) {
+        if let Some(name) = taps.iter().chain(&states).find(|tap| !tap.are_valid()).map(|tap| &tap.name).or(negative) {
             return Err(damaged(format!("has a negative noise floor for {name}")));
         }
 
@@ -106,7 +109,9 @@ impl Dump {
         let probe_names: Vec<_> = probe_tensors(&probes).collect();
         let of_tokens =
             taps.iter().map(|tap| tap.name.as_str()).chain([TOKEN_IDS]).map(|name| (name, tokens, "tokens"));
-        for (name, rows, unit) in of_tokens.chain(probe_names.iter().map(|name| (name.as_str(), experts, "experts"))) {
+        let of_experts = probe_names.iter().map(|name| (name.as_str(), experts, "experts"));
+        let of_steps = states.iter().map(|state| (state.name.as_str(), state_steps(steps.len()).len(), "steps"));
+        for (name, rows, unit) in of_tokens.chain(of_experts).chain(of_steps) {
             let info = header.info(name).ok_or_else(|| damaged(format!("lacks the tensor {name}")))?;
             let dtype = if name == TOKEN_IDS || block_of_ids(name).is_some() { DType::I32 } else { DType::F32 };
             let rank_fits = (info.shape.len() == 1) == (name == TOKEN_IDS || name.ends_with(PROBE_WEIGHTS));
@@ -133,6 +138,7 @@ impl Dump {
             metadata,
             steps,
             taps,
+            states,
             probes,
             model,
             noise_dtype,
@@ -174,6 +180,13 @@ impl Dump {
                     self.refusal(format!("holds {name} with rows that are not of the hidden size; {DUMP_AGAIN}"))
                 );
             }
+        }
+        let is_of_the_model = |state: &&Floors| {
+            let layer = split_name(&state.name).filter(|(_, rest)| rest.strip_suffix(STATE) == Some("linear_attn"));
+            layer.is_some_and(|(layer, _)| config.is_linear(layer))
+        };
+        if let Some(state) = self.states.iter().find(|state| !is_of_the_model(state)) {
+            return out_of_range(format!("the state {}", state.name));
         }
         self.check_routing(config)
     }
@@ -225,6 +238,10 @@ impl Reference for Dump {
         self.probes.get(block).copied()
     }
 
+    fn states(&self) -> &[Floors] {
+        &self.states
+    }
+
     fn shape(&self, tap: &str) -> Option<&[usize]> {
         Some(&self.stored(tap)?.shape)
     }
@@ -249,9 +266,11 @@ fn field<T: DeserializeOwned>(metadata: &HashMap<String, String>, key: &str) -> 
 }
 
 /// The dump's `model` object for `config`, with null for the keys that it would not have.
-pub(super) fn shape_of(config: &Config) -> [(&'static str, Value); 16] {
+pub(super) fn shape_of(config: &Config) -> [(&'static str, Value); 21] {
     let (moe, latent) = (config.moe.as_ref(), config.latent.as_ref());
     let sparse_layers: Vec<_> = (0..config.num_layers).filter(|&layer| config.is_sparse(layer)).collect();
+    let (linear, linear_layers) =
+        (config.linear, Vec::from_iter((0..config.num_layers).filter(|&layer| config.is_linear(layer))));
     [
         ("architecture", json!(config.architecture.name())),
         ("vocab_size", json!(config.vocab_size)),
@@ -265,6 +284,11 @@ pub(super) fn shape_of(config: &Config) -> [(&'static str, Value); 16] {
         ("kv_lora_rank", json!(latent.map(|latent| latent.kv_rank))),
         ("qk_nope_head_dim", json!(latent.map(|latent| latent.plain_dim))),
         ("v_head_dim", json!(latent.map(|latent| latent.value_dim))),
+        ("linear_num_key_heads", json!(linear.map(|linear| linear.key_heads))),
+        ("linear_num_value_heads", json!(linear.map(|linear| linear.value_heads))),
+        ("linear_key_head_dim", json!(linear.map(|linear| linear.key_dim))),
+        ("linear_value_head_dim", json!(linear.map(|linear| linear.value_dim))),
+        ("linear_layers", json!(linear.map(|_| linear_layers))),
         ("num_experts", json!(moe.map(|moe| moe.num_experts))),
         ("top_k", json!(moe.map(|moe| moe.top_k))),
         ("expert_width", json!(moe.map(|moe| moe.expert_width))),

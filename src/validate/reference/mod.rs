@@ -46,6 +46,11 @@ pub(super) trait Reference: Sync {
         None
     }
 
+    /// The recurrent states that it holds. Their tensors are read like taps, with a row for each kept step.
+    fn states(&self) -> &[Floors] {
+        &[]
+    }
+
     fn row(&self, tap: &str, token: usize) -> Option<Vec<f32>> {
         self.rows(tap, token..token + 1)
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::{Map, json};
 
-use super::dump::{Dump, FORMAT, PROBES, TOKEN_IDS, probe_tensors};
+use super::dump::{Dump, FORMAT, PROBES, STATES, TOKEN_IDS, probe_tensors};
 use super::{Reference, routing};
 use crate::Result;
 use crate::error::ensure;
@@ -25,7 +25,12 @@ pub(crate) struct DumpWriter<'a> {
 impl<'a> DumpWriter<'a> {
     pub(crate) fn create(path: &Path, golden: &'a Dump) -> Result<Self> {
         let copied: usize = golden.metadata.values().map(|value| json!(value).to_string().len()).sum();
-        let names = golden.taps().iter().map(|tap| tap.name.clone()).chain(probe_tensors(&golden.probes));
+        let names = golden
+            .taps()
+            .iter()
+            .chain(golden.states())
+            .map(|tap| tap.name.clone())
+            .chain(probe_tensors(&golden.probes));
         let entries: usize = names.map(|name| name.len() + 256).sum();
         let data_start = (copied + entries + 8192).next_multiple_of(64);
         let mut writer =
@@ -45,7 +50,8 @@ impl<'a> DumpWriter<'a> {
     pub(crate) fn finish(mut self, layers: &BTreeSet<usize>, device: &str) -> Result<()> {
         let (golden, mut probes) = (self.golden, self.golden.probes.clone());
         probes.retain(|block, _| self.starts.contains_key(&format!("{block}{PROBE_OUTPUT}")));
-        let taps: Vec<_> = golden.taps().iter().filter(|tap| self.starts.contains_key(&tap.name)).collect();
+        let [taps, states] = [golden.taps(), golden.states()]
+            .map(|all| Vec::from_iter(all.iter().filter(|tap| self.starts.contains_key(&tap.name))));
         let mut metadata = json!({
             "format": FORMAT,
             "version": golden.metadata["version"],
@@ -57,6 +63,9 @@ impl<'a> DumpWriter<'a> {
             "noise_dtype": golden.metadata["noise_dtype"],
             "producer": format!("ascend-llm {} on {device}", env!("CARGO_PKG_VERSION")),
         });
+        if !states.is_empty() {
+            metadata[STATES] = json!(json!(states).to_string());
+        }
         if let Some(routing) = golden.metadata.get(routing::KEY) {
             metadata[routing::KEY] = json!(routing);
         }
@@ -98,6 +107,10 @@ impl Listener for Saving<'_, '_> {
 
     fn has_probe(&self, block: &str) -> bool {
         self.listener.has_probe(block)
+    }
+
+    fn has_state(&self, name: &str) -> bool {
+        self.listener.has_state(name)
     }
 
     fn tap(&mut self, tap: Tap) -> Result<Option<Vec<f32>>> {

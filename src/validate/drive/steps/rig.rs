@@ -16,6 +16,7 @@ pub(super) struct Rig<'a> {
     /// The plain run's rows of each tap. They are uploaded in the first step to need them, which is never a capture.
     tables: HashMap<String, Tensor>,
     /// By their number, the tokens of a step's rows and of its wanted rows. A graph reads them afresh in each replay.
+    /// The second list is for the taps that move a state, and names a row of zeros for a row that must not.
     tokens: HashMap<usize, Tensor>,
     makes_copies: bool,
     /// Those of the latest step that was not a replay. A replay fills them again.
@@ -34,10 +35,12 @@ impl<'a> Rig<'a> {
     pub(super) fn expect(&mut self, stream: &Stream, lists: [&[Row]; 2], makes_copies: bool) -> Result<()> {
         (self.makes_copies, self.was_called) = (makes_copies, false);
         for rows in lists.into_iter().filter(|rows| !rows.is_empty()) {
-            let tokens: Vec<_> = rows.iter().map(|row| row.token as i32).collect();
+            let state_tokens = rows.iter().map(|row| row.state_token().unwrap_or(self.plain.tokens()));
+            let tokens: Vec<_> =
+                rows.iter().map(|row| row.token).chain(state_tokens).map(|token| token as i32).collect();
             match self.tokens.get(&rows.len()) {
                 Some(tensor) => tensor.write(&tokens)?,
-                None => drop(self.tokens.insert(rows.len(), Tensor::from_slice(stream, &tokens, &[rows.len()])?)),
+                None => drop(self.tokens.insert(rows.len(), Tensor::from_slice(stream, &tokens, &[tokens.len()])?)),
             }
         }
         Ok(())
@@ -55,12 +58,15 @@ impl<'a> Rig<'a> {
             self.copies.insert(name.into(), (shard, copy));
         }
         if !self.tables.contains_key(name) {
-            let shape = [&[self.plain.tokens()], &tensor.shape()[1..]].concat();
-            self.tables.insert(name.into(), Tensor::from_f32(tensor.stream(), carried, &shape, tensor.dtype())?);
+            let (shape, mut values) = ([&[self.plain.tokens() + 1], &tensor.shape()[1..]].concat(), carried.to_vec());
+            values.resize(shape.iter().product(), 0.0);
+            self.tables.insert(name.into(), Tensor::from_f32(tensor.stream(), &values, &shape, tensor.dtype())?);
         }
         let unplanned =
             || Error::Panic { message: format!("{name} is {tensor}, which has rows that were not planned") };
-        Ok(ops::index_select(&self.tables[name], 0, self.tokens.get(&tensor.shape()[0]).ok_or_else(unplanned)?)?)
+        let (rows, moves_state) = (tensor.shape()[0], name.ends_with(".beta") || name.ends_with(".log_decay"));
+        let tokens = self.tokens.get(&rows).ok_or_else(unplanned)?.narrow(0, usize::from(moves_state) * rows, rows)?;
+        Ok(ops::index_select(&self.tables[name], 0, &tokens)?)
     }
 }
 

@@ -3,11 +3,14 @@
 //! Every sequence here is the start of the validated one, with each token repeated some number of times. A softmax does
 //! not change when all its keys are repeated equally often. So the last copy of a token attends just as the token
 //! itself did, and a short prompt gives known results for sequences that cross a block or differ from their neighbours.
+//!
+//! Linear attention comes out the same if the other copies leave its state alone, so they are given no strength and no
+//! decay. Its convolution is known only where a sequence has no copies.
 
 use std::ops::Range;
 
 use crate::executor::{Read, StepPlan};
-use crate::layers::BLOCK_SIZE;
+use crate::layers::{BLOCK_SIZE, Resume, StateSlots};
 use crate::validate::tap::Condition;
 
 /// The cache blocks that the script uses.
@@ -56,7 +59,13 @@ pub(super) struct Row {
 impl Row {
     /// Whether `tap` should come out here as it did for the token itself.
     pub(super) fn is_known_at(self, tap: &str) -> bool {
-        (self.is_last_copy || !tap.ends_with(".attention")) && (self.keeps_position || !tap.ends_with("_rope"))
+        let needs_position = tap.ends_with("_rope") || tap.ends_with("_conv");
+        (self.is_last_copy || !tap.ends_with(".attention")) && (self.keeps_position || !needs_position)
+    }
+
+    /// The token by which it moves a recurrent state on, if it does.
+    pub(super) fn state_token(self) -> Option<usize> {
+        self.is_last_copy.then_some(self.token)
     }
 }
 
@@ -83,12 +92,26 @@ impl Scripted {
             let ids: Vec<_> = piece.positions.clone().map(|position| token_ids[piece.row(position).token]).collect();
             let read = if self.condition.is_some() { Read::Row } else { Read::Nothing };
             plan.push(&ids, &[], piece.positions.start, piece.sequence.blocks, read);
+            plan.hold(Some(&piece.state_slots()));
         }
         plan
     }
 }
 
 impl Piece {
+    /// A recurrent state has the number of the sequence's last block. A shared first block has a snapshot under its own.
+    fn state_slots(&self) -> StateSlots {
+        let (blocks, Range { start, end }) = (self.sequence.blocks, self.positions.clone());
+        let shared = (blocks.len() > 1).then_some(blocks[0]);
+        StateSlots {
+            slot: blocks[blocks.len() - 1],
+            end,
+            resumes: shared.filter(|_| start == BLOCK_SIZE).map(|block| Resume { slot: block, block }),
+            snapshots: Vec::from_iter(shared.filter(|_| end == BLOCK_SIZE).map(|slot| (end, slot))),
+            drafts: Vec::new(),
+        }
+    }
+
     fn row(&self, position: usize) -> Row {
         let copies = self.sequence.copies;
         Row {
