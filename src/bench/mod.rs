@@ -41,13 +41,21 @@ pub struct Bench {
     batch: usize,
     settings: Settings,
     profile: bool,
+    dry_run: bool,
 }
 
 impl Default for Bench {
     fn default() -> Self {
         let greedy =
             Request::ids([]).temperature(0.0).repetition_penalty(1.0).presence_penalty(0.0).frequency_penalty(0.0);
-        Self { prompt_tokens: 512, new_tokens: 128, batch: 1, settings: greedy.settings, profile: false }
+        Self {
+            prompt_tokens: 512,
+            new_tokens: 128,
+            batch: 1,
+            settings: greedy.settings,
+            profile: false,
+            dry_run: false,
+        }
     }
 }
 
@@ -83,6 +91,12 @@ impl Bench {
         Self { profile, ..self }
     }
 
+    /// Runs rank 0 from the model's config alone, on a device that computes nothing, in place of the builder's. That gives
+    /// the counts and [our host time](StepCost::engine_microseconds) for a model of any size, and no speed.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        Self { dry_run, ..self }
+    }
+
     /// Builds an engine, warms it up, measures it and drops it.
     ///
     /// The builder's batch and cache sizes are replaced by what the requests need, a step is allowed at least two tokens
@@ -97,6 +111,7 @@ impl Bench {
                 return Err(Error::BadSetting { name, value: count.to_string(), expected: "from 1 to 16777215" });
             }
         }
+        let builder = if self.dry_run { builder.dry_run() } else { builder };
         builder.check()?;
         let drafts = builder.options().sizing.speculate;
         let step_tokens = builder.options().sizing.max_step_tokens.max((2 + drafts) * batch).min(MAX_COUNT);
@@ -135,9 +150,10 @@ impl Bench {
         let profile = profile.transpose()?;
         // The engine's last step has been waited for, so the device is idle. Other ranks would wait for emptied calls,
         // and the zeros that they return would change the drafts, or break a schema.
-        let noop = (new_tokens > 1 && engine.ranks() == 1 && drafts == 0 && !self.settings.has_schema())
-            .then(|| device.with_noop_calls(|| timed.run(&engine, &mut worker, 1, None)))
-            .transpose()?;
+        let noop =
+            (new_tokens > 1 && (engine.ranks() == 1 || self.dry_run) && drafts == 0 && !self.settings.has_schema())
+                .then(|| device.with_noop_calls(|| timed.run(&engine, &mut worker, 1, None)))
+                .transpose()?;
         Ok(Report::new(self, &device, load, &measured, &noop.unwrap_or_default().steps, profile))
     }
 }

@@ -16,6 +16,8 @@ use crate::acl::{Counters, Device};
 pub struct Report {
     /// The device, as it displays itself.
     pub device: String,
+    /// Whether it computed nothing. The speeds are then not numbers, which JSON writes as `null`.
+    pub dry_run: bool,
     /// The length of each prompt.
     pub prompt_tokens: usize,
     /// The tokens generated for each request.
@@ -58,7 +60,7 @@ pub struct StepCost {
     /// The time that the host spends on a step, less its waits for the device.
     pub host_microseconds: f64,
     /// Our side of the ABI alone: the time of the same steps when CANN's functions return at once. It is not
-    /// measured with several ranks, drafts or a schema.
+    /// measured with drafts or a schema, nor with several ranks outside a dry run.
     pub engine_microseconds: Option<f64>,
 }
 
@@ -71,10 +73,11 @@ impl Report {
         noop_steps: &[StepRecord],
         profile: Option<Profile>,
     ) -> Self {
-        let Bench { prompt_tokens, new_tokens, batch, .. } = *bench;
+        let Bench { prompt_tokens, new_tokens, batch, dry_run, .. } = *bench;
         let ((prefill, decode), (_, noop_decode)) = (split(steps), split(noop_steps));
         let decoded = (batch * decode.len()) as u64 + accepted_tokens;
         let seconds = |steps: &[StepRecord]| steps.iter().map(|step| step.duration).sum::<Duration>().as_secs_f64();
+        let speed = |tokens: f64, steps| if dry_run { f64::NAN } else { tokens / seconds(steps) };
         let mean = |count: fn(Counters) -> u64| {
             decode.iter().map(|step| count(step.counters)).sum::<u64>() as f64 / decode.len() as f64
         };
@@ -91,12 +94,13 @@ impl Report {
         });
         Self {
             device: device.to_string(),
+            dry_run,
             prompt_tokens,
             new_tokens,
             batch,
             load_seconds: load.as_secs_f64(),
-            prefill_tokens_per_second: (batch * prompt_tokens) as f64 / seconds(prefill),
-            decode_tokens_per_second: per_decode_step.map(|_| decoded as f64 / seconds(decode)),
+            prefill_tokens_per_second: speed((batch * prompt_tokens) as f64, prefill),
+            decode_tokens_per_second: per_decode_step.map(|_| speed(decoded as f64, decode)),
             accepted_tokens: *accepted_tokens,
             per_decode_step,
             profile,
@@ -118,8 +122,11 @@ fn median_host_microseconds(steps: &[StepRecord]) -> f64 {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { device, prompt_tokens, new_tokens, batch, .. } = self;
+        let device = if self.dry_run { "a dry run, which computes nothing" } else { device };
         writeln!(f, "batch {batch}, prompt tokens {prompt_tokens}, new tokens {new_tokens}, on {device}")?;
-        let mut row = |name, value: f64, unit: &str| writeln!(f, "{name:<34}{value:>10.2}{unit}");
+        let mut row = |name, value: f64, unit: &str| {
+            if value.is_nan() { Ok(()) } else { writeln!(f, "{name:<34}{value:>10.2}{unit}") }
+        };
         row("load", self.load_seconds, " s")?;
         row("prefill", self.prefill_tokens_per_second, " tokens/s")?;
         if let (Some(speed), Some(step)) = (self.decode_tokens_per_second, self.per_decode_step) {

@@ -102,6 +102,18 @@ impl Checkpoint {
         Ok(Self { dir: dir.into(), overrides: overrides.clone(), config, generation, weights, float_type })
     }
 
+    /// A model's settings alone, for a device that computes nothing. `model` is as for `locate_config`.
+    pub(crate) fn without_weights(model: &Path, overrides: &Overrides) -> Result<Self> {
+        let path = locate_config(model)?;
+        let (config, dir) = (Config::read(&path, overrides)?, path.with_file_name(""));
+        let (generation, float_type) = (GenerationConfig::read(&dir, &config)?, config.compute_type(config.dtype));
+        Ok(Self { dir, overrides: overrides.clone(), config, generation, weights: Weights::none(), float_type })
+    }
+
+    pub(crate) fn has_weights(&self) -> bool {
+        self.weights.names().len() > 0
+    }
+
     /// The folder that was opened.
     pub fn dir(&self) -> &Path {
         &self.dir

@@ -51,6 +51,10 @@ struct Entry {
 }
 
 impl Weights {
+    pub(super) fn none() -> Self {
+        Self { listing: PathBuf::new(), shards: Vec::new(), tensors: BTreeMap::new() }
+    }
+
     pub(super) fn open(dir: &Path) -> Result<Self> {
         let names = files::list(dir);
         let index_name = match Listing::among(&names) {

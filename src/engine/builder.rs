@@ -217,6 +217,10 @@ impl EngineBuilder {
                 let prepared = prepared.map_err(|error| group.fail(error))?;
                 (group, prepared)
             }
+            None if self.placement.is_dry() => {
+                let prepared = self.with_frontend(self.setups(first_stream)?.remove(0))?;
+                (Group::lead(vec![|group: &Arc<Group<_>>| group.stand_in(); self.ranks() - 1], on_failure)?, prepared)
+            }
             None => {
                 let mut setups = self.setups(first_stream)?;
                 let prepared = self.with_frontend(setups.remove(0))?;
@@ -257,12 +261,15 @@ impl EngineBuilder {
     /// What each rank of this process is to load.
     fn setups(&self, first_stream: impl FnOnce(&Device) -> acl::Result<Stream>) -> Result<Vec<RankSetup>> {
         self.check()?;
-        let Placement { expert_parallel, ref launch, .. } = self.placement;
+        let Placement { expert_parallel, .. } = self.placement;
         // The devices come first, so that their absence is not found out after a long download.
         let devices = self.placement.open()?;
-        let checkpoint = Arc::new(Checkpoint::open_with(checkpoint::locate(&self.model)?, &self.overrides)?);
-        let ranks = launch.as_ref().map_or(devices.len(), |launch| launch.ranks());
-        Sharding::check(checkpoint.config(), ranks, expert_parallel)?;
+        let checkpoint = Arc::new(if self.placement.is_dry() {
+            Checkpoint::without_weights(&self.model, &self.overrides)?
+        } else {
+            Checkpoint::open_with(checkpoint::locate(&self.model)?, &self.overrides)?
+        });
+        Sharding::check(checkpoint.config(), self.ranks(), expert_parallel)?;
 
         let options = self.options();
         let mut streams = vec![first_stream(&devices[0])?];

@@ -20,6 +20,8 @@ pub(super) struct Placement {
 enum Devices {
     Open(Vec<DeviceSpec>),
     Opened(Vec<Device>),
+    /// A dry run for rank 0, and none for the others.
+    Dry,
 }
 
 impl Default for Devices {
@@ -45,6 +47,7 @@ impl Placement {
             );
         }
         match (&self.devices, &self.launch) {
+            (Devices::Dry, _) => Ok(vec![Device::without_memory()?]),
             (Devices::Open(specs), Some(launch)) => Ok(vec![launch.open_device(specs, self.threads)?]),
             (Devices::Open(specs), None) => Ok(Device::open_group(specs, needed(specs.len()), self.threads)?),
             (Devices::Opened(devices), launch) => {
@@ -58,6 +61,10 @@ impl Placement {
                 Ok(devices.clone())
             }
         }
+    }
+
+    pub fn is_dry(&self) -> bool {
+        matches!(self.devices, Devices::Dry)
     }
 
     pub fn check(&self) -> Result<()> {
@@ -77,8 +84,16 @@ impl EngineBuilder {
             (Some(launch), _) => launch.ranks(),
             (None, Devices::Open(specs)) => specs.len(),
             (None, Devices::Opened(devices)) => devices.len(),
+            (None, Devices::Dry) => 1,
         };
         self.placement.ranks.unwrap_or(given)
+    }
+
+    /// Loads no weights and computes nothing. The other ranks only take rank 0's messages.
+    pub(crate) fn dry_run(mut self) -> Self {
+        self.placement.ranks = Some(self.ranks());
+        (self.placement.devices, self.placement.launch) = (Devices::Dry, None);
+        self
     }
 
     /// The device to open, or with [`tensor_parallel`](Self::tensor_parallel) the first of them. The default is an NPU

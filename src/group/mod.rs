@@ -126,6 +126,18 @@ impl<M> Group<M> {
         Ok(least)
     }
 
+    /// The life of a follower that only stands for one: it takes every message, and leaves every vote to rank 0.
+    pub fn stand_in(&self) -> Result<()> {
+        self.send(Message::Number(usize::MAX));
+        loop {
+            match *self.receive()? {
+                Message::Number(_) => self.send(Message::Number(usize::MAX)),
+                Message::Stop => return Ok(()),
+                _ => {}
+            }
+        }
+    }
+
     /// Whether every rank says yes.
     pub fn all(&self, yes: bool) -> Result<bool> {
         Ok(self.minimum(yes.into())? == 1)

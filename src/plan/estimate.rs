@@ -13,8 +13,8 @@ use crate::acl::Task;
 /// The only two constants that are fitted to whole runs, in microseconds a step. Published runs take this much more than
 /// their kernels for each further card of a host, up to 8, and for each sequence. Nobody has shown why, or that this
 /// engine is spared it.
-const FOR_EACH_RANK: f64 = 350.0;
-const FOR_EACH_SEQUENCE: f64 = 35.0;
+const FOR_EACH_RANK: f64 = 400.0;
+const FOR_EACH_SEQUENCE: f64 = 40.0;
 
 /// `tests/suite/estimate.rs` holds these to its runs.
 const PUBLISHED: PublishedRuns = PublishedRuns { count: 13, mean_error: 0.12, worst_error: 0.25 };

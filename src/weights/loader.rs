@@ -46,7 +46,12 @@ pub struct Loader<'a> {
 impl<'a> Loader<'a> {
     /// Prepares to load; nothing is read yet.
     pub fn new(stream: &'a Stream, checkpoint: &'a Checkpoint) -> Result<Self> {
-        Ok(Self::over(stream, checkpoint.config(), Some(checkpoint), checkpoint.float_type()))
+        Ok(Self::over(
+            stream,
+            checkpoint.config(),
+            checkpoint.has_weights().then_some(checkpoint),
+            checkpoint.float_type(),
+        ))
     }
 
     /// A loader that allocates every tensor and leaves it unwritten, for a device that computes nothing.

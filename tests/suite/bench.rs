@@ -102,6 +102,22 @@ fn hidden_copies_and_downloads_are_counted_as_the_device_sees_them() {
 }
 
 #[test]
+fn a_dry_run_needs_only_a_config_and_counts_what_a_real_run_does() {
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::copy(format!("{TINY}/config.json"), dir.path().join("config.json")).unwrap();
+    let bench = small().batch(2).sampling(Request::ids([]).temperature(0.6).top_k(20).top_p(0.95));
+    let dry = bench.clone().dry_run(true).run(Engine::builder(dir.path()).tensor_parallel(2)).unwrap();
+    let real = bench.run(Engine::builder(TINY).device(ascend_llm::DeviceSpec::Cpu).tensor_parallel(2)).unwrap();
+    let counts = |report: &Report| {
+        let step = report.per_decode_step.unwrap();
+        [step.kernels, step.download_bytes, step.graph_replays, step.launched_ahead]
+    };
+    assert_eq!(counts(&dry), counts(&real));
+    assert!(dry.per_decode_step.unwrap().engine_microseconds.unwrap() > 0.0);
+    assert!(!dry.to_string().contains("tokens/s") && serde_json::json!(dry)["decode_tokens_per_second"].is_null());
+}
+
+#[test]
 fn right_drafts_count_as_decoded_tokens() {
     // The same token for ever is what a lookup guesses best.
     let bench = small().new_tokens(40).batch(2).sampling(Request::ids([]).temperature(0.0).logit_bias([(7, 100.0)]));

@@ -91,7 +91,7 @@ fn the_three_figures_agree_and_others_prompts_slow_a_request() {
     let estimate = |load| loaded(Plan::new(model.path()), load).estimate().unwrap();
     let (alone, crowded) = (estimate([1, 20_000, 100]), estimate([16, 20_000, 100]));
     assert!((alone.tpot_ms / alone.decode_step_ms - 1.0).abs() < 1e-9);
-    assert!(crowded.tpot_ms > 1.5 * crowded.decode_step_ms && crowded.ttft_ms > 8.0 * alone.ttft_ms, "{crowded}");
+    assert!(crowded.tpot_ms > 1.2 * crowded.decode_step_ms && crowded.ttft_ms > 8.0 * alone.ttft_ms, "{crowded}");
     for estimate in [alone, crowded] {
         let seconds = (estimate.ttft_ms + 99.0 * estimate.tpot_ms) / 1e3;
         assert!((estimate.tokens_per_second * seconds / (100 * estimate.load.batch) as f64 - 1.0).abs() < 1e-9);

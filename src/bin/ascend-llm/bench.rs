@@ -39,6 +39,9 @@ pub struct Args {
     /// Also time each operator, and write a trace that Perfetto opens; implies --eager
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "ascend-llm-trace.json")]
     profile: Option<PathBuf>,
+    /// Compute nothing and load no weights: give only the counts and our own host time, for a model of any size
+    #[arg(long, conflicts_with_all = ["device", "profile"])]
+    dry_run: bool,
     /// Print the figures as one object
     #[arg(long)]
     json: bool,
@@ -47,7 +50,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result {
-    let mut builder = load::builder(&args.model, args.eager)?.speculate(args.speculate);
+    let mut builder =
+        (if args.dry_run { load::unopened(&args.model, args.eager) } else { load::builder(&args.model, args.eager)? })
+            .speculate(args.speculate);
     if let Some(tokens) = args.max_step_tokens {
         builder = builder.max_step_tokens(tokens.get());
     }
@@ -56,7 +61,7 @@ pub fn run(args: &Args) -> Result {
     if args.sampling != SamplingArgs::default() {
         bench = bench.sampling(args.sampling.apply(Request::ids([])));
     }
-    let report = bench.batch(args.batch.get()).profile(args.profile.is_some()).run(builder)?;
+    let report = bench.batch(args.batch.get()).dry_run(args.dry_run).profile(args.profile.is_some()).run(builder)?;
 
     // The figures come first, so that a trace that cannot be written does not lose them, nor a closed pipe the trace.
     let printed = if args.json { print(format_args!("{}\n", json!(report))) } else { print(&report) };

@@ -43,6 +43,11 @@ pub fn builder(args: &ModelArgs, eager: bool) -> ascend_llm::Result<EngineBuilde
     Ok(with_model_flags(builder, args, eager).on_load_progress(progress_bar("loading")))
 }
 
+/// A builder with the flags, for which nothing has been opened or downloaded.
+pub fn unopened(args: &ModelArgs, eager: bool) -> EngineBuilder {
+    with_model_flags(placed(args), args, eager)
+}
+
 /// On a launched rank other than 0, serves rank 0 until it ends, and then exits. A command calls it before it opens a
 /// file or port that only rank 0 needs.
 pub fn follow_if_launched(args: &ModelArgs, eager: bool) -> ascend_llm::Result<()> {
@@ -116,7 +121,7 @@ pub fn replicas(
     let start = Instant::now();
     let replicas = ascend_llm::Replicas::build(count, || {
         // A failed rank ends its own replica, and not the process.
-        let builder = with_model_flags(placed(&args.model), &args.model, args.eager).on_rank_failure(|_| {});
+        let builder = unopened(&args.model, args.eager).on_rank_failure(|_| {});
         adjust(with_engine_flags(builder, args)).on_load_progress(progress_bar("loading"))
     })?;
     let first = &replicas.engines()[0];

@@ -48,7 +48,7 @@ enum Command {
     Diff(diff::Args),
     /// Measure prefill and decode speed, and what a decode step costs the host
     Bench(bench::Args),
-    /// Tell whether a model fits a set of cards, from its config.json alone
+    /// Tell whether a model fits a set of cards and estimate its speed, from its config.json alone
     Plan(plan::Args),
     /// Write a float checkpoint as an int8 or int4 one, in the compressed-tensors format
     Quantize(quantize::Args),
