@@ -694,11 +694,25 @@ typedef union HcclConfigValue {
 typedef struct HcclRootInfo {
     char internal[4108];
 } HcclRootInfo;
+
+/* As in CANN 8.1. Later releases append fields, and `reserved` holds the size and version that the caller knows. */
+typedef struct HcclCommConfig {
+    char reserved[24];
+    uint32_t hcclBufferSize;
+    uint32_t hcclDeterministic;
+    char hcclCommName[128];
+    char hcclUdi[128];
+    uint32_t hcclOpExpansionMode;
+    uint32_t hcclRdmaTrafficClass;
+    uint32_t hcclRdmaServiceLevel;
+} HcclCommConfig;
 #endif
 
 HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configValue);
 HcclResult HcclGetRootInfo(HcclRootInfo* rootInfo);
 HcclResult HcclCommInitRootInfo(uint32_t nRanks, const HcclRootInfo* rootInfo, uint32_t rank, HcclComm* comm);
+HcclResult HcclCommInitRootInfoConfig(uint32_t nRanks, const HcclRootInfo* rootInfo, uint32_t rank,
+    const HcclCommConfig* config, HcclComm* comm);
 HcclResult HcclCommDestroy(HcclComm comm);
 HcclResult HcclAllReduce(void* sendBuf, void* recvBuf, uint64_t count, HcclDataType dataType, HcclReduceOp op,
     HcclComm comm, aclrtStream stream);

@@ -95,10 +95,16 @@ fn types_have_canns_layout() {
     assert_eq!(abi["struct_sizes"]["aclCANNPackageVersion"], size_of::<aclCANNPackageVersion>());
     assert_eq!(abi["struct_sizes"]["HcclRootInfo"], size_of::<acl_sys::HcclRootInfo>());
     assert_eq!(abi["struct_sizes"]["HcclConfigValue"], size_of::<acl_sys::HcclConfigValue>());
+    assert_eq!(abi["struct_sizes"]["HcclCommConfig"], size_of::<acl_sys::HcclCommConfig>());
     let field = |field: &Value| {
-        let length = field[1].as_str().unwrap().trim_start_matches("char[").trim_end_matches(']');
-        format!("pub{}:[c_char;{length}usize],", field[0].as_str().unwrap())
+        let (name, c) = (field[0].as_str().unwrap(), field[1].as_str().unwrap());
+        match c.strip_prefix("char[") {
+            Some(length) => format!("pub{name}:[c_char;{}usize],", length.trim_end_matches(']')),
+            None => format!("pub{name}:{},", rust_type(c)),
+        }
     };
-    let fields: String = abi["structs"]["aclCANNPackageVersion"].as_array().unwrap().iter().map(field).collect();
-    assert!(plain(TYPES).contains(&format!("aclCANNPackageVersion{{{fields}}}")));
+    for name in ["aclCANNPackageVersion", "HcclCommConfig"] {
+        let fields: String = abi["structs"][name].as_array().unwrap().iter().map(field).collect();
+        assert!(plain(TYPES).contains(&format!("{name}{{{fields}}}")), "{name}");
+    }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use acl_sys::{Api, HcclDataType, HcclRootInfo};
 
+use super::aiv::AivClaim;
 use super::device::{Device, Handle};
 use super::dtype::DType;
 use super::error::{Error, Result, log_failure, recent_message, require};
@@ -115,6 +116,8 @@ struct Inner {
     rank: usize,
     ranks: usize,
     device: Device,
+    /// Given up only once the communicator is destroyed.
+    aiv: Option<AivClaim>,
 }
 
 impl Communicator {
@@ -124,12 +127,34 @@ impl Communicator {
     /// # Errors
     /// If there is no such rank or no HCCL, the ranks disagree, or one does not join in time.
     pub fn new(device: &Device, root_info: &RootInfo, rank: usize, ranks: usize) -> Result<Self> {
+        Self::join(device, root_info, rank, ranks, None)
+    }
+
+    /// As [`new`](Self::new), and with a claim in AIV mode. Either all ranks have one or none has.
+    pub(crate) fn join(
+        device: &Device,
+        root_info: &RootInfo,
+        rank: usize,
+        ranks: usize,
+        aiv: Option<AivClaim>,
+    ) -> Result<Self> {
         require!(rank < ranks && u32::try_from(ranks).is_ok(), "there is no rank {rank} among {ranks} ranks");
         device.require_hccl()?;
         let (api, mut raw) = (device.bind()?, Handle::NULL);
-        // SAFETY: the pointers are to a live struct and to a local.
-        unsafe { call_hccl!(api, HcclCommInitRootInfo(ranks as u32, &*root_info.0, rank as u32, &mut raw.0)) }?;
-        Ok(Self(Arc::new(Inner { raw: Mutex::new(raw), rank, ranks, device: device.clone() })))
+        let (count, root, own) = (ranks as u32, &*root_info.0, rank as u32);
+        // SAFETY: the pointers are to live structs and to a local.
+        unsafe {
+            match aiv.as_ref().map(AivClaim::config) {
+                Some(config) => call_hccl!(api, HcclCommInitRootInfoConfig(count, root, own, &config, &mut raw.0)),
+                None => call_hccl!(api, HcclCommInitRootInfo(count, root, own, &mut raw.0)),
+            }
+        }?;
+        Ok(Self(Arc::new(Inner { raw: Mutex::new(raw), rank, ranks, device: device.clone(), aiv })))
+    }
+
+    /// Whether we asked for its collectives to run on the vector cores.
+    pub(crate) fn is_aiv(&self) -> bool {
+        self.0.aiv.is_some()
     }
 
     /// This rank, from 0.
@@ -249,17 +274,5 @@ impl Device {
         let api = self.bind()?;
         // SAFETY: the arguments are plain values.
         unsafe { call_hccl!(api, HcclSetConfig(acl_sys::HCCL_DETERMINISTIC, acl_sys::HcclConfigValue { value: 1 })) }
-    }
-
-    /// Fails if HCCL could not serve several ranks in this process. Before CANN 9.0 it loads its AIV kernels once, on the
-    /// first rank's device, and the runtime refuses them on any other.
-    pub(crate) fn check_ranks_can_share_process(&self) -> Result<()> {
-        let uses_aiv = std::env::var_os("HCCL_OP_EXPANSION_MODE").is_some_and(|mode| mode == "AIV");
-        require!(
-            !uses_aiv || self.major_release()?.is_some_and(|major| major >= 9),
-            "HCCL_OP_EXPANSION_MODE=AIV needs CANN 9.0 or later when one process drives several cards; unset it, or \
-             start a process for each card with torchrun or mpirun"
-        );
-        Ok(())
     }
 }

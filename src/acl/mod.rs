@@ -34,6 +34,7 @@ macro_rules! call {
 }
 
 mod abort;
+mod aiv;
 mod comm;
 mod descriptors;
 mod device;
@@ -56,6 +57,7 @@ mod workspaces;
 
 pub use abort::AbortSignal;
 pub use acl_sys::{LoadError, Operator};
+pub(crate) use aiv::AivClaim;
 pub use comm::{Communicator, RootInfo};
 pub use device::{Device, DeviceSpec, MemoryInfo};
 pub use dtype::{DType, Element};

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use super::report::{Check, Outcome};
+use super::report::{Check, Outcome, Sequence};
 use super::{Subject, timing};
 use crate::acl::{Communicator, DType, Device, DeviceSpec, Error, Graph, Result, Stream, Tensor, ops};
 use crate::group::{Group, run_ranks};
@@ -25,7 +25,12 @@ pub(super) enum Participants<'a> {
 }
 
 pub(super) fn checks(subject: &Subject) {
-    on_all_ranks(subject, "collectives", run_rank, |()| {});
+    let test: Test<_> = |stream, communicator| run_rank(stream, communicator).map(|()| communicator.is_aiv());
+    on_all_ranks(subject, "collectives", test, |is_aiv| {
+        let chosen = if is_aiv { "HcclCommInitRootInfoConfig, in AIV mode" } else { "HcclCommInitRootInfo" };
+        let sequence = Sequence { job: "collectives".into(), chosen: Some(chosen.into()), refused: Vec::new() };
+        subject.log.edit(|report| report.sequences.push(sequence));
+    });
 }
 
 pub(super) fn times(subject: &Subject) {

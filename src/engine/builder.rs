@@ -17,7 +17,7 @@ use crate::acl::{self, Device, Stream};
 use crate::checkpoint::{self, ChatTemplate, Checkpoint, IntType, Overrides};
 use crate::error::catch_panic;
 use crate::executor::{Executor, LoadOptions, MAX_COUNT, RankSetup, Sizing};
-use crate::group::Group;
+use crate::group::{Cores, Group};
 use crate::model::{BLOCK_SIZE, Sharding};
 use crate::{Error, Result};
 
@@ -175,10 +175,12 @@ impl EngineBuilder {
         self
     }
 
-    /// The most tokens in one step, 2,048 by default. Longer prompts are run in chunks, so a smaller value means
-    /// shorter pauses for running requests and less memory for activations.
+    /// The most tokens in one step. Longer prompts are run in chunks, so a smaller value means shorter pauses for running
+    /// requests and less memory for activations.
+    ///
+    /// The default is 8,192 or 4,096 if that takes at most a tenth of the cache, and otherwise 2,048.
     pub fn max_step_tokens(mut self, tokens: usize) -> Self {
-        self.sizing.max_step_tokens = tokens;
+        self.sizing = self.sizing.with_step_tokens(tokens);
         self
     }
 
@@ -196,7 +198,11 @@ impl EngineBuilder {
     /// rank fails.
     pub fn build(self) -> Result<Engine> {
         let (engine, worker) = self.load(Stream::new)?;
-        engine.shared.worker.spawn(|| worker.run())?;
+        let cores = engine.cores().clone();
+        engine.shared.worker.spawn(move || {
+            let _pinned = cores.pin();
+            worker.run();
+        })?;
         Ok(engine)
     }
 
@@ -228,7 +234,7 @@ impl EngineBuilder {
                 (Group::lead(setups.into_iter().map(follower).collect(), on_failure)?, prepared)
             }
         };
-        let (device, ranks) = (setup.stream.device().clone(), group.ranks());
+        let (device, ranks, cores) = (setup.stream.device().clone(), group.ranks(), setup.cores.clone());
         let config = setup.checkpoint.config().clone();
         let loaded = catch_panic(|| Executor::load(setup, &group, &mut *self.on_load_progress));
         let executor = loaded.map_err(|error| group.fail(error))?;
@@ -237,12 +243,24 @@ impl EngineBuilder {
             Limits { vocab_size: config.vocab_size, max_context: config.max_context, kv_blocks: executor.blocks() };
         let pool = BlockPool::new(limits.kv_blocks, BLOCK_SIZE).with_prefix_cache(self.sizing.prefix_cache);
         let cache = CacheManager::new(pool).with_slots(executor.slots()).with_lookahead(false);
-        let Sizing { max_batch, max_step_tokens, speculate, .. } = self.sizing;
+        let (Sizing { max_batch, speculate, .. }, max_step_tokens) = (self.sizing, executor.max_step_tokens());
         let queue = Queue::new(max_batch, self.max_queue);
         let scheduler = Scheduler::new(StepLimits { sequences: max_batch, tokens: max_step_tokens }, cache);
         let (worker, handle) = Worker::new(scheduler, executor);
         let overrides = self.overrides;
-        let shared = Shared { worker: handle, queue, speculate, device, ranks, config, overrides, frontend, limits };
+        let shared = Shared {
+            worker: handle,
+            cores,
+            max_step_tokens,
+            queue,
+            speculate,
+            device,
+            ranks,
+            config,
+            overrides,
+            frontend,
+            limits,
+        };
         Ok((Engine { shared: Arc::new(shared) }, worker))
     }
 
@@ -261,7 +279,7 @@ impl EngineBuilder {
     /// What each rank of this process is to load.
     fn setups(&self, first_stream: impl FnOnce(&Device) -> acl::Result<Stream>) -> Result<Vec<RankSetup>> {
         self.check()?;
-        let Placement { expert_parallel, .. } = self.placement;
+        let Placement { expert_parallel, leaves_threads_unpinned, .. } = self.placement;
         // The devices come first, so that their absence is not found out after a long download.
         let devices = self.placement.open()?;
         let checkpoint = Arc::new(if self.placement.is_dry() {
@@ -276,7 +294,11 @@ impl EngineBuilder {
         for device in &devices[1..] {
             streams.push(Stream::new(device)?);
         }
-        Ok(streams.into_iter().map(|stream| RankSetup { stream, checkpoint: checkpoint.clone(), options }).collect())
+        let setup = |stream: Stream| {
+            let cores = if leaves_threads_unpinned { Cores::default() } else { Cores::near(stream.device()) };
+            RankSetup { stream, checkpoint: checkpoint.clone(), options, cores }
+        };
+        Ok(streams.into_iter().map(setup).collect())
     }
 
     fn with_frontend(&self, setup: RankSetup) -> Result<(RankSetup, Frontend)> {

@@ -45,6 +45,7 @@ use self::score::Scorer;
 use crate::Result;
 use crate::acl::Device;
 use crate::checkpoint::{ChatTemplate, Config, Overrides, Tokenizer};
+use crate::group::Cores;
 
 /// A loaded model that serves requests from any number of threads, batching those that overlap.
 ///
@@ -76,6 +77,8 @@ struct Shared {
     speculate: usize,
     device: Device,
     ranks: usize,
+    cores: Cores,
+    max_step_tokens: usize,
     config: Config,
     overrides: Overrides,
     frontend: Frontend,
@@ -217,6 +220,16 @@ impl Engine {
     /// The size of the KV cache, in blocks of 128 tokens.
     pub fn kv_blocks(&self) -> usize {
         self.shared.limits.kv_blocks
+    }
+
+    /// The [most tokens in a step](EngineBuilder::max_step_tokens), which by default follows from the free memory.
+    pub fn max_step_tokens(&self) -> usize {
+        self.shared.max_step_tokens
+    }
+
+    /// For the thread that runs its steps.
+    pub(crate) fn cores(&self) -> &Cores {
+        &self.shared.cores
     }
 
     /// How many requests can be open at once: `max_batch` plus `max_queue`. A request is no longer open once its last

@@ -13,6 +13,7 @@ pub(super) struct Placement {
     ranks: Option<usize>,
     pub expert_parallel: bool,
     pub deterministic: bool,
+    pub leaves_threads_unpinned: bool,
     pub launch: Option<Launch>,
     pub on_failure: Option<OnFailure>,
 }
@@ -151,6 +152,13 @@ impl EngineBuilder {
     /// the process's first engine, since CANN reads it at the first operator, and it holds from then on.
     pub fn deterministic(mut self, deterministic: bool) -> Self {
         self.placement.deterministic = deterministic;
+        self
+    }
+
+    /// Whether the thread that drives an NPU keeps to cores of its own near that card, among those that the calling
+    /// thread may use. It is on by default, and does nothing on the CPU device.
+    pub fn pin_threads(mut self, is_on: bool) -> Self {
+        self.placement.leaves_threads_unpinned = !is_on;
         self
     }
 

@@ -9,7 +9,7 @@ use super::{Executor, Order, Sizing};
 use crate::Result;
 use crate::acl::Stream;
 use crate::checkpoint::Checkpoint;
-use crate::group::{Group, out_of_step};
+use crate::group::{Cores, Group, out_of_step};
 use crate::layers::CacheSize;
 use crate::model::{Model, Sharding};
 use crate::tuner::Tuner;
@@ -34,12 +34,14 @@ pub(crate) struct RankSetup {
     pub stream: Stream,
     pub checkpoint: Arc<Checkpoint>,
     pub options: LoadOptions,
+    /// For the thread that runs its steps.
+    pub cores: Cores,
 }
 
 impl Executor {
     /// Loads this rank's part of the model, and returns once every rank has.
     pub fn load(setup: RankSetup, group: &Arc<Group<Order>>, progress: &mut dyn FnMut(u64, u64)) -> Result<Self> {
-        let RankSetup { stream, checkpoint, options } = &setup;
+        let RankSetup { stream, checkpoint, options, .. } = &setup;
         if options.deterministic {
             stream.device().set_deterministic()?;
         }
@@ -55,11 +57,14 @@ impl Executor {
         let voters = group.clone();
         let tuner = Tuner::new(timed_on, move |number| voters.minimum(number));
         let model = Model::load_with(Loader::new(stream, checkpoint)?.sharded(sharding)?.tuned_by(tuner), progress)?;
-        let sizing = sizing.after_weights(before, stream.device().memory()?.free);
+        let free = stream.device().memory()?.free;
+        let sizing = sizing.after_weights(before, free).fitted(&model, free);
+        let max_step_tokens = group.minimum(sizing.max_step_tokens)?;
+        let sizing = sizing.with_step_tokens(max_step_tokens);
         let CacheSize { blocks, slots } = sizing.cache_size(&model)?;
         let size = CacheSize { blocks: group.minimum(blocks)?, slots: group.minimum(slots)? };
         let overrides = checkpoint.overrides().clone();
-        Self { overrides, ..Self::new(model, size, !options.eager, group)? }
+        Self { overrides, max_step_tokens, ..Self::new(model, size, !options.eager, group)? }
             .with_graphs_ready(sizing.max_batch.min(sizing.max_step_tokens))
     }
 }
@@ -78,7 +83,7 @@ fn agree(group: &Group<Order>, setup: &RankSetup) -> Result<Sizing> {
 }
 
 /// What must be the same in every process. The version is first, since the rest may differ in form if that does.
-fn identity(RankSetup { stream, checkpoint, options }: &RankSetup) -> Result<Vec<(String, String)>> {
+fn identity(RankSetup { stream, checkpoint, options, .. }: &RankSetup) -> Result<Vec<(String, String)>> {
     let identity = [
         ("version", concat!(env!("CARGO_PKG_VERSION"), " (", env!("ASCEND_LLM_COMMIT"), ")").into()),
         ("device", if stream.device().is_card() { "an NPU" } else { "the CPU" }.into()),

@@ -48,6 +48,8 @@ pub(crate) struct Executor {
     chooser: Chooser,
     /// What the checkpoint was opened with, as the next one will be.
     overrides: Overrides,
+    /// What the load left room for.
+    max_step_tokens: usize,
     /// Last, so that the job ends after this rank's work has.
     group: Arc<Group<Order>>,
 }
@@ -61,7 +63,14 @@ impl Executor {
         if !group.all(replayer.is_on())? {
             replayer.turn_off();
         }
-        Ok(Self { model, replayer, chooser, overrides: Overrides::default(), group: group.clone() })
+        Ok(Self {
+            model,
+            replayer,
+            chooser,
+            overrides: Overrides::default(),
+            max_step_tokens: Sizing::default().max_step_tokens,
+            group: group.clone(),
+        })
     }
 
     /// With several ranks, captures the graphs for up to `sequences` now. Capturing a collective sets up links, which is
@@ -79,6 +88,11 @@ impl Executor {
 
     pub fn chooser(&self) -> &Chooser {
         &self.chooser
+    }
+
+    /// The most tokens that a plan may hold.
+    pub fn max_step_tokens(&self) -> usize {
+        self.max_step_tokens
     }
 
     /// The cache blocks that a plan may use.
@@ -120,8 +134,13 @@ impl Executor {
 
     /// A follower's whole life: loads what `prepare` gives, and follows.
     pub fn load_and_follow(group: &Arc<Group<Order>>, prepare: impl FnOnce() -> Result<RankSetup>) -> Result<()> {
-        let loaded = catch_panic(|| Self::load(prepare()?, group, &mut |_, _| {}));
-        let mut executor = loaded.map_err(|error| group.fail(error))?;
+        let loaded = catch_panic(|| {
+            let setup = prepare()?;
+            Ok((setup.cores.clone(), Self::load(setup, group, &mut |_, _| {})?))
+        });
+        let (cores, mut executor) = loaded.map_err(|error| group.fail(error))?;
+        // Only now, since loading may use every core.
+        let _pinned = cores.pin();
         // The others are told before the model is dropped, which a failed device may be slow to do.
         catch_panic(|| executor.follow(&mut |_: &str, tensor: Tensor| Ok(tensor))).map_err(|error| group.fail(error))
     }

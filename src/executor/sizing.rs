@@ -24,6 +24,8 @@ pub(crate) struct Sizing {
     pub total_memory_utilization: Option<f64>,
     pub max_batch: usize,
     pub max_step_tokens: usize,
+    /// Whether [`fitted`](Self::fitted) may raise that.
+    pub steps_can_grow: bool,
     pub speculate: usize,
     pub prefix_cache: bool,
 }
@@ -36,6 +38,7 @@ impl Default for Sizing {
             total_memory_utilization: None,
             max_batch: 256,
             max_step_tokens: 2048,
+            steps_can_grow: true,
             speculate: 0,
             prefix_cache: true,
         }
@@ -73,6 +76,19 @@ impl Sizing {
             self.memory_utilization = (left / free.max(1) as f64).clamp(0.0, 1.0);
         }
         self
+    }
+
+    pub fn with_step_tokens(self, max_step_tokens: usize) -> Self {
+        Self { max_step_tokens, steps_can_grow: false, ..self }
+    }
+
+    /// Settles the size of a step, given the bytes that are `free` once `model` is loaded. Long prompts run faster in
+    /// large steps, which may cost a tenth of the cache, or nothing of one whose size was asked for.
+    pub fn fitted(self, model: &Model, free: usize) -> Self {
+        let least = self.budget(model, free).blocks().map(|blocks| self.kv_blocks.unwrap_or(blocks - blocks / 10));
+        let fits = |larger: &Self| least.as_ref().is_ok_and(|&least| larger.budget(model, free).share() >= least);
+        let larger = [8192, 4096].into_iter().filter(|&tokens| self.steps_can_grow && tokens > self.max_step_tokens);
+        larger.map(|tokens| self.with_step_tokens(tokens)).find(fits).unwrap_or(self)
     }
 
     /// The size of the cache on the device that `model` was just loaded on.

@@ -16,7 +16,7 @@ fn on_ranks<T: Default + Send>(
     let devices: Vec<_> = (0..ranks).map(|index| Device::on_cpu_index(&instance, index).unwrap()).collect();
     let load = |stream: &Stream, group: &Arc<Group<Order>>| {
         Executor::load(
-            RankSetup { stream: stream.clone(), checkpoint: checkpoint.clone(), options },
+            RankSetup { stream: stream.clone(), checkpoint: checkpoint.clone(), options, cores: Default::default() },
             group,
             &mut |_, _| {},
         )
@@ -35,7 +35,7 @@ fn on_ranks<T: Default + Send>(
 }
 
 fn options() -> LoadOptions {
-    let sizing = Sizing { kv_blocks: Some(8), max_batch: 8, max_step_tokens: 32, ..Sizing::default() };
+    let sizing = Sizing { kv_blocks: Some(8), max_batch: 8, ..Sizing::default() }.with_step_tokens(32);
     LoadOptions { expert_parallel: false, deterministic: false, eager: false, sizing }
 }
 

@@ -26,6 +26,7 @@ impl<M: Payload> Group<M> {
         launch.check()?;
         let (mut group, inbox) = Self::new(launch.rank, launch.ranks, Alarm::new(on_failure));
         group.spans_processes = true;
+        group.is_on_one_host = launch.is_on_one_host();
         if launch.rank > 0 {
             group.attach(connect(launch)?, 0, inbox)?;
         } else if launch.ranks > 1 {

@@ -153,6 +153,10 @@ impl Launch {
         self.host.trim_start_matches('[').trim_end_matches(']').parse().ok()
     }
 
+    pub(super) fn is_on_one_host(&self) -> bool {
+        self.local_ranks == self.ranks || self.ip().is_some_and(|ip| ip.is_loopback())
+    }
+
     pub(super) fn address(&self) -> String {
         format!("{} port {}", self.host, self.port)
     }

@@ -6,6 +6,7 @@
 //! A card's collective does not notice a dead peer. So the first failure raises an `alarm`, which reaches every rank
 //! and ends all its waits.
 
+mod affinity;
 mod alarm;
 mod handshake;
 mod hccl;
@@ -21,6 +22,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+pub(crate) use self::affinity::Cores;
 use self::alarm::Alarm;
 pub(crate) use self::alarm::OnFailure;
 pub use self::launch::Launch;
@@ -48,6 +50,7 @@ pub(crate) struct Group<M = ()> {
     /// Followers in this process, or the threads that serve sockets.
     threads: Mutex<Vec<JoinHandle<()>>>,
     spans_processes: bool,
+    is_on_one_host: bool,
     /// Kept until a failure has been announced, so that no peer fails first for want of it.
     communicator: OnceLock<Communicator>,
 }
@@ -57,7 +60,20 @@ impl<M> Group<M> {
     fn new(rank: usize, ranks: usize, alarm: Arc<Alarm>) -> (Self, Outbox<M>) {
         let (sender, inbox) = mpsc::channel();
         let (inbox, peers, threads, communicator) = (inbox.into(), Vec::new(), Mutex::default(), OnceLock::new());
-        (Self { rank, ranks, inbox, peers, alarm, threads, spans_processes: false, communicator }, sender)
+        (
+            Self {
+                rank,
+                ranks,
+                inbox,
+                peers,
+                alarm,
+                threads,
+                spans_processes: false,
+                is_on_one_host: true,
+                communicator,
+            },
+            sender,
+        )
     }
 
     /// The whole of a job of one rank.

@@ -24,7 +24,11 @@ fn every_call_of_the_tiny_model_agrees() {
     assert!(agreement.passed, "{agreement}");
     let calls = |name: &str| agreement.operators.iter().find(|row| row.operator == name).unwrap().calls;
     // Four layers, in prefill and decode.
-    assert_eq!((calls("aclnnSwiGlu"), calls("aclnnScatterNdUpdate"), calls("aclnnArgMax")), (8, 16, 1));
+    assert_eq!((calls("aclnnSwiGlu"), calls("aclnnArgMax")), (8, 1));
+    match device.offers(ascend_llm::acl::Operator::ScatterPaKvCache) {
+        true => assert_eq!(calls("aclnnScatterPaKvCache"), 8),
+        false => assert_eq!(calls("aclnnScatterNdUpdate"), 16),
+    }
 }
 
 #[test]

@@ -247,6 +247,10 @@ fn every_function_can_fail() {
     let two_ranks = Cycle { ranks: 2, ..engine(|builder| builder.expert_parallel(true)) };
     let others = [
         (two_ranks, throughout as fn(_) -> _),
+        // These ask for AIV mode.
+        (Cycle { ranks: 2, ..engine(|builder| builder.deterministic(false)) }, |counted| {
+            Vec::from_iter((counted.device == Some(1)).then(|| middle(counted)))
+        }),
         (Cycle::new(uploads_and_events), throughout),
         (Cycle { profile: Profile::Cann8_1, ..engine(|builder| builder) }, |counted| vec![middle(counted)]),
         (Cycle { profile: Profile::Next, ..engine(|builder| builder.quantize(IntType::Int4)) }, |counted| {

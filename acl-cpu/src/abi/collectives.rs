@@ -45,7 +45,21 @@ entry_points! {
         // SAFETY: CANN's contract for pointers.
         let root = unsafe { root.as_ref() }.ok_or_else(|| Error::misuse(ACL_ERROR_INVALID_PARAM, "rootInfo is NULL"))?;
         // SAFETY: likewise.
-        unsafe { store(created, || collective::join(ranks, root, rank).map(Handle::as_ptr)) }
+        unsafe { store(created, || collective::join(ranks, root, rank, None).map(Handle::as_ptr)) }
+    }
+
+    fn HcclCommInitRootInfoConfig(
+        ranks: u32,
+        root: *const HcclRootInfo,
+        rank: u32,
+        config: *const HcclCommConfig,
+        created: *mut HcclComm,
+    ) -> HcclResult {
+        // SAFETY: CANN's contract for pointers.
+        let given = unsafe { root.as_ref().zip(config.as_ref()) };
+        let (root, config) = given.ok_or_else(|| Error::misuse(ACL_ERROR_INVALID_PARAM, "rootInfo or config is NULL"))?;
+        // SAFETY: likewise.
+        unsafe { store(created, || collective::join(ranks, root, rank, Some(config)).map(Handle::as_ptr)) }
     }
 
     fn HcclCommDestroy(communicator: HcclComm) -> HcclResult {

@@ -21,6 +21,8 @@ pub struct Counters {
     pub collective_calls: u64,
     /// The size of those calls' send buffers.
     pub collective_bytes: u64,
+    /// Those of the collective calls whose communicator is in AIV mode.
+    pub aiv_collective_calls: u64,
     /// Operator launches and collective calls for which a card would not be held to its deterministic kernels.
     pub unrepeatable_calls: u64,
     /// The pageable host memory that a card would fill and upload for `aclrtMemsetAsync`: up to 64 MiB for each call.
@@ -74,6 +76,7 @@ pub(super) struct Tally {
     pub graph_replays: Counter,
     pub collective_calls: Counter,
     pub collective_bytes: Counter,
+    pub aiv_collective_calls: Counter,
     pub unrepeatable_calls: Counter,
     pub staged_fill_bytes: Counter,
 }

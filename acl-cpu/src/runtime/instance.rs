@@ -80,6 +80,7 @@ impl Instance {
             graph_replays: tally.graph_replays.get(),
             collective_calls: tally.collective_calls.get(),
             collective_bytes: tally.collective_bytes.get(),
+            aiv_collective_calls: tally.aiv_collective_calls.get(),
             unrepeatable_calls: tally.unrepeatable_calls.get(),
             staged_fill_bytes: tally.staged_fill_bytes.get(),
             cached_plans: plans.len(),

@@ -181,3 +181,32 @@ fn capturing_a_collective_needs_every_rank() {
         timed_out.wait();
     });
 }
+
+#[test]
+fn aiv_mode_takes_one_communicator_a_device_and_no_int64() {
+    let card = Card::new(options());
+    let join = |magic: u32, mode: u32| {
+        let config = HcclCommConfig {
+            reserved: bytemuck::cast([300, 0, magic, 5, 0, 0]),
+            hcclBufferSize: u32::MAX,
+            hcclDeterministic: u32::MAX,
+            hcclCommName: [0; _],
+            hcclUdi: [0; _],
+            hcclOpExpansionMode: mode,
+            hcclRdmaTrafficClass: u32::MAX,
+            hcclRdmaServiceLevel: u32::MAX,
+        };
+        let (root, mut comm) = (card.root_info(), null_mut());
+        (call!(card, HcclCommInitRootInfoConfig(1, &root, 0, &config, &mut comm)), comm)
+    };
+    card.assert_refused(join(0, 3).0, HCCL_E_PARA, "magic word");
+    let [(aiv_status, aiv), (host_status, host)] = [3, 1].map(|mode| join(0xf0f0_f0f0, mode));
+    assert_eq!([aiv_status, host_status], [HCCL_SUCCESS; 2]);
+    card.assert_refused(join(0xf0f0_f0f0, 3).0, HCCL_E_NOT_SUPPORT, "already has");
+
+    let part = card.vector(0.0);
+    let sum = |dtype, comm| call!(card, HcclAllReduce(part, part, 1, dtype, SUM, comm, card.stream));
+    card.assert_refused(sum(HCCL_DATA_TYPE_INT64, aiv), HCCL_E_NOT_SUPPORT, "int64");
+    assert_eq!([sum(HCCL_DATA_TYPE_INT64, host), sum(F32, aiv)], [HCCL_SUCCESS; 2]);
+    assert_eq!(card.instance.counters().aiv_collective_calls, 1);
+}

@@ -207,6 +207,7 @@ macro_rules! for_each_function {
             fn HcclSetConfig(config: HcclConfig, configValue: HcclConfigValue) -> HcclResult;
             fn HcclGetRootInfo(rootInfo: *mut HcclRootInfo) -> HcclResult;
             fn HcclCommInitRootInfo(nRanks: u32, rootInfo: *const HcclRootInfo, rank: u32, comm: *mut HcclComm) -> HcclResult;
+            fn HcclCommInitRootInfoConfig(nRanks: u32, rootInfo: *const HcclRootInfo, rank: u32, config: *const HcclCommConfig, comm: *mut HcclComm) -> HcclResult;
             fn HcclCommDestroy(comm: HcclComm) -> HcclResult;
             fn HcclAllReduce(sendBuf: *mut ::core::ffi::c_void, recvBuf: *mut ::core::ffi::c_void, count: u64, dataType: HcclDataType, op: HcclReduceOp, comm: HcclComm, stream: aclrtStream) -> HcclResult;
             fn HcclAllGather(sendBuf: *mut ::core::ffi::c_void, recvBuf: *mut ::core::ffi::c_void, sendCount: u64, dataType: HcclDataType, comm: HcclComm, stream: aclrtStream) -> HcclResult;

@@ -211,3 +211,15 @@ pub union HcclConfigValue {
 pub struct HcclRootInfo {
     pub internal: [::core::ffi::c_char; 4108usize],
 }
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct HcclCommConfig {
+    pub reserved: [::core::ffi::c_char; 24usize],
+    pub hcclBufferSize: u32,
+    pub hcclDeterministic: u32,
+    pub hcclCommName: [::core::ffi::c_char; 128usize],
+    pub hcclUdi: [::core::ffi::c_char; 128usize],
+    pub hcclOpExpansionMode: u32,
+    pub hcclRdmaTrafficClass: u32,
+    pub hcclRdmaServiceLevel: u32,
+}

@@ -92,6 +92,8 @@ struct Inner {
 struct ContextState {
     updates: Mutex<()>,
     has_faulted: AtomicBool,
+    is_deterministic: AtomicBool,
+    has_aiv: AtomicBool,
 }
 
 impl Device {
@@ -187,6 +189,16 @@ impl Device {
     /// Has the device reset with its last handle, which alone makes a stopped context work again.
     pub(super) fn note_fault(&self) {
         self.0.shared.has_faulted.store(true, Ordering::Relaxed);
+    }
+
+    /// Notes whether the device has a communicator in AIV mode, and says whether it had.
+    pub(super) fn swap_has_aiv(&self, has_aiv: bool) -> bool {
+        self.0.shared.has_aiv.swap(has_aiv, Ordering::AcqRel)
+    }
+
+    /// Its number among the visible devices.
+    pub(crate) fn index(&self) -> usize {
+        self.0.index as usize
     }
 
     /// The installation, unless this is the built-in CPU device.

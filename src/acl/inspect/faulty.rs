@@ -171,3 +171,20 @@ pub(crate) fn lenient() -> Device {
     }
     spoiled(|api| api.aclnnAddRmsNormGetWorkspaceSize = Some(plan))
 }
+
+/// One of `instance`'s devices, whose all-gather succeeds and does nothing.
+pub(crate) fn idle_all_gather(instance: &acl_cpu::Instance, index: usize) -> Device {
+    use acl_sys::{HCCL_SUCCESS, HcclComm, HcclDataType, HcclResult, aclrtStream};
+
+    extern "C" fn idle(
+        _: *mut c_void,
+        _: *mut c_void,
+        _: u64,
+        _: HcclDataType,
+        _: HcclComm,
+        _: aclrtStream,
+    ) -> HcclResult {
+        HCCL_SUCCESS
+    }
+    Device::spoiled(instance, index, |api| api.HcclAllGather = Some(idle))
+}

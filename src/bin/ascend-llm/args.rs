@@ -29,6 +29,9 @@ pub struct ModelArgs {
     /// Use CANN's and HCCL's repeatable modes, which can be slower
     #[arg(long)]
     pub deterministic: bool,
+    /// Let each card's thread run on any core, instead of on some near its card
+    #[arg(long)]
+    pub no_pin_threads: bool,
     /// Threads that the CPU device computes with [default: one per core]
     #[arg(long, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
@@ -83,7 +86,7 @@ pub struct SizingArgs {
     /// The most requests that run at once [default: 256 for serve, plan and --input, else 1]
     #[arg(long, value_name = "N", alias = "max-num-seqs")]
     pub max_batch: Option<NonZeroUsize>,
-    /// The most tokens in one step; longer prompts run in chunks [default: 2048]
+    /// The most tokens in one step; longer prompts run in chunks [default: 8192 if it fits, else 4096 or 2048]
     #[arg(long, value_name = "N", alias = "max-num-batched-tokens")]
     pub max_step_tokens: Option<NonZeroUsize>,
     /// The size of the KV cache, in blocks of 128 tokens [default: from free memory]

@@ -85,7 +85,11 @@ fn exit_unless_reported(error: &Error) {
 /// The flags that must be the same on every rank, and the end of a job in which one fails.
 fn with_model_flags(builder: EngineBuilder, args: &ModelArgs, eager: bool) -> EngineBuilder {
     let builder = builder.on_rank_failure(exit_unless_reported);
-    let mut builder = builder.expert_parallel(args.expert_parallel).deterministic(args.deterministic).eager(eager);
+    let mut builder = builder
+        .expert_parallel(args.expert_parallel)
+        .deterministic(args.deterministic)
+        .pin_threads(!args.no_pin_threads)
+        .eager(eager);
     if let Some(tokens) = args.max_model_len {
         builder = builder.max_model_len(tokens.get());
     }

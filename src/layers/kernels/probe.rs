@@ -96,15 +96,11 @@ impl<'a> Probe<'a> {
     }
 
     pub(crate) fn jobs(config: &Config) -> Vec<Job> {
-        let mut jobs = vec![Job::among(SplitKernel::CANDIDATES), Job::among(RopeKernel::CANDIDATES)];
-        match config.latent {
-            Some(_) => jobs.push(Job::among(LatentKernel::CANDIDATES)),
-            None => jobs.extend([
-                Job::among(CacheWriteKernel::CANDIDATES),
-                Job::among(AttentionKernel::CANDIDATES),
-                Job { name: DECODE_JOB, candidates: DECODE_KERNELS.map(Kernel::Decode).into() },
-            ]),
-        }
+        let attention = match config.latent {
+            Some(_) => Job::among(LatentKernel::CANDIDATES),
+            None => Job::among(AttentionKernel::CANDIDATES),
+        };
+        let mut jobs = vec![Job::among(RopeKernel::CANDIDATES), attention];
         if config.linear.is_some() {
             jobs.extend([
                 Job::among(RecurrentKernel::CANDIDATES),
@@ -121,6 +117,11 @@ impl<'a> Probe<'a> {
                 Job::among(RoutingKernel::CANDIDATES),
                 Job::among(GroupedMatmulVersion::CANDIDATES),
             ]);
+        }
+        jobs.push(Job::among(SplitKernel::CANDIDATES));
+        if config.latent.is_none() {
+            let decode = Job { name: DECODE_JOB, candidates: DECODE_KERNELS.map(Kernel::Decode).into() };
+            jobs.extend([Job::among(CacheWriteKernel::CANDIDATES), decode]);
         }
         jobs
     }

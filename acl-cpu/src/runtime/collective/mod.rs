@@ -3,6 +3,7 @@
 //! The process that made the root info holds a [`hub::Hub`]. Each rank hands it its part of a collective, directly or
 //! over TCP, and sleeps until the hub sends every rank the same result.
 
+mod aiv;
 mod call;
 mod hub;
 mod root;
@@ -62,7 +63,8 @@ pub(super) struct Communicator {
     connect_timeout: Duration,
     timeout: Duration,
     is_deterministic: bool,
-    /// Before CANN 9.0, AIV mode has kernels only on the device of the process's first communicator.
+    is_aiv: bool,
+    /// Before CANN 9.0, AIV mode has kernels only on the device of the process's first communicator in it.
     lacks_kernels: bool,
     /// Device memory that a dry run charges for it.
     buffer_bytes: usize,
@@ -153,8 +155,8 @@ impl Communicator {
     }
 }
 
-/// `HcclCommInitRootInfo`, which returns once every rank has called it.
-pub(crate) fn join(ranks: u32, root: &HcclRootInfo, rank: u32) -> Result<Handle> {
+/// `HcclCommInitRootInfo` and `HcclCommInitRootInfoConfig`, which return once every rank has called.
+pub(crate) fn join(ranks: u32, root: &HcclRootInfo, rank: u32, config: Option<&HcclCommConfig>) -> Result<Handle> {
     let Caller { shared, context, device } = Caller::get()?;
     if rank >= ranks || ranks > MAX_RANKS {
         return Err(misuse(HCCL_E_PARA, format!("there is no rank {rank} of {ranks}, or that is too many ranks")));
@@ -163,8 +165,16 @@ pub(crate) fn join(ranks: u32, root: &HcclRootInfo, rank: u32) -> Result<Handle>
     let (connect_timeout, timeout) = (settings::connect_timeout(options)?, settings::exec_timeout(options)?);
     let buffer_bytes = if options.dry_run { settings::buffer_bytes()? } else { 0 };
     let is_deterministic = shared.determinism.of_collectives.load(Relaxed);
-    let is_first_device = *shared.aiv_device.get_or_init(|| device) == device;
-    let lacks_kernels = settings::uses_aiv()? && !is_first_device && options.profile == Profile::Cann8_1;
+    let is_aiv = aiv::is_asked_for(config)?;
+    // A dry run's communicators stand for those of separate jobs.
+    if is_aiv
+        && !options.dry_run
+        && shared.state().communicators.iter().any(|(_, other)| other.is_aiv && other.device == device)
+    {
+        return Err(misuse(HCCL_E_NOT_SUPPORT, format!("device {device} already has a communicator in AIV mode")));
+    }
+    let lacks_kernels =
+        is_aiv && *shared.aiv_device.get_or_init(|| device) != device && options.profile == Profile::Cann8_1;
     let introduction = Introduction { rank, ranks, device: [root::process_id()?, shared.id as u64, device as u64] };
     let (outlet, replies) = mpsc::channel();
     let link = if options.dry_run {
@@ -188,6 +198,7 @@ pub(crate) fn join(ranks: u32, root: &HcclRootInfo, rank: u32) -> Result<Handle>
         connect_timeout,
         timeout,
         is_deterministic,
+        is_aiv,
         lacks_kernels,
         buffer_bytes,
     };
@@ -229,6 +240,11 @@ pub(crate) fn launch(call: Call, send: usize, receive: usize, handle: Handle, st
         return Err(error(HCCL_E_RUNTIME, "the kernel is invalid: HCCL loaded its AIV kernels on another device"));
     }
     let part = call.part_bytes()?;
+    if communicator.is_aiv {
+        let is_a2 = caller.shared.options.chip.name.to_bytes().starts_with(b"Ascend910B");
+        let is_captured = caller.shared.state().capture_of(stream).is_some();
+        aiv::check(call, communicator.ranks, is_a2, is_captured)?;
+    }
     if part == 0 {
         return Ok(());
     }
@@ -251,10 +267,11 @@ pub(crate) fn launch(call: Call, send: usize, receive: usize, handle: Handle, st
         return Err(misuse(HCCL_E_PARA, "the buffers overlap; only HcclAllReduce is known to work in place"));
     }
     communicator.link_if_capturing(&caller, stream, call)?;
-    let is_deterministic = communicator.is_deterministic;
+    let (is_deterministic, is_aiv) = (communicator.is_deterministic, communicator.is_aiv);
     let work = Work { action: Action::Collective(communicator, call), uses: smallvec![send, receive] };
     stream::submit_work(&caller, stream, work)?;
     caller.shared.tally.collective_calls.add(1);
+    caller.shared.tally.aiv_collective_calls.add(usize::from(is_aiv));
     caller.shared.tally.collective_bytes.add(part);
     caller.shared.tally.unrepeatable_calls.add(usize::from(!is_deterministic));
     Ok(())
