@@ -85,8 +85,12 @@ impl Sizing {
     /// Settles the size of a step, given the bytes that are `free` once `model` is loaded. Long prompts run faster in
     /// large steps, which may cost a tenth of the cache, or nothing of one whose size was asked for.
     pub fn fitted(self, model: &Model, free: usize) -> Self {
-        let least = self.budget(model, free).blocks().map(|blocks| self.kv_blocks.unwrap_or(blocks - blocks / 10));
-        let fits = |larger: &Self| least.as_ref().is_ok_and(|&least| larger.budget(model, free).share() >= least);
+        let (small, most_of) = (self.budget(model, free), |count: usize| count - count / 10);
+        let Ok(blocks) = small.blocks() else { return self };
+        let fits = |larger: &Self| {
+            let budget = larger.budget(model, free);
+            budget.share() >= self.kv_blocks.unwrap_or(most_of(blocks)) && budget.slots >= most_of(small.slots)
+        };
         let larger = [8192, 4096].into_iter().filter(|&tokens| self.steps_can_grow && tokens > self.max_step_tokens);
         larger.map(|tokens| self.with_step_tokens(tokens)).find(fits).unwrap_or(self)
     }

@@ -136,7 +136,8 @@ impl<'a> Rehearsal<'a> {
         let tables =
             Backdrop::table_bytes(&Loader::weightless(self.model.stream(), self.model.config())) + CausalMask::BYTES;
         let free = card.saturating_sub(used.bytes_in_use + used.communicator_bytes);
-        let sizing = workload.sizing.after_weights(MemoryInfo { free: card, total: card }, free).fitted(&self.model, free);
+        let sizing =
+            workload.sizing.after_weights(MemoryInfo { free: card, total: card }, free).fitted(&self.model, free);
         let budget = sizing.budget(&self.model, free);
         Memory {
             card,

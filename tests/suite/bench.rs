@@ -40,7 +40,7 @@ fn traced_calls(report: &Report) -> Vec<Value> {
 
 #[test]
 fn an_eager_step_keeps_to_its_budget_of_operator_calls() {
-    for (batch, budget) in [(1, 17), (2, 19), (13, 19)] {
+    for (batch, budget) in [(1, 16), (2, 17), (13, 17)] {
         let device = device();
         let report = small().batch(batch).profile(true).run(builder(&device)).unwrap();
         let whole = report.per_decode_step.unwrap().operator_calls as usize;

@@ -32,6 +32,19 @@ pub fn copy_of_tiny() -> tempfile::TempDir {
     copy_of(Path::new(TINY))
 }
 
+/// The first half of [`TINY`], without its tokenizer.
+pub fn tiny_with_two_layers() -> tempfile::TempDir {
+    let model = tempfile::tempdir().unwrap();
+    let tiny = Path::new(TINY);
+    let bytes = std::fs::read(tiny.join("model.safetensors")).unwrap();
+    let mut tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap().tensors();
+    tensors.retain(|(name, _)| !name.contains("layers.2.") && !name.contains("layers.3."));
+    std::fs::write(model.path().join("model.safetensors"), safetensors::serialize(tensors, None).unwrap()).unwrap();
+    std::fs::write(model.path().join("config.json"), std::fs::read(tiny.join("config.json")).unwrap()).unwrap();
+    edit_config(model.path(), "num_hidden_layers", 2);
+    model
+}
+
 pub fn copy_of(model: &Path) -> tempfile::TempDir {
     let copy = tempfile::tempdir().unwrap();
     for entry in std::fs::read_dir(model).unwrap().map(Result::unwrap) {

@@ -1,7 +1,6 @@
 //! A failure at every ABI function that the crate calls, one life cycle for each.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fs, thread};
@@ -165,15 +164,7 @@ fn throughout(counted: Trial) -> Vec<Trial> {
 
 /// Loads two layers of the tiny model, prefills in chunks, captures and replays decode steps, samples and scores.
 fn engine(configure: fn(EngineBuilder) -> EngineBuilder) -> Cycle {
-    let model = tempfile::tempdir().unwrap();
-    let tiny = Path::new(common::TINY);
-    let bytes = fs::read(tiny.join("model.safetensors")).unwrap();
-    let mut tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap().tensors();
-    tensors.retain(|(name, _)| !name.contains("layers.2.") && !name.contains("layers.3."));
-    fs::write(model.path().join("model.safetensors"), safetensors::serialize(tensors, None).unwrap()).unwrap();
-    fs::write(model.path().join("config.json"), fs::read(tiny.join("config.json")).unwrap()).unwrap();
-    common::edit_config(model.path(), "num_hidden_layers", 2);
-
+    let model = common::tiny_with_two_layers();
     Cycle::new(move |devices| {
         let builder = Engine::builder(model.path()).on_devices(devices.to_vec()).deterministic(true);
         let engine = configure(builder.max_model_len(16).kv_blocks(1).max_batch(1).max_step_tokens(3)).build()?;
@@ -248,9 +239,7 @@ fn every_function_can_fail() {
     let others = [
         (two_ranks, throughout as fn(_) -> _),
         // These ask for AIV mode.
-        (Cycle { ranks: 2, ..engine(|builder| builder.deterministic(false)) }, |counted| {
-            Vec::from_iter((counted.device == Some(1)).then(|| middle(counted)))
-        }),
+        (Cycle { ranks: 2, ..engine(|builder| builder.deterministic(false)) }, |counted| vec![middle(counted)]),
         (Cycle::new(uploads_and_events), throughout),
         (Cycle { profile: Profile::Cann8_1, ..engine(|builder| builder) }, |counted| vec![middle(counted)]),
         (Cycle { profile: Profile::Next, ..engine(|builder| builder.quantize(IntType::Int4)) }, |counted| {

@@ -37,6 +37,7 @@ mod hybrid_fixture;
 mod hybrid_layers;
 #[cfg(feature = "json-schema")]
 mod json_schema;
+mod kernels;
 mod latent_attention;
 mod layering;
 mod nz;

@@ -79,6 +79,8 @@ pub(crate) fn idle<const STATUS: aclnnStatus>(operator: Operator) -> Device {
             Operator::GroupedMatmulV4 => &mut api.aclnnGroupedMatmulV4,
             Operator::WeightQuantBatchMatmulV2 => &mut api.aclnnWeightQuantBatchMatmulV2,
             Operator::Matmul => &mut api.aclnnMatmul,
+            Operator::SplitWithSize => &mut api.aclnnSplitWithSize,
+            Operator::ScatterPaKvCache => &mut api.aclnnScatterPaKvCache,
             Operator::IndexSelect => &mut api.aclnnIndexSelect,
             Operator::FusedInferAttentionScoreV4 => &mut api.aclnnFusedInferAttentionScoreV4,
             _ => panic!("{operator} cannot be made idle"),

@@ -27,7 +27,7 @@ pub struct Args {
     /// Requests that run together
     #[arg(long, value_name = "N", default_value = "1")]
     batch: NonZeroUsize,
-    /// The most tokens in one step; longer prompts run in chunks [default: 2048]
+    /// The most tokens in one step; longer prompts run in chunks [default: 8192 if it fits, else 4096 or 2048]
     #[arg(long, value_name = "N")]
     max_step_tokens: Option<NonZeroUsize>,
     /// Guess up to N tokens a step, and check them in one pass; 0 is off
