@@ -51,7 +51,7 @@ fn an_eager_step_keeps_to_its_budget_of_operator_calls() {
         assert_eq!(marks.len() as u64, LAYERS);
         let per_layer = marks[1] - marks[0];
         assert!(per_layer <= budget, "{per_layer} calls per layer at batch {batch}");
-        assert!(whole - marks.len() * per_layer <= 8, "{whole} calls in all at batch {batch}");
+        assert!(whole - marks.len() * per_layer <= 10, "{whole} calls in all at batch {batch}");
         assert_eq!(device.cpu.as_ref().unwrap().counters().hidden_copies, 0);
     }
 }
@@ -63,8 +63,8 @@ fn a_steady_step_waits_once_allocates_nothing_and_replays_one_graph() {
         let step = small().batch(batch).run(builder(&device).eager(eager)).unwrap().per_decode_step.unwrap();
         let counts = (step.synchronizations, step.device_allocations, step.graph_replays);
         assert_eq!(counts, (1.0, 0.0, if eager { 0.0 } else { 1.0 }), "batch {batch}");
-        // An attention update per layer, then the head, the argmax and the check for NaNs.
-        assert!(eager || step.operator_calls <= (LAYERS + 3) as f64, "{step:?}");
+        // An attention update per layer, then the head, the argmax, and three calls that find NaNs and keep their id in range.
+        assert!(eager || step.operator_calls <= (LAYERS + 5) as f64, "{step:?}");
         assert!(step.host_microseconds > 0.0 && step.engine_microseconds.unwrap() > 0.0);
     }
 }

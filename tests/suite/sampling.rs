@@ -100,7 +100,7 @@ fn presence_and_frequency_count_the_output_and_not_the_prompt() {
             changed += usize::from(logprobs.logprob < logprobs.top[0].1);
         }
         assert!(changed > 0, "{presence} and {frequency} changed nothing");
-        assert_eq!(run(&engine, request).token_ids, output.token_ids, "from the top-k alone");
+        assert_eq!(run(&engine, request).token_ids, output.token_ids, "without log-probabilities");
     }
 }
 
@@ -128,6 +128,56 @@ fn logprobs_are_the_models_own_whatever_is_downloaded() {
             }
         }
     }
+}
+
+/// One request for each way of choosing a token, of six tokens each.
+fn every_setting() -> Vec<Request> {
+    let hot =
+        || greedy("The capital of France is Paris. The capital of", 6).temperature(1.5).top_k(0).top_p(1.0).seed(2);
+    vec![
+        hot().temperature(0.0),
+        hot().top_k(20).top_p(0.95),
+        hot().top_p(0.9),
+        hot(),
+        hot().min_p(0.05),
+        hot().top_k(20).logit_bias([(5, 8.0), (700, -100.0)]),
+        hot().repetition_penalty(1.3).presence_penalty(1.0).frequency_penalty(-0.5),
+        hot().stop_tokens([9, 600]).min_tokens(6),
+        hot().logprobs(20),
+        #[cfg(feature = "json-schema")]
+        hot().ignore_eos(false).json_schema(json!({"type": "string", "minLength": 40})),
+    ]
+}
+
+/// A row of this model's logits has 1,536 bytes. The sampler's own tests count at Qwen3's vocabulary.
+#[test]
+fn a_token_downloads_eight_bytes_and_its_logprobs_also_on_two_ranks() {
+    for ranks in [1, 2] {
+        common::with_cpu_devices(common::strict_options(), ranks, |devices, _| {
+            let engine = Engine::builder(TINY).on_devices(devices.to_vec()).max_batch(1).kv_blocks(2).build().unwrap();
+            let downloaded = || devices.iter().map(|device| device.counters().download_bytes).sum::<u64>();
+            for request in every_setting() {
+                let (before, limit) = (downloaded(), if request.wants_logprobs() { 12 + 20 * 12 } else { 8 });
+                let tokens = run(&engine, request.clone()).token_ids.len() as u64;
+                assert!((tokens..=tokens * limit).contains(&(downloaded() - before)), "{request:?} on {ranks}");
+            }
+        });
+    }
+}
+
+#[test]
+fn a_seed_gives_the_same_tokens_alone_in_a_mixed_batch_and_with_drafts() {
+    let device = common::device();
+    // The bias makes the output repeat, so that drafts are accepted until the penalty ends that.
+    let repeating = greedy("a a a a", 24).temperature(0.7).seed(1).logit_bias([(7, 40.0)]).frequency_penalty(2.0);
+    let requests = [every_setting(), vec![repeating.clone().top_k(0), repeating.top_k(5)]].concat();
+    let engine = builder(TINY, &device).build().unwrap();
+    let alone: Vec<_> = requests.iter().map(|request| run(&engine, request.clone()).token_ids).collect();
+    assert!(alone.last().is_some_and(|ids| ids[..8] == [7; 8] && ids.iter().any(|&id| id != 7)), "{alone:?}");
+    drop(engine);
+    let engine = builder(TINY, &device).max_batch(16).speculate(3).build().unwrap();
+    let together: Vec<_> = requests.into_iter().map(|request| engine.submit(request).unwrap()).collect();
+    assert_eq!(Vec::from_iter(together.into_iter().map(|generation| generation.wait().unwrap().token_ids)), alone);
 }
 
 #[test]

@@ -118,7 +118,8 @@ fn unseen_places(
 fn matches(constants: &Constants, others: &Tensor, places: &Tensor) -> Result<Tensor> {
     let differs = ops::cast(&ops::sub(others, places)?, DType::Bool)?;
     let hits = where_cond(&differs, &constants.zero, &constants.one)?;
-    if hits.shape()[0] == 1 { hits } else { ops::reduce_sum(&hits.transpose(0, 1)?)? }.reshape(places.shape())
+    let counts = if hits.shape()[0] == 1 { hits } else { ops::reduce_sum(&ops::contiguous(&hits.transpose(0, 1)?)?)? };
+    counts.reshape(places.shape())
 }
 
 /// `penalties` is `[3, entries]`. A token that was output no `times` is only scaled, by its entry of `prompt_factors`.

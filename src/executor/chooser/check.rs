@@ -13,7 +13,7 @@ use crate::{Error, Result};
 const PEAKS: [f32; 12] = [1.0, -0.5, 2.0, 1.0, 0.25, 1.0, -1.0, 2.5, 1.0, 1.5, 0.5, -2.0];
 const OTHERS: f32 = -40.0;
 /// Far enough from every boundary for any rounding.
-const NUMBERS: [f64; 2] = [0.29, 0.83];
+const NUMBERS: [f64; 2] = [0.42, 0.83];
 
 impl Chooser {
     /// For the model of `backdrop`. Unless every rank of `group` passes the check, all choose on the host.

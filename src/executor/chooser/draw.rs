@@ -7,10 +7,10 @@ use super::inputs::{Arrays, Constants};
 use crate::acl::ops::{self, Order, at_least, gather, where_cond};
 use crate::acl::{DType, Result, Tensor};
 
-/// A wider row is searched by blocks. One running sum over a vocabulary is slow on a card, and in f32 it would lose the
+/// A wider row is searched in blocks. One running sum over a vocabulary is slow on a card, and in f32 it would lose the
 /// unlikely tokens behind a likely one.
 const WIDEST_RUNNING_SUM: usize = 1024;
-const BLOCK: usize = 128;
+const BLOCKS: usize = 128;
 
 /// The position (i32, `[rows, 1]`) that each row's number picks. The f32 `scores` are in the order of their ids, and `best`
 /// holds each row's largest.
@@ -68,16 +68,16 @@ impl Search<'_> {
         if width <= WIDEST_RUNNING_SUM {
             return Ok(self.at_point(weights, &points(weights)?)?.0);
         }
-        let count = width.div_ceil(BLOCK);
-        let blocks = padded(weights, count * BLOCK)?.reshape(&[rows * count, BLOCK])?;
-        let sums = ops::reduce_sum(&blocks)?.reshape(&[rows, count])?;
+        let len = width.div_ceil(BLOCKS);
+        let blocks = padded(weights, BLOCKS * len)?.reshape(&[rows * BLOCKS, len])?;
+        let sums = ops::reduce_sum(&blocks)?.reshape(&[rows, BLOCKS])?;
         let points = points(&sums)?;
         let (block, starts) = self.at_point(&sums, &points)?;
 
         let plus_times = |x: &Tensor, y: &Tensor, n: usize| ops::addcmul(x, y, &self.constants.int_one, n as f64);
-        let chosen = ops::index_select(&blocks, 0, &plus_times(&block, &self.rows, count)?.reshape(&[rows])?)?;
+        let chosen = ops::index_select(&blocks, 0, &plus_times(&block, &self.rows, BLOCKS)?.reshape(&[rows])?)?;
         let (within, _) = self.at_point(&chosen, &ops::sub(&points, &gather(&starts, &block)?)?)?;
-        plus_times(&within, &block, BLOCK)
+        plus_times(&within, &block, len)
     }
 
     /// The last position that has some weight and starts no later than its row's point, and where every position starts.

@@ -23,8 +23,10 @@ use crate::error::ensure;
 use crate::layers::whole_rows;
 use crate::weights::Share;
 
-/// Rows are taken so many at a time that their tensors fit in this.
-const WORKING_BYTES: usize = 256 << 20;
+/// Rows are taken so many at a time that their tensors fit in this: 73 at Qwen3's vocabulary, if they are sorted.
+fn memory_limit(vocab_size: usize) -> usize {
+    (2048 * vocab_size).clamp(4 << 20, 256 << 20)
+}
 
 /// One rank's part in choosing tokens.
 #[derive(Debug)]
@@ -58,7 +60,7 @@ impl Chooser {
     /// The most that it takes to choose for so many `rows`, beside their logits. The pool may round a size up to twice itself.
     pub(super) fn working_bytes(vocab_size: usize, rows: usize) -> usize {
         let row = BYTES_A_LOGIT * vocab_size + adjust::working_bytes(vocab_size, 1);
-        rows.saturating_mul(row).min(WORKING_BYTES) * 2
+        rows.saturating_mul(row).min(memory_limit(vocab_size)) * 2
     }
 
     /// Queues the choice of a token from each row of `logits`, which are this rank's share of the vocabulary. The ids are the
@@ -117,7 +119,7 @@ impl Chooser {
         let mut demand = Demand::default();
         let fitting = choices.take_while(|choice| {
             demand = demand.and(choice);
-            demand.bytes(route, self.vocab) <= WORKING_BYTES
+            demand.bytes(route, self.vocab) <= memory_limit(self.vocab.whole)
         });
         fitting.count().max(1)
     }
@@ -134,7 +136,7 @@ impl Chooser {
     fn on_host(&self, logits: &Tensor, choices: &[&Choice], earlier: Option<&Tensor>) -> acl::Result<Tokens> {
         let (width, mut tokens) = (self.vocab.whole, Vec::new());
         let earlier = earlier.map(Tensor::to_vec::<i32>).transpose()?.unwrap_or_default();
-        for choices in choices.chunks((WORKING_BYTES / (BYTES_A_LOGIT * width)).max(1)) {
+        for choices in choices.chunks((memory_limit(width) / (BYTES_A_LOGIT * width)).max(1)) {
             let own = logits.narrow(0, tokens.len(), choices.len())?;
             let rows = whole_rows(own, width, self.communicator.as_ref())?.to_f32()?;
             tokens.extend(rows.chunks(width).zip(choices).map(|(row, choice)| host::choose(row, choice, &earlier)));

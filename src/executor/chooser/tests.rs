@@ -240,7 +240,7 @@ fn greedy_and_top_k_rows_neither_sort_nor_gather_a_vocabulary() {
     let choices = [Choice::GREEDY, top_k, PLAIN, Choice { top_p: 0.9, ..PLAIN }];
     let [alone, shared] = [1, 8].map(|ranks| choices.clone().map(|choice| cost(ranks, choice)));
     let share = 2 * QWEN3_VOCABULARY / 8 + 4;
-    let expected = [[(4, 0), (39, 0), (34, 0), (63, 0)], [(16, 8), (45, 20 * 8 + 4), (35, share), (64, share)]];
+    let expected = [[(4, 0), (44, 0), (33, 0), (64, 0)], [(15, 8), (49, 20 * 8 + 4), (34, share), (65, share)]];
     assert_eq!([alone, shared], expected, "operator calls, and the bytes that a rank sends for a row");
 }
 
