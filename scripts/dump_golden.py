@@ -11,6 +11,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from golden import DumpError
@@ -48,6 +49,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     prompt.add_argument("--prompt-ids", type=id_list, metavar="1,2,3", help="token ids, which need no tokenizer")
     parser.add_argument("--decode-steps", type=count, default=2, metavar="N", help="greedy steps to add (default: 2)")
     parser.add_argument("--layers", type=layer_list, metavar="0,3-5", help="the layers to store (default: all)")
+    head = parser.add_mutually_exclusive_group()
+    head.add_argument("--draft-model", metavar="DIR_OR_HUB_ID", help="also record two drafts of this EAGLE3 head")
+    head.add_argument("--draft-method", choices=["mtp"], help="also record two drafts of the model's MTP layer")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the safetensors file to write")
     parser.add_argument(
         "--raw-attention", type=Path, metavar="DIR", help="also write layer 0's token_ids.bin and final_out.bin there"
@@ -92,8 +96,10 @@ def tokenise(folder: Path, config: object, text: str) -> list[int]:
 def run(args: argparse.Namespace) -> None:
     check_outputs(args.out, args.raw_attention)
     # Imported late, so that --help and mistyped arguments do not wait for torch.
-    from golden.dump import check_request, make_dump
+    from golden.draft import HEAD_FILES, MakeDrafter, eagle3_drafter, mtp_drafter
+    from golden.dump import Dumper, check_request
     from golden.model import locate, read_config
+    from golden.weights import Weights
 
     # The request is checked before any weights are downloaded.
     folder = locate(args.model, TEXT_FILES)
@@ -101,7 +107,14 @@ def run(args: argparse.Namespace) -> None:
     prompt = args.prompt_ids or tokenise(folder, config, args.prompt)
     check_request(config, prompt, args.decode_steps, args.layers or [])
 
-    dump = make_dump(locate(args.model, TEXT_FILES + WEIGHT_FILES), prompt, args.decode_steps, args.layers)
+    head: MakeDrafter | None = None
+    if args.draft_model:
+        head = partial(eagle3_drafter, locate(args.draft_model, HEAD_FILES))
+    folder = locate(args.model, TEXT_FILES + WEIGHT_FILES)
+    weights = Weights(folder)
+    if args.draft_method:
+        head = partial(mtp_drafter, weights)
+    dump = Dumper(folder, weights).dump(prompt, args.decode_steps, args.layers, head)
     dump.write(args.out)
     if args.raw_attention:
         dump.write_raw_attention(args.raw_attention)

@@ -14,11 +14,12 @@ from fixtures import (
     operator_cases,
     reference,
     seeded_deepseek,
+    seeded_heads,
     seeded_hybrids,
     templates,
 )
 from fixtures.command import quieten
-from fixtures.tiny import training
+from fixtures.tiny import head, training
 
 
 def parse() -> tuple[Callable[..., None], dict[str, object]]:
@@ -42,6 +43,8 @@ def parse() -> tuple[Callable[..., None], dict[str, object]]:
     )
     command("multiple-choice", multiple_choice, model="a model folder or a Hugging Face hub id")
     command("tiny-model", training).add_argument("--steps", type=int, default=900)
+    command("tiny-head", head, model="the tiny model's folder")
+    command("seeded-heads", seeded_heads)
     command("seeded-deepseek", seeded_deepseek)
     command("latent-layer", latent_layer)
     command("seeded-hybrids", seeded_hybrids)

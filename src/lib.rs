@@ -58,7 +58,7 @@ pub mod validate;
 mod weights;
 
 pub use acl::DeviceSpec;
-pub use checkpoint::{ChatOptions, Message};
+pub use checkpoint::{ChatOptions, DraftMethod, Message};
 pub use engine::{
     CancelHandle, ChatGeneration, Completion, Engine, EngineBuilder, Event, FinishReason, Generation, GenerationStream,
     Replicas, Reply, Request, Score, Shutdown, Stats, TokenLogprobs,

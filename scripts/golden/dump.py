@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from golden import DumpError
+from golden.draft import MakeDrafter, record_head
 from golden.model import EMBEDDING, describe, describe_grouped_routing, streaming_model
 from golden.probes import Probe, probe_experts
 from golden.runs import REDRAW_SCALES, Ids, Noise, Redraw, padding_tokens, run_golden, state_path
@@ -80,10 +81,11 @@ def check_request(config: Any, prompt: Ids, decode_steps: int, layers: Collectio
         raise DumpError(f"the prompt and decode steps make {tokens} tokens, but the context is {context}; use fewer")
 
 
-def stored_taps(model: nn.Module, num_layers: int, layers: Collection[int]) -> list[str]:
+def stored_taps(model: nn.Module, num_layers: int, layers: Collection[int], read: Collection[str] = ()) -> list[str]:
+    """Those of `layers`, those that lead into them, and any that a draft head will `read`."""
     taps = [layer_path(-1)]
     for index in range(num_layers):
-        is_input = index + 1 in layers or index + 1 == num_layers
+        is_input = index + 1 in layers or index + 1 == num_layers or layer_path(index) in read
         taps += [
             tap
             for tap in layer_taps(model, index)
@@ -129,13 +131,16 @@ class Dumper:
                 hooks.enter_context(layer.register_forward_hook(advance))
             yield advance
 
-    def dump(self, prompt: Ids, decode_steps: int, layers: Collection[int] | None = None) -> Dump:
-        """Keeps the taps of `layers`, or of all layers."""
+    def dump(
+        self, prompt: Ids, decode_steps: int, layers: Collection[int] | None = None, head: MakeDrafter | None = None
+    ) -> Dump:
+        """Keeps the taps of `layers`, or of all layers, and those of a draft `head`."""
         model, precision = self._model, self._precision
         num_layers = model.config.num_hidden_layers
         layers = range(num_layers) if layers is None else sorted(set(layers))
         check_request(model.config, prompt, decode_steps, layers)
-        taps = stored_taps(model, num_layers, layers)
+        drafters = (head(model, torch.float32), head(self._low, self._dtype)) if head else None
+        taps = stored_taps(model, num_layers, layers, drafters[0].inputs if drafters else ())
         # A layer's output has an isolated floor only if both its terms are golden, even where they are not stored.
         outputs = set(map(layer_path, range(num_layers))).intersection(taps)
         terms = [f"{output}.{term}" for output in outputs for term in ("attention_residual", "mlp")]
@@ -157,17 +162,24 @@ class Dumper:
                 advance()
         probes = {f"{layer_path(index)}.mlp": self._probes[index] for index in sparse}
 
+        ids = [token for step in golden.steps for token in step][: golden.tokens]
+        tensors = {"token_ids": torch.tensor(ids)} | {tap: golden.tap(tap) for tap in taps}
+        floors = {tap: noise_floors(tap, runs, precision) for tap in taps}
+        for tap, (value, own) in record_head(*drafters, tensors).items() if drafters else ():
+            tensors[tap], floors[tap] = value, {key: checked_floor(own[key], tap, precision) for key in own}
+
         described = {
             "model": describe(model),
             "steps": steps,
             "layers": list(layers),
-            "taps": [{"name": tap, **noise_floors(tap, runs, precision)} for tap in taps],
+            "taps": [{"name": tap, **floors[tap]} for tap in floors],
             "probes": {block: checked_floor(probe.floor, block, precision) for block, probe in probes.items()},
         }
         if states:
             stepwise = {kind: draws[:1] for kind, draws in runs.items()}
             described["states"] = [{"name": state, **noise_floors(state, stepwise, precision)} for state in states]
         if routing := describe_grouped_routing(model, layers):
+            routing["biases"] |= drafters[0].choice_biases() if drafters else {}
             described["grouped_routing"] = routing
         metadata = {
             "format": FORMAT,
@@ -175,8 +187,6 @@ class Dumper:
             "noise_dtype": precision,
             "producer": f"transformers {transformers.__version__}, torch {torch.__version__}",
         } | {key: json.dumps(value, separators=(",", ":")) for key, value in described.items()}
-        ids = [token for step in golden.steps for token in step][: golden.tokens]
-        tensors = {"token_ids": torch.tensor(ids)} | {tap: golden.tap(tap) for tap in taps}
         tensors |= {state: golden.values[state] for state in states}
         for block, probe in probes.items():
             tensors |= probe.tensors(block)

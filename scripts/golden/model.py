@@ -1,7 +1,7 @@
 """transformers' own model, holding each module's weights only while that module runs."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -95,21 +95,12 @@ def load_while_running(module: nn.Module, sources: dict[str, str], weights: Weig
     module.register_forward_hook(unload)
 
 
-def streaming_model(folder: Path, weights: Weights, dtype: torch.dtype) -> Any:  # noqa: ANN401 (as for the config)
-    """The model of `folder` in `dtype`. Every tensor's presence and shape is checked now, and no matrix is read."""
-    config = read_config(folder)
-    with torch.device("meta"):
-        # The eager experts are the ones that take a matrix at a time.
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=dtype, attn_implementation="sdpa", experts_implementation="eager"
-        )
-    # Its frequencies are computed, not stored.
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+def stream_weights(model: Any, weights: Weights, dtype: torch.dtype, stored_name: Callable[[str], str]) -> None:  # noqa: ANN401
+    """Has each module of `model`, which holds no weights, read its own while it runs."""
     for path, module in model.named_modules():
         sources = {}
         for attribute, parameter in list(module.named_parameters(recurse=False)):
-            is_tied = path == "lm_head" and config.tie_word_embeddings
-            name = weights.stored_name(EMBEDDING if is_tied else f"{path}.{attribute}")
+            name = stored_name(f"{path}.{attribute}")
             if path.endswith(".experts"):
                 weights.check_experts(name, list(parameter.shape))
                 delattr(module, attribute)
@@ -124,8 +115,28 @@ def streaming_model(folder: Path, weights: Weights, dtype: torch.dtype) -> Any: 
         if sources:
             load_while_running(module, sources, weights)
         if hasattr(module, CORRECTION_BIAS):
-            weights.check(f"{path}.{CORRECTION_BIAS}", [module.num_experts])
-            setattr(module, CORRECTION_BIAS, weights.read(f"{path}.{CORRECTION_BIAS}", torch.float32))
+            name = stored_name(f"{path}.{CORRECTION_BIAS}")
+            weights.check(name, [module.num_experts])
+            setattr(module, CORRECTION_BIAS, weights.read(name, torch.float32))
+
+
+def streaming_model(folder: Path, weights: Weights, dtype: torch.dtype) -> Any:  # noqa: ANN401 (as for the config)
+    """The model of `folder` in `dtype`. Every tensor's presence and shape is checked now, and no matrix is read."""
+    config = read_config(folder)
+    with torch.device("meta"):
+        # The eager experts are the ones that take a matrix at a time.
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation="sdpa", experts_implementation="eager"
+        )
+    # Its frequencies are computed, not stored.
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+
+    def stored_name(parameter: str) -> str:
+        return weights.stored_name(
+            EMBEDDING if parameter == "lm_head.weight" and config.tie_word_embeddings else parameter
+        )
+
+    stream_weights(model, weights, dtype, stored_name)
     return model.eval()
 
 

@@ -16,6 +16,7 @@
 
 mod chat;
 mod config;
+pub(crate) mod draft;
 mod error;
 mod family;
 mod files;
@@ -31,18 +32,21 @@ mod rope;
 mod spare;
 pub(crate) mod spec;
 mod tokenizer;
+#[cfg(feature = "tensor-files")]
+pub(crate) mod torch;
 mod weights;
 
 use std::path::{Path, PathBuf};
 
 pub use chat::{ChatOptions, ChatTemplate, Message};
 pub use config::{Architecture, Config, LatentConfig, LinearConfig, MoeConfig, Overrides, Router};
+pub use draft::DraftMethod;
 pub use error::{Error, Result};
 pub(crate) use files::{LFS_POINTER_START, read_text};
 pub use float::FloatType;
 pub use generation::GenerationConfig;
 pub(crate) use locate::locate_config;
-pub use locate::{locate, locate_with_progress};
+pub use locate::{locate, locate_draft_model, locate_with_progress};
 pub use quant::IntType;
 pub use quantize::Quantization;
 pub use rope::RopeConfig;
@@ -66,6 +70,7 @@ pub struct Checkpoint {
     generation: GenerationConfig,
     weights: Weights,
     float_type: FloatType,
+    eagle3: Option<Box<Self>>,
 }
 
 impl Checkpoint {
@@ -84,7 +89,8 @@ impl Checkpoint {
     /// As [`open`](Self::open), with changes to the config.
     ///
     /// # Errors
-    /// Also if an override is invalid, or asks for more context than the model has.
+    /// Also if an override is invalid, or asks for more context than the model has, or if the draft head that it
+    /// names cannot be found, is of a kind that is not supported or was made for another model.
     pub fn open_with(dir: impl AsRef<Path>, overrides: &Overrides) -> Result<Self> {
         let dir = dir.as_ref();
         let config_path = dir.join(files::CONFIG);
@@ -97,9 +103,11 @@ impl Checkpoint {
         let mut config = Config::read(&config_path, overrides)?;
         let generation = GenerationConfig::read(dir, &config)?;
         let mut weights = Weights::open(dir)?;
+        config.settle_mtp(overrides, dir, &weights)?;
         let stored_type = reconcile::reconcile(&mut config, &mut weights)?;
         let float_type = config.compute_type(stored_type);
-        Ok(Self { dir: dir.into(), overrides: overrides.clone(), config, generation, weights, float_type })
+        Self { dir: dir.into(), overrides: overrides.clone(), config, generation, weights, float_type, eagle3: None }
+            .with_draft_head()
     }
 
     /// A model's settings alone, for a device that computes nothing. `model` is as for `locate_config`.
@@ -107,7 +115,15 @@ impl Checkpoint {
         let path = locate_config(model)?;
         let (config, dir) = (Config::read(&path, overrides)?, path.with_file_name(""));
         let (generation, float_type) = (GenerationConfig::read(&dir, &config)?, config.compute_type(config.dtype));
-        Ok(Self { dir, overrides: overrides.clone(), config, generation, weights: Weights::none(), float_type })
+        Ok(Self {
+            dir,
+            overrides: overrides.clone(),
+            config,
+            generation,
+            weights: Weights::none(),
+            float_type,
+            eagle3: None,
+        })
     }
 
     pub(crate) fn has_weights(&self) -> bool {

@@ -2,8 +2,9 @@
 
 use std::collections::HashSet;
 
+use super::draft::{Eagle3Config, Eagle3Spec, MtpSpec, TOKEN_OFFSETS};
 use super::quant::{Scheme, Stored};
-use super::spec::{MixerSpec, MlpSpec, ModelSpec, Module, NormSpec, Role, SparseSpec};
+use super::spec::{LayerSpec, MixerSpec, MlpSpec, ModelSpec, Module, NormSpec, Role, SparseSpec};
 use super::{Config, Error, FloatType, Result, Weights, spare};
 
 /// Checks that the weights are those of the config's model, no fewer and no more, and drops the redundant ones. Gives
@@ -17,9 +18,39 @@ pub(super) fn reconcile(config: &mut Config, weights: &mut Weights) -> Result<Fl
     }
 
     let spec = config.spec();
-    let mut check =
-        Check { scheme: config.quantization.as_ref(), weights, used: HashSet::new(), redundant: Vec::new() };
-    check.model(&spec)?;
+    let mtp = config.mtp();
+    require_exactly(config.quantization.as_ref(), weights, |check| {
+        check.model(&spec)?;
+        mtp.iter().try_for_each(|mtp| check.mtp(mtp))
+    })?;
+    weights.get(&spec.embedding.weight_name())?.float_type()
+}
+
+/// The same for an EAGLE3 head, whose map of tokens has been checked.
+pub(super) fn reconcile_eagle3(config: &Eagle3Config, weights: &mut Weights) -> Result<()> {
+    let Eagle3Spec { rotation, tap_norms, input_norm, fc, hidden_norm, model } = &config.spec();
+    let embedding = config.contents.has_embedding.then_some(&model.embedding);
+    let head = config.contents.has_lm_head.then_some(&model.head);
+    require_exactly(None, weights, |check| {
+        check.used.insert(TOKEN_OFFSETS);
+        [fc].into_iter().chain(rotation).chain(embedding).chain(head).try_for_each(|module| check.floats(module))?;
+        [hidden_norm, &model.norm]
+            .into_iter()
+            .chain(tap_norms)
+            .chain(input_norm)
+            .try_for_each(|norm| check.norm(norm))?;
+        check.layer(&model.layers[0])
+    })
+}
+
+/// Refuses any tensor that `list` does not account for.
+fn require_exactly(
+    scheme: Option<&Scheme>,
+    weights: &mut Weights,
+    list: impl FnOnce(&mut Check) -> Result<()>,
+) -> Result<()> {
+    let mut check = Check { scheme, weights, used: HashSet::new(), redundant: Vec::new() };
+    list(&mut check)?;
     let mut unused = weights.names().filter(|name| !check.used.contains(name));
     if let Some(name) = unused.next() {
         return Err(Error::UnusedTensor {
@@ -30,7 +61,7 @@ pub(super) fn reconcile(config: &mut Config, weights: &mut Weights) -> Result<Fl
     }
     drop(unused);
     check.redundant.into_iter().for_each(|name| weights.remove(&name));
-    weights.get(&spec.embedding.weight_name())?.float_type()
+    Ok(())
 }
 
 /// transformers saves a hybrid's text model under the names that it was loaded from, whichever config it then writes.
@@ -58,7 +89,7 @@ fn settle_tie(config: &mut Config, weights: &mut Weights) {
     let (head_name, embedding_name) = (config.untied_head().weight_name(), config.spec().embedding.weight_name());
     let Ok(head) = weights.get(&head_name) else { return };
     let Ok(embedding) = weights.get(&embedding_name) else { return weights.rename(&head_name, &embedding_name) };
-    if (head.dtype(), head.shape(), head.bytes()) == (embedding.dtype(), embedding.shape(), embedding.bytes()) {
+    if head.equals(embedding) {
         weights.remove(&head_name);
     } else {
         tracing::warn!(
@@ -79,23 +110,32 @@ struct Check<'a> {
 impl Check<'_> {
     fn model(&mut self, spec: &ModelSpec) -> Result<()> {
         self.floats(&spec.embedding)?;
-        for layer in &spec.layers {
-            layer.norms.iter().try_for_each(|norm| self.norm(norm))?;
-            layer.mixer.modules().into_iter().try_for_each(|module| self.linear(module))?;
-            layer.mixer.norms().into_iter().try_for_each(|norm| self.norm(norm))?;
-            if let MixerSpec::DeltaNet(spec) = &layer.mixer {
-                self.tensor(&spec.conv, &spec.conv_shape())?;
-                [&spec.log_rate, &spec.step_bias]
-                    .iter()
-                    .try_for_each(|name| self.tensor(name, &[spec.config.value_heads]))?;
-            }
-            match &layer.mlp {
-                MlpSpec::Dense(dense) => dense.modules().try_for_each(|module| self.linear(module))?,
-                MlpSpec::Sparse(sparse) => self.sparse(sparse)?,
-            }
-        }
+        spec.layers.iter().try_for_each(|layer| self.layer(layer))?;
         self.norm(&spec.norm)?;
         if spec.is_tied { Ok(()) } else { self.linear(&spec.head) }
+    }
+
+    fn layer(&mut self, layer: &LayerSpec) -> Result<()> {
+        layer.norms.iter().try_for_each(|norm| self.norm(norm))?;
+        layer.mixer.modules().into_iter().try_for_each(|module| self.linear(module))?;
+        layer.mixer.norms().into_iter().try_for_each(|norm| self.norm(norm))?;
+        if let MixerSpec::DeltaNet(spec) = &layer.mixer {
+            self.tensor(&spec.conv, &spec.conv_shape())?;
+            [&spec.log_rate, &spec.step_bias]
+                .iter()
+                .try_for_each(|name| self.tensor(name, &[spec.config.value_heads]))?;
+        }
+        match &layer.mlp {
+            MlpSpec::Dense(dense) => dense.modules().try_for_each(|module| self.linear(module))?,
+            MlpSpec::Sparse(sparse) => self.sparse(sparse)?,
+        }
+        Ok(())
+    }
+
+    fn mtp(&mut self, spec: &MtpSpec) -> Result<()> {
+        spec.input_norms.iter().chain([&spec.norm]).try_for_each(|norm| self.norm(norm))?;
+        self.linear(&spec.projection)?;
+        self.layer(&spec.layer)
     }
 
     fn sparse(&mut self, spec: &SparseSpec) -> Result<()> {

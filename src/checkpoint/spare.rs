@@ -1,6 +1,5 @@
 //! Tensors that are known to play no part in the model's logits. Any other that the model does not use is refused.
 
-use super::family::layer_path;
 use super::{Config, Weights};
 
 /// Outputs beside the language model's: of reinforcement learning, of classifiers and of speculative decoding.
@@ -19,8 +18,9 @@ enum Spare {
 }
 
 impl Spare {
-    fn of(name: &str, prediction_layers: &[String]) -> Option<Self> {
+    fn of(name: &str, config: &Config, prediction_layers: &[String]) -> Option<Self> {
         let (module, part) = name.rsplit_once('.')?;
+        let owner = name.split('.').next()?;
         let is_cache_scale = || match module.rsplit('.').next() {
             Some("fa_q" | "fa_k" | "fa_v") => matches!(part, "scale" | "offset"),
             _ => {
@@ -36,7 +36,7 @@ impl Spare {
             Some(Self::PredictionLayer)
         } else if name.strip_prefix("model.").unwrap_or(name).starts_with("visual.") {
             Some(Self::VisionTower)
-        } else if SIDE_HEADS.contains(&name.split('.').next()?) {
+        } else if SIDE_HEADS.contains(&owner) && !(owner == "mtp" && config.architecture.is_hybrid()) {
             Some(Self::SideHead)
         } else {
             (module.contains(".self_attn") && is_cache_scale()).then_some(Self::CacheScale)
@@ -46,9 +46,9 @@ impl Spare {
 
 /// Hides the spare tensors, with a warning for each kind that a user may have expected to count.
 pub(super) fn remove(config: &Config, weights: &mut Weights) {
-    let after_last = (0..config.prediction_layers).map(|index| layer_path(config.num_layers + index) + ".");
-    let prediction_layers = if config.architecture.is_hybrid() { vec!["mtp.".into()] } else { after_last.collect() };
-    let spare = weights.names().filter_map(|name| Some((Spare::of(name, &prediction_layers)?, name.to_owned())));
+    let prediction_layers = config.unused_mtp_tensors();
+    let spare =
+        weights.names().filter_map(|name| Some((Spare::of(name, config, &prediction_layers)?, name.to_owned())));
     let spare: Vec<_> = spare.collect();
     for (kind, why) in [
         (Spare::SideHead, "only the language model's head is run"),

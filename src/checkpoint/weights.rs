@@ -101,6 +101,36 @@ impl Weights {
         Ok(Self { listing, shards, tensors })
     }
 
+    /// `tensors` of the file at `path`, each a name, a type, a shape and its elements, which take `bytes` together.
+    #[cfg(feature = "tensor-files")]
+    pub(super) fn in_memory(
+        path: &Path,
+        bytes: usize,
+        tensors: impl Iterator<Item = Result<(String, Dtype, Vec<usize>, Vec<u8>)>>,
+    ) -> Result<Self> {
+        let no_memory = |cause| Error::io(path, cause);
+        let (mut map, mut entries, mut end) =
+            (memmap2::MmapMut::map_anon(bytes).map_err(no_memory)?, BTreeMap::new(), 0);
+        for tensor in tensors {
+            let (name, dtype, shape, elements) = tensor?;
+            let range = end..end + elements.len();
+            end = range.end;
+            map[range.clone()].copy_from_slice(&elements);
+            entries.insert(name, Entry { shard: 0, dtype, shape, range });
+        }
+        let shard = Shard { path: path.into(), map: map.make_read_only().map_err(no_memory)? };
+        Ok(Self { listing: path.into(), shards: vec![shard], tensors: entries })
+    }
+
+    /// Adds the tensor that `other` calls `name`, as `new_name`.
+    pub(super) fn adopt(&mut self, mut other: Self, name: &str, new_name: &str) -> Result<()> {
+        let missing = || Error::MissingTensor { name: name.into(), path: other.listing.clone() };
+        let entry = other.tensors.remove(name).ok_or_else(missing)?;
+        self.shards.push(other.shards.swap_remove(entry.shard));
+        self.tensors.insert(new_name.into(), Entry { shard: self.shards.len() - 1, ..entry });
+        Ok(())
+    }
+
     /// Whether there is a tensor of this name.
     pub fn contains(&self, name: &str) -> bool {
         self.tensors.contains_key(name)
@@ -229,6 +259,11 @@ impl<'a> StoredTensor<'a> {
         }
     }
 
+    /// Whether `other` is a copy of it, bit for bit.
+    pub(super) fn equals(&self, other: StoredTensor) -> bool {
+        (self.dtype(), self.shape(), self.bytes()) == (other.dtype(), other.shape(), other.bytes())
+    }
+
     /// Whether every element is zero, of either sign.
     pub(super) fn is_all_zero(&self) -> bool {
         let sign = if self.float_type().is_ok() { 0x80 } else { 0 };
@@ -272,7 +307,7 @@ impl Index {
 }
 
 /// Judged on the name alone: in a hub cache every file is a link that leads out of its folder.
-fn stays_inside(name: &str) -> bool {
+pub(super) fn stays_inside(name: &str) -> bool {
     let path = Path::new(name);
     path.file_name().is_some() && path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }

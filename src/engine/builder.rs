@@ -14,12 +14,15 @@ use super::schedule::{BlockPool, CacheManager, Scheduler, StepLimits};
 use super::worker::Worker;
 use super::{Engine, Request, Shared};
 use crate::acl::{self, Device, Stream};
-use crate::checkpoint::{self, ChatTemplate, Checkpoint, IntType, Overrides};
+use crate::checkpoint::{self, ChatTemplate, Checkpoint, DraftMethod, IntType, Overrides};
 use crate::error::catch_panic;
 use crate::executor::{Executor, LoadOptions, MAX_COUNT, RankSetup, Sizing};
 use crate::group::{Cores, Group};
 use crate::model::{BLOCK_SIZE, Sharding};
 use crate::{Error, Result};
+
+/// What vllm-ascend's recipes use.
+const DEFAULT_DRAFT_TOKENS: usize = 3;
 
 /// Configures an [`Engine`]. Made by [`Engine::builder`].
 #[must_use]
@@ -32,6 +35,9 @@ pub struct EngineBuilder {
     template_defaults: Map<String, Value>,
     prechecks: Vec<Request>,
     sizing: Sizing,
+    /// As they were given. `sizing` and `overrides` hold what they come to.
+    draft_tokens: Option<usize>,
+    draft_method: Option<DraftMethod>,
     eager: bool,
     max_queue: usize,
     on_load_progress: Box<dyn FnMut(u64, u64) + Send>,
@@ -48,6 +54,8 @@ impl EngineBuilder {
             template_defaults: Map::new(),
             prechecks: Vec::new(),
             sizing: Sizing::default(),
+            draft_tokens: None,
+            draft_method: None,
             eager: false,
             max_queue: 4096,
             on_load_progress: Box::new(|_, _| {}),
@@ -147,11 +155,30 @@ impl EngineBuilder {
         self
     }
 
-    /// Guesses up to this many tokens a step from a request's own prompt and output, and checks them in the same
-    /// forward pass. It speeds up output that repeats its context, and leaves the distribution unchanged. The default
-    /// is 0, which is off, and the most is 64. A model with linear attention guesses at most 7.
+    /// Guesses up to this many tokens a step, and checks them in the same forward pass, which leaves the distribution
+    /// unchanged. The guesses come from the [`draft_method`](Self::draft_method). The most is 64, and 0 is off. That is
+    /// the default, unless a method is chosen: then it is 3. A model with linear attention guesses at most 7.
     pub fn speculate(mut self, tokens: usize) -> Self {
-        self.sizing.speculate = tokens;
+        self.draft_tokens = Some(tokens);
+        self.with_drafts_settled()
+    }
+
+    /// Where [speculation](Self::speculate) gets its guesses, by default [`DraftMethod::Auto`]. Every rank of a launched
+    /// job needs both settings.
+    pub fn draft_method(mut self, method: DraftMethod) -> Self {
+        self.draft_method = Some(method);
+        self.with_drafts_settled()
+    }
+
+    /// [Speculates](Self::speculate) with the EAGLE3 head in this folder, or of this hub id.
+    pub fn draft_model(self, head: impl Into<PathBuf>) -> Self {
+        self.draft_method(DraftMethod::Eagle3(head.into()))
+    }
+
+    fn with_drafts_settled(mut self) -> Self {
+        self.sizing.speculate = self.draft_tokens.unwrap_or(DEFAULT_DRAFT_TOKENS);
+        let method = self.draft_method.clone().unwrap_or(DraftMethod::Auto);
+        self.overrides.draft = (self.sizing.speculate > 0).then_some(method);
         self
     }
 
@@ -235,7 +262,7 @@ impl EngineBuilder {
             }
         };
         let (device, ranks, cores) = (setup.stream.device().clone(), group.ranks(), setup.cores.clone());
-        let config = setup.checkpoint.config().clone();
+        let (config, overrides) = (setup.checkpoint.config().clone(), setup.checkpoint.overrides().clone());
         let loaded = catch_panic(|| Executor::load(setup, &group, &mut *self.on_load_progress));
         let executor = loaded.map_err(|error| group.fail(error))?;
 
@@ -247,7 +274,6 @@ impl EngineBuilder {
         let queue = Queue::new(max_batch, self.max_queue);
         let scheduler = Scheduler::new(StepLimits { sequences: max_batch, tokens: max_step_tokens }, cache);
         let (worker, handle) = Worker::new(scheduler, executor);
-        let overrides = self.overrides;
         let shared = Shared {
             worker: handle,
             cores,

@@ -88,6 +88,7 @@ fn identity(RankSetup { stream, checkpoint, options, .. }: &RankSetup) -> Result
         ("version", concat!(env!("CARGO_PKG_VERSION"), " (", env!("ASCEND_LLM_COMMIT"), ")").into()),
         ("device", if stream.device().is_card() { "an NPU" } else { "the CPU" }.into()),
         ("max_model_len", checkpoint.config().max_context.to_string()),
+        ("draft head", checkpoint.config().draft_name().into()),
         ("config's fingerprint", digest(Hash::hash(format!("{:?}", checkpoint.config()).as_bytes()))),
         ("weights' fingerprint", weights_fingerprint(checkpoint)?),
         ("expert_parallel", options.expert_parallel.to_string()),

@@ -49,7 +49,7 @@ impl Attention {
         let parts = [queries, Part::new(k, kv_width), Part::new(v, kv_width)];
         Ok(Self {
             path: spec.path.clone(),
-            qkv_proj: SplitLinear::load(loader, parts, hidden)?,
+            qkv_proj: SplitLinear::load(loader, parts, Share::all(q.shape[1]))?,
             qk_norm: match &spec.qk_norms {
                 Some([q_norm, k_norm]) => Some((norm(q_norm, q_shard)?, norm(k_norm, kv_shard)?)),
                 None => None,

@@ -58,6 +58,11 @@ impl RmsNorm {
         self.forward_in_units(step, x, 1.0)
     }
 
+    /// Like [`forward`](Self::forward) outside a step, for a norm without a bias.
+    pub(crate) fn apply(&self, x: &Tensor) -> Result<Tensor> {
+        Ok(ops::rms_norm(x, &self.weight, self.epsilon)?)
+    }
+
     /// `norm(x * unit)`. Only the epsilon sees the scale of a norm's input, so the product is never computed.
     pub(super) fn forward_in_units(&self, step: &Step, x: &Tensor, unit: f64) -> Result<Tensor> {
         self.finish(step, ops::rms_norm(x, &self.weight, self.epsilon / (unit * unit))?)

@@ -42,6 +42,11 @@ impl<'a> Residual<'a> {
         scaled(step, &self.sum, ops::mul)
     }
 
+    /// The sum as the last norm read it, in true values. It costs no call, unless the stream has a unit.
+    pub(crate) fn without_pending(&self, step: &Step) -> Result<Tensor> {
+        scaled(step, &self.sum, ops::mul)
+    }
+
     pub(crate) fn add(&mut self, step: &Step, x: Tensor, sum_name: &'a str) -> Result<()> {
         self.settle(step)?;
         self.pending = Some((x, sum_name));
@@ -83,10 +88,8 @@ impl<'a> Residual<'a> {
 
     /// Drops the rows for which the batch wants no result.
     pub(crate) fn keep_wanted_rows(&mut self, step: &Step) -> Result<()> {
-        if step.wanted_rows.len() < step.embedding_rows.len() {
-            for x in [&mut self.sum].into_iter().chain(self.pending.as_mut().map(|(x, _)| x)) {
-                *x = ops::index_select(x, 0, &step.wanted_rows)?;
-            }
+        for x in [&mut self.sum].into_iter().chain(self.pending.as_mut().map(|(x, _)| x)) {
+            *x = step.wanted_rows_of(x)?;
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! The cosines and sines of rotary position embedding.
 
 use crate::Result;
-use crate::acl::{Tensor, Writer, ops};
+use crate::acl::{DType, Tensor, Writer, ops};
+use crate::checkpoint::Config;
 use crate::weights::Loader;
 
 /// The cosines and then the sines, `[2, context, rotary_dim]`, with each frequency in both halves of a row. They are one
@@ -17,8 +18,8 @@ pub(super) struct Angles {
 }
 
 impl RopeTables {
-    pub(super) fn bytes(loader: &Loader) -> usize {
-        2 * loader.config().max_context * loader.config().rotary_dim() * loader.dtype().size()
+    pub(super) fn bytes(config: &Config, dtype: DType) -> usize {
+        2 * config.max_context * config.rotary_dim() * dtype.size()
     }
 
     pub(super) fn new(loader: &Loader) -> Result<Self> {

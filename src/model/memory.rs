@@ -25,7 +25,8 @@ impl Model {
     /// The device memory that a cache of `blocks` blocks takes, in whole pages.
     pub(crate) fn cache_bytes(&self, blocks: usize) -> usize {
         let parts = LayerCache::part_bytes(&self.backdrop).map(|block| allocated_bytes(block.saturating_mul(blocks)));
-        total(parts).saturating_mul(self.paged_layers())
+        let draft = self.draft_block_parts().map(|block| allocated_bytes(block.saturating_mul(blocks)));
+        total(draft.chain([total(parts).saturating_mul(self.paged_layers())]))
     }
 
     /// The same for so many `slots` of recurrent state.
@@ -71,6 +72,7 @@ impl Model {
         let config = self.config();
         let Shares { heads, kv_heads, mlp_width, expert_width, shared_width, .. } = *self.backdrop.shares();
         let mut widths = vec![config.hidden_size; 6];
+        widths.extend(self.draft_widths());
         match config.latent {
             Some(latent) => {
                 widths.extend([heads.len * (latent.plain_dim + latent.rotary_dim); 2]);

@@ -23,6 +23,7 @@
 //! ```
 
 mod decoder;
+mod draft;
 mod memory;
 mod reload;
 
@@ -31,11 +32,14 @@ use std::ops::Range;
 pub use decoder::DecoderLayer;
 pub(crate) use memory::StepSizes;
 
+use self::draft::DraftHead;
 use crate::acl::{Stream, Tensor, Workspaces};
 use crate::checkpoint::{Checkpoint, Config};
 use crate::error::ensure;
 pub use crate::layers::{BLOCK_SIZE, Batch, Sharding};
-use crate::layers::{Backdrop, CacheSize, Embedding, Head, LayerCache, Loader, Observer, RmsNorm, StateShape, Step};
+use crate::layers::{
+    Backdrop, CacheSize, Embedding, Head, LayerCache, Loader, Observer, Residual, RmsNorm, StateShape, Step,
+};
 use crate::weights::{Footprint, Slot, Slots};
 use crate::{Error, Result};
 
@@ -47,8 +51,13 @@ pub struct Model {
     layers: Vec<DecoderLayer>,
     norm: RmsNorm,
     lm_head: Head,
+    draft_head: Option<DraftHead>,
+    /// The draft head's, unless the model's serves it.
+    draft_backdrop: Option<Backdrop>,
     /// The memory of all those, in the order in which they asked for it.
     weights: Vec<Slot>,
+    /// How many of them come before the draft head's.
+    own_weights: usize,
     /// What the device wants for this model's calls.
     workspaces: Workspaces,
 }
@@ -57,6 +66,7 @@ pub struct Model {
 #[derive(Debug)]
 pub struct KvCache {
     layers: Vec<LayerCache>,
+    draft: Option<LayerCache>,
 }
 
 impl Model {
@@ -92,26 +102,58 @@ impl Model {
 
     /// A model of only these `layers`, for an observer to feed.
     pub(crate) fn load_layers(loader: Loader, layers: Range<usize>) -> Result<Self> {
-        Self::load_range(loader, layers, &mut |_, _| {})
+        Self::load_range(loader, layers, false, &mut |_, _| {})
+    }
+
+    /// A model with its draft head and no layers.
+    pub(crate) fn load_draft_head(loader: Loader) -> Result<Self> {
+        Self::load_range(loader, 0..0, true, &mut |_, _| {})
     }
 
     pub(crate) fn load_with(loader: Loader, progress: &mut dyn FnMut(u64, u64)) -> Result<Self> {
         let layers = 0..loader.config().num_layers;
-        Self::load_range(loader, layers, progress)
+        Self::load_range(loader, layers, true, progress)
     }
 
-    fn load_range(loader: Loader, layers: Range<usize>, progress: &mut dyn FnMut(u64, u64)) -> Result<Self> {
+    fn load_range(
+        loader: Loader,
+        layers: Range<usize>,
+        drafts: bool,
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<Self> {
         let slots = Slots::over(&[]);
         let loader = loader.filling(&slots);
         let check = |footprint: &Footprint| {
             check_fit(&loader, footprint.allocated)?;
             let backdrop = Backdrop::new(&loader)?;
-            Ok((backdrop.probe(footprint)?, backdrop))
+            let draft_backdrop = if drafts { DraftHead::own_backdrop(&loader)? } else { None };
+            let mut workspaces = backdrop.probe(footprint)?;
+            if let Some(draft_backdrop) = &draft_backdrop {
+                workspaces = workspaces.max(draft_backdrop.probe(&Footprint::default())?);
+            }
+            Ok((workspaces, backdrop, draft_backdrop))
         };
-        let ((workspaces, backdrop), (embed_tokens, layers, (norm, lm_head))) =
-            loader.check_then_load(check, |loader| load_weights(loader, layers.clone()), progress)?;
+        let load = |loader: &Loader| {
+            let (own, own_weights) = (load_weights(loader, layers.clone())?, slots.to_vec().len());
+            Ok((own, own_weights, if drafts { DraftHead::load(loader)? } else { None }))
+        };
+        let (
+            (workspaces, backdrop, draft_backdrop),
+            ((embed_tokens, layers, (norm, lm_head)), own_weights, draft_head),
+        ) = loader.check_then_load(check, load, progress)?;
         loader.stream().release_cached_memory()?;
-        Ok(Self { backdrop, embed_tokens, layers, norm, lm_head, weights: slots.to_vec(), workspaces })
+        Ok(Self {
+            backdrop,
+            embed_tokens,
+            layers,
+            norm,
+            lm_head,
+            draft_head,
+            draft_backdrop,
+            weights: slots.to_vec(),
+            own_weights,
+            workspaces,
+        })
     }
 
     /// Its dimensions and options.
@@ -148,12 +190,14 @@ impl Model {
             None => LayerCache::paged(&self.backdrop, blocks),
         };
         let layers = self.layers.iter().map(of_layer).collect::<Result<_>>()?;
-        Ok(KvCache { layers })
+        let draft = self.has_draft_head().then(|| LayerCache::paged(self.draft_backdrop(), blocks)).transpose()?;
+        Ok(KvCache { layers, draft })
     }
 
     /// The device memory that one cache block takes on this rank, over all layers that have keys and values.
     pub fn cache_block_bytes(&self) -> usize {
         self.paged_layers() * LayerCache::part_bytes(&self.backdrop).iter().sum::<usize>()
+            + self.draft_block_parts().sum::<usize>()
     }
 
     /// Queues one forward pass, and returns the final hidden state, `[rows, hidden]`, of the rows that `batch` wants.
@@ -169,21 +213,43 @@ impl Model {
     }
 
     pub(crate) fn run(&self, step: &Step, cache: &mut KvCache) -> Result<Tensor> {
+        self.finish(step, self.run_to_last_mlp(step, cache, |_, _| Ok(()))?)
+    }
+
+    /// Calls `attended` with each layer's index and the residual stream, to which its attention is still to be added.
+    fn run_to_last_mlp(
+        &self,
+        step: &Step,
+        cache: &mut KvCache,
+        mut attended: impl FnMut(usize, &Residual) -> Result<()>,
+    ) -> Result<Residual<'_>> {
         ensure!(cache.layers.len() == self.layers.len(), "the KV cache was made by another model");
-        cache.layers.iter_mut().try_for_each(|cache| cache.copy_resumed_blocks(step))?;
+        cache.layers.iter_mut().chain(&mut cache.draft).try_for_each(|cache| cache.copy_resumed_blocks(step))?;
         let mut hidden = self.embed_tokens.start(step)?;
         for (index, (layer, cache)) in self.layers.iter().zip(&mut cache.layers).enumerate() {
             layer.attend(step, &mut hidden, cache)?;
-            // Past the last attention no row affects another, so those that nobody wants can go.
-            if index + 1 == self.layers.len() {
-                if !step.wants_results() {
-                    return Ok(Tensor::empty(self.stream(), &[0, self.config().hidden_size], self.backdrop.dtype())?);
-                }
-                hidden.keep_wanted_rows(step)?;
+            attended(index, &hidden)?;
+            if index + 1 < self.layers.len() {
+                layer.feed_forward(step, &mut hidden)?;
             }
-            layer.feed_forward(step, &mut hidden)?;
+        }
+        Ok(hidden)
+    }
+
+    /// Past the last attention no row affects another, so those that nobody wants can go.
+    fn finish<'a>(&'a self, step: &Step, mut hidden: Residual<'a>) -> Result<Tensor> {
+        if !step.wants_results() {
+            return self.no_rows();
+        }
+        hidden.keep_wanted_rows(step)?;
+        if let Some(last) = self.layers.last() {
+            last.feed_forward(step, &mut hidden)?;
         }
         hidden.normed(step, &self.norm)
+    }
+
+    fn no_rows(&self) -> Result<Tensor> {
+        Ok(Tensor::empty(self.stream(), &[0, self.config().hidden_size], self.backdrop.dtype())?)
     }
 
     /// Queues the output head: `[rows, hidden]` to `[rows, vocabulary]`, in the model's dtype.

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::{Model, load_weights};
+use super::{DraftHead, Model, load_weights};
 use crate::acl::{Device, Stream};
 use crate::checkpoint::Checkpoint;
 use crate::weights::{Loader, Slots};
@@ -25,13 +25,16 @@ impl Model {
         // Only quantised weights can be refused for their values, so only those are worth reading twice.
         let loader = if checkpoint.config().quantization.is_some() { loader } else { loader.without_values() };
         load_weights(&loader, 0..self.layers.len())?;
-        slots.mismatch(&self.weights).map_or(Ok(()), |difference| Err(refusal(difference)))
+        let replaced = if DraftHead::load(&loader)?.is_some() { self.weights.len() } else { self.own_weights };
+        slots.mismatch(&self.weights[..replaced]).map_or(Ok(()), |difference| Err(refusal(difference)))
     }
 
     /// Overwrites the weights with those of a `checkpoint` that has passed [`check_reload`](Self::check_reload). After
-    /// an error they are a mixture.
+    /// an error they are a mixture. The draft head stays as it is, unless the checkpoint has one.
     pub(crate) fn reload(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        load_weights(&self.loader(self.stream(), checkpoint, &Slots::over(&self.weights))?, 0..self.layers.len())?;
+        let loader = self.loader(self.stream(), checkpoint, &Slots::over(&self.weights))?;
+        load_weights(&loader, 0..self.layers.len())?;
+        DraftHead::load(&loader)?;
         Ok(self.stream().synchronize()?)
     }
 

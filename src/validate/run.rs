@@ -64,6 +64,10 @@ impl Run<'_> {
             Some(dump) => drive::listen(loader, route, &mut Saving { dump, listener: &mut recorder }, progress)?,
             None => drive::listen(loader, route, &mut recorder, progress)?,
         };
+        // Its taps are not saved, since they follow from the reference's hidden states and not from the saved ones.
+        if self.checkpoint.config().draft.is_some() {
+            drive::run_draft_head(loader, route, &mut recorder)?;
+        }
         let mut records = recorder.finish();
         let notes = Steps { loader, route, group, plain: &plain }.run(&mut |row| records.steps.record(&plain, row))?;
         Ok(Outcome { dtype: loader.dtype(), records, notes })

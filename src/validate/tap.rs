@@ -11,6 +11,8 @@ pub(super) const EMBEDDING: &str = "model.embed_tokens";
 pub(super) const NORM: &str = "model.norm";
 /// The model's last tap.
 pub(super) const LOGITS: &str = "lm_head";
+/// What the taps of a draft head start with.
+pub(super) const DRAFT: &str = "draft.";
 
 // The taps of one block of experts, after the name of the block's own output.
 pub(super) const ROUTER_LOGITS: &str = ".gate";

@@ -12,7 +12,7 @@ use super::prompt::Prompt;
 use super::reference::{Dump, DumpWriter, Reference};
 use super::report::{self, Coverage, Report};
 use super::run::{Outcome, Run};
-use super::tap::{EMBEDDING, LOGITS};
+use super::tap::{DRAFT, EMBEDDING, LOGITS};
 use crate::acl::Device;
 use crate::checkpoint::{self, Checkpoint, Config};
 use crate::error::ensure;
@@ -79,7 +79,8 @@ impl Validation {
         Self { expert_parallel, ..self }
     }
 
-    /// Changes the model's config, for a dump that was made with the same changes.
+    /// Changes the model's config, for a dump that was made with the same changes. With a
+    /// [`draft_method`](checkpoint::Overrides::draft_method), the head's logits are checked too.
     pub fn overrides(self, overrides: checkpoint::Overrides) -> Self {
         Self { overrides, ..self }
     }
@@ -123,6 +124,7 @@ impl Validation {
         let page = self.html.as_deref().map(PendingFile::create).transpose()?;
         let (golden, origin) = foreign::open(&self.golden, &checkpoint, self.prompt.as_ref(), self.layers.as_ref())?;
         let scope = self.scope(&golden)?;
+        let unchecked_head = check_draft_head(&golden, checkpoint.config())?;
         let mut route = route(&golden, &scope, checkpoint.config().num_layers);
         if self.layers.is_none() && origin.as_ref().is_some_and(|origin| origin.holds(EMBEDDING)) {
             route.stages.insert(Stage::Embedding);
@@ -138,6 +140,7 @@ impl Validation {
         if let Some(origin) = origin {
             origin.relabel(&mut report);
         }
+        report.notes.extend(unchecked_head);
         report.spell_failing_tokens(&checkpoint);
         if let Some(dump) = dump {
             dump.finish(&report.layers, &report.device)?;
@@ -230,6 +233,17 @@ impl Validation {
         let whole_model = self.layers.is_none() && golden.shape(LOGITS).is_some();
         Ok(Scope { layers, whole_model })
     }
+}
+
+/// Refuses a dump without the taps of the head that is to be checked. Gives a note if it has some that are not checked.
+fn check_draft_head(golden: &Dump, config: &Config) -> Result<Option<String>> {
+    let has_head = golden.taps().iter().any(|tap| tap.name.starts_with(DRAFT));
+    if config.draft.is_some() && !has_head {
+        let flag = if config.eagle3().is_some() { "--draft-model" } else { "--draft-method mtp" };
+        return Err(golden.refusal(format!("has no taps of a draft head; give scripts/dump_golden.py {flag} too")));
+    }
+    let note = "Not checked: the dump's draft head, which needs --draft-model or --draft-method mtp.";
+    Ok((has_head && config.draft.is_none()).then(|| note.into()))
 }
 
 /// The walk through a model of `depth` layers that computes every tap in `scope`.

@@ -15,6 +15,7 @@ use super::upload::{Fill, Upload};
 use super::weight::Weight;
 use crate::Result;
 use crate::acl::{Communicator, DType, Device, Layout, Stream, Tensor};
+use crate::checkpoint::draft::Eagle3Config;
 use crate::checkpoint::spec::{ExpertsSpec, ModelSpec};
 use crate::checkpoint::{Checkpoint, Config, FloatType, Weights};
 use crate::tuner::Tuner;
@@ -108,6 +109,35 @@ impl<'a> Loader<'a> {
             fast_paths: self.fast_paths.clone(),
             ..fresh
         }
+    }
+
+    /// Runs `load` with a loader of the model's EAGLE3 `head`, which divides `vocabulary` tokens among the ranks. What
+    /// that loads counts as this one's.
+    pub(crate) fn for_head<T>(
+        &self,
+        head: &Eagle3Config,
+        vocabulary: usize,
+        load: impl FnOnce(&Loader) -> Result<T>,
+    ) -> Result<T> {
+        let (checkpoint, mut progress) =
+            (self.lookup.checkpoint.and_then(Checkpoint::eagle3), self.progress.borrow_mut());
+        let loader = Loader {
+            slots: self.slots.clone(),
+            spec: head.spec().model,
+            files: self.files.and(checkpoint).map(Checkpoint::weights),
+            dtype: self.dtype,
+            shares: self.shares.of_head(&head.layer, vocabulary),
+            communicator: self.communicator.clone(),
+            keeps_wrong_kernels: self.keeps_wrong_kernels,
+            tuner: self.tuner.clone(),
+            fast_paths: self.fast_paths.clone(),
+            footprint: self.footprint.take().into(),
+            progress: RefCell::new(Box::new(&mut **progress)),
+            ..Loader::over(self.stream, &head.layer, checkpoint, head.layer.dtype)
+        };
+        let loaded = load(&loader);
+        self.footprint.swap(&loader.footprint);
+        loaded
     }
 
     /// The device memory of all that it has loaded, whether or not that is still there.

@@ -66,6 +66,9 @@ fn obstacle(config: &Config, ranks: usize, expert_parallel: bool) -> Option<Stri
     if !divides(intermediate_size) && (0..config.num_layers).any(|layer| !config.is_sparse(layer)) {
         return Some(format!("MLP width of {intermediate_size}"));
     }
+    if let Some(size) = config.eagle3().and_then(|head| obstacle(&head.layer, ranks, false)) {
+        return Some(format!("draft head's {size}"));
+    }
     match &config.moe {
         Some(moe) if !divides(moe.shared_width) => Some(format!("shared experts' width of {}", moe.shared_width)),
         Some(moe) if expert_parallel && moe.num_experts < ranks => Some(format!("{} experts", moe.num_experts)),
@@ -153,6 +156,12 @@ impl Shares {
             shared_width: part(config.moe.as_ref().map_or(0, |moe| moe.shared_width)),
             vocab: part(config.vocab_size),
         }
+    }
+
+    /// The same rank's shares of a draft head of this `config` and `vocabulary`.
+    pub(crate) fn of_head(&self, config: &Config, vocabulary: usize) -> Self {
+        let (rank, ranks) = (self.heads.start / self.heads.len, self.heads.whole / self.heads.len);
+        Self { vocab: Share::part(vocabulary, rank, ranks), ..Self::of_rank(config, rank, ranks, false) }
     }
 
     /// The rank's shares, and its communicator unless it is alone.

@@ -34,6 +34,12 @@ pub enum Style {
 pub struct Files(pub BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>);
 
 impl Files {
+    pub fn read(path: &std::path::Path) -> Self {
+        let bytes = std::fs::read(path).unwrap();
+        let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
+        Self(tensors.map(|(name, view)| (name, (view.dtype(), view.shape().into(), view.data().into()))).collect())
+    }
+
     pub fn put<T: bytemuck::Pod>(&mut self, name: String, dtype: Dtype, shape: &[usize], values: &[T]) {
         self.0.insert(name, (dtype, shape.into(), bytemuck::cast_slice(values).into()));
     }

@@ -1,10 +1,10 @@
 //! Flags that several commands share.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use ascend_llm::checkpoint::{IntType, Overrides};
-use ascend_llm::{DeviceSpec, Message, Request};
+use ascend_llm::{DeviceSpec, DraftMethod, EngineBuilder, Message, Request};
 use clap::ArgGroup;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::Value;
@@ -44,6 +44,61 @@ pub struct ModelArgs {
     /// Quantise a float checkpoint while loading it; a quantised one is recognised without this
     #[arg(long, value_name = "TYPE", value_parser = int_type())]
     pub quantize: Option<IntType>,
+    #[command(flatten)]
+    pub draft: DraftArgs,
+}
+
+#[derive(clap::Args)]
+pub struct DraftArgs {
+    /// Guess up to N tokens a step, and check them in one pass; 0 is off [default: 3 with a --draft flag, else 0]
+    #[arg(long, value_name = "N")]
+    speculate: Option<usize>,
+    /// Guess with this EAGLE3 head, a folder or a Hugging Face id
+    #[arg(long, value_name = "DIR_OR_HUB_ID")]
+    draft_model: Option<PathBuf>,
+    /// Guess with the model's own MTP layer, or by lookup in the request's text [default: mtp if the model has one]
+    #[arg(long, value_name = "METHOD", conflicts_with = "draft_model", value_parser = ["mtp", "lookup"])]
+    draft_method: Option<String>,
+}
+
+impl DraftArgs {
+    /// The head's name, unless speculation is off.
+    pub fn head(&self) -> Option<&Path> {
+        self.draft_model.as_deref().filter(|_| self.is_on())
+    }
+
+    fn method(&self) -> Option<DraftMethod> {
+        let named = |name| if name == "mtp" { DraftMethod::Mtp } else { DraftMethod::Lookup };
+        self.draft_model.clone().map(DraftMethod::Eagle3).or(self.draft_method.as_deref().map(named))
+    }
+
+    pub fn apply(&self, mut builder: EngineBuilder) -> EngineBuilder {
+        if let Some(tokens) = self.speculate {
+            builder = builder.speculate(tokens);
+        }
+        if let Some(method) = self.method() {
+            builder = builder.draft_method(method);
+        }
+        builder
+    }
+
+    /// The name of each flag, with its value if it was given.
+    pub fn flags(&self) -> [(&'static str, Option<String>); 3] {
+        [
+            ("speculate", self.speculate.map(|tokens| tokens.to_string())),
+            ("draft-model", self.draft_model.as_ref().map(|head| head.to_string_lossy().into())),
+            ("draft-method", self.draft_method.clone()),
+        ]
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.speculate.map_or(self.method().is_some(), |tokens| tokens > 0)
+    }
+
+    /// For a command that opens the model without an engine.
+    pub fn add_to(&self, overrides: Overrides) -> Overrides {
+        if self.is_on() { overrides.draft_method(self.method().unwrap_or(DraftMethod::Auto)) } else { overrides }
+    }
 }
 
 #[derive(Clone)]
@@ -73,9 +128,6 @@ pub struct EngineArgs {
     /// Compute every prompt in full, even if an earlier one began the same
     #[arg(long, alias = "no-enable-prefix-caching")]
     pub no_prefix_cache: bool,
-    /// Guess up to N tokens a step from the request's own text, and check them in one pass; 0 is off
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub speculate: usize,
     /// Launch every operator from the host, instead of replaying decode steps as graphs
     #[arg(long, alias = "enforce-eager")]
     pub eager: bool,
@@ -98,7 +150,7 @@ pub struct SizingArgs {
 }
 
 impl SizingArgs {
-    pub fn apply(&self, mut builder: ascend_llm::EngineBuilder) -> ascend_llm::EngineBuilder {
+    pub fn apply(&self, mut builder: EngineBuilder) -> EngineBuilder {
         if let Some(requests) = self.max_batch {
             builder = builder.max_batch(requests.get());
         }

@@ -30,9 +30,6 @@ pub struct Args {
     /// The most tokens in one step; longer prompts run in chunks [default: 8192 if it fits, else 4096 or 2048]
     #[arg(long, value_name = "N")]
     max_step_tokens: Option<NonZeroUsize>,
-    /// Guess up to N tokens a step, and check them in one pass; 0 is off
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    speculate: usize,
     /// Launch every operator from the host, instead of replaying decode steps as graphs
     #[arg(long)]
     eager: bool,
@@ -51,8 +48,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result {
     let mut builder =
-        (if args.dry_run { load::unopened(&args.model, args.eager) } else { load::builder(&args.model, args.eager)? })
-            .speculate(args.speculate);
+        if args.dry_run { load::unopened(&args.model, args.eager) } else { load::builder(&args.model, args.eager)? };
     if let Some(tokens) = args.max_step_tokens {
         builder = builder.max_step_tokens(tokens.get());
     }

@@ -36,6 +36,10 @@ pub fn builder(args: &ModelArgs, eager: bool) -> ascend_llm::Result<EngineBuilde
         Some(launch) => launched(args, launch),
         None => {
             let devices = devices(args)?;
+            // The head is small, so a wrong name for it should not wait for the model's download.
+            if let Some(head) = args.draft.head() {
+                checkpoint::locate_draft_model(head, progress_bar("downloading the draft head"))?;
+            }
             Engine::builder(checkpoint::locate_with_progress(&args.model, progress_bar("downloading"))?)
                 .on_devices(devices)
         }
@@ -99,7 +103,7 @@ fn with_model_flags(builder: EngineBuilder, args: &ModelArgs, eager: bool) -> En
     if let Some(scaling) = &args.rope_scaling {
         builder = builder.rope_scaling(scaling.clone());
     }
-    builder
+    args.draft.apply(builder)
 }
 
 /// An engine as the flags describe it, with the last word going to `adjust`. Unless either says otherwise it runs one
@@ -135,7 +139,7 @@ pub fn replicas(
 
 fn with_engine_flags(builder: EngineBuilder, args: &EngineArgs) -> EngineBuilder {
     let builder = args.sizing.apply(builder.max_batch(1));
-    builder.prefix_cache(!args.no_prefix_cache).speculate(args.speculate)
+    builder.prefix_cache(!args.no_prefix_cache)
 }
 
 fn note_loaded(first: &Device, devices: usize, start: Instant) {

@@ -9,7 +9,7 @@ use ascend_llm::{Engine, EngineBuilder};
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::args::{DEFAULT_MAX_BATCH, SizingArgs, int_type, json_object};
+use crate::args::{DEFAULT_MAX_BATCH, DraftArgs, SizingArgs, int_type, json_object};
 use crate::output::print;
 
 #[derive(clap::Args)]
@@ -58,6 +58,8 @@ pub struct Args {
     /// Plan for a float checkpoint that is quantised while loading
     #[arg(long, value_name = "TYPE", value_parser = int_type())]
     quantize: Option<IntType>,
+    #[command(flatten)]
+    draft: DraftArgs,
     /// Print the figures as one object
     #[arg(long)]
     json: bool,
@@ -114,7 +116,7 @@ fn print_ranking(args: &Args, ranking: &Ranking) -> Result {
 impl Args {
     fn builder(&self) -> EngineBuilder {
         let builder = Engine::builder(&self.model).tensor_parallel(self.tp.get()).expert_parallel(self.expert_parallel);
-        let mut builder = self.sizing.apply(builder.eager(self.eager));
+        let mut builder = self.draft.apply(self.sizing.apply(builder.eager(self.eager)));
         if let Some(tokens) = self.context {
             builder = builder.max_model_len(tokens.get());
         }
@@ -150,6 +152,7 @@ impl Args {
         add("memory-utilization", memory_utilization.map(|share| share.to_string()));
         add("gpu-memory-utilization", self.gpu_memory_utilization.map(|share| share.to_string()));
         add("rope-scaling", self.rope_scaling.as_ref().map(Value::to_string));
+        self.draft.flags().into_iter().for_each(|(flag, value)| add(flag, value));
         command + if self.eager { " --eager" } else { "" }
     }
 }

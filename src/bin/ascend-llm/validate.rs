@@ -52,6 +52,10 @@ pub fn run(args: &Args) -> Result {
         let problem = "--against cpu compares single operators, on one device; use --golden to check several";
         return Err(ascend_llm::Error::InvalidInput(problem.into()).into());
     }
+    if args.golden.is_none() && args.model.draft.is_on() {
+        let problem = "--against cpu runs no draft head; use --golden to check one";
+        return Err(ascend_llm::Error::InvalidInput(problem.into()).into());
+    }
     if let Some(golden) = &args.golden {
         // A mistyped name should not cost a download.
         golden.metadata().map_err(|cause| Error::Input { name: golden.display().to_string(), cause })?;
@@ -62,7 +66,8 @@ pub fn run(args: &Args) -> Result {
         let checkpoint = Checkpoint::open_with(dir, &args.model.overrides())?;
         return against_cpu::run(&args.against_cpu, comparison(args), &checkpoint, &devices[0], args.json);
     };
-    let mut validation = Validation::new(dir, golden).overrides(args.model.overrides()).on_progress(load::layer_bar());
+    let overrides = args.model.draft.add_to(args.model.overrides());
+    let mut validation = Validation::new(dir, golden).overrides(overrides).on_progress(load::layer_bar());
     if !args.layers.is_empty() {
         validation = validation.layers(args.layers.iter().cloned().flatten());
     }

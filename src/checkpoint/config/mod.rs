@@ -14,6 +14,7 @@ pub use moe::{MoeConfig, Router};
 pub use overrides::Overrides;
 use serde_json::Value;
 
+use super::draft::DraftConfig;
 use super::json::{Object, as_count};
 use super::quant::Scheme;
 use super::{FloatType, Result, RopeConfig};
@@ -88,8 +89,9 @@ pub struct Config {
     pub(super) is_nested: bool,
     pub(crate) quantization: Option<Scheme>,
     pub(super) stop_tokens: Vec<u32>,
-    /// Layers stored after the last one, which predict further tokens and are not run.
+    /// Layers stored after the last one, which predict further tokens.
     pub(super) prediction_layers: usize,
+    pub(crate) draft: Option<DraftConfig>,
 }
 
 /// The constant factors that some families are trained with.
@@ -110,7 +112,7 @@ impl Multipliers {
 
 impl Config {
     /// The first setting in which a model of this config would compute otherwise than one of `other`, as each has it. How
-    /// the weights are named and stored does not count.
+    /// the weights are named and stored does not count, nor does a draft head.
     pub(crate) fn first_difference(&self, other: &Self) -> Option<[String; 2]> {
         let Self { dtype, declares_dtype, moe_names, is_nested, stop_tokens, prediction_layers, .. } = self.clone();
         let [ours, theirs] = [self, other].map(|config| Self {
@@ -121,6 +123,7 @@ impl Config {
             stop_tokens: stop_tokens.clone(),
             prediction_layers,
             quantization: None,
+            draft: None,
             ..config.clone()
         });
         if ours == theirs {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::checkpoint::IntType;
+use crate::checkpoint::{DraftMethod, IntType};
 
 /// What a user changes of `config.json` without editing it. Values are checked when the config is read.
 ///
@@ -19,6 +19,7 @@ pub struct Overrides {
     pub(crate) rope_scaling: Option<Value>,
     pub(crate) max_context: Option<usize>,
     pub(crate) quantize: Option<IntType>,
+    pub(crate) draft: Option<DraftMethod>,
 }
 
 impl Overrides {
@@ -40,5 +41,10 @@ impl Overrides {
     /// Quantises a float checkpoint's linear modules as they are loaded, to int8 or int4.
     pub fn quantize(self, int: IntType) -> Self {
         Self { quantize: Some(int), ..self }
+    }
+
+    /// Opens, checks and loads this method's draft head with the model. By default there is none.
+    pub fn draft_method(self, method: DraftMethod) -> Self {
+        Self { draft: Some(method), ..self }
     }
 }

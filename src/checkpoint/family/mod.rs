@@ -98,6 +98,11 @@ impl Architecture {
         self.family().hybrid.is_some()
     }
 
+    /// The one that transformers implements with this class.
+    pub(super) fn of_class(class: &str) -> Option<Self> {
+        FAMILIES.iter().find(|family| family.class == class).map(|family| family.architecture)
+    }
+
     pub(super) fn moe_names(self) -> &'static [MoeNames] {
         self.family().moe_names
     }

@@ -9,9 +9,12 @@ use super::{Defaults, Family, Hybrid};
 use crate::checkpoint::config::{
     MAX_CONTEXT, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_VOCAB, MAX_WIDTH, Multipliers, stop_tokens,
 };
+use crate::checkpoint::draft::Eagle3Config;
 use crate::checkpoint::json::Object;
 use crate::checkpoint::quant::Scheme;
-use crate::checkpoint::{Config, Error, FloatType, LatentConfig, Overrides, Result, RopeConfig};
+use crate::checkpoint::{
+    Architecture, Config, DraftMethod, Error, FloatType, LatentConfig, Overrides, Result, RopeConfig,
+};
 
 /// In a matrix, or in one projection of all a layer's experts. Kimi K2's is a twelfth of it.
 const MAX_WEIGHTS: u64 = 1 << 36;
@@ -32,6 +35,13 @@ impl Config {
 
     pub(crate) fn read(path: &Path, overrides: &Overrides) -> Result<Self> {
         let outer = Object::read(path)?;
+        if Eagle3Config::is_described_by(&outer) {
+            return Err(Error::bad_file(
+                path,
+                "is of a draft head",
+                "give it with --draft-model, and its model with --model",
+            ));
+        }
         let family = Family::named_in(&outer)?;
         let is_nested = family.hybrid == Some(Hybrid::Separate) && outer.get(TEXT_CONFIG).is_some();
         let text = is_nested.then(|| outer.object(TEXT_CONFIG)).transpose()?;
@@ -64,6 +74,21 @@ impl Config {
             config.max_context = asked;
         }
         config.refuse_absurd_size(path)?;
+        config.settle_other_keys(json)?;
+        config.draft = config.choose_draft(path, overrides.draft.as_ref().unwrap_or(&DraftMethod::Lookup))?;
+        Ok(config)
+    }
+
+    /// The one layer of an EAGLE3 head. Its own `max_position_embeddings` may be only how far it was trained.
+    pub(in crate::checkpoint) fn of_draft_layer(json: &Object, max_context: usize) -> Result<Self> {
+        let family = Family::named_in(json).ok();
+        let family = family.filter(|family| matches!(family.architecture, Architecture::Llama | Architecture::Qwen3));
+        let family = family.ok_or_else(|| json.unsupported("model_type", "a head's layer must be llama or qwen3"))?;
+        let config = Self { max_context, ..family.parse(json, None)? };
+        if config.num_layers != 1 {
+            return Err(json.unsupported("num_hidden_layers", "use a head of one layer"));
+        }
+        config.refuse_absurd_size(json.path())?;
         config.settle_other_keys(json)?;
         Ok(config)
     }
@@ -147,6 +172,7 @@ impl Family {
             quantization: None,
             stop_tokens: stop_tokens(json)?.unwrap_or(default_stop),
             prediction_layers: prediction_layers.unwrap_or(default.prediction_layers),
+            draft: None,
         };
         (self.read_own_keys)(json, &mut config)?;
         // Only a model with experts in every layer has no use for a dense width, and may give it as zero.

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::variables::Variables;
-use super::{Hub, HubId};
+use super::{Hub, HubId, Kind};
 use crate::checkpoint::files::{self, Listing};
 use crate::checkpoint::weights::Index;
 
@@ -72,9 +72,9 @@ pub(super) fn named_snapshot(repo: &Path) -> Option<PathBuf> {
 }
 
 /// Whether the config and every weight file are there. Clients give a file its name only once it is whole.
-pub(super) fn has_model(dir: &Path) -> bool {
+pub(super) fn has_model(dir: &Path, kind: Kind) -> bool {
     let has = |name: &str| dir.join(name).is_file();
-    let has_weights = match Listing::among(&files::list(dir)) {
+    let has_weights = match kind.listing(&files::list(dir)) {
         Some(Listing::Single(name)) => has(name),
         Some(Listing::Index(name)) => {
             Index::read(&dir.join(name)).is_ok_and(|index| index.shards().into_iter().all(has))

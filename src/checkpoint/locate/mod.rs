@@ -7,11 +7,13 @@ mod download;
 mod tests;
 mod variables;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use self::cache::Caches;
 use self::variables::Variables;
+use super::files::Listing;
 use super::{Error, Result, files, weights};
 
 /// The folder of a model that is named by a path or by a hub id such as `Qwen/Qwen3-30B-A3B`.
@@ -45,6 +47,28 @@ pub(crate) fn locate_config(model: &Path) -> Result<PathBuf> {
     Sources::new(&Variables::from_env()).locate_config(model)
 }
 
+/// [`locate_with_progress`] for an EAGLE3 head, whose weights may be in `pytorch_model.bin` and which has no tokenizer.
+///
+/// # Errors
+/// Those of [`locate`], and if the config on the hub is not that of an EAGLE3 head.
+pub fn locate_draft_model(head: impl AsRef<Path>, mut progress: impl FnMut(u64, u64)) -> Result<PathBuf> {
+    Sources { kind: Kind::DraftHead, ..Sources::new(&Variables::from_env()) }.locate(head.as_ref(), &mut progress)
+}
+
+/// What is looked for, which decides the files that make it up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Model,
+    DraftHead,
+}
+
+impl Kind {
+    fn listing(self, names: &BTreeSet<String>) -> Option<Listing<'_>> {
+        let is_torch = self == Self::DraftHead && names.contains(files::TORCH_WEIGHTS);
+        Listing::among(names).or(is_torch.then_some(Listing::Single(files::TORCH_WEIGHTS)))
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Hub {
     HuggingFace,
@@ -62,6 +86,7 @@ impl Hub {
 
 /// The places where a model can be.
 struct Sources {
+    kind: Kind,
     caches: Caches,
     hub: Hub,
     /// `None` when offline.
@@ -74,6 +99,7 @@ impl Sources {
         let hub =
             if variables.switch("VLLM_USE_MODELSCOPE") == Some(true) { Hub::ModelScope } else { Hub::HuggingFace };
         Self {
+            kind: Kind::Model,
             caches: Caches::new(variables),
             hub,
             #[cfg(feature = "hub")]
@@ -131,12 +157,13 @@ impl Sources {
         };
 
         let (copies, repo) = (self.caches.copies(self.hub, &id), self.caches.repo(self.hub, &id));
-        let mut usable = copies.iter().filter(|dir| cache::has_model(dir));
+        let mut usable = copies.iter().filter(|dir| cache::has_model(dir, self.kind));
         // The weights are of use without a tokenizer.
         if let Some(dir) = usable.clone().find(|dir| cache::has_tokenizer(dir)).or_else(|| usable.next()) {
             // transformers fetches only the files that it is asked for, so a copy may lack the others.
             #[cfg(feature = "hub")]
             if let Some(downloader) = &self.downloader
+                && self.kind == Kind::Model
                 && let Ok(revision) = dir.strip_prefix(repo.join("snapshots"))
                 && let Err(error) = downloader.complete(&id, &repo, &revision.to_string_lossy(), progress)
             {
@@ -153,7 +180,7 @@ impl Sources {
         }
         #[cfg(feature = "hub")]
         if let Some(downloader) = &self.downloader {
-            return downloader.download(&id, &repo, progress);
+            return downloader.download(&id, self.kind, &repo, progress);
         }
         let (Caches { hugging_face, modelscope }, snapshots) = (&self.caches, repo.join("snapshots"));
         let state = match copies.first() {

@@ -7,6 +7,7 @@ use super::scheme::{WHOLE_ROW, require_unset};
 use super::{Activations, Form, IntType};
 use crate::checkpoint::Result;
 use crate::checkpoint::json::Object;
+use crate::checkpoint::weights::stays_inside;
 
 const TYPES: &str = "the supported msModelSlim types are FLOAT, W8A16, W8A8, W8A8_DYNAMIC, W8A8_MIX and W4A8_DYNAMIC";
 
@@ -24,6 +25,8 @@ pub(super) struct Description {
     /// By module. `None` is float.
     kinds: HashMap<String, Option<Kind>>,
     group: usize,
+    /// The file that holds the matrix by which the residual stream is rotated, if it is.
+    pub rotation_file: Option<String>,
 }
 
 impl Description {
@@ -37,6 +40,10 @@ impl Description {
         for (key, _) in optional.entries().filter(|&(key, value)| key != "quarot" || !is_folded(value)) {
             require_unset(&optional, &[key], rotations)?;
         }
+        let rotation_map = optional.object("quarot")?.object("rotation_map")?;
+        let rotation_file = rotation_map.parse("global_rotation", "a file inside the model's folder", |name| {
+            name.as_str().filter(|name| stays_inside(name)).map(String::from)
+        })?;
         let metadata = json.object("metadata")?;
         if let Some((key, _)) = metadata.entries().find(|(key, _)| key.to_lowercase().contains("rot")) {
             require_unset(&metadata, &[key], rotations)?;
@@ -58,7 +65,7 @@ impl Description {
             return Err(json.unsupported(name, "use a W4A8 checkpoint with one level of scales"));
         }
         let group = json.get("group_size").and_then(|size| size.as_u64()).filter(|size| (1..1 << 20).contains(size));
-        Ok(Self { kinds, group: group.map_or(WHOLE_ROW, |size| size as usize) })
+        Ok(Self { kinds, group: group.map_or(WHOLE_ROW, |size| size as usize), rotation_file })
     }
 
     pub fn kind(&self, path: &str) -> Option<Kind> {

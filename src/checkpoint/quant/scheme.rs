@@ -128,6 +128,10 @@ impl Scheme {
         matches!(self.method, Method::ModelSlim(_))
     }
 
+    pub(in crate::checkpoint) fn rotation_file(&self) -> Option<&str> {
+        if let Method::ModelSlim(description) = &self.method { description.rotation_file.as_deref() } else { None }
+    }
+
     /// The integers that the config alone leads one to expect of `module`, without values.
     pub fn expected(&self, module: &Module) -> Option<IntModule<'static>> {
         let &Module { ref path, shape, role, .. } = module;

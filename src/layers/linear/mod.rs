@@ -30,7 +30,7 @@ impl Linear {
     }
 
     /// All of `module`, on every rank.
-    pub(super) fn load_whole(loader: &Loader, module: &Module) -> Result<Self> {
+    pub(crate) fn load_whole(loader: &Loader, module: &Module) -> Result<Self> {
         let [outputs, inputs] = module.shape.map(Share::all);
         Self::load_parts(loader, &[Part::new(module, outputs)], inputs)
     }

@@ -56,9 +56,10 @@ impl Backdrop {
         })
     }
 
-    /// The device memory of the tables that grow with the model's context.
+    /// The device memory of the tables that grow with the model's context, a draft head's included.
     pub(crate) fn table_bytes(loader: &Loader) -> usize {
-        RopeTables::bytes(loader)
+        let configs = [loader.config()].into_iter().chain(loader.config().eagle3().map(|head| &head.layer));
+        configs.map(|config| RopeTables::bytes(config, loader.dtype())).sum()
     }
 
     /// Tries each quantised form, and gives the largest workspaces that the device wants for them and for the kernels.

@@ -20,7 +20,7 @@ pub use shard::Shard;
 pub(crate) use slots::{MAX_STATE_DRAFT, Resume, StateSlots};
 
 use crate::Result;
-use crate::acl::Tensor;
+use crate::acl::{Tensor, ops};
 use crate::layers::kernels::{AttentionForm, Kernels, Sequences};
 use crate::layers::rope::Angles;
 
@@ -89,6 +89,16 @@ impl<'a> Step<'a> {
 
     pub(crate) fn wants_results(&self) -> bool {
         !self.wanted_rows.is_empty()
+    }
+
+    /// Those rows of `x`, which has one for each token, for which the batch wants a result. There must be some.
+    pub(crate) fn wanted_rows_of(&self, x: &Tensor) -> Result<Tensor> {
+        let wants_all = self.wanted_rows.len() == self.positions.len();
+        Ok(if wants_all { x.clone() } else { ops::index_select(x, 0, &self.wanted_rows)? })
+    }
+
+    pub(crate) fn is_on(&self, backdrop: &Backdrop) -> bool {
+        std::ptr::eq(self.backdrop, backdrop)
     }
 
     pub(super) fn kernels(&self) -> &Kernels {

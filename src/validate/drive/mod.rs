@@ -1,5 +1,6 @@
 //! Runs a model on a device. It knows nothing of references or tolerances.
 
+mod draft;
 mod gather;
 mod plain;
 mod probe;
@@ -8,6 +9,7 @@ mod walker;
 
 use std::ops::Range;
 
+pub(super) use draft::run_draft_head;
 use gather::Gather;
 pub(super) use plain::PlainRun;
 pub(super) use steps::{StepNotes, StepRow, Steps};

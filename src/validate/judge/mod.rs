@@ -17,7 +17,7 @@ pub(super) use recorder::{Recorder, Records};
 
 use super::reference::{Floors, Reference};
 use super::report::{Location, Measurement, TapReport, Verdict};
-use super::tap::{EXPERT_IDS, EXPERT_WEIGHTS, Mode, ROUTER_LOGITS, block_of_ids, split_name};
+use super::tap::{DRAFT, EXPERT_IDS, EXPERT_WEIGHTS, Mode, ROUTER_LOGITS, block_of_ids, split_name};
 use crate::Result;
 use crate::acl::DType;
 use crate::difference::{Difference, worst};
@@ -110,7 +110,8 @@ impl<'a> Judge<'a> {
         let mut taps = Vec::new();
         for floors in self.reference.taps() {
             let layer = split_name(&floors.name).map(|(layer, _)| layer);
-            let is_due = layer.map_or(scope.whole_model, |layer| scope.layers.contains(&layer));
+            let outside_layers = scope.whole_model && !floors.name.starts_with(DRAFT);
+            let is_due = layer.map_or(outside_layers, |layer| scope.layers.contains(&layer));
             let [isolated, accumulated] = [Mode::Isolated, Mode::Accumulated].map(|mode| {
                 let tokens = records.taps.get(&(mode, floors.name.clone()))?;
                 match block_of_ids(&floors.name) {

@@ -18,6 +18,10 @@ pub(crate) struct Fill<'a> {
 }
 
 impl Fill<'_> {
+    pub(crate) fn weights(&self) -> &Weights {
+        self.weights
+    }
+
     /// These shares of the axes of the stored tensor called `name`. With an `order`, entry `r` on the first axis is the
     /// stored `order[r]`.
     pub(crate) fn tensor(&mut self, name: &str, shares: &[Share], order: Option<&[usize]>) -> Result<()> {

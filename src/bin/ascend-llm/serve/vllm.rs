@@ -225,10 +225,21 @@ fn hf_overrides(value: &Value, _: &Map<String, Value>) -> Translated {
 
 /// Other methods are passed over, since they change only the speed.
 fn speculation(value: &Value, _: &Map<String, Value>) -> Translated {
-    match (value["method"].as_str().or(value["model"].as_str()), value["num_speculative_tokens"].as_u64()) {
-        (Some("ngram"), Some(tokens)) => Ok(vec![format!("--speculate={tokens}")]),
-        _ => Ok(Vec::new()),
-    }
+    let settings = value.as_object().ok_or("a value that is not a JSON object")?;
+    let setting = |key| settings.get(key).filter(|value| !value.is_null()).map(text);
+    let (method, model) = (setting("method"), setting("model"));
+    // Without a method, vLLM goes by the model's name.
+    let source = match (method.as_deref(), model.as_deref()) {
+        (Some("ngram" | "ngram_gpu"), _) | (None, Some("ngram" | "[ngram]")) => "--draft-method=lookup".into(),
+        (Some(method), _) if method == "mtp" || method.ends_with("_mtp") => "--draft-method=mtp".into(),
+        (None, None) => "--draft-method=mtp".into(),
+        (Some("eagle3"), None) => return Err("eagle3 without a `model`".into()),
+        (Some("eagle3"), Some(model)) => format!("--draft-model={model}"),
+        (None, Some(model)) if model.to_lowercase().contains("eagle3") => format!("--draft-model={model}"),
+        _ => return Ok(Vec::new()),
+    };
+    let tokens = setting("num_speculative_tokens").map(|tokens| format!("--speculate={tokens}"));
+    Ok([source].into_iter().chain(tokens).collect())
 }
 
 fn local_replicas(value: &Value, all: &Map<String, Value>) -> Translated {
@@ -261,10 +272,16 @@ mod tests {
             ),
             (
                 "m --speculative-config.method ngram --speculative-config.num-speculative-tokens 3",
-                "--model m --speculate=3",
+                "--model m --draft-method=lookup --speculate=3",
             ),
             (r#"m --hf-overrides {"rope_parameters":{"factor":4}}"#, r#"--model m --rope-scaling={"factor":4}"#),
-            (r#"m --speculative-config {"method":"eagle3","num_speculative_tokens":3}"#, "--model m"),
+            (
+                r#"m --speculative-config {"method":"eagle3","model":"a/b","num_speculative_tokens":2}"#,
+                "--model m --draft-model=a/b --speculate=2",
+            ),
+            (r#"m --speculative-config {"model":"a/b-Eagle3"}"#, "--model m --draft-model=a/b-Eagle3"),
+            (r#"m --speculative-config {"method":"qwen3_next_mtp"}"#, "--model m --draft-method=mtp"),
+            (r#"m --speculative-config {"method":"suffix","num_speculative_tokens":3}"#, "--model m"),
             ("m --prot 80", "--model m --prot"),
         ] {
             assert_eq!(translated(theirs).as_deref(), Ok(ours));

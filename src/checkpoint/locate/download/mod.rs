@@ -15,7 +15,8 @@ use self::http::{Client, Failure};
 use self::remote::{RemoteFile, Revision};
 use self::snapshot::Snapshot;
 use super::variables::Variables;
-use super::{Hub, HubId, cache};
+use super::{Hub, HubId, Kind, cache};
+use crate::checkpoint::draft::Eagle3Config;
 use crate::checkpoint::files::{self, Listing};
 use crate::checkpoint::weights::{Index, explain_weight_files};
 use crate::checkpoint::{Config, Error, Result};
@@ -51,10 +52,10 @@ impl Downloader {
     }
 
     /// Fetches what the cache's folder `repo` lacks of the main branch, and gives that revision's folder.
-    pub fn download(&self, id: &HubId, repo: &Path, progress: Progress) -> Result<PathBuf> {
+    pub fn download(&self, id: &HubId, kind: Kind, repo: &Path, progress: Progress) -> Result<PathBuf> {
         let listed = self.list(&self.client, id, self.hub.main_branch());
         listed
-            .and_then(|revision| self.fetch(id, repo, &revision, progress))
+            .and_then(|revision| self.fetch(id, kind, repo, &revision, progress))
             .map_err(|failure| self.explain(id, failure))
     }
 
@@ -85,7 +86,7 @@ impl Downloader {
         if listed.name != revision {
             return Ok(());
         }
-        self.fetch(id, repo, &listed, progress).map(drop).map_err(|failure| self.explain(id, failure))
+        self.fetch(id, Kind::Model, repo, &listed, progress).map(drop).map_err(|failure| self.explain(id, failure))
     }
 
     fn list(&self, client: &Client, id: &HubId, revision: &str) -> Result<Revision, Failure> {
@@ -98,14 +99,21 @@ impl Downloader {
         Ok(revision)
     }
 
-    fn fetch(&self, id: &HubId, repo: &Path, revision: &Revision, progress: Progress) -> Result<PathBuf, Failure> {
+    fn fetch(
+        &self,
+        id: &HubId,
+        kind: Kind,
+        repo: &Path,
+        revision: &Revision,
+        progress: Progress,
+    ) -> Result<PathBuf, Failure> {
         let (hub_dir, names) = (PathBuf::from(id.to_string()), revision.files.keys().cloned().collect());
-        let listing = Listing::among(&names).ok_or_else(|| explain_weight_files(&hub_dir, &names))?;
+        let listing = kind.listing(&names).ok_or_else(|| explain_weight_files(&hub_dir, &names))?;
         let (optional, absent): (Vec<_>, Vec<_>) = OPTIONAL_FILES.into_iter().partition(|name| names.contains(*name));
 
         let snapshot = Snapshot { hub: self.hub, repo, revision: &revision.name };
         let (_lock, dir) = (snapshot.lock()?, snapshot.dir());
-        let has_model = cache::has_model(&dir);
+        let has_model = cache::has_model(&dir, kind);
         let add = |wanted: &[&str], progress: Progress| -> Result<(), Failure> {
             let mut remotes = Vec::new();
             for &name in wanted {
@@ -127,14 +135,21 @@ impl Downloader {
             Ok(())
         };
 
-        let mut wanted = optional;
+        let mut wanted = if kind == Kind::Model { optional } else { Vec::new() };
         // A copy that `quantize` makes must carry these.
         wanted.extend(names.iter().map(String::as_str).filter(|name| !name.contains('/') && files::is_licence(name)));
         let index;
         if !has_model {
             // The config comes first, so that an unsupported model costs no weights.
             add(&settings(&names), &mut |_, _| {})?;
-            Config::from_file(dir.join(files::CONFIG))?;
+            match kind {
+                Kind::Model => {
+                    let config = Config::from_file(dir.join(files::CONFIG))?;
+                    // An EAGLE3 head needs it.
+                    wanted.extend(config.rotation_file().and_then(|name| names.get(name)).map(String::as_str));
+                }
+                Kind::DraftHead => drop(Eagle3Config::recognise(&dir.join(files::CONFIG))?),
+            }
             // The weights come last, so that a folder that has them all has everything.
             match listing {
                 Listing::Single(name) => wanted.push(name),

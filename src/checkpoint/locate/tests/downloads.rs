@@ -241,3 +241,20 @@ fn a_hub_that_refuses_or_stays_silent_is_explained() {
         find(&sources(&root, &[("HF_ENDPOINT", &endpoint), ("HF_HUB_DOWNLOAD_TIMEOUT", "0.05")]), ID).unwrap_err();
     assert!(error.contains("sent nothing") && !error.contains("password"), "{error}");
 }
+
+#[test]
+fn a_draft_head_may_be_a_pytorch_file_and_nothing_else_passes_for_one() {
+    let (_root, mock, sources) = start(Hub::HuggingFace);
+    let sources = Sources { kind: Kind::DraftHead, ..sources };
+    assert!(find(&sources, ID).unwrap_err().contains("must be an EAGLE3 head"));
+    assert_eq!(mock.state().fetched, [files::CONFIG]);
+
+    mock.state().files.insert(files::CONFIG, r#"{"architectures": ["LlamaForCausalLMEagle3"]}"#);
+    mock.state().files.remove(files::WEIGHTS_INDEX);
+    mock.state().fetched.clear();
+    let dir = find(&sources, ID).unwrap();
+    assert_eq!(mock.state().fetched, [files::CONFIG, "LICENSE", files::TORCH_WEIGHTS]);
+    mock.state().requests = 0;
+    assert_eq!(find(&sources, ID), Ok(dir));
+    assert_eq!(mock.state().requests, 0);
+}
