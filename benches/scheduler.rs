@@ -5,6 +5,8 @@
 
 #[path = "../src/layers/step/slots.rs"]
 mod layers;
+#[path = "../src/engine/draft/lookup.rs"]
+mod lookup;
 #[path = "../src/engine/schedule/mod.rs"]
 mod schedule;
 
@@ -12,7 +14,8 @@ use std::hint::black_box;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use schedule::{BlockPool, CacheManager, Drafter, Scheduler, SequenceOptions, StepLimits};
+use lookup::Lookup;
+use schedule::{BlockPool, CacheManager, Scheduler, SequenceOptions, StepLimits};
 
 const REQUESTS: usize = 256;
 const STEPS: usize = 1024;
@@ -36,11 +39,10 @@ fn time_steps(max_draft: usize) -> Vec<Duration> {
         state >> 24
     };
     for request in 0..REQUESTS {
-        let drafter = (max_draft > 0).then(|| Box::new(Drafter::new(max_draft, usize::MAX)));
         scheduler.add(
             (0..1000 + request).map(|_| token()).collect(),
-            SequenceOptions { reuses_prefix: true, drafter, ..Default::default() },
-            (),
+            SequenceOptions { reuses_prefix: true, ..Default::default() },
+            Lookup::new(max_draft),
         );
     }
     let (mut chunks, mut times) = (Vec::new(), Vec::new());
@@ -48,15 +50,25 @@ fn time_steps(max_draft: usize) -> Vec<Duration> {
         let is_decode = chunks.len() == REQUESTS;
         let start = Instant::now();
         scheduler.schedule(&mut chunks);
+        if max_draft > 0 {
+            scheduler.add_drafts(&mut chunks, |sequence, _, room| sequence.task.propose(&sequence.tokens, room));
+        }
         black_box(scheduler.stats());
         for chunk in &chunks {
-            black_box(scheduler.get(chunk).blocks());
+            black_box(scheduler.get(chunk).map(|sequence| sequence.blocks()));
         }
         for chunk in &chunks {
-            let (accepted, _) = chunk.verify(&mut scheduler.get_mut(chunk).tokens, |_, tokens| {
-                tokens.extend(chunk.is_last.then(&mut token));
-                ControlFlow::Continue(())
-            });
+            let (sequence, next) = (scheduler.get_mut(chunk).unwrap(), chunk.is_last.then(&mut token));
+            let (accepted, _) = chunk.verify(
+                |_| next,
+                |_, _| {
+                    sequence.tokens.extend(next);
+                    ControlFlow::Continue(())
+                },
+            );
+            if !chunk.draft.is_empty() {
+                sequence.task.record(chunk.draft.len(), accepted, true);
+            }
             scheduler.commit(chunk, accepted);
         }
         times.extend(is_decode.then(|| start.elapsed()));

@@ -3,8 +3,13 @@
 //! A replay uses the addresses, shapes and host arguments of capture time, and reads only memory contents afresh.
 //! Attention takes its KV lengths as a host array, so each attention call is recorded as a task group behind an
 //! external event: a replay stalls there until the host has rewritten the call on a second stream.
+//!
+//! An update must not overtake an earlier replay, and the host need not wait to ensure that. In CANN's runtime an update
+//! is a copy on the second stream, which also frees the call's old arguments once it has run. So it is enough that the
+//! second stream waits for the first, as it does in vllm-ascend's newer model runner.
 
 use std::mem::take;
+use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use acl_sys::{Api, Operator};
@@ -16,10 +21,34 @@ use super::error::{Error, Result, log_failure, require};
 use super::event::Event;
 use super::inspect::tape::{Tape, Task};
 use super::launch::{Arg, Call, Callee, OwnedArg};
+use super::ops::length_list;
 use super::stream::{Queue, Stream};
 use super::tensor::Tensor;
 
 const KV_LENGTHS: &str = "actualSeqLengthsKv";
+const QUERY_LENGTHS: &str = "actualSeqLengths";
+const BLOCK_TABLE: &str = "blockTable";
+
+/// What a replay's attention calls are given, with an entry for each sequence.
+#[derive(Clone, Copy)]
+pub(crate) struct Lengths<'a> {
+    /// For paged calls in the TND layout whose tokens divide otherwise than when they were captured. There may be fewer
+    /// sequences than then, which take the first rows of the block table.
+    pub query: Option<&'a [usize]>,
+    pub kv: &'a [usize],
+}
+
+/// [`Lengths`] as CANN takes them.
+struct LengthLists {
+    query_ends: Option<SmallVec<[i64; 32]>>,
+    kv: SmallVec<[i64; 32]>,
+}
+
+impl From<Lengths<'_>> for LengthLists {
+    fn from(Lengths { query, kv }: Lengths) -> Self {
+        Self { query_ends: query.map(|lengths| length_list(lengths, true)), kv: length_list(kv, false) }
+    }
+}
 
 /// Work recorded by [`Graph::capture`].
 ///
@@ -92,7 +121,7 @@ impl Graph {
         let result = queue_work()?;
         let graph = capture.end()?;
         if let Some(task) = graph.recording.attention.first() {
-            graph.try_update(&task.captured_lengths)?;
+            graph.try_update(&LengthLists { query_ends: None, kv: task.captured_lengths[..].into() })?;
         }
         Ok((graph, result))
     }
@@ -107,61 +136,83 @@ impl Graph {
 
     /// Fails if a [`replay`](Self::replay) could not be given these lengths. A card refuses an update for which
     /// attention picks another type of kernel.
-    pub(crate) fn check_lengths(&self, kv_lengths: &[usize]) -> Result<()> {
-        self.try_update(&as_ints(kv_lengths))
+    pub(crate) fn check_lengths(&self, lengths: Lengths) -> Result<()> {
+        self.try_update(&lengths.into())
     }
 
     /// Rewrites one attention call. A driver that records calls but cannot update them then fails at a time when the
     /// caller can recover, and not in a replay that is already running.
-    fn try_update(&self, kv_lengths: &[i64]) -> Result<()> {
+    fn try_update(&self, lengths: &LengthLists) -> Result<()> {
         let Recording { attention, update_stream, .. } = &self.recording;
         let Some(task) = attention.first() else { return Ok(()) };
         let _keeps_replays_out = self.stream.queue();
-        task.update(update_stream, kv_lengths).and(update_stream.synchronize())
+        task.update(update_stream, lengths).and(update_stream.synchronize())
     }
 
     /// Queues the recorded work. Every recorded attention call gets `kv_lengths`, one per sequence; with no such call,
     /// pass an empty slice.
     ///
-    /// If the stream's previous replay may still be running, this first waits for the stream: an update must not
-    /// overtake it.
+    /// It does not wait, even for a replay that is still running.
     ///
     /// # Errors
     /// If the number of lengths is not the recorded one, the stream is being captured or has faulted, the device
-    /// has too few streams for a graph's first replay, or attention refuses the lengths. In the last case the work still runs, and its results mean nothing.
+    /// has too few streams for a graph's first replay, or attention refuses the lengths. If a later attention call
+    /// refuses what the first took, the work still runs, and its results mean nothing.
     pub fn replay(&self, kv_lengths: &[usize]) -> Result<()> {
+        self.prepare(Lengths { query: None, kv: kv_lengths })?.launch()
+    }
+
+    /// The first half of a replay, which updates the first attention call and runs nothing. The layers' calls are alike,
+    /// so lengths that the device refuses are found here, while the step can still be run in another way.
+    pub(crate) fn prepare(&self, lengths: Lengths) -> Result<Prepared<'_>> {
         let Recording { attention, update_stream, .. } = &self.recording;
-        for task in attention {
-            let (recorded, given) = (task.captured_lengths.len(), kv_lengths.len());
+        for task in attention.iter().filter(|_| lengths.query.is_none()) {
+            let (recorded, given) = (task.captured_lengths.len(), lengths.kv.len());
             require!(recorded == given, "the graph attends over {recorded} sequences, but {given} lengths were given");
         }
-        let lengths = as_ints(kv_lengths);
-
-        let mut queue = self.stream.idle_queue("replay a graph")?;
+        let (lengths, mut queue) = (lengths.into(), self.stream.idle_queue("replay a graph")?);
         self.stream.health().check()?;
-        if !attention.is_empty() && queue.synchronized < queue.last_replay {
-            self.stream.drain(&mut queue)?;
+        if let Some(first) = attention.first() {
+            if queue.synchronized < queue.last_replay {
+                let event = self.stream.record_spare_event(&mut queue)?;
+                let waits = update_stream.wait_for(&event);
+                queue.spare_events.push(event);
+                waits?;
+            }
+            first.update(update_stream, &lengths)?;
         }
-        let api = self.stream.device().bind()?;
-        // SAFETY: the graph is live, and so is all the memory that it uses.
-        unsafe { call!(api, aclmdlRIExecuteAsync(self.raw.0, self.stream.raw())) }?;
-        queue.queued += 1;
-        queue.last_replay = queue.queued;
-        self.stream.device().tally().replayed(&self.recording.tape);
-
-        // The device now waits for each event in turn, so every one is recorded even after an update has failed.
-        let mut outcome = Ok(());
-        for task in attention {
-            outcome = outcome.and_then(|()| task.update(update_stream, &lengths));
-            let record = || update_stream.record(&task.updated);
-            record().or_else(|_| record()).or_else(|error| self.stream.health().mark_stuck(error))?;
-        }
-        outcome
+        Ok(Prepared { graph: self, queue, lengths })
     }
 }
 
-fn as_ints(lengths: &[usize]) -> SmallVec<[i64; 32]> {
-    lengths.iter().map(|&length| length.try_into().unwrap_or(i64::MAX)).collect()
+/// A replay that the device has accepted. It keeps all other work off the stream, and dropping it runs nothing.
+pub(crate) struct Prepared<'a> {
+    graph: &'a Graph,
+    queue: MutexGuard<'a, Queue>,
+    lengths: LengthLists,
+}
+
+impl Prepared<'_> {
+    pub(crate) fn launch(mut self) -> Result<()> {
+        let Graph { raw, stream, recording } = self.graph;
+        let api = stream.device().bind()?;
+        // SAFETY: the graph is live, and so is all the memory that it uses.
+        unsafe { call!(api, aclmdlRIExecuteAsync(raw.0, stream.raw())) }?;
+        self.queue.queued += 1;
+        self.queue.last_replay = self.queue.queued;
+        stream.device().tally().replayed(&recording.tape);
+
+        // The device now waits for each event in turn, so every one is recorded even after an update has failed.
+        let mut outcome = Ok(());
+        for (index, task) in recording.attention.iter().enumerate() {
+            if index > 0 {
+                outcome = outcome.and_then(|()| task.update(&recording.update_stream, &self.lengths));
+            }
+            let record = || recording.update_stream.record(&task.updated);
+            record().or_else(|_| record()).or_else(|error| stream.health().mark_stuck(error))?;
+        }
+        outcome
+    }
 }
 
 impl Drop for Graph {
@@ -331,10 +382,20 @@ fn launch_within(call: &Call, stream: &Stream, workspace: Handle, bytes: u64) ->
 
 impl AttentionTask {
     /// Rewrites the recorded call with new lengths. It computes nothing.
-    fn update(&self, stream: &Stream, kv_lengths: &[i64]) -> Result<()> {
-        let with_lengths = |name: &str, arg| if name.starts_with(KV_LENGTHS) { Arg::Ints(kv_lengths) } else { arg };
+    fn update(&self, stream: &Stream, LengthLists { query_ends, kv }: &LengthLists) -> Result<()> {
+        let table = self.args.iter().find_map(|(name, arg)| match arg {
+            OwnedArg::Tensor(table, _) if query_ends.is_some() && **name == *BLOCK_TABLE => Some(table),
+            _ => None,
+        });
+        let table = table.map(|table| table.narrow(0, 0, kv.len())).transpose()?;
+        let updated = |name: &str, arg| match (name, query_ends, &table) {
+            _ if name.starts_with(KV_LENGTHS) => Arg::Ints(kv),
+            (QUERY_LENGTHS, Some(ends), _) => Arg::Ints(ends),
+            (BLOCK_TABLE, _, Some(table)) => Arg::input(table),
+            _ => arg,
+        };
         let args: SmallVec<[_; 24]> =
-            self.args.iter().map(|(name, arg)| (&**name, with_lengths(name, arg.borrow()))).collect();
+            self.args.iter().map(|(name, arg)| (&**name, updated(name, arg.borrow()))).collect();
         let call = Call { operator: self.operator, args: &args };
         stream.device().tally().tape(|| [Task::of(&call)]);
         let (api, _one_at_a_time) = (stream.device().bind()?, stream.device().lock_updates());

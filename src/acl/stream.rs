@@ -48,12 +48,14 @@ struct Inner {
 #[derive(Default)]
 pub(super) struct Queue {
     pub(super) queued: Ticket,
-    /// How far the stream had been queued when it was last synchronised without a fault.
+    /// How far the stream is known to have run without a fault.
     pub(super) synchronized: Ticket,
     pub(super) last_replay: Ticket,
     /// The latest record of [`Stream::make_room`], and how far the stream had been queued by then.
     milestone: Option<Event>,
     milestone_at: Ticket,
+    /// Events that nothing on the host waits for any more.
+    pub(super) spare_events: Vec<Event>,
     pub(super) staging: Staging,
     /// Those that queued work may use.
     pub(super) communicators: Vec<Communicator>,
@@ -155,7 +157,8 @@ impl Stream {
     }
 
     /// Makes a kernel's fault stop all work in the device's context, as torch_npu does for its streams. Otherwise the
-    /// stream carries on, and its collectives hand garbage to ranks that have seen no fault.
+    /// stream carries on: its collectives hand garbage to ranks that have seen no fault, and a wait for a
+    /// [`Mark`](super::Mark) can succeed.
     pub(crate) fn stop_on_fault(&self) -> Result<()> {
         let api = self.device().bind()?;
         // SAFETY: the stream is live.
@@ -228,6 +231,12 @@ impl Stream {
         let api = self.device().bind()?;
         // SAFETY: both are live on this device.
         unsafe { call!(api, aclrtRecordEvent(event.raw.0, self.raw())) }
+    }
+
+    /// An event at the end of the queue. It goes back to [`Queue::spare_events`] after use.
+    pub(super) fn record_spare_event(&self, queue: &mut Queue) -> Result<Event> {
+        let event = queue.spare_events.pop().map_or_else(|| Event::new(self.device()), Ok)?;
+        self.record_locked(queue, &event).map(|()| event)
     }
 
     pub(super) fn drain(&self, queue: &mut Queue) -> Result<()> {

@@ -7,7 +7,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::Bench;
 use crate::acl::{Counters, Span, Timeline};
-use crate::engine::{Settings, Worker};
+use crate::engine::{Settings, Step, Worker};
 use crate::error::ensure;
 use crate::{Engine, Error, Request, Result};
 
@@ -71,11 +71,13 @@ impl<'a> Round<'a> {
     /// Decodes for `new_tokens - 1` steps, or until a request ends, as one does sooner whose drafts are right.
     pub fn run(self, engine: &Engine, worker: &mut Worker, seed: u64, timeline: Option<&Timeline>) -> Result<Run> {
         let (mut random, vocab_size) = (ChaCha8Rng::seed_from_u64(seed), engine.config().vocab_size as u32);
+        // The last step that is timed then launches another before it ends, as every step of a longer request does.
+        let spare = usize::from(self.longest() < engine.config().max_context);
         let submit = |_| {
             let prompt: Vec<u32> = (0..self.prompt_tokens).map(|_| random.random_range(0..vocab_size)).collect();
             let mut request = Request::ids(prompt);
             request.settings = self.settings.clone();
-            engine.submit(request.max_tokens(self.new_tokens + self.head_start).ignore_eos(true))
+            engine.submit(request.max_tokens(self.new_tokens + self.head_start + spare).ignore_eos(true))
         };
         let generations = (0..self.batch).map(submit).collect::<Result<Vec<_>>>()?;
 
@@ -84,7 +86,7 @@ impl<'a> Round<'a> {
         let (accepted, mut at_first_decode, mut at_first_end) = (|| engine.stats().accepted_tokens, None, None);
         while prompts_left > 0 || decodes_left > 0 {
             let (start, before, is_decode) = (Instant::now(), engine.device().counters(), prompts_left == 0);
-            let chunks = worker.step()?;
+            let &Step { ref chunks, is_ahead, .. } = worker.step()?;
             let (duration, counters) = (start.elapsed(), engine.device().counters() - before);
             if chunks.is_empty() || (is_decode && chunks.len() < self.batch) {
                 at_first_end = (!chunks.is_empty()).then(accepted);
@@ -96,11 +98,11 @@ impl<'a> Round<'a> {
                 at_first_decode.get_or_insert_with(accepted);
             }
             let spans = timeline.map_or(Ok(Vec::new()), Timeline::harvest)?;
-            steps.push(StepRecord { is_decode, is_ahead: false, start, duration, counters, spans });
+            steps.push(StepRecord { is_decode, is_ahead, start, duration, counters, spans });
         }
 
-        // Those with a head start to spare are still running. That they are dropped is no failure.
-        worker.drop_requests();
+        // Those with tokens to spare are still running. That they are dropped is no failure.
+        worker.drop_requests()?;
         let mut errors = generations.into_iter().filter_map(|generation| generation.wait().err());
         if let Some(error) = errors.find(|error| !matches!(error, Error::EngineStopped { .. })) {
             return Err(error);

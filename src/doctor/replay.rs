@@ -1,9 +1,11 @@
 //! Checks of the two things that the engine does around operators: replaying them, and asking before it calls.
 
+use std::fmt::Display;
+
 use super::Subject;
 use super::report::{Check, Outcome};
 use crate::acl::ops::{self, Attend, AttentionLayout, CausalMask};
-use crate::acl::{DType, Device, Error, Graph, Result, Stream, Tensor};
+use crate::acl::{DType, Device, Error, Graph, Lengths, Result, Stream, Tensor};
 use crate::difference::Difference;
 use crate::layers::{AttentionKernel, BLOCK_SIZE, Kernel};
 
@@ -12,20 +14,29 @@ const HEAD_DIM: usize = 128;
 /// A replay may split the keys over cores differently, so it can differ by bf16's rounding.
 const TOLERANCE: f64 = 1e-2;
 
+/// The query and KV lengths of the step that is captured, and of those that are replayed.
+type Steps = [[&'static [usize]; 2]; 4];
+const DECODE: Steps = [[&[1, 1], &[3, 1]], [&[1, 1], &[4, 2]], [&[1, 1], &[200, 129]], [&[1, 1], &[17, 256]]];
+/// Then a prompt beside a decode, two drafts, and a prompt alone.
+const MIXED: Steps = [[&[12, 12], &[12, 12]], [&[1, 23], &[200, 23]], [&[4, 20], &[130, 256]], [&[24], &[150]]];
+
 pub(super) fn checks(subject: &Subject) {
-    subject.log.check("graph replay against eager", |name| {
-        if !Graph::is_offered(subject.device) {
-            let why = "this release cannot capture attention, so every step runs eagerly";
-            return Check { outcome: Outcome::NotOffered, ..Check::failed(name, why) };
-        }
-        match replay_against_eager(subject.device) {
-            // A symbol does not tell that the release takes the call, and the engine has then chosen another.
-            Ok(Err(refusal)) if !subject.has_chosen(Kernel::Attention(AttentionKernel::Tnd)) => {
-                Check { outcome: Outcome::NotOffered, ..Check::failed(name, refusal) }
+    for (name, steps) in [("graph replay against eager", DECODE), ("graph replay of mixed steps", MIXED)] {
+        subject.log.check(name, |name| {
+            let not_offered = |why: &dyn Display| Check { outcome: Outcome::NotOffered, ..Check::failed(name, why) };
+            if !Graph::is_offered(subject.device) {
+                return not_offered(&"this release cannot capture attention, so every step runs eagerly");
             }
-            result => Check::of(name, result.flatten().map(Some)),
-        }
-    });
+            match replay_against_eager(subject.device, steps) {
+                // A symbol does not tell that the release takes the call, and the engine has then chosen another.
+                Ok(Err(refusal)) if !subject.has_chosen(Kernel::Attention(AttentionKernel::Tnd)) => {
+                    not_offered(&refusal)
+                }
+                Ok(Err(refusal)) if steps == MIXED => not_offered(&format!("such steps run eagerly: {refusal}")),
+                result => Check::of(name, result.flatten().map(Some)),
+            }
+        });
+    }
     subject.log.check("a call that was first only probed", |name| Check::of(name, probe_then_run(subject.device)));
 }
 
@@ -35,32 +46,41 @@ fn wavy(stream: &Stream, shape: &[usize], phase: f32) -> Result<Tensor> {
     Tensor::from_f32(stream, &values, shape, DType::Bf16)
 }
 
-/// Two chained attention calls, replayed with other queries and lengths than were captured. The inner error is a
-/// refusal of the calls themselves, before any capture.
-fn replay_against_eager(device: &Device) -> Result<Result<f64>> {
+/// Two chained attention calls, replayed with other queries and lengths than were captured. As in the engine, each
+/// replay is queued while the one before may still be running. The inner error is a refusal of the calls or the lengths.
+fn replay_against_eager(device: &Device, [captured, steps @ ..]: Steps) -> Result<Result<f64>> {
     let stream = Stream::new(device)?;
     let mask = CausalMask::new(&stream)?;
-    let query = wavy(&stream, &[2, HEADS, HEAD_DIM], 0.0)?;
+    let query = wavy(&stream, &[captured[0].iter().sum(), HEADS, HEAD_DIM], 0.0)?;
     let cache_shape = [4, BLOCK_SIZE, HEAD_DIM];
     let (keys, values) = (wavy(&stream, &cache_shape, 1.0)?, wavy(&stream, &cache_shape, 2.0)?);
     let table = Tensor::from_slice(&stream, &[2, 0, 1, 3], &[2, 2])?;
-    let step = |kv_lengths: &[usize]| {
+    let step = |[query_lengths, kv_lengths]: [&[usize]; 2]| {
+        let table = table.narrow(0, 0, kv_lengths.len())?;
         (0..2).try_fold(query.clone(), |x, _| {
             let attend = Attend::new(AttentionLayout::Tnd, &x, &keys, &values, HEADS, 0.25).kv_heads(1);
-            ops::add(&x, &attend.lengths(&[1, 1], kv_lengths).paged(&table).causal(&mask).launch_v4()?.output)
+            ops::add(&x, &attend.lengths(query_lengths, kv_lengths).paged(&table).causal(&mask).launch_v4()?.output)
         })
     };
-    match step(&[3, 1]) {
+    match step(captured) {
         Err(refusal @ (Error::Operator { .. } | Error::Missing { .. })) => return Ok(Err(refusal)),
         result => drop(result?),
     }
-    let (graph, replayed) = Graph::capture(&stream, || step(&[3, 1]))?;
+    let (graph, replayed) = Graph::capture(&stream, || step(captured))?;
 
-    let mut worst = 0.0f64;
-    for (round, kv_lengths) in [[4, 2], [200, 129], [17, 256]].iter().enumerate() {
+    let mut results = Vec::new();
+    for (round, [query_lengths, kv]) in steps.into_iter().enumerate() {
         ops::copy_into(&query, &wavy(&stream, query.shape(), 3.0 + round as f32)?)?;
-        graph.replay(kv_lengths)?;
-        let error = Difference::between(&replayed.to_f32()?, &step(kv_lengths)?.to_f32()?).relative_l2();
+        let expected = step([query_lengths, kv])?.download()?;
+        match graph.prepare(Lengths { query: (query_lengths != captured[0]).then_some(query_lengths), kv }) {
+            Ok(prepared) => prepared.launch()?,
+            Err(refusal) => return Ok(Err(refusal)),
+        }
+        results.push((kv, replayed.download()?, expected));
+    }
+    let mut worst = 0.0f64;
+    for (kv_lengths, replayed, expected) in results {
+        let error = Difference::between(&replayed.wait_f32()?, &expected.wait_f32()?).relative_l2();
         if error.is_nan() || error > TOLERANCE {
             let message = format!("at KV lengths {kv_lengths:?} the replay is off by {error:.2e}; run with --eager");
             return Err(Error::Mismatch(message));

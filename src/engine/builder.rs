@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
+use super::draft::Pace;
 use super::limits::Limits;
 use super::placement::Placement;
 use super::queue::Queue;
@@ -182,8 +183,8 @@ impl EngineBuilder {
         self
     }
 
-    /// With `true`, launches every operator of every step from the host. By default a decode step is captured into a
-    /// graph and replayed, where the device can do that.
+    /// With `true`, launches every operator of every step from the host. By default steps are captured into
+    /// graphs and replayed, where the device can do that.
     pub fn eager(mut self, eager: bool) -> Self {
         self.eager = eager;
         self
@@ -269,11 +270,11 @@ impl EngineBuilder {
         let limits =
             Limits { vocab_size: config.vocab_size, max_context: config.max_context, kv_blocks: executor.blocks() };
         let pool = BlockPool::new(limits.kv_blocks, BLOCK_SIZE).with_prefix_cache(self.sizing.prefix_cache);
-        let cache = CacheManager::new(pool).with_slots(executor.slots()).with_lookahead(false);
+        let cache = CacheManager::new(pool).with_slots(executor.slots()).with_lookahead(executor.has_draft_head());
         let (Sizing { max_batch, speculate, .. }, max_step_tokens) = (self.sizing, executor.max_step_tokens());
         let queue = Queue::new(max_batch, self.max_queue);
         let scheduler = Scheduler::new(StepLimits { sequences: max_batch, tokens: max_step_tokens }, cache);
-        let (worker, handle) = Worker::new(scheduler, executor);
+        let (worker, handle) = Worker::new(scheduler, executor, Pace::new(speculate, self.placement.deterministic));
         let shared = Shared {
             worker: handle,
             cores,

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread::{self, JoinHandle, ThreadId};
 
+use super::draft::Drafter;
 use super::job::Job;
 use super::queue::Ticket;
 use super::schedule::{SequenceOptions, Stats};
@@ -15,6 +16,8 @@ use crate::{Error, Result};
 pub(super) struct Task {
     pub ticket: Ticket,
     pub job: Job,
+    /// `None` if it does not speculate.
+    pub drafter: Option<Box<Drafter>>,
 }
 
 /// What the worker does in the order of its arrival.

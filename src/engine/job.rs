@@ -20,16 +20,35 @@ pub(super) enum Job {
 }
 
 impl Job {
-    /// What to read after `chunk` and the `unseen` tokens of its draft.
-    pub fn read(&mut self, chunk: &Chunk, unseen: &[Unseen]) -> Read {
-        match self {
-            Self::Generate(job) => match &job.scorer {
-                Some(scorer) => scorer.read(chunk),
-                None if chunk.is_last => job.sampler.read(unseen),
-                None => Read::Nothing,
-            },
-            Self::Score(job) => job.scorer.read(chunk),
+    /// What to read after `chunk`. A token is read greedily until [`choice`](Self::choice) says how, which can depend on
+    /// tokens that are not known yet.
+    pub fn read(&self, chunk: &Chunk) -> Read {
+        match self.scorer() {
+            Some(scorer) => scorer.read(chunk),
+            None if chunk.is_last => Read::greedy(),
+            None => Read::Nothing,
         }
+    }
+
+    /// How to choose the token after all those that are known and the `unseen` ones of a draft.
+    pub fn choice(&mut self, unseen: &[Unseen]) -> Read {
+        match self {
+            Self::Generate(job) => job.sampler.read(unseen),
+            Self::Score(_) => unreachable!("a score chooses no token"),
+        }
+    }
+
+    /// Set while it scores its prompt.
+    pub fn scorer(&self) -> Option<&Scorer> {
+        match self {
+            Self::Generate(job) => job.scorer.as_ref(),
+            Self::Score(job) => Some(&job.scorer),
+        }
+    }
+
+    /// The length, prompt included, at which it stops generating.
+    pub fn max_length(&self) -> usize {
+        if let Self::Generate(job) = self { job.max_length } else { 0 }
     }
 
     /// Ends a generation with what it has so far.

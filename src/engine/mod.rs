@@ -7,6 +7,7 @@
 
 mod builder;
 mod chat;
+mod draft;
 mod handle;
 mod job;
 mod lifecycle;
@@ -33,14 +34,15 @@ pub use replicas::Replicas;
 pub use request::Request;
 pub(crate) use request::Settings;
 pub use schedule::Stats;
-pub(crate) use worker::Worker;
+pub(crate) use worker::{Step, Worker};
 
+use self::draft::Drafter;
 use self::handle::{Task, WorkerHandle};
 use self::job::{Generating, Job, Scoring};
 use self::limits::Limits;
 use self::queue::{Queue, WhenFull};
 use self::request::{Common, Frontend, Prepared};
-use self::schedule::{Drafter, SequenceOptions};
+use self::schedule::SequenceOptions;
 use self::score::Scorer;
 use crate::Result;
 use crate::acl::Device;
@@ -131,7 +133,7 @@ impl Engine {
         let Prepared { ids, stop_tokens, max_length, text, may_speculate, prompt_logprobs, salt, parent, .. } = request;
         let scorer = prompt_logprobs.and_then(|alternatives| Scorer::new(&ids, alternatives));
         let drafter = (self.shared.speculate > 0 && may_speculate)
-            .then(|| Box::new(Drafter::new(self.shared.speculate, max_length)));
+            .then(|| Box::new(Drafter::new(self.shared.speculate, self.shared.config.draft.is_some())));
         // An engine that drains must not have its callers wait for room, or try again.
         self.health()?;
         let ticket = self.shared.queue.enter(when_full)?;
@@ -141,7 +143,7 @@ impl Engine {
             let _ = events.unbounded_send(Ok(Event::end(FinishReason::Length)));
         } else {
             let tokens = ids[..ids.len() - usize::from(scorer.is_some())].to_vec();
-            let options = SequenceOptions { reuses_prefix: scorer.is_none(), drafter, salt, parent };
+            let options = SequenceOptions { reuses_prefix: scorer.is_none(), salt, parent };
             let job = Generating {
                 sampler,
                 scorer,
@@ -153,7 +155,7 @@ impl Engine {
                 unsent: None,
                 is_over: false,
             };
-            let task = Task { ticket, job: Job::Generate(Box::new(job)) };
+            let task = Task { ticket, job: Job::Generate(Box::new(job)), drafter };
             self.shared.worker.add(tokens, options, task)?;
         }
         Ok(Generation::new(self.clone(), ids, receiver, entry))
@@ -177,7 +179,7 @@ impl Engine {
         worker.health()?;
         let ticket = self.shared.queue.enter(WhenFull::Wait)?;
         let (entry, job) = (ticket.entry(), Job::Score(Scoring { scorer, result }));
-        worker.add(inputs, SequenceOptions::default(), Task { ticket, job })?;
+        worker.add(inputs, SequenceOptions::default(), Task { ticket, job, drafter: None })?;
         let logprobs = receiver.recv().unwrap_or_else(|_| Err(worker.failure()));
         entry.leave();
         Ok(Score { prompt_ids, logprobs: logprobs? })

@@ -145,6 +145,8 @@ pub struct Completion {
     pub finish_reason: FinishReason,
     /// How many of the prompt's tokens came from the prefix cache.
     pub cached_tokens: usize,
+    /// How many of the generated tokens [speculation](crate::EngineBuilder::speculate) had guessed.
+    pub accepted_tokens: usize,
 }
 
 /// How likely a model finds a prompt.
@@ -226,6 +228,7 @@ impl Generation {
                     prompt_logprobs,
                     finish_reason,
                     cached_tokens,
+                    accepted_tokens: self.entry.accepted_tokens(),
                 });
             }
         }

@@ -54,6 +54,7 @@ impl Queue {
             queue: self.clone(),
             has_left: false.into(),
             cached_tokens: 0.into(),
+            accepted_tokens: 0.into(),
             started: OnceLock::new(),
             is_cancelled: false.into(),
         })))
@@ -70,6 +71,8 @@ pub(super) struct Entry {
     is_cancelled: AtomicBool,
     /// Set before the first event is sent, which orders it.
     cached_tokens: AtomicUsize,
+    /// Each is counted before its event is sent.
+    accepted_tokens: AtomicUsize,
     /// When it was first put in a step.
     pub started: OnceLock<Instant>,
 }
@@ -91,6 +94,10 @@ impl Entry {
     pub fn cached_tokens(&self) -> usize {
         self.cached_tokens.load(Ordering::Relaxed)
     }
+
+    pub fn accepted_tokens(&self) -> usize {
+        self.accepted_tokens.load(Ordering::Relaxed)
+    }
 }
 
 /// The engine's hold on a [`Entry`]. Dropping it leaves the queue.
@@ -108,6 +115,10 @@ impl Ticket {
 
     pub fn is_cancelled(&self) -> bool {
         self.0.is_cancelled.load(Ordering::Relaxed)
+    }
+
+    pub fn count_accepted_token(&self) {
+        self.0.accepted_tokens.fetch_add(1, Ordering::Relaxed);
     }
 
     pub fn set_cached_tokens(&self, tokens: usize) {

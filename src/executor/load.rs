@@ -49,9 +49,7 @@ impl Executor {
         let before = stream.device().memory()?;
         // HCCL waits only minutes for a rank to join, and loading can take longer, so this comes first.
         let sharding = group.connect(stream)?.map(|all| Sharding::new(all).expert_parallel(options.expert_parallel));
-        if sharding.is_some() {
-            stream.stop_on_fault()?;
-        }
+        stream.stop_on_fault()?;
         // The CPU device's times say nothing of a card's, and a timed choice can differ from run to run.
         let timed_on = Some(stream.device().clone()).filter(|device| device.is_card() && !options.deterministic);
         let voters = group.clone();

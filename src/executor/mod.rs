@@ -1,12 +1,15 @@
 //! One rank's model and cache, and the one way to run a step on them. It knows tokens and blocks, but nothing of
 //! requests or scheduling.
 //!
-//! Rank 0 is given a [`StepPlan`] and broadcasts it. Every rank then runs it through [`Executor::launch`], so ranks
-//! cannot drift apart. That only queues work, and [`InFlight::wait`] is the step's one wait.
+//! Rank 0 is given a [`StepPlan`] and broadcasts it. Every rank then runs it through the same functions, so ranks cannot
+//! drift apart. [`Executor::launch`] queues a whole step, and `ahead` has the same in halves, for steps that overlap.
 
+mod ahead;
 mod chooser;
+mod draft;
 mod graphs;
 mod load;
+mod pass;
 mod readback;
 mod reload;
 mod sizing;
@@ -18,6 +21,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::ahead::{Answers, Forwarded, Launched};
 pub(crate) use self::chooser::{Adjustment, Choice, Chooser, Mask, Penalties, Unseen};
 use self::graphs::Replayer;
 pub(crate) use self::load::{LoadOptions, RankSetup};
@@ -37,7 +41,14 @@ use crate::{Error, Result};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
     Load(Sizing),
-    Step { plan: StepPlan, is_observed: bool },
+    Step {
+        plan: StepPlan,
+        is_observed: bool,
+    },
+    /// The first half of a step, and then the wait for the step before, unless that has been waited for.
+    Forward(StepPlan),
+    Read(Vec<Read>),
+    Wait,
     Reload(Reload),
 }
 
@@ -46,6 +57,12 @@ pub(crate) struct Executor {
     model: Model,
     replayer: Replayer,
     chooser: Chooser,
+    /// The last step's tokens, and the draft head's state for each if that has run.
+    chosen: Option<Tensor>,
+    head_states: Option<Tensor>,
+    embedding_rows: Option<Tensor>,
+    /// Whether the other ranks have been told to wait for the last step that was read.
+    followers_wait: bool,
     /// What the checkpoint was opened with, as the next one will be.
     overrides: Overrides,
     /// What the load left room for.
@@ -59,6 +76,7 @@ impl Executor {
     pub fn new(model: Model, size: impl Into<CacheSize>, use_graphs: bool, group: &Arc<Group<Order>>) -> Result<Self> {
         let chooser = Chooser::new(model.backdrop(), group)?;
         let mut replayer = Replayer::new(&model, size.into(), use_graphs)?;
+        let embedding_rows = model.backdrop().embedding_rows()?;
         model.stream().synchronize()?;
         if !group.all(replayer.is_on())? {
             replayer.turn_off();
@@ -67,6 +85,10 @@ impl Executor {
             model,
             replayer,
             chooser,
+            chosen: None,
+            head_states: None,
+            embedding_rows,
+            followers_wait: false,
             overrides: Overrides::default(),
             max_step_tokens: Sizing::default().max_step_tokens,
             group: group.clone(),
@@ -105,26 +127,52 @@ impl Executor {
         self.replayer.slots
     }
 
-    /// Whether `plan` is of the kind that is replayed as a graph.
-    pub fn replays(&self, plan: &StepPlan) -> bool {
-        self.replayer.is_on() && plan.batch.is_pure_decode()
+    pub fn max_context(&self) -> usize {
+        self.model.config().max_context
+    }
+
+    pub fn has_draft_head(&self) -> bool {
+        self.model.has_draft_head()
+    }
+
+    /// The rows, with padding, of the graph that serves plans like this one, if any does.
+    pub fn graph_rows(&self, plan: &StepPlan) -> Option<usize> {
+        self.replayer.graph_rows(&self.model, &plan.batch).filter(|_| !plan.is_eager)
+    }
+
+    /// Puts `tokens` on this rank's device as if the last step had chosen them, for a check of what carries them on.
+    pub fn set_chosen(&mut self, tokens: &[i32]) -> Result<()> {
+        self.chosen = Some(Tensor::from_slice(self.model.stream(), tokens, &[tokens.len()])?);
+        Ok(())
     }
 
     /// Queues a step, and on rank 0 its downloads. `taps` see it on every rank, unless it replays a graph that
     /// was captured with them.
     pub fn launch(&mut self, plan: &StepPlan, taps: Option<&mut dyn Observer>) -> Result<InFlight> {
         self.group.broadcast(|| Order::Step { plan: plan.clone(), is_observed: taps.is_some() });
-        let hidden = self.replayer.forward(&self.model, &plan.batch, taps, &self.group)?;
-        InFlight::queue(&self.model, &self.chooser, &hidden, &plan.reads, None, self.group.rank() == 0)
+        let step = self.queue_layers(plan, taps)?;
+        let reads = self.queue_reads(&step, plan)?;
+        self.queue_head(&step, plan).map(|()| reads)
     }
 
     /// On a follower, runs rank 0's steps until it ends. `taps` sees those that rank 0 observes.
     pub fn follow(&mut self, taps: &mut dyn Observer) -> Result<()> {
+        let (mut forwarded, mut launched) = (None, None);
         while let Some(order) = self.group.next_broadcast()? {
             match order {
                 Order::Step { plan, is_observed } => {
                     self.launch(&plan, if is_observed { Some(&mut *taps) } else { None })?.wait()?;
                 }
+                Order::Forward(plan) => {
+                    forwarded = Some((self.forward(&plan)?, plan));
+                    launched.take().map(|step| self.wait(step)).transpose()?;
+                }
+                Order::Read(reads) => {
+                    let (step, mut plan) = forwarded.take().ok_or_else(out_of_step)?;
+                    plan.reads = reads;
+                    launched = Some(self.read(step, &plan)?);
+                }
+                Order::Wait => drop(self.wait(launched.take().ok_or_else(out_of_step)?)?),
                 Order::Reload(reload) => self.follow_reload(&reload)?,
                 Order::Load(_) => return Err(out_of_step()),
             }

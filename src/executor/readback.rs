@@ -27,7 +27,7 @@ pub(super) fn scoring_bytes(model: &Model, rows: usize) -> usize {
 }
 
 /// Waits for some downloads, and fills in the step's answers that they belong to.
-type Readback = Box<dyn FnOnce(&mut [Answer]) -> Result<()>>;
+type Readback = Box<dyn FnOnce(&mut [Answer]) -> Result<()> + Send>;
 
 /// One row of the final hidden state, and what it is there for.
 #[derive(Clone, Copy)]
@@ -126,7 +126,6 @@ impl InFlight {
 
     /// The token of each [`Read::Token`] in order, in i32 on the device, unless there is no such read. They are the same on
     /// every rank, and always within the vocabulary.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub fn tokens(&self) -> Option<&Tensor> {
         self.tokens.as_ref()
     }
@@ -134,9 +133,13 @@ impl InFlight {
     /// One answer for each read, in order. A follower's are all [`Answer::Nothing`].
     pub fn wait(self) -> Result<Vec<Answer>> {
         if self.readbacks.is_empty() {
-            // Otherwise a long prompt's chunks would all be queued at once, ahead of new requests and cancellations.
             self.stream.synchronize()?;
         }
+        self.answers()
+    }
+
+    /// Like [`wait`](Self::wait), but it waits only for downloads that have not arrived.
+    pub(super) fn answers(self) -> Result<Vec<Answer>> {
         let mut answers = vec![Answer::Nothing; self.answers];
         for readback in self.readbacks {
             readback(&mut answers)?;
@@ -148,8 +151,8 @@ impl InFlight {
 /// Once `wait` has given a value for each of `rows`, hands each to `store` with its row's answer.
 fn then<T, Values: IntoIterator<Item = T>>(
     rows: &[Row],
-    wait: impl FnOnce() -> Result<Values> + 'static,
-    store: impl Fn(&mut Answer, T) + 'static,
+    wait: impl FnOnce() -> Result<Values> + Send + 'static,
+    store: impl Fn(&mut Answer, T) + Send + 'static,
 ) -> Readback {
     let indices: Vec<usize> = rows.iter().map(|row| row.answer).collect();
     Box::new(move |answers| {

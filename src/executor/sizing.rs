@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Chooser;
+use super::graphs::MAX_MIXED_TOKENS;
 use super::readback::{scored_rows, scoring_bytes};
 use crate::acl::MemoryInfo;
 use crate::layers::{CacheSize, MAX_STATE_DRAFT};
@@ -111,8 +112,9 @@ impl Sizing {
         let [sampled, scored] =
             [self.max_batch * (1 + self.speculate), scored_rows(vocab_size)].map(|it| it.min(tokens));
         let readback_bytes = Chooser::working_bytes(vocab_size, sampled).max(scoring_bytes(model, scored));
-        let sizes =
-            StepSizes { tokens, logit_rows: sampled.max(scored), readback_bytes, sequences, graph_rows: sequences };
+        let mixed = if model.backdrop().captures_any_division() { MAX_MIXED_TOKENS } else { 0 };
+        let graph_rows = (sequences * (1 + self.speculate)).max(mixed).min(tokens);
+        let sizes = StepSizes { tokens, logit_rows: sampled.max(scored), readback_bytes, sequences, graph_rows };
         let budget = CacheBudget {
             free,
             slots: 0,

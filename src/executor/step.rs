@@ -14,7 +14,27 @@ use crate::model::Batch;
 pub(crate) struct StepPlan {
     pub(super) batch: Batch,
     /// One for each [`Answer`], in the order of the batch's rows.
-    pub(super) reads: Vec<Read>,
+    pub reads: Vec<Read>,
+    /// Each a row of the batch, and which of the last step's chosen tokens it gets.
+    pub(super) carried: Vec<[u32; 2]>,
+    /// Whether the model's draft head follows the step. If so, every sequence says what [follows](Self::follow_with) it.
+    pub runs_head: bool,
+    pub(super) next_tokens: Vec<u32>,
+    /// In rising order of their counts.
+    pub(super) guessers: Vec<Guesser>,
+    /// Whether it is kept from graphs.
+    pub is_eager: bool,
+}
+
+/// A sequence whose draft the head makes at the start of the step.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Guesser {
+    pub sequence: usize,
+    /// The batch's row of its first guess.
+    pub row: usize,
+    pub count: usize,
+    /// Which of the last step's chosen tokens is its last.
+    pub state: u32,
 }
 
 impl StepPlan {
@@ -22,27 +42,41 @@ impl StepPlan {
     pub fn clear(&mut self) {
         self.batch.clear();
         self.reads.clear();
+        self.carried.clear();
+        self.next_tokens.clear();
+        self.guessers.clear();
     }
 
     /// Adds a sequence's next `tokens`, which follow the `past` ones that its `blocks` hold. It gets one answer to
     /// `read`, and one more for each token of the `draft` that follows them.
     pub fn push(&mut self, tokens: &[u32], draft: &[u32], past: usize, blocks: &[u32], read: Read) {
-        self.push_with(tokens, draft, past, blocks, |_| read.clone());
+        let answers = 1 + draft.len();
+        let tokens = if draft.is_empty() { tokens } else { &[tokens, draft].concat() };
+        self.batch.push(tokens, past, blocks, answers * read.rows());
+        self.reads.extend(std::iter::repeat_n(read, answers));
     }
 
-    /// Like [`push`](Self::push), with the `read` of each row by how many tokens of the draft precede it.
-    pub fn push_with(
-        &mut self,
-        tokens: &[u32],
-        draft: &[u32],
-        past: usize,
-        blocks: &[u32],
-        read: impl FnMut(usize) -> Read,
-    ) {
-        let first = self.reads.len();
-        self.reads.extend((0..=draft.len()).map(read));
-        let tokens = if draft.is_empty() { tokens } else { &[tokens, draft].concat() };
-        self.batch.push(tokens, past, blocks, self.reads[first..].iter().map(Read::rows).sum());
+    /// Replaces the last token of the last sequence before its `draft` tokens with one that the step before chooses,
+    /// counted among those of its [`Read::Token`]s.
+    pub fn carry(&mut self, chosen: u32, draft: usize) {
+        self.carried.push([(self.batch.len() - 1 - draft) as u32, chosen]);
+    }
+
+    /// Gives the token after the last sequence's. It does not count if the step chooses that token.
+    pub fn follow_with(&mut self, token: u32) {
+        self.next_tokens.push(token);
+    }
+
+    /// Has the head replace the `count` tokens of the last sequence's draft. The sequence brings one token besides, which
+    /// is the one that the step before chose at `state`.
+    pub fn guess(&mut self, state: u32, count: usize) {
+        let (sequence, row) = (self.batch.sequences().len() - 1, self.batch.len() - count);
+        self.guessers.push(Guesser { sequence, row, count, state });
+    }
+
+    /// Where among the head's guesses is a `guess` of the sequence that was the `guesser`th to ask for some.
+    pub fn guess_index(&self, guesser: usize, guess: usize) -> usize {
+        guess * self.guessers.len() + guesser
     }
 
     /// Says where the sequence that was pushed last keeps its recurrent state, if it has one.

@@ -17,7 +17,7 @@ pub(crate) struct StepSizes {
     /// The most that is made of those logits at once.
     pub readback_bytes: usize,
     pub sequences: usize,
-    /// The sequences of the largest graph.
+    /// The tokens of the largest graph.
     pub graph_rows: usize,
 }
 

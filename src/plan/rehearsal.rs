@@ -86,6 +86,7 @@ impl Stage {
     /// A greedy step.
     fn step(&mut self, chunks: &[Chunk]) -> Result<()> {
         self.plan.clear();
+        self.plan.is_eager = chunks.iter().any(|chunk| chunk.tokens > 1);
         for (chunk, blocks) in chunks.iter().zip(&self.blocks) {
             let blocks = &blocks[..(chunk.past + chunk.tokens).div_ceil(BLOCK_SIZE)];
             self.plan.push(&vec![0; chunk.tokens], &[], chunk.past, blocks, Read::greedy());

@@ -26,14 +26,21 @@ fn alone(call: &AttentionCall) -> Option<(i64, i64)> {
 #[test]
 fn attention_that_is_wrong_under_one_condition_fails_and_both_are_named() {
     type Fault = fn(&AttentionCall) -> bool;
-    let faults: [(Fault, Condition, &str); 5] = [
-        (|call| matches!(alone(call), Some((8, 1..128))), Condition::Chunks, "chunks"),
-        (|call| matches!(alone(call), Some((_, 128))), Condition::PrefixHit, "prefix_hit"),
-        (|call| call.kv_lengths.len() == 5, Condition::Batch, "batch"),
-        (|call| call.is_update && call.kv_lengths.len() == 1, Condition::Replay, "graph_replay"),
-        (|call| call.is_update && call.kv_lengths.len() > 1, Condition::Replay, "graph_replay"),
+    /// The tokens and the sequences of a replay.
+    fn replayed(call: &AttentionCall) -> Option<(i64, usize)> {
+        Some((*call.query_lengths.last().filter(|_| call.is_update)?, call.kv_lengths.len()))
+    }
+    let faults: [(Fault, &[Condition], &str); 7] = [
+        (|call| matches!(alone(call), Some((8, 1..128))), &[Condition::Chunks], "chunks"),
+        (|call| matches!(alone(call), Some((_, 128))), &[Condition::PrefixHit], "prefix_hit"),
+        (|call| call.kv_lengths.len() == 5 && !call.is_update, &[Condition::Batch], "batch"),
+        (|call| replayed(call) == Some((1, 1)), &[Condition::Replay], "graph_replay"),
+        (|call| replayed(call) == Some((3, 3)), &[Condition::Replay, Condition::RunAhead], "graph_replay"),
+        (|call| replayed(call) == Some((12, 4)), &[Condition::MixedReplay], "mixed_replay"),
+        (|call| replayed(call) == Some((6, 2)), &[Condition::SpeculativeReplay], "speculative_replay"),
     ];
-    for (index, (fault, condition, key)) in faults.into_iter().enumerate() {
+    for (index, (fault, conditions, key)) in faults.into_iter().enumerate() {
+        let condition = conditions[0];
         // The whole model and a part of it take turns.
         let (validation, layer) = (Validation::new(TINY, GOLDEN), index % 2 * 2);
         let validation = if layer == 0 { validation } else { validation.layers([layer]) };
@@ -43,7 +50,7 @@ fn attention_that_is_wrong_under_one_condition_fails_and_both_are_named() {
         assert_eq!(json_of(&report)["first_failure_condition"], key);
         for tap in report.taps.iter().filter(|tap| tap.verdict() == Verdict::Failed) {
             let failing = tap.conditions.iter().filter(|(_, run)| run.verdict == Verdict::Failed);
-            assert_eq!(Vec::from_iter(failing.map(|(condition, _)| *condition)), [condition], "{report}");
+            assert_eq!(Vec::from_iter(failing.map(|(condition, _)| *condition)), conditions, "{report}");
             assert!(tap.name.ends_with(".attention"), "{report}");
         }
     }
@@ -60,9 +67,11 @@ fn a_kernel_that_the_engine_would_pass_over_is_still_run_and_named() {
 
 #[test]
 fn a_wrong_result_at_load_fails_although_no_tap_does() {
-    // The trial at load is the only eager call with so few sequences, and some of several tokens.
+    // The trial at load is the only eager call that is judged with so few sequences, and some of several tokens.
     let in_the_trial = faulty::wrong_attention(|call| {
-        (2..5).contains(&call.kv_lengths.len()) && call.query_lengths.last().is_some_and(|&all| (5..128).contains(&all))
+        !call.is_update
+            && (2..5).contains(&call.kv_lengths.len())
+            && call.query_lengths.last().is_some_and(|&all| (5..128).contains(&all))
     });
     let report = Validation::new(TINY, GOLDEN).layers([0]).run(&in_the_trial).unwrap();
     let object = json_of(&report);

@@ -79,6 +79,12 @@ pub enum Condition {
     Decode,
     /// It decodes by replaying a graph.
     Replay,
+    /// It decodes tokens that it takes from the device, as when a step is launched ahead.
+    RunAhead,
+    /// It replays the graph of a step that holds part of a prompt.
+    MixedReplay,
+    /// It replays the graph of a step that verifies drafts.
+    SpeculativeReplay,
 }
 
 impl fmt::Display for Condition {
@@ -90,6 +96,9 @@ impl fmt::Display for Condition {
             Self::Batch => "in a batch",
             Self::Decode => "in eager decode",
             Self::Replay => "under graph replay",
+            Self::RunAhead => "with tokens from the device",
+            Self::MixedReplay => "in a replayed mixed step",
+            Self::SpeculativeReplay => "in a replayed speculative step",
         })
     }
 }

@@ -86,7 +86,8 @@ fn all_ranks_decode_eagerly_if_one_cannot_capture_or_update_a_graph() {
             let fault = Fault::call(&format!("aclmdlRICapture{function}")).on_device(ranks - 1).lasting();
             let injection = instance.inject(fault.status(acl_sys::ACL_ERROR_RT_FEATURE_NOT_SUPPORT)).unwrap();
             assert_eq!(capital(&builder().on_devices(devices.to_vec()).build().unwrap()).unwrap(), " Paris.");
-            assert_eq!((injection.failures(), instance.counters().graph_replays), (1, 0));
+            // Alone, it tries a graph for the prompt and one for decoding. Several ranks try the second at the start.
+            assert_eq!((injection.failures(), instance.counters().graph_replays), (3 - ranks as u64, 0));
         });
     }
 }

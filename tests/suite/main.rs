@@ -82,6 +82,7 @@ mod serve_limits;
 mod serve_operations;
 mod sharding;
 mod soundness;
+mod speculation;
 mod validate;
 mod validate_deepseek;
 mod validate_granite;

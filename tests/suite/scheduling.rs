@@ -101,7 +101,7 @@ fn a_stop_token_ends_a_request_in_the_middle_of_a_right_draft() {
 #[test]
 fn speculation_keeps_the_tokens_of_a_seed_under_every_penalty() {
     let (device, model) = (common::device(), random_model(VOCAB as usize, 1.0));
-    let engine = builder(model.path(), &device).speculate(4).build().unwrap();
+    let engine = builder(model.path(), &device).speculate(4).deterministic(true).build().unwrap();
     let requests = (0..8).flat_map(|seed| {
         let request = Request::ids(random_ids(seed, 100, VOCAB)).max_tokens(40).seed(seed).temperature(0.7);
         [
@@ -126,7 +126,7 @@ fn samples_follow_the_models_distribution_with_and_without_speculation() {
     let (device, model) = (common::cpu_device(common::strict_options().strict(false)), random_model(4, 0.4));
     let prompt = [0, 1, 2, 3, 0, 1];
     for draft in [0, 2] {
-        let engine = builder(model.path(), &device).kv_blocks(64).speculate(draft).build().unwrap();
+        let engine = builder(model.path(), &device).kv_blocks(64).speculate(draft).deterministic(true).build().unwrap();
         let request = |seed| Request::ids(prompt).temperature(1.0).top_k(0).max_tokens(3).seed(seed);
         let samples = run_together(&engine, &Vec::from_iter((0..SAMPLES).map(request)));
         let deviation = |outcome: u32| {

@@ -61,6 +61,8 @@ pub(in crate::acl) fn with_noops(mut api: Api) -> Api {
     empty!(api.aclrtSynchronizeStream(aclrtStream));
     empty!(api.aclrtSynchronizeStreamWithTimeout(aclrtStream, i32));
     empty!(api.aclrtSynchronizeEvent(aclrtEvent));
+    empty!(api.aclrtSynchronizeEventWithTimeout(aclrtEvent, i32));
+    empty!(api.aclrtStreamWaitEvent(aclrtStream, aclrtEvent));
     empty!(api.aclrtRecordEvent(aclrtEvent, aclrtStream));
     empty!(api.aclrtMemsetAsync(*mut c_void, usize, i32, usize, aclrtStream));
     empty!(api.aclmdlRIExecuteAsync(aclmdlRI, aclrtStream));

@@ -266,7 +266,7 @@ impl<'a> Attend<'a> {
     }
 }
 
-fn length_list(lengths: &[usize], running_sums: bool) -> SmallVec<[i64; 32]> {
+pub(in crate::acl) fn length_list(lengths: &[usize], running_sums: bool) -> SmallVec<[i64; 32]> {
     let mut total = 0i64;
     let entry = |&length: &usize| {
         let length = i64::try_from(length).unwrap_or(i64::MAX);

@@ -30,6 +30,7 @@ mod norm;
 mod quant;
 mod reduce;
 
+pub(super) use attention::length_list;
 pub use attention::{Attend, Attended, AttentionLayout, CausalMask, apply_rotary_pos_emb};
 pub use by_name::{CallBuilder, call};
 pub(crate) use delta_rule::{DeltaRule, MAX_RECURRENT_TOKENS};

@@ -10,11 +10,11 @@
 //!
 //! The sequences of a call that asks for several arrive a few at a time, as `siblings` lets them.
 //!
-//! [`Scheduler::schedule`] needs no result of an earlier step. [`Scheduler::commit`] takes the results in, and only then
-//! can other sequences find the blocks that the step filled.
+//! [`Scheduler::schedule`] needs no result of the step before, unless that has drafts. [`Scheduler::commit`] takes the
+//! results in, and only then can other sequences find the blocks that the step filled. So a step's sequence may have been
+//! preempted or removed by the time that its results come.
 
 mod blocks;
-mod drafter;
 mod sequence;
 mod siblings;
 mod stats;
@@ -26,7 +26,6 @@ use std::collections::VecDeque;
 use self::blocks::Lease;
 pub(crate) use self::blocks::Salt;
 pub(super) use self::blocks::{BlockPool, CacheManager};
-pub(super) use self::drafter::Drafter;
 pub(crate) use self::sequence::Chunk;
 use self::sequence::SequenceId;
 pub(super) use self::sequence::{Sequence, SequenceOptions};
@@ -69,7 +68,7 @@ impl<Task> Scheduler<Task> {
     pub fn add(&mut self, tokens: Vec<u32>, mut options: SequenceOptions, task: Task) {
         options.reuses_prefix &= self.cache.pool().has_prefix_cache();
         let (id, lease) = (SequenceId(self.arrivals), Lease::salted(options.salt));
-        let sequence = Sequence { id, tokens, planned: 0, lease, options, reused: None, task };
+        let sequence = Sequence { id, tokens, awaited: None, planned: 0, lease, options, reused: None, task };
         match sequence.options.parent {
             Some(parent) => self.siblings.hold(parent, sequence),
             None => self.arrive(sequence),
@@ -87,24 +86,28 @@ impl<Task> Scheduler<Task> {
         for sequence in self.siblings.release(self.running.iter().chain(&self.waiting), self.limits.sequences) {
             self.arrive(sequence);
         }
-        let mut budget = self.limits.tokens;
-        let mut index = 0;
-        while budget > 0 && (index < self.running.len() || self.admit()) {
+        let one_is_ending = self.running.iter().any(|sequence| sequence.planned == sequence.len());
+        let (mut budget, mut index, mut has_preempted) = (self.limits.tokens, 0, false);
+        // One that was preempted just now may have a result still to come.
+        while budget > 0 && (index < self.running.len() || !has_preempted && self.admit()) {
             let sequence = &mut self.running[index];
-            if sequence.tokens.len() <= self.cache.reach(&sequence.lease) {
-                self.cache.grow(&mut sequence.lease, sequence.tokens.len());
+            let len = sequence.len();
+            if len <= self.cache.reach(&sequence.lease) {
+                self.cache.grow(&mut sequence.lease, len);
                 if let Some(chunk) = sequence.next_chunk(index, &mut budget) {
                     self.cache.plan(&mut sequence.lease, chunk.positions.clone());
                     chunks.push(chunk);
                 }
                 index += 1;
+            } else if one_is_ending {
+                // Its blocks are worth the wait of a step.
+                break;
             } else {
                 self.preempt_youngest();
+                has_preempted = true;
             }
         }
-        self.add_drafts(chunks, budget);
-        // Where attention takes one length per call, neighbours of equal length share it.
-        chunks.sort_unstable_by_key(|chunk| (chunk.positions.len() > 1, chunk.draft.len(), chunk.id));
+        sort(chunks);
     }
 
     /// Starts the oldest waiting sequence if all its tokens fit, so that no prompt runs out of blocks half-way.
@@ -129,50 +132,63 @@ impl<Task> Scheduler<Task> {
 
     fn preempt_youngest(&mut self) {
         let mut sequence = self.running.pop().expect("the sequence that needs a block is running");
-        self.cache.release(&mut sequence.lease, &sequence.tokens[..sequence.planned]);
-        sequence.planned = 0;
+        sequence.release(&mut self.cache);
         self.waiting.push_front(sequence);
         self.totals.preemptions += 1;
     }
 
-    /// Guesses get only the tokens and blocks that are left over, so they never keep a sequence out of a step.
-    fn add_drafts(&mut self, chunks: &mut [Chunk], mut budget: usize) {
+    /// Adds to the `chunks` that were just scheduled what `propose` gives for each, which is told how much there is room
+    /// for. Guesses get only the tokens and blocks that are left over, so they never keep a sequence out of a step.
+    pub fn add_drafts(
+        &mut self,
+        chunks: &mut [Chunk],
+        mut propose: impl FnMut(&mut Sequence<Task>, &Chunk, usize) -> Vec<u32>,
+    ) {
+        let mut budget = self.limits.tokens - chunks.iter().map(|chunk| chunk.positions.len()).sum::<usize>();
         for chunk in chunks.iter_mut().filter(|chunk| chunk.is_last) {
-            let Sequence { tokens, lease, options, .. } = &mut self.running[chunk.index];
-            if let Some(drafter) = &mut options.drafter {
-                chunk.draft = drafter.propose(tokens, budget.min(self.cache.draft_room(lease, tokens.len())));
-                self.cache.plan_draft(lease, tokens.len(), chunk.draft.len());
-                budget -= chunk.draft.len();
-            }
+            let (sequence, len) = (&mut self.running[chunk.index], chunk.positions.end);
+            let room = budget.min(self.cache.draft_room(&sequence.lease, len));
+            chunk.draft = propose(sequence, chunk, room);
+            self.cache.plan_draft(&mut sequence.lease, len, chunk.draft.len());
+            budget -= chunk.draft.len();
         }
+        sort(chunks);
     }
 
     /// Records that a chunk has run. The owner has appended the tokens that it yielded, through [`Chunk::verify`],
     /// which tells how much of its draft was `accepted`.
     pub fn commit(&mut self, chunk: &Chunk, accepted: usize) {
-        let index = self.index_of(chunk);
-        let Sequence { tokens, planned, lease, options, .. } = &mut self.running[index];
-        let mut computed = chunk.positions.end;
-        if let Some(drafter) = options.drafter.as_mut().filter(|_| !chunk.draft.is_empty()) {
-            drafter.record(chunk.draft.len(), accepted);
+        if let Some(sequence) = self.get_mut(chunk) {
+            sequence.awaited = None;
+        }
+        let Some(index) = self.index_of(chunk) else { return };
+        let Sequence { tokens, planned, lease, .. } = &mut self.running[index];
+        // A request that fails can have a right guess without its token.
+        let computed = tokens.len().min(chunk.positions.end + accepted);
+        if !chunk.draft.is_empty() {
             self.totals.drafted_tokens += chunk.draft.len() as u64;
             self.totals.accepted_tokens += accepted as u64;
-            computed += accepted;
             *planned = computed;
             self.cache.roll_back(lease, computed);
         }
         self.cache.commit(lease, tokens, computed);
     }
 
-    /// A chunk's sequence, which must still be running.
-    pub fn get(&self, chunk: &Chunk) -> &Sequence<Task> {
-        &self.running[self.index_of(chunk)]
+    /// A chunk's sequence, if it is still running.
+    pub fn get(&self, chunk: &Chunk) -> Option<&Sequence<Task>> {
+        self.index_of(chunk).map(|index| &self.running[index])
     }
 
-    /// A chunk's sequence, which must still be running.
-    pub fn get_mut(&mut self, chunk: &Chunk) -> &mut Sequence<Task> {
-        let index = self.index_of(chunk);
-        &mut self.running[index]
+    /// A chunk's sequence, also if it has been preempted since.
+    pub fn get_mut(&mut self, chunk: &Chunk) -> Option<&mut Sequence<Task>> {
+        match self.index_of(chunk) {
+            Some(index) => self.running.get_mut(index),
+            None => self.waiting_index_of(chunk).map(|index| &mut self.waiting[index]),
+        }
+    }
+
+    pub fn running_mut(&mut self) -> impl Iterator<Item = &mut Sequence<Task>> {
+        self.running.iter_mut()
     }
 
     /// The tasks that have been in a step: those running, and those preempted, which wait at the front.
@@ -183,8 +199,20 @@ impl<Task> Scheduler<Task> {
 
     /// Ends a chunk's sequence and frees its blocks.
     pub fn remove(&mut self, chunk: &Chunk) {
-        let mut sequence = self.running.remove(self.index_of(chunk));
-        self.cache.release(&mut sequence.lease, &[]);
+        if let Some(index) = self.index_of(chunk) {
+            self.running.remove(index).release(&mut self.cache);
+        } else if let Some(index) = self.waiting_index_of(chunk) {
+            self.waiting.remove(index);
+        }
+    }
+
+    /// Ends the sequences of a step that was planned but has failed.
+    pub fn abandon(&mut self, chunks: &[Chunk]) {
+        for chunk in chunks {
+            if let Some(index) = self.index_of(chunk) {
+                self.cache.release(&mut self.running.remove(index).lease, &[]);
+            }
+        }
     }
 
     /// Ends every sequence, running or waiting, whose task `is_over`.
@@ -192,15 +220,19 @@ impl<Task> Scheduler<Task> {
         self.siblings.remove_if(&is_over);
         self.waiting.retain_mut(|sequence| !is_over(&mut sequence.task));
         for mut sequence in self.running.extract_if(.., |sequence| is_over(&mut sequence.task)) {
-            self.cache.release(&mut sequence.lease, &[]);
+            sequence.release(&mut self.cache);
         }
     }
 
-    fn index_of(&self, chunk: &Chunk) -> usize {
+    fn index_of(&self, chunk: &Chunk) -> Option<usize> {
         if self.running.get(chunk.index).is_some_and(|sequence| sequence.id == chunk.id) {
-            return chunk.index;
+            return Some(chunk.index);
         }
-        self.running.binary_search_by_key(&chunk.id, |sequence| sequence.id).expect("a planned sequence is running")
+        self.running.binary_search_by_key(&chunk.id, |sequence| sequence.id).ok()
+    }
+
+    fn waiting_index_of(&self, chunk: &Chunk) -> Option<usize> {
+        self.waiting.binary_search_by_key(&chunk.id, |sequence| sequence.id).ok()
     }
 
     /// For an idle scheduler whose model has changed.
@@ -222,4 +254,9 @@ impl<Task> Scheduler<Task> {
             ..self.totals
         }
     }
+}
+
+/// Where attention takes one length per call, neighbours of equal length share it.
+fn sort(chunks: &mut [Chunk]) {
+    chunks.sort_unstable_by_key(|chunk| (chunk.positions.len() > 1, chunk.draft.len(), chunk.id));
 }

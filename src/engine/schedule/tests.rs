@@ -24,10 +24,10 @@ fn step(scheduler: &mut Scheduler<char>) -> Vec<(char, Range<usize>)> {
     let mut chunks = Vec::new();
     scheduler.schedule(&mut chunks);
     for chunk in &chunks {
-        scheduler.get_mut(chunk).tokens.extend(chunk.is_last.then_some(0));
+        scheduler.get_mut(chunk).unwrap().tokens.extend(chunk.is_last.then_some(0));
         scheduler.commit(chunk, 0);
     }
-    chunks.into_iter().map(|chunk| (scheduler.get(&chunk).task, chunk.positions)).collect()
+    chunks.into_iter().map(|chunk| (scheduler.get(&chunk).unwrap().task, chunk.positions)).collect()
 }
 
 /// Runs a prompt alone, and returns how much of it was cached.
@@ -117,6 +117,32 @@ fn a_step_that_has_not_run_is_neither_planned_again_nor_reused() {
 }
 
 #[test]
+fn a_token_is_planned_before_it_is_known_and_a_late_stop_leaves_no_trace() {
+    let (mut scheduler, mut first, mut second) = (scheduler(8, 4, 16), Vec::new(), Vec::new());
+    scheduler.add(vec![1; 7], reusing(), 'a');
+    scheduler.schedule(&mut first);
+    scheduler.get_mut(&first[0]).unwrap().awaited = Some(5);
+    scheduler.schedule(&mut second);
+    assert_eq!((second[0].positions.clone(), second[0].carried), (7..8, Some(5)));
+
+    scheduler.get_mut(&first[0]).unwrap().tokens.push(1);
+    scheduler.commit(&first[0], 0);
+    scheduler.remove(&first[0]);
+    assert!(scheduler.get_mut(&second[0]).is_none());
+    assert_eq!(visit(&mut scheduler, &[1; 9]), 4, "the block that the stop token filled is not cached");
+}
+
+#[test]
+fn nobody_is_preempted_for_blocks_that_are_about_to_be_free() {
+    let (mut scheduler, mut first, mut second) = (scheduler(2, 4, 16), Vec::new(), Vec::new());
+    "ab".chars().for_each(|name| scheduler.add(vec![name.into(); 4], reusing(), name));
+    scheduler.schedule(&mut first);
+    scheduler.get_mut(&first[1]).unwrap().awaited = Some(1);
+    scheduler.schedule(&mut second);
+    assert_eq!((second.len(), scheduler.stats().preemptions), (0, 0));
+}
+
+#[test]
 fn equal_prompts_that_arrive_together_are_computed_once() {
     let mut scheduler = scheduler(16, 4, 64);
     "abc".chars().for_each(|name| scheduler.add(vec![1; 9], reusing(), name));
@@ -155,16 +181,22 @@ struct Visitor {
 fn visitor() -> impl Strategy<Value = Visitor> {
     let prompt = prop::collection::vec(prop::bool::weighted(0.15).prop_map(u32::from), 1..20);
     let leaves = prop::option::weighted(0.3, 0..60_usize);
-    (0..30_usize, leaves, prompt, 1..20_usize, prop::bool::weighted(0.8), 0..7_usize).prop_map(
-        |(arrives, leaves, prompt, output, reuses_prefix, max_draft)| Visitor {
+    (
+        0..30_usize,
+        leaves,
+        prompt,
+        1..20_usize,
+        prop::bool::weighted(0.8),
+        prop::sample::select(&[0, 0, 0, 1, 3, 6_usize][..]),
+    )
+        .prop_map(|(arrives, leaves, prompt, output, reuses_prefix, max_draft)| Visitor {
             arrives,
             leaves,
             prompt,
             output,
             reuses_prefix,
             max_draft,
-        },
-    )
+        })
 }
 
 /// Stands for a model: the next token depends on the whole context.
@@ -176,26 +208,43 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
 
     /// Each cache slot records the whole context that it was computed from, so a lost, stale or wrongly shared block
-    /// shows as a wrong read.
+    /// shows as a wrong read. Steps overlap as they do in the engine, if it `runs_ahead`.
     #[test]
     fn every_request_ends_with_its_own_history(
         mut visitors in prop::collection::vec(visitor(), 1..16),
         blocks in 1..12_usize,
         max_sequences in 1..6_usize,
         max_tokens in 1..16_usize,
+        runs_ahead: bool,
     ) {
         let mut scheduler = scheduler::<usize>(blocks, max_sequences, max_tokens);
         let capacity = blocks * BLOCK;
         visitors.iter_mut().for_each(|visitor| visitor.prompt.truncate(capacity));
-        let max_length = |visitor: &Visitor| (visitor.prompt.len() + visitor.output).min(capacity + 1);
+        let max_length = |name: usize| (visitors[name].prompt.len() + visitors[name].output).min(capacity + 1);
         let mut cache = vec![Vec::new(); capacity];
         let mut open = BTreeSet::new();
-        let mut chunks = Vec::new();
+        let (mut chunks, mut in_flight) = (Vec::new(), Vec::new());
         let rows = |chunk: &Chunk| chunk.positions.len() + chunk.draft.len();
+        let finish = |scheduler: &mut Scheduler<usize>, open: &mut BTreeSet<usize>, step: &mut Vec<(Chunk, Vec<u32>)>| {
+            for (chunk, chosen) in step.drain(..) {
+                let Some(Sequence { tokens, task: name, .. }) = scheduler.get_mut(&chunk) else { continue };
+                let name = *name;
+                let (accepted, flow) = chunk.verify(|row| chosen.get(row).copied(), |row, _| {
+                    tokens.extend(chosen.get(row));
+                    // The second is a stop that cannot be foreseen.
+                    let is_over = tokens.len() == max_length(name) || chunk.is_last && tokens.ends_with(&[1, 0, 1]);
+                    if is_over { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                });
+                scheduler.commit(&chunk, accepted);
+                if flow.is_break() {
+                    scheduler.remove(&chunk);
+                    assert!(open.remove(&name));
+                }
+            }
+        };
         for now in 0.. {
             for (name, visitor) in visitors.iter().enumerate().filter(|(_, visitor)| visitor.arrives == now) {
-                let drafter = (visitor.max_draft > 0).then(|| Drafter::new(visitor.max_draft, max_length(visitor)).into());
-                scheduler.add(visitor.prompt.clone(), SequenceOptions { reuses_prefix: visitor.reuses_prefix, drafter, ..Default::default() }, name);
+                scheduler.add(visitor.prompt.clone(), SequenceOptions { reuses_prefix: visitor.reuses_prefix, ..Default::default() }, name);
                 open.insert(name);
             }
             scheduler.remove_if(|&mut name| visitors[name].leaves == Some(now));
@@ -207,21 +256,28 @@ proptest! {
 
             let oldest = scheduler.running.first().or(scheduler.waiting.front()).map(|sequence| sequence.id);
             scheduler.schedule(&mut chunks);
-            prop_assert_eq!(chunks.iter().map(|chunk| chunk.id).min(), oldest);
+            scheduler.add_drafts(&mut chunks, |sequence, _, room| {
+                vec![0; visitors[sequence.task].max_draft.min(room).min(max_length(sequence.task) - sequence.len() - 1)]
+            });
             prop_assert!(chunks.len() <= max_sequences);
             prop_assert!(chunks.iter().map(rows).sum::<usize>() <= max_tokens);
             prop_assert!(chunks.is_sorted_by_key(|chunk| rows(chunk) > 1));
-            prop_assert_eq!(chunks.len(), scheduler.running.len(), "a running sequence was stalled");
+            if !runs_ahead {
+                prop_assert_eq!(chunks.iter().map(|chunk| chunk.id).min(), oldest);
+                prop_assert_eq!(chunks.len(), scheduler.running.len(), "a running sequence was stalled");
+            }
 
             let held: Vec<u32> = scheduler.running.iter().flat_map(Sequence::blocks).copied().collect();
             prop_assert!(held.len() <= blocks, "older CANN refuses this step");
             prop_assert_eq!(BTreeSet::from_iter(&held).len() + scheduler.stats().free_blocks, blocks);
 
+            let mut launched = Vec::new();
             for chunk in &chunks {
-                let sequence = scheduler.get_mut(chunk);
-                let (name, end) = (sequence.task, chunk.positions.end);
-                let context = [&sequence.tokens[..end], &chunk.draft].concat();
-                prop_assert!(context.len() < max_length(&visitors[name]));
+                let sequence = scheduler.get(chunk).unwrap();
+                // Here the awaited value is the token itself.
+                let known = [&sequence.tokens[..], chunk.carried.as_slice()].concat();
+                let context = [&known[..chunk.positions.end], &chunk.draft].concat();
+                prop_assert!(context.len() < max_length(sequence.task));
                 for position in 0..context.len() {
                     let block = sequence.blocks()[position / BLOCK];
                     let slot = &mut cache[block as usize * BLOCK + position % BLOCK];
@@ -231,14 +287,17 @@ proptest! {
                     }
                     prop_assert_eq!(&slot[..], &context[..=position]);
                 }
-                let (accepted, flow) = chunk.verify(&mut sequence.tokens, |row, tokens| {
-                    tokens.extend(chunk.is_last.then(|| predict(&context[..end + row])));
-                    if tokens.len() == max_length(&visitors[name]) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-                });
-                scheduler.commit(chunk, accepted);
-                if flow.is_break() {
-                    scheduler.remove(chunk);
-                    prop_assert!(open.remove(&name));
+                let ends = (chunk.positions.end..=context.len()).filter(|_| chunk.is_last);
+                launched.push((chunk.clone(), Vec::from_iter(ends.map(|end| predict(&context[..end])))));
+            }
+            finish(&mut scheduler, &mut open, &mut in_flight);
+            in_flight = launched;
+            if !runs_ahead || chunks.iter().any(|chunk| !chunk.draft.is_empty()) {
+                finish(&mut scheduler, &mut open, &mut in_flight);
+            }
+            for (chunk, chosen) in &in_flight {
+                if let Some(sequence) = scheduler.get_mut(chunk) {
+                    sequence.awaited = chosen.first().copied().filter(|_| chunk.positions.end + 1 < max_length(sequence.task));
                 }
             }
         }

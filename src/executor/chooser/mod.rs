@@ -163,7 +163,7 @@ impl Tokens {
 /// The given entries along the first axis, of which there is at least one. A run, the usual case, costs no operator call.
 pub(super) fn select_rows(tensor: &Tensor, rows: &[usize]) -> acl::Result<Tensor> {
     if rows.is_sorted_by(|a, b| a + 1 == *b) {
-        return tensor.narrow(0, rows[0], rows.len());
+        return tensor.narrow(0, rows.first().copied().unwrap_or(0), rows.len());
     }
     let indices: Vec<i32> = rows.iter().map(|&row| row as i32).collect();
     ops::index_select(tensor, 0, &Tensor::from_slice(tensor.stream(), &indices, &[rows.len()])?)

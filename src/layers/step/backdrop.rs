@@ -1,13 +1,13 @@
 //! What all the layers of one model share.
 
 use super::Step;
-use super::batch::{Batch, StepIndices};
+use super::batch::{Batch, StepIndices, embedding_row};
 use super::passes::Passes;
 use crate::Result;
 use crate::acl::ops::CausalMask;
 use crate::acl::{Communicator, DType, Graph, Stream, Tensor, Workspaces};
 use crate::checkpoint::Config;
-use crate::layers::kernels::{AttentionForm, Decision, Kernels, Probe, Routing};
+use crate::layers::kernels::{AttentionForm, AttentionKernel, Decision, Kernels, Probe, Routing};
 use crate::layers::rope::RopeTables;
 use crate::tuner::Tuner;
 use crate::weights::{Footprint, Loader, Shares};
@@ -115,6 +115,25 @@ impl Backdrop {
     /// Repeats the choices that were made at load.
     pub(crate) fn tuner(&self) -> &Tuner {
         &self.tuner
+    }
+
+    /// Whether a step's operator calls depend only on its number of tokens, and not on how those divide into sequences.
+    /// One graph can then serve prompts, drafts and decoding in any mix.
+    pub(crate) fn captures_any_division(&self) -> bool {
+        self.kernels.attention == AttentionKernel::Tnd && self.config.latent.is_none() && self.config.linear.is_none()
+    }
+
+    /// Uploads each token's row of this rank's embedding, for tokens that the host has not seen. `None` if the rows are
+    /// the ids.
+    pub(crate) fn embedding_rows(&self) -> Result<Option<Tensor>> {
+        let vocab = self.shares.vocab;
+        if vocab.is_all() {
+            return Ok(None);
+        }
+        let rows: Vec<_> = (0..vocab.whole as u32).map(|token| embedding_row(vocab, token) as i32).collect();
+        let table = Tensor::resident(&self.stream, &[rows.len()], DType::I32)?;
+        table.write(&rows)?;
+        Ok(Some(table))
     }
 
     pub(crate) fn pack(&self, batch: &Batch, table_width: usize) -> Result<StepIndices> {

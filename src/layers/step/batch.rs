@@ -47,6 +47,15 @@ struct Entry {
     wanted_rows: usize,
 }
 
+/// One sequence's share of a batch, as it was pushed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pushed<'a> {
+    pub tokens: &'a [u32],
+    pub past: usize,
+    pub blocks: &'a [u32],
+    pub wanted_rows: usize,
+}
+
 /// A checked batch as the device takes it: index arrays that travel in one upload, and the lengths that stay on the host.
 #[derive(Clone, Debug)]
 pub(crate) struct StepIndices {
@@ -68,6 +77,19 @@ pub(crate) struct StepIndices {
 impl StepIndices {
     pub(crate) fn indices(&self) -> &[i32] {
         &self.indices
+    }
+
+    pub(crate) fn query_lengths(&self) -> &[usize] {
+        &self.query_lengths
+    }
+
+    /// The same indices, with the tokens divided evenly among so many `sequences`. It can be captured, but not run.
+    pub(crate) fn spread_over(&self, sequences: usize) -> Self {
+        let tokens: usize = self.query_lengths.iter().sum();
+        let lengths: Vec<_> = (0..sequences).map(|index| (tokens + index) / sequences).collect();
+        let mut spread = Self { query_lengths: lengths.clone(), kv_lengths: lengths, ..self.clone() };
+        spread.indices.resize(self.table_at + sequences * self.table_width, 0);
+        spread
     }
 
     pub(crate) fn kv_lengths(&self) -> &[usize] {
@@ -149,9 +171,35 @@ impl Batch {
         self.tokens.is_empty()
     }
 
-    /// Whether every sequence brings one token and wants its result.
-    pub(crate) fn is_pure_decode(&self) -> bool {
-        self.sequences.iter().all(|sequence| sequence.new == 1 && sequence.wanted_rows == 1)
+    /// Adds a sequence that only fills up a graph's rows: `tokens` tokens after `past`, all in the one `block`.
+    pub(crate) fn push_padding(&mut self, tokens: usize, past: usize, block: u32) {
+        self.push(&[0; BLOCK_SIZE][..tokens], past, &[block], tokens);
+        self.mark_padding();
+    }
+
+    pub(crate) fn want_every_row(&mut self) {
+        self.sequences.iter_mut().for_each(|sequence| sequence.wanted_rows = sequence.new);
+    }
+
+    pub(crate) fn wants_every_row(&self) -> bool {
+        self.sequences.iter().all(|sequence| sequence.wanted_rows == sequence.new)
+    }
+
+    /// How many tokens each sequence brings, if all bring equally many.
+    pub(crate) fn tokens_each(&self) -> Option<usize> {
+        let first = self.sequences.first()?.new;
+        self.sequences.iter().all(|sequence| sequence.new == first).then_some(first)
+    }
+
+    pub(crate) fn sequences(&self) -> impl ExactSizeIterator<Item = Pushed<'_>> {
+        let (mut tokens, mut blocks) = (&self.tokens[..], &self.blocks[..]);
+        self.sequences.iter().map(move |entry| Pushed {
+            // Only a batch that `check` will refuse has too few.
+            tokens: tokens.split_off(..entry.new).unwrap_or_default(),
+            past: entry.past,
+            blocks: blocks.split_off(..entry.blocks).unwrap_or_default(),
+            wanted_rows: entry.wanted_rows,
+        })
     }
 
     /// The blocks of all sequences, a shared one counted once for each.
@@ -238,7 +286,7 @@ impl Batch {
 
 /// The row of a rank's embedding table for `token`, which is the row of zeros at its end for another rank's token. The
 /// host looks it up, which saves the device a comparison and a mask.
-fn embedding_row(vocab: Share, token: u32) -> usize {
+pub(super) fn embedding_row(vocab: Share, token: u32) -> usize {
     (token as usize).wrapping_sub(vocab.start).min(vocab.len)
 }
 

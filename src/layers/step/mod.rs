@@ -12,7 +12,7 @@ use std::cell::RefCell;
 
 pub use backdrop::Backdrop;
 pub use batch::Batch;
-use batch::StepIndices;
+pub(crate) use batch::StepIndices;
 pub(crate) use cache::CacheSize;
 pub use cache::LayerCache;
 pub(crate) use recurrent::StateShape;

@@ -52,7 +52,6 @@ impl Model {
     }
 
     /// Like [`run`](Self::run), and also gives the head's features of all the step's tokens, `[tokens, hidden]`.
-    #[cfg_attr(not(test), expect(dead_code))]
     pub(crate) fn run_tapped(&self, step: &Step, cache: &mut KvCache) -> Result<(Tensor, Tensor)> {
         let (layers, mut taps) = (self.config().eagle3().map_or(&[][..], |head| &head.taps), Vec::new());
         let mut hidden = self.run_to_last_mlp(step, cache, |index, hidden| {
@@ -107,7 +106,6 @@ impl Model {
     }
 
     /// The likeliest token of each of those rows, as the model numbers them: `[rows]` of i32, the same on every rank.
-    #[cfg_attr(not(test), expect(dead_code))]
     pub(crate) fn draft_tokens(&self, hidden: &Tensor) -> Result<Tensor> {
         let best = ops::arg_max(&self.draft_logits(hidden)?)?;
         match self.loaded_draft_head()? {

@@ -76,6 +76,9 @@ impl Condition {
             Self::Batch => "batch",
             Self::Decode => "decode",
             Self::Replay => "graph_replay",
+            Self::RunAhead => "run_ahead",
+            Self::MixedReplay => "mixed_replay",
+            Self::SpeculativeReplay => "speculative_replay",
         }
     }
 

@@ -111,6 +111,7 @@ fn to_json(completion: &Completion, has_text: bool, has_logprobs: bool) -> Value
     let (text, logprobs) = (has_text.then_some(&text[..]), has_logprobs.then_some(&logprobs[..]));
     let mut object = object(prompt_ids, token_ids, text, Some(*finish_reason), logprobs);
     object["cached_tokens"] = json!(cached_tokens);
+    object["accepted_tokens"] = json!(completion.accepted_tokens);
     object
 }
 

@@ -127,19 +127,26 @@ impl Steps<'_, '_> {
         step: &Scripted,
         see: &mut dyn FnMut(StepRow),
     ) -> Result<()> {
-        let (plan, rows, wanted) = (step.plan(self.route.token_ids), step.rows(), step.wanted_rows());
-        rig.expect(self.loader.stream(), [&rows, &wanted], step.condition.is_some())?;
+        let (plan, mut rows, wanted) = (step.plan(self.route.token_ids), step.rows(), step.wanted_rows());
+        let (unpadded, graph_rows) = (rows.clone(), executor.graph_rows(&plan));
+        rows.resize(graph_rows.unwrap_or(rows.len()), Row::PADDING);
+        rig.expect(self.loader.stream(), [&unpadded, &rows, &wanted], step.condition.is_some())?;
+        if let Some(tokens) = step.carried_tokens(self.route.token_ids) {
+            executor.set_chosen(&tokens)?;
+        }
         if self.group.rank() > 0 {
             // It is this same plan.
             self.group.next_broadcast()?;
         }
-        let is_for_a_graph = executor.replays(&plan);
         let answers = executor.launch(&plan, Some(&mut *rig))?.wait()?;
-        let condition = match step.condition {
-            Some(_) if !rig.was_called => Condition::Replay,
-            Some(condition) if !is_for_a_graph => condition,
+        let condition = match (step.condition, rig.was_called) {
+            (Some(Condition::Decode), false) => Condition::Replay,
+            (Some(condition), false) => condition,
+            (None, _) => return Ok(()),
             // After a capture the copies are the graph's, which has yet to run.
-            _ => return Ok(()),
+            _ if graph_rows.is_some() => return Ok(()),
+            (Some(Condition::MixedReplay | Condition::SpeculativeReplay), true) => Condition::Batch,
+            (Some(condition), true) => condition,
         };
 
         let mut show = |name: &str, shard, shape: &[usize], row: &Row, values: &[f32]| {

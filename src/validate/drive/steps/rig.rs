@@ -32,7 +32,7 @@ impl<'a> Rig<'a> {
     }
 
     /// Prepares for a step whose taps each have one of these lists of rows.
-    pub(super) fn expect(&mut self, stream: &Stream, lists: [&[Row]; 2], makes_copies: bool) -> Result<()> {
+    pub(super) fn expect(&mut self, stream: &Stream, lists: [&[Row]; 3], makes_copies: bool) -> Result<()> {
         (self.makes_copies, self.was_called) = (makes_copies, false);
         for rows in lists.into_iter().filter(|rows| !rows.is_empty()) {
             let state_tokens = rows.iter().map(|row| row.state_token().unwrap_or(self.plain.tokens()));

@@ -14,7 +14,7 @@ use crate::layers::{BLOCK_SIZE, Resume, StateSlots};
 use crate::validate::tap::Condition;
 
 /// The cache blocks that the script uses.
-pub(super) const BLOCKS: usize = 9;
+pub(super) const BLOCKS: usize = 13;
 /// One to capture a graph, and two to replay it.
 const DECODE_STEPS: usize = 3;
 
@@ -54,13 +54,18 @@ pub(super) struct Row {
     pub(super) token: usize,
     is_last_copy: bool,
     keeps_position: bool,
+    is_padding: bool,
 }
 
 impl Row {
+    pub(super) const PADDING: Self = Self { token: 0, is_last_copy: false, keeps_position: false, is_padding: true };
+
     /// Whether `tap` should come out here as it did for the token itself.
     pub(super) fn is_known_at(self, tap: &str) -> bool {
         let needs_position = tap.ends_with("_rope") || tap.ends_with("_conv");
-        (self.is_last_copy || !tap.ends_with(".attention")) && (self.keeps_position || !needs_position)
+        !self.is_padding
+            && (self.is_last_copy || !tap.ends_with(".attention"))
+            && (self.keeps_position || !needs_position)
     }
 
     /// The token by which it moves a recurrent state on, if it does.
@@ -82,17 +87,38 @@ impl Scripted {
 
     /// Those that get logits.
     pub(super) fn wanted_rows(&self) -> Vec<Row> {
-        let pieces = self.pieces.iter().filter(|_| self.condition.is_some());
-        pieces.map(|piece| piece.row(piece.positions.end - 1)).collect()
+        let wanted = |piece: &Piece| match self.condition {
+            None => 0..0,
+            Some(Condition::SpeculativeReplay) => piece.positions.clone(),
+            Some(_) => piece.positions.end - 1..piece.positions.end,
+        };
+        self.pieces.iter().flat_map(|piece| wanted(piece).map(|position| piece.row(position))).collect()
+    }
+
+    /// The tokens that its plan takes from the device. They are there in the opposite order to its rows.
+    pub(super) fn carried_tokens(&self, token_ids: &[u32]) -> Option<Vec<i32>> {
+        let tokens = || self.rows().iter().rev().map(|row| token_ids[row.token] as i32).collect();
+        (self.condition == Some(Condition::RunAhead)).then(tokens)
     }
 
     pub(super) fn plan(&self, token_ids: &[u32]) -> StepPlan {
         let mut plan = StepPlan::default();
-        for piece in &self.pieces {
+        plan.is_eager = self.condition.is_none_or(|condition| condition < Condition::Decode);
+        for (index, piece) in self.pieces.iter().enumerate() {
             let ids: Vec<_> = piece.positions.clone().map(|position| token_ids[piece.row(position).token]).collect();
+            let (tokens, draft) = match self.condition {
+                Some(Condition::RunAhead) => (&[0][..], &[][..]),
+                Some(Condition::SpeculativeReplay) => ids.split_at(1),
+                _ => (&ids[..], &[][..]),
+            };
             let read = if self.condition.is_some() { Read::Row } else { Read::Nothing };
-            plan.push(&ids, &[], piece.positions.start, piece.sequence.blocks, read);
-            plan.hold(Some(&piece.state_slots()));
+            plan.push(tokens, draft, piece.positions.start, piece.sequence.blocks, read);
+            // The states after a draft's tokens go where those of sequences that are over were.
+            let drafts = Vec::from_iter((index * draft.len()..).take(draft.len()).map(|slot| slot as u32));
+            plan.hold(Some(&StateSlots { end: piece.positions.end - draft.len(), drafts, ..piece.state_slots() }));
+            if self.condition == Some(Condition::RunAhead) {
+                plan.carry((self.pieces.len() - 1 - index) as u32, 0);
+            }
         }
         plan
     }
@@ -118,6 +144,7 @@ impl Piece {
             token: position / copies,
             is_last_copy: (position + 1).is_multiple_of(copies),
             keeps_position: copies == 1,
+            is_padding: false,
         }
     }
 }
@@ -133,11 +160,23 @@ pub(super) fn script(tokens: usize, max_context: usize) -> Vec<Scripted> {
     let [hit, batched_hit] = [&[6, 1], &[6, 4]].map(|blocks| sequence(tokens, BLOCK_SIZE + 1 + DECODE_STEPS, blocks));
     let [long, short] = [sequence(tokens, 4, &[0]), sequence(3, 6, &[5])];
     let [whole, ending, lone] = [sequence(3, 3, &[2]), sequence(2, 4, &[7]), sequence(4, 4, &[8])];
+    let [a, b, c, d] = [&[9], &[10], &[11], &[12]].map(|blocks| sequence(tokens.min(32), 32, blocks));
 
     let mut steps = vec![
         (Some(Condition::Chunks), vec![chunked.at(0..chunked.len / 2)]),
         (Some(Condition::Chunks), vec![chunked.at(chunked.len / 2..chunked.len)]),
-        (None, vec![hit.at(0..BLOCK_SIZE), ending.at(0..ending.len - 1), lone.prefill(0)]),
+        (
+            None,
+            vec![
+                hit.at(0..BLOCK_SIZE),
+                ending.at(0..ending.len - 1),
+                lone.prefill(0),
+                a.at(0..1),
+                b.at(0..5),
+                c.at(0..7),
+                d.at(0..2),
+            ],
+        ),
         (Some(Condition::PrefixHit), vec![hit.at(BLOCK_SIZE..hit.len)]),
         (
             Some(Condition::Batch),
@@ -157,6 +196,14 @@ pub(super) fn script(tokens: usize, max_context: usize) -> Vec<Scripted> {
         sequences.rotate_left(step);
         (Some(Condition::Decode), sequences.map(|sequence| sequence.decode(step)).into())
     }));
+    // The first replays the last of those graphs. Of each pair, one step captures a graph and the other replays it.
+    steps.extend([
+        (Some(Condition::RunAhead), vec![a.at(1..2), b.at(5..6), c.at(7..8)]),
+        (Some(Condition::MixedReplay), vec![b.at(6..7), a.at(2..11)]),
+        (Some(Condition::MixedReplay), vec![a.at(11..12), c.at(8..12), b.at(7..13)]),
+        (Some(Condition::SpeculativeReplay), vec![a.at(12..15), b.at(13..16)]),
+        (Some(Condition::SpeculativeReplay), vec![c.at(12..15), d.at(2..5)]),
+    ]);
     let steps = steps.into_iter().map(|(condition, mut pieces)| {
         pieces.retain(|piece| piece.sequence.len <= max_context);
         Scripted { condition, pieces }

@@ -1,15 +1,19 @@
 //! The engine's loop: it takes in requests, schedules a step, runs it and hands out the results, over and over.
-//!
-//! The device is idle from a step's one synchronisation until the next launch. So in steady decoding only picking the
-//! tokens and scheduling are left there: the tokens are turned to text and sent while the next step runs.
+
+mod steps;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, PoisonError, mpsc};
 
+pub(crate) use self::steps::Step;
+use self::steps::Steps;
+use super::draft::Pace;
 use super::handle::{Command, Status, Task, Work, WorkerHandle};
-use super::schedule::{Chunk, Scheduler, Sequence};
+use super::schedule::Scheduler;
 use crate::error::catch_panic;
-use crate::executor::{Answer, Executor, StepPlan, Unseen};
+use crate::executor::{Executor, Launched};
 use crate::{Error, Result};
 
 /// Dropping the first three ends the open requests, which should not wait for a failed device to be freed.
@@ -18,22 +22,23 @@ pub(crate) struct Worker {
     /// What has arrived but must wait for a reload.
     backlog: VecDeque<Work>,
     inbox: mpsc::Receiver<Command>,
+    /// The step that the device is running.
+    launched: Option<Launched>,
     executor: Executor,
     status: Arc<Status>,
-    /// The current step, as the scheduler and the executor see it.
-    chunks: Vec<Chunk>,
-    plan: StepPlan,
+    steps: Steps,
+    pace: Pace,
     is_draining: bool,
     is_stopping: bool,
 }
 
 impl Worker {
-    pub(super) fn new(scheduler: Scheduler<Task>, executor: Executor) -> (Self, WorkerHandle) {
+    pub(super) fn new(scheduler: Scheduler<Task>, executor: Executor, pace: Pace) -> (Self, WorkerHandle) {
         let (handle, inbox) = WorkerHandle::new(scheduler.stats());
         let (waker, status) = (handle.commands(), handle.status.clone());
         executor.group().on_failure(move || drop(waker.0.send(Command::Stop)));
-        let (backlog, chunks, plan, is_draining, is_stopping) = Default::default();
-        (Self { scheduler, backlog, inbox, executor, status, chunks, plan, is_draining, is_stopping }, handle)
+        let (backlog, launched, steps, is_draining, is_stopping) = Default::default();
+        (Self { scheduler, backlog, inbox, launched, executor, status, steps, pace, is_draining, is_stopping }, handle)
     }
 
     pub(super) fn run(mut self) {
@@ -46,10 +51,10 @@ impl Worker {
     fn serve(&mut self) -> Result<()> {
         loop {
             self.try_step()?;
-            let is_idle = self.scheduler.is_idle() && self.backlog.is_empty();
+            let is_idle = self.is_idle() && self.backlog.is_empty();
             if self.is_stopping || (self.is_draining && is_idle) {
-                self.drop_requests();
-                return self.executor.group().check();
+                self.executor.group().check()?;
+                return self.drop_requests();
             }
             if is_idle {
                 self.publish_stats();
@@ -58,17 +63,29 @@ impl Worker {
         }
     }
 
-    /// For a caller that drives the worker itself: takes in what has arrived and runs one step. Returns its chunks, or
-    /// none if there is no work.
-    pub fn step(&mut self) -> Result<&[Chunk]> {
+    fn is_idle(&self) -> bool {
+        self.scheduler.is_idle() && self.launched.is_none()
+    }
+
+    /// For a caller that drives the worker itself: takes in what has arrived and finishes one step, which it returns.
+    /// That has no chunks if there is no work. The next step may be running by then.
+    pub fn step(&mut self) -> Result<&Step> {
         match catch_panic(|| self.try_step()) {
-            Ok(()) => Ok(&self.chunks),
+            Ok(()) => Ok(&self.steps.finished),
             Err(cause) => Err(self.stop(cause)),
         }
     }
 
-    /// Ends every request without a last event.
-    pub fn drop_requests(&mut self) {
+    /// Ends every request without a last event, once the device has finished the step that it is running.
+    pub fn drop_requests(&mut self) -> Result<()> {
+        if let Some(launched) = self.launched.take() {
+            self.executor.wait(launched)?;
+        }
+        self.forget_requests();
+        Ok(())
+    }
+
+    fn forget_requests(&mut self) {
         self.scheduler.remove_if(|_| true);
         self.backlog.clear();
         self.publish_stats();
@@ -77,7 +94,8 @@ impl Worker {
     /// Stops the engine for good, on every rank.
     fn stop(&mut self, cause: Error) -> Error {
         let cause = self.status.failure.get_or_init(|| Arc::new(self.executor.group().fail(cause))).clone();
-        self.drop_requests();
+        self.launched = None;
+        self.forget_requests();
         Error::EngineStopped { cause }
     }
 
@@ -104,7 +122,7 @@ impl Worker {
         while let Some(work) = self.backlog.pop_front() {
             match work {
                 Work::Request(tokens, options, task) => self.scheduler.add(tokens, options, task),
-                Work::Reload { model, checkpoint, outcome } if self.scheduler.is_idle() && !self.is_stopping => {
+                Work::Reload { model, checkpoint, outcome } if self.is_idle() && !self.is_stopping => {
                     // The failure is recorded before `outcome` is dropped, which sends the caller to look for it.
                     let reloaded = catch_panic(|| self.executor.reload(&model, &checkpoint));
                     let reloaded = reloaded.map_err(|cause| self.stop(cause))?;
@@ -126,67 +144,8 @@ impl Worker {
     fn try_step(&mut self) -> Result<()> {
         self.take_commands(None);
         self.admit()?;
-        if self.is_stopping || self.scheduler.is_idle() {
-            self.chunks.clear();
-            return self.executor.group().check();
-        }
-        self.schedule();
-        // Only a replay is quick enough to go ahead of the readers. An eager launch can take as long as its step.
-        if !self.executor.replays(&self.plan) {
-            self.deliver();
-        }
-        self.publish_stats();
-        let launched = self.executor.launch(&self.plan, None);
-        self.deliver();
-        match launched {
-            Ok(in_flight) => self.take_answers(&in_flight.wait()?),
-            Err(error) => self.abandon_step(error)?,
-        }
-        Ok(())
-    }
-
-    fn schedule(&mut self) {
-        self.scheduler.schedule(&mut self.chunks);
-        self.plan.clear();
-        for chunk in &self.chunks {
-            let blocks = self.scheduler.get(chunk).blocks().to_vec();
-            let Sequence { tokens, task, .. } = self.scheduler.get_mut(chunk);
-            task.ticket.mark_started();
-            let unseen: Vec<_> = chunk.draft.iter().copied().map(Unseen::Known).collect();
-            let read = |row| task.job.read(chunk, &unseen[..row]);
-            self.plan.push_with(&tokens[chunk.positions.clone()], &chunk.draft, chunk.positions.start, &blocks, read);
-            self.plan.hold(self.scheduler.get(chunk).state());
-        }
-    }
-
-    /// Fails only the step's requests, if the engine can go on. What the step wrote is in blocks that are theirs alone,
-    /// since nothing of it was committed.
-    fn abandon_step(&mut self, error: Error) -> Result<()> {
-        let cause = Arc::new(self.executor.recover(error)?);
-        tracing::warn!("a step failed, and with it {} request(s): {cause}", self.chunks.len());
-        for chunk in &self.chunks {
-            self.scheduler.get_mut(chunk).task.job.fail(Error::StepFailed { cause: cause.clone() });
-            self.scheduler.remove(chunk);
-        }
-        Ok(())
-    }
-
-    fn deliver(&mut self) {
-        self.scheduler.started_tasks().for_each(|task| task.job.deliver());
-    }
-
-    fn take_answers(&mut self, mut answers: &[Answer]) {
-        for chunk in &self.chunks {
-            let own = answers.split_off(..=chunk.draft.len()).expect("every read has its answer");
-            let sequence = self.scheduler.get_mut(chunk);
-            sequence.task.ticket.set_cached_tokens(sequence.cached_tokens());
-            let Sequence { tokens, task: Task { job, .. }, .. } = sequence;
-            let (accepted, flow) = chunk.verify(tokens, |row, tokens| job.advance(chunk, &own[row], tokens));
-            self.scheduler.commit(chunk, accepted);
-            if flow.is_break() {
-                self.scheduler.remove(chunk);
-            }
-        }
+        self.steps.finished.chunks.clear();
+        if self.is_stopping || self.is_idle() { self.executor.group().check() } else { self.run_step() }
     }
 
     fn publish_stats(&self) {

@@ -12,40 +12,42 @@ const MOST_CANDIDATES: usize = 128;
 
 /// One sequence's guesses.
 #[derive(Debug)]
-pub(crate) struct Drafter {
+pub(super) struct Lookup {
     pairs: Pairs,
     max_draft: usize,
-    /// The length at which the sequence ends.
-    max_length: usize,
     next_draft: usize,
     /// Steps left without a draft, and how many the next miss costs.
     pause: usize,
     next_pause: usize,
 }
 
-impl Drafter {
-    pub fn new(max_draft: usize, max_length: usize) -> Self {
-        Self { pairs: Pairs::default(), max_draft, max_length, next_draft: max_draft, pause: 0, next_pause: 1 }
+impl Lookup {
+    pub fn new(max_draft: usize) -> Self {
+        Self { pairs: Pairs::default(), max_draft, next_draft: max_draft, pause: 0, next_pause: 1 }
     }
 
-    /// At most `limit` tokens that may follow `tokens`, which must extend those of the last call.
-    pub fn propose(&mut self, tokens: &[u32], limit: usize) -> Vec<u32> {
+    /// Where `tokens` went on when they last ended as they do now. They must extend those of the last call.
+    pub fn find(&mut self, tokens: &[u32]) -> Option<usize> {
         if self.pause > 0 {
-            self.pause -= 1;
-            return Vec::new();
+            return None;
         }
         self.pairs.extend(tokens);
-        let Some(start) = self.pairs.best_match(tokens) else { return Vec::new() };
-        // The step yields one token beyond the draft.
-        let length = self.next_draft.min(limit).min(self.max_length.saturating_sub(tokens.len() + 1));
-        // A match near the end means a loop, which is guessed to go on.
-        tokens[start..].iter().copied().cycle().take(length).collect()
+        self.pairs.best_match(tokens)
     }
 
-    /// Drafts grow while they are right and shrink when they are not. Misses in a row pause them for ever longer.
-    pub fn record(&mut self, proposed: usize, accepted: usize) {
+    /// At most `limit` tokens that may follow `tokens`. It is called once a step.
+    pub fn propose(&mut self, tokens: &[u32], limit: usize) -> Vec<u32> {
+        let start = self.find(tokens);
+        self.pause = self.pause.saturating_sub(1);
+        // A match near the end means a loop, which is guessed to go on.
+        tokens[start.unwrap_or(tokens.len())..].iter().copied().cycle().take(self.next_draft.min(limit)).collect()
+    }
+
+    /// Drafts grow while they are right and shrink when they are not. If it `may_pause`, misses in a row pause them for
+    /// ever longer.
+    pub fn record(&mut self, proposed: usize, accepted: usize, may_pause: bool) {
         self.next_draft = if accepted == proposed { 2 * self.next_draft } else { accepted + 1 }.min(self.max_draft);
-        if accepted == 0 {
+        if accepted == 0 && may_pause {
             self.pause = self.next_pause;
             self.next_pause = (2 * self.next_pause).min(LONGEST_PAUSE);
         } else {
@@ -103,7 +105,7 @@ mod tests {
 
     #[test]
     fn the_longest_match_wins_and_then_the_latest() {
-        let propose = |tokens: &[u32]| Drafter::new(2, 100).propose(tokens, 9);
+        let propose = |tokens: &[u32]| Lookup::new(2).propose(tokens, 9);
         assert_eq!(propose(&[1, 2, 3, 4, 5, 2, 3, 6, 7, 1, 2, 3]), [4, 5]);
         assert_eq!(propose(&[1, 2, 3, 4, 5, 2, 3, 6, 7, 8, 2, 3]), [6, 7]);
         assert_eq!(propose(&[1, 2, 3, 4, 2]), [0; 0]);
@@ -130,19 +132,18 @@ mod tests {
     #[test]
     fn a_loop_is_continued_within_every_limit() {
         let tokens = [1, 2, 1, 2];
-        assert_eq!(Drafter::new(5, 100).propose(&tokens, 9), [1, 2, 1, 2, 1]);
-        assert_eq!(Drafter::new(5, 100).propose(&tokens, 3), [1, 2, 1]);
-        assert_eq!(Drafter::new(5, 7).propose(&tokens, 9), [1, 2]);
+        assert_eq!(Lookup::new(5).propose(&tokens, 9), [1, 2, 1, 2, 1]);
+        assert_eq!(Lookup::new(5).propose(&tokens, 3), [1, 2, 1]);
     }
 
     #[test]
     fn misses_back_off_and_hits_recover() {
-        let (mut drafter, mut tokens) = (Drafter::new(4, 100), vec![7; 3]);
+        let (mut drafter, mut tokens) = (Lookup::new(4), vec![7; 3]);
         let mut step = |is_right: bool| {
             tokens.push(7);
             let length = drafter.propose(&tokens, 9).len();
             if length > 0 {
-                drafter.record(length, if is_right { length } else { 0 });
+                drafter.record(length, if is_right { length } else { 0 }, true);
             }
             length
         };
