@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::checkpoint_fixture::{Folder, assert_refused};
 use crate::checkpoint_released::released;
+use crate::deepseek::without_expert_ties;
 use crate::engine::builder;
 use crate::hybrid_fixture::{Kind, data, write};
 use crate::{accuracy, common, quantize, sharding, validate};
@@ -57,9 +58,10 @@ fn each_model_type_agrees_with_transformers_on_2_ranks() {
 #[test]
 fn greedy_decoding_follows_transformers() {
     for kind in Kind::ALL {
-        let (model, device) = (write(kind), common::cpu_device(options()));
+        let (model, device) = (without_expert_ties(write(kind).path()), common::cpu_device(options()));
+        let reference = if kind == Kind::Dense { REFERENCE } else { "reference-all-experts.json" };
         let engine = builder(model.path(), &device).kv_blocks(16).max_batch(4).build().unwrap();
-        accuracy::check_engine(&engine, data(kind, REFERENCE), kind.model_type());
+        accuracy::check_engine(&engine, data(kind, reference), kind.model_type());
     }
 }
 

@@ -59,8 +59,10 @@ fn greedy_output_is_the_same_cached_chunked_preempted_and_speculated() {
 #[test]
 #[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn greedy_output_of_every_architecture_is_the_same_cached_chunked_preempted_and_speculated() {
+    // A hybrid's prefix hits end at its snapshots and not at blocks, so `recurrent_state.rs` has these tests for it.
     common::random_models()
         .iter()
+        .filter(|model| ascend_llm::checkpoint::Checkpoint::open(model).unwrap().config().linear.is_none())
         .for_each(|model| check_no_schedule_changes_the_output(without_expert_ties(model).path()));
 }
 

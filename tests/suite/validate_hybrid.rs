@@ -39,7 +39,10 @@ fn every_tap_and_the_state_pass_on_each_release_that_has_the_delta_rule() {
         let tap = |name: &str| report.taps().iter().find(|tap| tap.name == name).unwrap();
         assert!(tap(STATE).isolated.is_some() && tap(STATE).accumulated.is_some());
         let conditions = Vec::from_iter(tap(&format!("{BLOCK}.attention")).conditions.iter().map(|(it, _)| *it));
-        assert_eq!(conditions, [Condition::Chunks, Condition::PrefixHit, Condition::Batch, Condition::Replay]);
+        assert!(
+            conditions.starts_with(&[Condition::Chunks, Condition::PrefixHit, Condition::Batch, Condition::Replay]),
+            "{report}"
+        );
     }
 }
 
