@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use acl_cpu::Profile;
-use ascend_llm::Engine;
 use ascend_llm::acl::{DType, Device, Stream, ops};
 use ascend_llm::checkpoint::{self, Checkpoint};
 use ascend_llm::model::{BLOCK_SIZE, Batch, Model};
+use ascend_llm::{Completion, Engine, Request};
 use serde::Deserialize;
 
 use crate::checkpoint_fixture::assert_refused;
@@ -156,15 +156,21 @@ pub fn check_long_decode(model: &Model, reference: impl AsRef<Path>, label: &str
 
 /// Scores the reference's prompts and continues them greedily, which may part from transformers only at a tie.
 pub fn check_engine(engine: &Engine, reference: impl AsRef<Path>, label: &str) {
-    let Reference { cases } = serde_json::from_slice(&std::fs::read(reference).unwrap()).unwrap();
-    let [mut scored, mut decoded] = [(); 2].map(|()| Errors::default());
+    let Reference { cases } = serde_json::from_slice(&std::fs::read(&reference).unwrap()).unwrap();
+    let mut scored = Errors::default();
     for case in &cases {
         scored.add(&engine.score(case.prompt_ids.clone()).unwrap().logprobs, &case.logprobs);
     }
     scored.assert_within_twice_the_noise(&format!("{label}, score"));
+    check_greedy(reference, label, |requests| run_together(engine, requests));
+}
 
+/// `run` completes a greedy request for each of the reference's prompts.
+pub fn check_greedy(reference: impl AsRef<Path>, label: &str, run: impl FnOnce(&[Request]) -> Vec<Completion>) {
+    let Reference { cases } = serde_json::from_slice(&std::fs::read(reference).unwrap()).unwrap();
+    let mut decoded = Errors::default();
     let request = |case: &Case| greedy(case.prompt_ids.clone(), case.continuation.token_ids.len()).logprobs(1);
-    for (case, ours) in cases.iter().zip(run_together(engine, &Vec::from_iter(cases.iter().map(request)))) {
+    for (case, ours) in cases.iter().zip(run(&Vec::from_iter(cases.iter().map(request)))) {
         let Continuation { token_ids, logprobs, gaps } = &case.continuation;
         let same = token_ids.iter().zip(&ours.token_ids).take_while(|(a, b)| a == b).count();
         assert!(gaps.get(same).is_none_or(|&gap| gap <= TIE), "{label}: {:?} parts from {token_ids:?}", ours.token_ids);

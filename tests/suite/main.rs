@@ -56,6 +56,7 @@ mod quantize;
 mod random_head;
 mod random_model;
 mod ranks;
+mod recurrent_state;
 mod reload;
 mod replicas;
 mod reply;
