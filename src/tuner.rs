@@ -31,11 +31,6 @@ impl Tuner {
         Self { timed_on, vote: Some(Arc::new(least)), ..Self::default() }
     }
 
-    /// One that repeats these choices, and has no ties to the device or the other ranks.
-    pub fn settled(&self) -> Self {
-        Self { chosen: self.chosen.clone(), ..Self::default() }
-    }
-
     /// Of the candidates that every rank has, the fastest on its slowest rank or, if nothing is timed, the first.
     ///
     /// A rank passes `None` for one that it cannot use, and all ranks ask about the same jobs in the same order. `prepare`
@@ -184,6 +179,6 @@ mod tests {
         let tuner = Tuner::new(Some(Device::without_memory().unwrap()), Ok);
         let (first, timed_runs) = (ask(&tuner), runs.get());
         assert!(first.is_some() && timed_runs > 2 * RUNS, "{timed_runs} runs");
-        assert_eq!((ask(&tuner.settled()), runs.get()), (first, timed_runs));
+        assert_eq!((ask(&tuner.clone()), runs.get()), (first, timed_runs));
     }
 }

@@ -39,9 +39,6 @@ impl Model {
     }
 
     fn loader<'a>(&self, stream: &'a Stream, checkpoint: &'a Checkpoint, slots: &Rc<Slots>) -> Result<Loader<'a>> {
-        Ok(Loader::new(stream, checkpoint)?
-            .tuned_by(self.backdrop.tuner().clone())
-            .with_shares(*self.backdrop.shares())
-            .filling(slots))
+        Ok(Loader::new(stream, checkpoint)?.with_shares(*self.backdrop.shares()).filling(slots))
     }
 }

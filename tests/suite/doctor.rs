@@ -183,16 +183,16 @@ fn the_full_examination_passes_and_its_file_holds_no_secret_or_prompt() {
 
 #[test]
 fn a_crash_a_hang_and_a_wrong_result_are_each_named_and_the_rest_goes_on() {
-    let planted = [("ACL_CPU_PLANT", "crash:aclnnLogSoftmax,hang:aclnnAscendQuantV3,wrong:aclnnMoeGatingTopKSoftmax")];
+    let planted = [("ACL_CPU_PLANT", "crash:aclnnLogSoftmax,hang:aclnnSoftplus,wrong:aclnnMoeGatingTopKSoftmax")];
     let (status, report) = full(&["--timeout", "20"], &planted);
     let checks = report["checks"].as_array().unwrap();
     let failed = checks.iter().filter(|check| check["outcome"] == "failed");
     let failed: Vec<_> = failed.map(|check| format!("{} {}", check["name"], check["detail"])).collect();
     let expected = [
         ["expert choice: aclnnMoeGatingTopKSoftmax,", "a wrong result"],
+        ["aclnnSoftplus.threshold", "a hang"],
         ["aclnnMoeGatingTopKSoftmax.not-renormalised", ""],
         ["aclnnLogSoftmax.large-logits", "a crash"],
-        ["aclnnAscendQuantV3.quant-static", "a hang"],
     ];
     assert_eq!((status, failed.len()), (1, expected.len()), "{failed:#?}");
     for (failure, words) in failed.iter().zip(expected) {

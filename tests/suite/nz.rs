@@ -216,29 +216,49 @@ fn validate_passes_and_referees_every_fast_path() {
     }
 }
 
+/// Runs the command in `folder`, on a device on which `operator` writes nothing.
+#[track_caller]
+fn assert_prints(folder: &Path, operator: Operator, arguments: &[&str], passes: bool, words: &[&str]) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ascend-llm"));
+    command.args(arguments).args(["--device", "cpu"]).current_dir(folder).env("ACL_CPU_PROFILE", "current");
+    let output = command.env("ACL_CPU_PREFERS_NZ", "1").env("ACL_CPU_PLANT", format!("wrong:{operator}")).output();
+    let output = output.unwrap();
+    let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(output.status.success() == passes && words.iter().all(|words| printed.contains(words)), "{printed}");
+}
+
 #[test]
 fn a_wrong_product_by_tiles_is_passed_over_by_the_engine_and_found_by_the_tools() {
     let folder = tempfile::tempdir().unwrap();
-    let run = |arguments: &[&str]| {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_ascend-llm"));
-        command.args(arguments).args(["--device", "cpu"]).current_dir(&folder).env("ACL_CPU_PROFILE", "current");
-        let output = command.env("ACL_CPU_PREFERS_NZ", "1").env("ACL_CPU_PLANT", "wrong:aclnnMatmulWeightNz").output();
-        let output = output.unwrap();
-        (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
-    };
-    let has = |(passed, printed): (bool, String), passes, words: &[&str]| {
-        assert!(passed == passes && words.iter().all(|words| printed.contains(words)), "{printed}");
-    };
+    let prints = |arguments, passes, words| assert_prints(folder.path(), MatmulWeightNz, arguments, passes, words);
     let generate = ["generate", "--model", TINY, "--prompt", "The capital of France is", "--temperature", "0"];
-    has(run(&generate), true, &["Paris", "not using aclnnMatmulWeightNz for floats [1024, 128]"]);
-    let validate = ["validate", "--model", TINY, "--layers", "0"];
-    has(run(&[&validate[..], &["--golden", GOLDEN]].concat()), false, &["first at model.layers.0.self_attn.q_proj"]);
-    has(run(&["doctor"]), false, &["aclnnMatmulWeightNz.bf16", "will not use aclnnMatmulWeightNz for floats"]);
+    prints(&generate[..], true, &["Paris", "not using aclnnMatmulWeightNz for floats [1024, 128]"][..]);
+    let validate = ["validate", "--model", TINY, "--layers", "0", "--golden", GOLDEN];
+    prints(&validate, false, &["first at model.layers.0.self_attn.q_proj"]);
+    prints(&["doctor"], false, &["aclnnMatmulWeightNz.bf16", "will not use aclnnMatmulWeightNz for floats"]);
+}
 
-    let against_cpu = ["--against", "cpu", "--save-case", "case.safetensors"];
-    has(run(&[&validate[..], &against_cpu].concat()), false, &["aclnnMatmulWeightNz", "in NZ"]);
-    let case = folder.path().join("case.safetensors");
-    assert!(case.metadata().unwrap().len() < 1024 * 128, "it holds all of the weight");
-    let device = common::cpu_device(options(false));
-    assert_eq!(Case::read(case).unwrap().check(&Stream::new(&device).unwrap()).unwrap(), 0.0);
+#[test]
+fn a_wrong_call_on_tiles_is_saved_as_a_small_case() {
+    let (quantised, device) = (w8a8().quantised_folder(), common::cpu_device(options(false)));
+    for (operator, model, weight_bytes) in [
+        (MatmulWeightNz, TINY, 1024 * 128 * 2),
+        (GroupedMatmulWeightNz, TINY, 8 * 128 * 128 * 2),
+        (GroupedMatmulSwigluQuantWeightNZ, quantised.path().to_str().unwrap(), 4 * 128 * 256),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let arguments = ["validate", "--model", model, "--against", "cpu", "--prompt-ids", "3,49,17"];
+        assert_prints(folder.path(), operator, &arguments, false, &["in NZ"]);
+        let file = folder.path().join("ascend-llm-case.safetensors");
+        assert!(file.metadata().unwrap().len() < weight_bytes / 2, "{operator} has all of its weight");
+        let case = Case::read(file).unwrap();
+        assert_eq!((case.operator(), case.check(&Stream::new(&device).unwrap()).unwrap()), (operator, 0.0));
+    }
+}
+
+#[test]
+fn the_referee_finds_a_wrong_fused_norm_between_two_layers() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), w8a8().quantised_folder());
+    let arguments = ["validate", "--model", model.path().to_str().unwrap(), "--against", "cpu"];
+    assert_prints(folder.path(), AddRmsNormQuantV2, &arguments, false, &["model.layers.1.self_attn", "x1: bf16"]);
 }

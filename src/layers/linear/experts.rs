@@ -46,7 +46,7 @@ impl Experts {
         let hidden = Share::all(loader.config().hidden_size);
         let gate_up_proj = loader.experts(&spec.gate_up, [experts, width, hidden])?;
         let down_proj = loader.experts(&spec.down, [experts, hidden, width])?;
-        Ok(Self { is_fused: loader.fuses_swiglu(&gate_up_proj, &down_proj)?, gate_up_proj, down_proj })
+        Ok(Self { is_fused: loader.fuses_swiglu(&spec.path, &gate_up_proj, &down_proj)?, gate_up_proj, down_proj })
     }
 
     /// The form to ask routing for, of those that the device can give.

@@ -9,7 +9,6 @@ use crate::acl::{Communicator, DType, Graph, Stream, Tensor, Workspaces};
 use crate::checkpoint::Config;
 use crate::layers::kernels::{AttentionForm, AttentionKernel, Decision, Kernels, Probe, Routing};
 use crate::layers::rope::RopeTables;
-use crate::tuner::Tuner;
 use crate::weights::{Footprint, Loader, Shares};
 
 /// What all the layers of one model share on one stream: the kernels that the device accepts for its shapes,
@@ -27,7 +26,6 @@ pub struct Backdrop {
     pub(in crate::layers) residual_unit: Option<Tensor>,
     pub(in crate::layers) mask: CausalMask,
     pub(in crate::layers) kernels: Kernels,
-    tuner: Tuner,
     wrong_results: Vec<String>,
 }
 
@@ -42,7 +40,6 @@ impl Backdrop {
             .choose(loader.tuner(), &mut decisions)?;
         Ok(Self {
             kernels,
-            tuner: loader.tuner().settled(),
             wrong_results: decisions.iter().flat_map(Decision::wrong_results).chain(loader.wrong_results()).collect(),
             shares,
             communicator: loader.communicator().cloned(),
@@ -110,11 +107,6 @@ impl Backdrop {
     /// How attention is called for sequences that bring and have so many tokens.
     pub(crate) fn attention_form(&self, query_lengths: &[usize], kv_lengths: &[usize]) -> AttentionForm {
         self.kernels.attention_form(query_lengths, kv_lengths)
-    }
-
-    /// Repeats the choices that were made at load.
-    pub(crate) fn tuner(&self) -> &Tuner {
-        &self.tuner
     }
 
     /// Whether a step's operator calls depend only on its number of tokens, and not on how those divide into sequences.

@@ -29,6 +29,9 @@ use crate::layers::rope::Angles;
 /// Names follow transformers' module paths, such as `model.layers.3.self_attn.o_proj`, and the first axis of every
 /// tensor counts tokens. One rank of a sharded model sees only its own heads and its own columns of a dense MLP.
 /// Closures of the method's signature implement it.
+///
+/// In a W8A8 model, a norm that would quantise its own result gives floats to an observer, so the last bits of what
+/// follows differ from those of an unobserved step.
 pub trait Observer {
     /// Returns the tensor to carry on with: `tensor`, or a replacement of the same shape and dtype. Later operators may
     /// overwrite it, so to keep its values call [`Tensor::download`] here.

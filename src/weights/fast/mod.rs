@@ -79,16 +79,23 @@ impl fmt::Display for Twin {
 }
 
 impl Loader<'_> {
-    /// Whether to ask `gate_up` for its SwiGLU in int8, for `down`.
-    pub(crate) fn fuses_swiglu(&self, gate_up: &Weight, down: &Weight) -> Result<bool> {
-        let Some(values) = gate_up.int8_values().filter(|_| self.tiles() && down.quantiser().is_some()) else {
+    /// Whether to ask `gate_up` for its SwiGLU in int8, for `down`. They are the experts of the block at `block`.
+    pub(crate) fn fuses_swiglu(&self, block: &str, gate_up: &Weight, down: &Weight) -> Result<bool> {
+        if !self.tiles() || self.config().quantization.is_none() {
             return Ok(false);
-        };
-        let [experts, outputs, inputs] = values.dims()?;
-        let path = FastPath::SwigluQuant(Matrix { form: Form::Dynamic, experts: Some(experts), outputs, inputs });
+        }
+        let mut usable = None;
+        if let Some(values) = gate_up.int8_values().filter(|_| down.quantiser().is_some()) {
+            let [experts, outputs, inputs] = values.dims()?;
+            let path = FastPath::SwigluQuant(Matrix { form: Form::Dynamic, experts: Some(experts), outputs, inputs });
+            let is_possible = values.layout() == Layout::Nz && outputs <= ops::MAX_SWIGLU_QUANT_OUTPUTS;
+            usable = (is_possible && self.can_take(path)?).then_some(path);
+        }
+        // Ranks that hold different experts may hold them in different forms, and none may be left to time it alone. A
+        // single candidate is only voted on.
+        let shared = self.tuner().fastest(&format!("fusing {block}"), &[usable], |_, _| Ok(|| Ok(())))?;
         // It is reported to gain in a batch on one model, and to lose for one sequence on another.
-        let is_possible = values.layout() == Layout::Nz && outputs <= ops::MAX_SWIGLU_QUANT_OUTPUTS;
-        self.is_faster(path, is_possible && self.can_take(path)?)
+        shared.map_or(Ok(false), |path| self.is_faster(path, true))
     }
 
     /// Whether a norm with this `weight` may do the work of `quantiser`.

@@ -1,11 +1,12 @@
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use acl_cpu::{Instance, Options};
 
+use super::sample::Samples;
 use super::*;
-use crate::acl::{DType, Operator};
-use crate::checkpoint::Checkpoint;
+use crate::acl::DType;
+use crate::checkpoint::{Checkpoint, IntType, Overrides};
 use crate::tuner::Tuner;
 
 /// A sound card rounds otherwise than the CPU device, so the twins must not use up the limit between them.
@@ -44,7 +45,6 @@ fn each_timed_twin_makes_its_own_calls() {
 fn a_rank_that_cannot_tile_dense_floats_still_votes_and_binds_the_others() {
     let checkpoint = Checkpoint::open("test-data/tiny-qwen3-moe").unwrap();
     let path = FastPath::Tiles(Matrix { form: Form::Float, experts: None, outputs: 64, inputs: 128 });
-    assert_eq!(path.operator(), Operator::MatmulWeightNz);
     let stream = Stream::new(&Device::without_memory().unwrap()).unwrap();
     for (own, other, is_tiled) in [(true, true, true), (true, false, false), (false, true, false)] {
         let votes = Arc::new(AtomicUsize::new(0));
@@ -54,5 +54,27 @@ fn a_rank_that_cannot_tile_dense_floats_still_votes_and_binds_the_others() {
         };
         let loader = Loader::new(&stream, &checkpoint).unwrap().tuned_by(Tuner::new(None, least));
         assert_eq!((loader.is_faster(path, own).unwrap(), votes.load(Ordering::Relaxed)), (is_tiled, 2));
+    }
+}
+
+#[test]
+fn a_rank_whose_experts_are_not_w8a8_votes_against_fusing_them() {
+    let overrides = Overrides { quantize: Some(IntType::Int8), ..Overrides::default() };
+    let checkpoint = Checkpoint::open_with("test-data/tiny-qwen3-moe", &overrides).unwrap();
+    let stream = Stream::new(&Device::without_memory().unwrap()).unwrap();
+    let samples = Samples { stream: &stream, dtype: DType::Bf16, has_values: false };
+    for (form, other, expected) in
+        [(Form::Float, 1, &[0][..]), (Form::Dynamic, 0, &[1]), (Form::Dynamic, 1, &[1, 1, 1])]
+    {
+        let votes = Arc::new(Mutex::new(Vec::new()));
+        let cast = votes.clone();
+        let least = move |vote: usize| {
+            cast.lock().unwrap().push(vote);
+            Ok(vote.min(other))
+        };
+        let loader = Loader::new(&stream, &checkpoint).unwrap().tuned_by(Tuner::new(None, least));
+        let weight = samples.weight(Matrix { form, experts: Some(2), outputs: 64, inputs: 32 }, Layout::Nz).unwrap();
+        assert_eq!(loader.fuses_swiglu("block", &weight, &weight).unwrap(), expected.len() > 1);
+        assert_eq!(*votes.lock().unwrap(), expected);
     }
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use acl_sys::Operator;
 
 use super::{Case, Stored, View};
-use crate::acl::{Device, Stream};
+use crate::acl::{DType, Device, Stream};
 
 /// Output columns that a smaller matrix product keeps.
 const COLUMNS: usize = 256;
@@ -52,6 +52,21 @@ impl Case {
                     part.take(self, name, 0, if per_row { rows.clone() } else { expert..expert + 1 })?;
                 }
                 part.expected.get_mut("out.0")?.shape[0] = counts[expert];
+            }
+            Operator::GroupedMatmulSwigluQuantWeightNZ => {
+                let ends = [vec![0], self.indices("groupList")?].concat();
+                let each = ends.windows(2).map(|ends| ends[0]..ends[1]).enumerate();
+                let (expert, rows) = each.filter(|(_, rows)| !rows.is_empty()).nth(index)?;
+                for (of_rows, of_experts, result) in
+                    [("x", "weight", "output"), ("xScale", "weightScale", "outputScale")]
+                {
+                    part.take(self, of_rows, 0, rows.clone())?;
+                    part.take(self, of_experts, 0, expert..expert + 1)?;
+                    part.expected.get_mut(result)?.shape[0] = rows.len();
+                }
+                let bytes = (rows.len() as i64).to_le_bytes().into();
+                part.inputs.insert("groupList".into(), Stored { dtype: DType::I64, shape: vec![1], bytes });
+                part.ignored.clone_from(&self.ignored);
             }
             // Some of the outputs.
             Operator::Matmul | Operator::MatmulWeightNz => {
