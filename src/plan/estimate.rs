@@ -55,6 +55,18 @@ pub struct OperatorCost {
     pub microseconds: f64,
 }
 
+/// What it costs to check drafts. How many of them are right cannot be told from a config.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Speculation {
+    /// The guesses for each request.
+    pub drafts: usize,
+    /// A step that checks them, with the passes of the draft head if there is one.
+    pub round_ms: f64,
+    /// The tokens that a round must yield for each request to be as fast as decoding without drafts.
+    pub break_even_tokens: f64,
+}
+
 /// How fast a model would be, by a cost model. It is no measurement.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -72,6 +84,8 @@ pub struct Estimate {
     pub decode_step_ms: f64,
     /// That step's time on the device, the slowest operator first.
     pub decode_step: Vec<OperatorCost>,
+    /// If the engine speculates. The other figures are without drafts.
+    pub speculation: Option<Speculation>,
     /// That this is an estimate, what it was made from and its error, in a sentence.
     pub label: String,
     /// That error.
@@ -89,7 +103,7 @@ impl Estimate {
     /// too. One such step, from the middle, stands for all.
     pub(super) fn rehearse(stage: &mut Stage, pricing: &Pricing, load: Load, step_tokens: usize) -> Result<Self> {
         let Load { batch, prompt_tokens, new_tokens } = load;
-        let decoding = Chunk { tokens: 1, past: prompt_tokens + (new_tokens - 1) / 2 };
+        let decoding = Chunk { tokens: 1, past: prompt_tokens + (new_tokens - 1) / 2, drafts: 0 };
         let (decode, decode_step) = price(stage, pricing, &vec![decoding; batch])?;
 
         let fit_together = batch.saturating_mul(prompt_tokens) <= step_tokens;
@@ -97,8 +111,17 @@ impl Estimate {
         let (prompts, chunks) = ((room / prompt_tokens).clamp(1, batch), prompt_tokens.div_ceil(room));
         let tokens = prompt_tokens.div_ceil(chunks);
         let mut step = vec![decoding; (batch - prompts) / 2];
-        step.extend(vec![Chunk { tokens, past: (prompt_tokens - tokens) / 2 }; prompts]);
+        step.extend(vec![Chunk { tokens, past: (prompt_tokens - tokens) / 2, drafts: 0 }; prompts]);
         let (mixed, _) = price(stage, pricing, &step)?;
+
+        // Drafts get what is left of a step, and stay within the request.
+        let drafts = stage.drafts.min(step_tokens / batch - 1).min(load.context() - 2);
+        let mut speculation = None;
+        if drafts > 0 {
+            let past = decoding.past.min(load.context() - 1 - drafts);
+            let (round, _) = price(stage, pricing, &vec![Chunk { tokens: 1, past, drafts }; batch])?;
+            speculation = Some(Speculation { drafts, round_ms: round / 1e3, break_even_tokens: round / decode });
+        }
 
         // Requests get their first tokens in groups, and then take part in the steps of the groups after theirs.
         let (groups, chunks, later_tokens) = (batch as f64 / prompts as f64, chunks as f64, (new_tokens - 1) as f64);
@@ -113,6 +136,7 @@ impl Estimate {
             load,
             decode_step_ms: decode / 1e3,
             decode_step,
+            speculation,
             label: format!(
                 "This is an estimate from {}, and no measurement. With published times, the time per token is off by \
                  {:.0}% on average and by up to {:.0}% on {count} published runs of other engines.",
@@ -168,6 +192,10 @@ impl fmt::Display for Estimate {
         writeln!(f, "  {:<44}{:>10.1} ms", "a decode step", self.decode_step_ms)?;
         for OperatorCost { operator, calls, microseconds } in self.decode_step.iter().take(SHOWN) {
             writeln!(f, "    {operator:<42}{:>10.1} ms in {calls} calls", microseconds / 1e3)?;
+        }
+        if let Some(Speculation { drafts, round_ms, break_even_tokens }) = self.speculation {
+            let round = format!("a round with {drafts} drafts");
+            writeln!(f, "  {round:<44}{round_ms:>10.1} ms, which pays from {break_even_tokens:.2} tokens a round")?;
         }
         writeln!(f, "{}", self.label)
     }

@@ -25,7 +25,7 @@ mod tests;
 use std::path::PathBuf;
 
 use self::cost::{Measured, Pricing, Rates};
-pub use self::estimate::{Estimate, Load, OperatorCost, PublishedRuns};
+pub use self::estimate::{Estimate, Load, OperatorCost, PublishedRuns, Speculation};
 pub use self::ranking::{Choice, Ranking};
 use self::rehearsal::{Rehearsal, Workload};
 pub use self::report::{Layout, Report, StepCounts};

@@ -12,7 +12,7 @@ use crate::acl::{Communicator, Counters, Device, MemoryInfo, RootInfo, Stream, T
 use crate::checkpoint::Config;
 use crate::executor::{Executor, Read, Sizing, StepPlan};
 use crate::group::Group;
-use crate::layers::{Backdrop, Loader};
+use crate::layers::{Backdrop, CacheSize, Loader, MAX_STATE_DRAFT, StateSlots};
 use crate::model::{BLOCK_SIZE, Model, Sharding};
 
 /// More than any card has, so that a model which does not fit can still be measured.
@@ -44,6 +44,10 @@ pub(super) struct Memory {
     pub block: usize,
     /// The most that the engine would put in a step.
     pub step_tokens: usize,
+    /// The recurrent states, of which each request needs one if the model has any.
+    pub slots: usize,
+    pub state_bytes: usize,
+    pub needed_slots: usize,
     pub needed_blocks: usize,
     pub room_blocks: usize,
     /// `None` if the engine would not start.
@@ -52,7 +56,7 @@ pub(super) struct Memory {
 
 impl Memory {
     pub fn fits(&self) -> bool {
-        self.engine_blocks.is_some_and(|blocks| self.needed_blocks <= blocks)
+        self.engine_blocks.is_some_and(|blocks| self.needed_blocks <= blocks) && self.needed_slots <= self.slots
     }
 }
 
@@ -71,6 +75,8 @@ pub(super) struct Steps {
 pub(super) struct Chunk {
     pub tokens: usize,
     pub past: usize,
+    /// How many guesses follow its tokens. All of a step have equally many.
+    pub drafts: usize,
 }
 
 /// A model with a cache, on which steps can run.
@@ -80,16 +86,32 @@ pub(super) struct Stage {
     /// Each sequence's.
     blocks: Vec<Vec<u32>>,
     plan: StepPlan,
+    has_states: bool,
+    /// The most guesses that a step can check for a sequence.
+    pub drafts: usize,
 }
 
 impl Stage {
     /// A greedy step.
     fn step(&mut self, chunks: &[Chunk]) -> Result<()> {
         self.plan.clear();
-        self.plan.is_eager = chunks.iter().any(|chunk| chunk.tokens > 1);
-        for (chunk, blocks) in chunks.iter().zip(&self.blocks) {
-            let blocks = &blocks[..(chunk.past + chunk.tokens).div_ceil(BLOCK_SIZE)];
-            self.plan.push(&vec![0; chunk.tokens], &[], chunk.past, blocks, Read::greedy());
+        // The head guesses from what it has kept of the step before.
+        let guesses = self.plan.runs_head;
+        self.plan.runs_head = chunks[0].drafts > 0 && self.executor.has_draft_head();
+        for (index, (&Chunk { tokens, past, drafts }, blocks)) in chunks.iter().zip(&self.blocks).enumerate() {
+            let blocks = &blocks[..(past + tokens + drafts).div_ceil(BLOCK_SIZE)];
+            self.plan.push(&vec![0; tokens], &vec![0; drafts], past, blocks, Read::greedy());
+            // It numbers the sequence's slots, and the tokens that the step chooses for it.
+            let first = (index * (1 + drafts)) as u32;
+            let for_drafts = (first + 1..).take(drafts).collect();
+            let slots = StateSlots { slot: first, end: past + tokens, drafts: for_drafts, ..StateSlots::default() };
+            self.plan.hold(self.has_states.then_some(&slots));
+            if self.plan.runs_head {
+                self.plan.follow_with(0);
+                if guesses {
+                    self.plan.guess(first, drafts);
+                }
+            }
         }
         self.executor.launch(&self.plan, None)?.wait().map(drop)
     }
@@ -98,7 +120,9 @@ impl Stage {
     pub fn taped(&mut self, chunks: &[Chunk]) -> Result<(Vec<Task>, Counters)> {
         // A graph lists its tasks only if it is captured after this.
         self.device.take_tasks();
-        self.step(chunks)?;
+        for _capture in 0..1 + usize::from(chunks[0].drafts > 0) {
+            self.step(chunks)?;
+        }
         self.device.take_tasks();
         let before = self.device.counters();
         self.step(chunks)?;
@@ -149,6 +173,9 @@ impl<'a> Rehearsal<'a> {
             reserved: budget.activations,
             block: self.model.cache_block_bytes(),
             step_tokens: sizing.max_step_tokens,
+            slots: budget.slots,
+            state_bytes: budget.state_bytes,
+            needed_slots: if self.config().linear.is_some() { workload.batch } else { 0 },
             needed_blocks: workload.blocks(),
             room_blocks: budget.share(),
             engine_blocks: budget.blocks().ok(),
@@ -158,11 +185,14 @@ impl<'a> Rehearsal<'a> {
     /// With a cache for the whole `workload`, whether or not the card has room for it.
     pub fn stage(self, workload: Workload, use_graphs: bool) -> Result<Stage> {
         let device = self.model.stream().device().clone();
+        let has_states = self.config().linear.is_some();
+        let drafts = workload.sizing.speculate.min(if has_states { MAX_STATE_DRAFT } else { usize::MAX });
         let blocks: Vec<u32> = (0..workload.blocks() as u32).collect();
         let blocks = blocks.chunks(blocks.len() / workload.batch).map(Vec::from).collect();
         // An engine's cache is seldom so full that a graph's padding rows find no room.
-        let executor = Executor::new(self.model, workload.blocks() + BLOCK_SIZE, use_graphs, &Group::alone())?;
-        Ok(Stage { executor, device, blocks, plan: StepPlan::default() })
+        let size = CacheSize { blocks: workload.blocks() + BLOCK_SIZE, slots: workload.batch * (1 + drafts) };
+        let executor = Executor::new(self.model, size, use_graphs, &Group::alone())?;
+        Ok(Stage { executor, device, blocks, plan: StepPlan::default(), has_states, drafts })
     }
 
     /// The last prefill chunk of one request, then decode steps of all, each at the end of its context.
@@ -171,7 +201,7 @@ impl<'a> Rehearsal<'a> {
         let mut stage = self.stage(workload, use_graphs)?;
         let resident = instance.counters().bytes_in_use;
 
-        let last = |tokens: usize| Chunk { tokens, past: workload.context - tokens };
+        let last = |tokens: usize| Chunk { tokens, past: workload.context - tokens, drafts: 0 };
         let decoding = vec![last(1); workload.batch];
         let mut counted = |chunks: &[Chunk]| -> Result<StepCounts> {
             let before = instance.counters();

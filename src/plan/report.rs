@@ -45,7 +45,7 @@ pub struct StepCounts {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// Whether the engine would have cache for `batch` requests of `context` tokens.
+    /// Whether the engine would have cache and recurrent states for `batch` requests of `context` tokens.
     pub fits: bool,
     /// If not, the layout with the fewest cards that would, if there is one.
     pub smallest_layout_that_fits: Option<Layout>,
@@ -72,6 +72,10 @@ pub struct Report {
     pub activation_bytes_per_device: usize,
     /// What the engine keeps free for them.
     pub activation_reserve_bytes_per_device: usize,
+    /// The recurrent states of a model with linear attention, with their snapshots for the prefix cache.
+    pub state_bytes_per_device: usize,
+    /// How many such states there is room for. Each running request needs one.
+    pub state_slots: usize,
     /// Keys and values of one token, over all layers.
     pub kv_bytes_per_token_per_device: usize,
     /// The cache that the requests need.
@@ -146,6 +150,8 @@ impl Report {
             communicator_bytes_per_device: memory.communicator,
             activation_bytes_per_device: eager.activation_bytes.max(replayed.activation_bytes),
             activation_reserve_bytes_per_device: memory.reserved,
+            state_bytes_per_device: memory.state_bytes,
+            state_slots: memory.slots,
             kv_bytes_per_token_per_device: memory.block / BLOCK_SIZE,
             kv_needed_bytes_per_device: memory.needed_blocks * memory.block,
             kv_room_bytes_per_device: memory.room_blocks * memory.block,
@@ -184,6 +190,7 @@ impl fmt::Display for Report {
                 self.activation_reserve_bytes_per_device,
                 format!("kept free; the rehearsal took {used:.3}"),
             ),
+            ("recurrent states", self.state_bytes_per_device, format!("{} slots", self.state_slots)),
             ("room for KV cache", self.kv_room_bytes_per_device, format!("{room_tokens} tokens")),
             (
                 "KV cache needed",
@@ -191,6 +198,9 @@ impl fmt::Display for Report {
                 format!("{} bytes a token", self.kv_bytes_per_token_per_device),
             ),
         ] {
+            if name == "recurrent states" && self.state_slots == 0 {
+                continue;
+            }
             writeln!(f, "{}", format!("  {name:<18}{:>9.3} GB  {note}", bytes as f64 / 1e9).trim_end())?;
         }
 

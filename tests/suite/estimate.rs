@@ -1,12 +1,13 @@
 //! `plan`'s estimates, against other engines' published runs, and its ranking.
 
-use ascend_llm::Engine;
 use ascend_llm::checkpoint::{IntType, Overrides};
 use ascend_llm::plan::{Estimate, Plan};
+use ascend_llm::{DraftMethod, Engine};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::common::TINY;
+use crate::common::{self, TINY};
+use crate::hybrid_fixture;
 
 /// A Qwen3 config, from the sizes on its model card.
 fn qwen3(name: &str) -> TempDir {
@@ -104,6 +105,42 @@ fn the_three_figures_agree_and_others_prompts_slow_a_request() {
 fn an_eager_engine_waits_for_its_host() {
     let tpot = |eager| Plan::for_engine(&Engine::builder(TINY).eager(eager)).estimate().unwrap().tpot_ms;
     assert!(tpot(true) > 3.0 * tpot(false));
+}
+
+#[test]
+fn a_round_of_drafts_is_priced_with_its_head() {
+    let round =
+        |builder: ascend_llm::EngineBuilder| Plan::for_engine(&builder).batch(2).estimate().unwrap().speculation;
+    assert!(round(Engine::builder(TINY)).is_none());
+    let lookup = round(Engine::builder(TINY).speculate(3)).unwrap();
+    let head = round(Engine::builder(TINY).draft_model(common::repository_path("test-data/tiny-eagle3"))).unwrap();
+    assert_eq!((lookup.drafts, head.drafts), (3, 3));
+    // Three passes of one layer, beside four layers.
+    assert!(lookup.break_even_tokens > 1.0 && head.round_ms > 1.3 * lookup.round_ms, "{lookup:?}, {head:?}");
+}
+
+#[test]
+fn a_hybrid_needs_a_recurrent_state_for_each_request() {
+    let model = hybrid_fixture::write(hybrid_fixture::Kind::Moe);
+    // Each of the two layers' states then takes 2 MiB or more.
+    for (key, size) in [("num_key_heads", 16), ("num_value_heads", 64), ("key_head_dim", 128), ("value_head_dim", 128)]
+    {
+        common::edit_config(model.path(), &format!("linear_{key}"), size);
+    }
+    let report = |share| {
+        let engine = Engine::builder(model.path()).kv_blocks(8).memory_utilization(share);
+        loaded(Plan::for_engine(&engine.speculate(2).draft_method(DraftMethod::Lookup)), [2, 20, 10]).run().unwrap()
+    };
+    let (roomy, cramped) = (report(0.9), report(0.001));
+    assert!(
+        roomy.fits && roomy.state_slots > 2 && roomy.state_bytes_per_device >= roomy.state_slots * (4 << 20),
+        "{roomy}"
+    );
+    assert!(!cramped.fits && (cramped.kv_blocks, cramped.state_slots) == (Some(8), 1), "{cramped}");
+    let estimate = roomy.estimate.unwrap();
+    let rule = estimate.decode_step.iter().find(|cost| cost.operator.contains("GatedDeltaRule")).unwrap();
+    // Two states are read and written in each of two layers, and not all the slots.
+    assert!((50.0..100.0).contains(&rule.microseconds) && estimate.speculation.is_some(), "{rule:?}");
 }
 
 #[test]

@@ -142,7 +142,7 @@ impl<'a> Pricing<'a> {
         let keys = lengths(kernel.numbers("actualSeqLengthsKv"), is_packed && !is_paged);
         let queries = lengths(kernel.numbers("actualSeqLengths"), is_packed).chain(std::iter::repeat(each as f64));
         let (mut sequences, mut all_keys, mut pairs, mut longest_on_one_core) = (0.0, 0.0, 0.0, 0f64);
-        for (keys, queries) in keys.zip(queries) {
+        for (keys, queries) in keys.zip(queries).filter(|&(_, queries)| queries > 0.0) {
             (sequences, all_keys) = (sequences + 1.0, all_keys + keys);
             pairs += queries * (keys - (queries - 1.0) / 2.0).max(1.0);
             // Only the other layouts split a decoding sequence's keys over cores.
