@@ -144,33 +144,31 @@ impl Plan {
     pub fn run(&self) -> Result<Report> {
         let (card, config) = (self.card()?, self.config()?);
         let workload = self.workload(&config, self.batch)?;
-        let rehearse = |config: &Config, layout| Rehearsal::load(&card, config, layout);
+        let rehearse = |layout| Rehearsal::load(&card, &config, layout);
 
-        let rehearsal = rehearse(&config, self.layout)?;
+        let rehearsal = rehearse(self.layout)?;
         let memory = rehearsal.memory(workload);
+        let eager = rehearsal.steps(workload, false)?;
+        let replayed = rehearse(self.layout)?.steps(workload, !self.eager)?;
+
         let mut smallest_fit = None;
         if !memory.fits() {
-            for layout in layouts(&config, self.layout.expert_parallel) {
-                if rehearse(&config, layout)?.memory(workload).fits() {
+            // Loading is slow, so layouts whose experts alone are too large are not tried. A split may have widened int4.
+            let ranks = self.layout.tensor_parallel;
+            let all_experts = eager.expert_bytes * ranks / if ranks > 1 { 4 } else { 1 };
+            let layouts = layouts(&config, self.layout.expert_parallel);
+            for layout in layouts.filter(|layout| all_experts / layout.tensor_parallel < card.memory) {
+                if layout != self.layout && rehearse(layout)?.memory(workload).fits() {
                     smallest_fit = Some(layout);
                     break;
                 }
             }
         }
-        // What twice the experts would add is what the experts take, however they are stored.
-        let mut doubled = config.clone();
-        if let Some(moe) = &mut doubled.moe {
-            moe.num_experts *= 2;
-        }
-        let expert_bytes = rehearse(&doubled, self.layout)?.memory(workload).weights - memory.weights;
-
-        let eager = rehearsal.steps(workload, false)?;
-        let replayed = rehearse(&config, self.layout)?.steps(workload, !self.eager)?;
-        let traffic = report::bytes_read_per_step(&config, self.layout, workload, &memory, expert_bytes);
+        let traffic = report::bytes_read_per_step(&config, self.layout, workload, &memory, eager.expert_bytes);
         let mut report =
             Report::new(card.chip.clone(), self.layout, workload, &memory, smallest_fit, [eager, replayed], traffic);
         if self.has_load() {
-            report.estimate = Some(self.estimate_on(rehearse(&config, self.layout)?, self.load(&config)?, workload)?);
+            report.estimate = Some(self.estimate_on(rehearse(self.layout)?, self.load(&config)?, workload)?);
         }
         Ok(report)
     }

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use acl_cpu::Instance;
 
-use super::Card;
 use super::report::{Layout, StepCounts};
+use super::{Card, cost};
 use crate::Result;
 use crate::acl::ops::CausalMask;
 use crate::acl::{Communicator, Counters, Device, MemoryInfo, RootInfo, Stream, Task};
@@ -68,6 +68,8 @@ pub(super) struct Steps {
     /// The median for a decode step, with CANN's functions returning at once.
     pub host_time: Duration,
     pub replays: bool,
+    /// What the routed experts take, however they are stored.
+    pub expert_bytes: usize,
 }
 
 /// One sequence's share of a step.
@@ -230,6 +232,9 @@ impl<'a> Rehearsal<'a> {
         })?;
         times.sort();
         let (activation_bytes, replays) = (counters.peak_bytes - resident, counters.graph_replays > 0);
-        Ok(Steps { prefill, decode, activation_bytes, host_time: times[TIMED_STEPS / 2], replays })
+        // Last, since listing tasks would slow the timed steps. A graph that is already captured lists none.
+        let tasks = if use_graphs { Vec::new() } else { stage.taped(&decoding)?.0 };
+        let expert_bytes = tasks.iter().map(cost::expert_bytes).sum();
+        Ok(Steps { expert_bytes, prefill, decode, activation_bytes, host_time: times[TIMED_STEPS / 2], replays })
     }
 }

@@ -64,6 +64,8 @@ fn qwen3_30b_on_one_card_has_no_room_for_its_context_but_takes_long_steps() {
     let held = report.weight_bytes_per_device + report.table_bytes_per_device + report.padding_bytes_per_device;
     assert_within_two_percent(report.memory_bytes_per_device - held, 3780 << 20);
     assert!(!report.fits && (14_700..21_500).contains(&(report.kv_blocks.unwrap() * 128)), "{report}");
+    // A token reads the 3.35 billion active weights less the embedding's 0.31, and the cache of its context.
+    assert_within_two_percent((1.6e12 / report.tokens_per_second_ceiling) as usize, 6_080_000_000 + 32768 * 48 * 2048);
 
     let report =
         Plan::for_engine(&Engine::builder(dir.path()).max_model_len(4096).max_step_tokens(8192)).run().unwrap();

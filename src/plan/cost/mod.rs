@@ -185,6 +185,17 @@ pub(super) fn is_attention(kernel: &Kernel) -> bool {
     is_named(kernel, &["FusedInferAttentionScore"])
 }
 
+/// The weights and scales of all the experts that a task is given.
+pub(super) fn expert_bytes(task: &Task) -> usize {
+    match task {
+        Task::Operator(kernel) if is_named(kernel, &["GroupedMatmul"]) => {
+            let stacks = kernel.operands[1..].iter().filter(|operand| operand.is_read && operand.shape.len() > 1);
+            stacks.map(Operand::bytes).sum()
+        }
+        _ => 0,
+    }
+}
+
 fn is_named(kernel: &Kernel, words: &[&str]) -> bool {
     words.iter().any(|word| kernel.name.contains(word))
 }
