@@ -30,7 +30,7 @@ fn attention_that_is_wrong_under_one_condition_fails_and_both_are_named() {
     fn replayed(call: &AttentionCall) -> Option<(i64, usize)> {
         Some((*call.query_lengths.last().filter(|_| call.is_update)?, call.kv_lengths.len()))
     }
-    let faults: [(Fault, &[Condition], &str); 7] = [
+    let faults: [(Fault, &[Condition], &str); 8] = [
         (|call| matches!(alone(call), Some((8, 1..128))), &[Condition::Chunks], "chunks"),
         (|call| matches!(alone(call), Some((_, 128))), &[Condition::PrefixHit], "prefix_hit"),
         (|call| call.kv_lengths.len() == 5 && !call.is_update, &[Condition::Batch], "batch"),
@@ -38,6 +38,7 @@ fn attention_that_is_wrong_under_one_condition_fails_and_both_are_named() {
         (|call| replayed(call) == Some((3, 3)), &[Condition::Replay, Condition::RunAhead], "graph_replay"),
         (|call| replayed(call) == Some((12, 4)), &[Condition::MixedReplay], "mixed_replay"),
         (|call| replayed(call) == Some((6, 2)), &[Condition::SpeculativeReplay], "speculative_replay"),
+        (|call| call.query_lengths.is_empty() && call.kv_lengths == [1280], &[Condition::LongDecode], "long_decode"),
     ];
     for (index, (fault, conditions, key)) in faults.into_iter().enumerate() {
         let condition = conditions[0];
@@ -125,7 +126,17 @@ fn a_verdict_says_what_it_reached() {
         let device = Device::on_cpu(&acl_cpu::Instance::new(options)).unwrap();
         json_of(&Validation::new(TINY, GOLDEN).run(&device).unwrap())["coverage"].take()
     };
-    let conditions = ["expert_probe", "chunks", "prefix_hit", "batch", "graph_replay"];
+    let conditions = [
+        "expert_probe",
+        "chunks",
+        "prefix_hit",
+        "batch",
+        "graph_replay",
+        "run_ahead",
+        "mixed_replay",
+        "speculative_replay",
+        "long_decode",
+    ];
     assert_eq!(
         coverage("current"),
         json!({ "experts": 32, "experts_reached": 32, "conditions": conditions, "left_out": [] })

@@ -85,6 +85,8 @@ pub enum Condition {
     MixedReplay,
     /// It replays the graph of a step that verifies drafts.
     SpeculativeReplay,
+    /// It decodes a sequence that is long enough for attention to split its keys over the cores.
+    LongDecode,
 }
 
 impl fmt::Display for Condition {
@@ -98,6 +100,7 @@ impl fmt::Display for Condition {
             Self::Replay => "under graph replay",
             Self::RunAhead => "with tokens from the device",
             Self::MixedReplay => "in a replayed mixed step",
+            Self::LongDecode => "in a long sequence's decode",
             Self::SpeculativeReplay => "in a replayed speculative step",
         })
     }

@@ -78,6 +78,7 @@ impl Condition {
             Self::Replay => "graph_replay",
             Self::RunAhead => "run_ahead",
             Self::MixedReplay => "mixed_replay",
+            Self::LongDecode => "long_decode",
             Self::SpeculativeReplay => "speculative_replay",
         }
     }

@@ -107,6 +107,8 @@ impl Steps<'_, '_> {
         let all_have_loaded = self.group.all(model.is_some())?;
         let Some(model) = model.filter(|_| all_have_loaded) else { return Ok(()) };
         notes.wrong_results.extend(model.backdrop().wrong_results().iter().cloned());
+        let form = |keys| model.backdrop().attention_form(&[1], &[keys]);
+        let long_has_own_kernel = self.group.all(form(script::LONG) != form(1))?;
         let mut executor = Executor::new(model, script::BLOCKS, true, self.group)?;
         notes.wrong_results.extend(executor.chooser().wrong_result().map(Into::into));
         let mut rig = Rig::new(self.plain, [&spec.embedding_path, input]);
@@ -116,7 +118,7 @@ impl Steps<'_, '_> {
                 see(row);
             }
         };
-        let script = script::script(self.plain.tokens(), self.loader.config().max_context);
+        let script = script::script(self.plain.tokens(), self.loader.config().max_context, long_has_own_kernel);
         script.iter().try_for_each(|step| self.run_step(&mut executor, &mut rig, step, &mut see))
     }
 

@@ -14,7 +14,10 @@ use crate::layers::{BLOCK_SIZE, Resume, StateSlots};
 use crate::validate::tap::Condition;
 
 /// The cache blocks that the script uses.
-pub(super) const BLOCKS: usize = 13;
+pub(super) const BLOCKS: usize = 14;
+/// A long sequence is one block many times over, which repeats all its keys equally often.
+const LONG_BLOCKS: &[u32] = &[13; 10];
+pub(super) const LONG: usize = LONG_BLOCKS.len() * BLOCK_SIZE;
 /// One to capture a graph, and two to replay it.
 const DECODE_STEPS: usize = 3;
 
@@ -22,6 +25,8 @@ const DECODE_STEPS: usize = 3;
 struct Sequence {
     copies: usize,
     len: usize,
+    /// After this many positions its tokens start again.
+    period: usize,
     blocks: &'static [u32],
 }
 
@@ -141,7 +146,7 @@ impl Piece {
     fn row(&self, position: usize) -> Row {
         let copies = self.sequence.copies;
         Row {
-            token: position / copies,
+            token: position % self.sequence.period / copies,
             is_last_copy: (position + 1).is_multiple_of(copies),
             keeps_position: copies == 1,
             is_padding: false,
@@ -149,12 +154,13 @@ impl Piece {
     }
 }
 
-/// The steps for a sequence of so many `tokens`, without any sequence that `max_context` has no room for.
-pub(super) fn script(tokens: usize, max_context: usize) -> Vec<Scripted> {
+/// The steps for a sequence of so many `tokens`, without any sequence that `max_context` has no room for. A
+/// [`LONG`] one is decoded only if that `has_own_kernel`.
+pub(super) fn script(tokens: usize, max_context: usize, has_own_kernel: bool) -> Vec<Scripted> {
     let sequence = |most_tokens: usize, least_len: usize, blocks| {
         let tokens = tokens.min(most_tokens);
         let copies = least_len.div_ceil(tokens);
-        Sequence { copies, len: tokens * copies, blocks }
+        Sequence { copies, len: tokens * copies, period: tokens * copies, blocks }
     };
     let chunked = sequence(tokens, 4, &[3]);
     let [hit, batched_hit] = [&[6, 1], &[6, 4]].map(|blocks| sequence(tokens, BLOCK_SIZE + 1 + DECODE_STEPS, blocks));
@@ -204,6 +210,17 @@ pub(super) fn script(tokens: usize, max_context: usize) -> Vec<Scripted> {
         (Some(Condition::SpeculativeReplay), vec![a.at(12..15), b.at(13..16)]),
         (Some(Condition::SpeculativeReplay), vec![c.at(12..15), d.at(2..5)]),
     ]);
+    if has_own_kernel {
+        let repeated = Sequence { len: LONG, ..sequence(1 << tokens.min(8).ilog2(), BLOCK_SIZE, LONG_BLOCKS) };
+        // The capture is a block shorter than the replay, and leaves the block's last place to it.
+        let [captured, replayed] =
+            [LONG - BLOCK_SIZE - 2, LONG - 1].map(|position| repeated.at(position..position + 1));
+        steps.extend([
+            (None, vec![repeated.at(0..BLOCK_SIZE - 1)]),
+            (Some(Condition::LongDecode), vec![captured]),
+            (Some(Condition::LongDecode), vec![replayed]),
+        ]);
+    }
     let steps = steps.into_iter().map(|(condition, mut pieces)| {
         pieces.retain(|piece| piece.sequence.len <= max_context);
         Scripted { condition, pieces }
@@ -218,12 +235,12 @@ mod tests {
     #[test]
     fn every_condition_has_known_attention_however_short_the_prompt() {
         for tokens in 1..=16 {
-            let steps = script(tokens, 4096);
+            let steps = script(tokens, 4096, true);
             let is_known = |step: &&Scripted| step.rows().iter().any(|row| row.is_known_at("self_attn.attention"));
             // The second chunk, the prefix hit, the batch, and the last replay of each graph.
-            assert!([1, 3, 4, 7, 10].map(|index| &steps[index]).iter().all(is_known), "{tokens}");
+            assert!([1, 3, 4, 7, 10, steps.len() - 1].map(|index| &steps[index]).iter().all(is_known), "{tokens}");
             assert!(steps.iter().flat_map(Scripted::rows).all(|row| row.token < tokens));
         }
-        assert!(script(16, BLOCK_SIZE).iter().all(|step| step.condition != Some(Condition::PrefixHit)));
+        assert!(script(16, BLOCK_SIZE, true).iter().all(|step| step.condition != Some(Condition::PrefixHit)));
     }
 }
