@@ -61,7 +61,12 @@ pub fn sum_rows<L: Lane>(pool: &ThreadPool, dtype: Dtype, x: &[u8], width: usize
         for x in x[row * width * size..][..width * size].chunks(TILE * size) {
             let tile = &mut tile[..x.len() / size];
             L::load(dtype, x, tile);
-            total = total + tile.iter().fold(L::zeroed(), |sum, &value| sum + value);
+            // Sixteen sums side by side can be one vector.
+            let (mut sums, (vectors, rest)) = ([L::zeroed(); 16], tile.as_chunks::<16>());
+            for vector in vectors {
+                sums = std::array::from_fn(|lane| sums[lane] + vector[lane]);
+            }
+            total = total + sums.iter().chain(rest).fold(L::zeroed(), |sum, &value| sum + value);
         }
         L::store(dtype, &[total], out);
     });

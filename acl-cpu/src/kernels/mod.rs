@@ -30,5 +30,6 @@ pub use element::{Element, narrow, widen};
 pub use matmul::{Bits, IntegerWeights, Outputs, QuantisedWeights, integer_matmul, quantised_matmul};
 pub use matmul::{WeightLayout, Weights, grouped_matmul, matmul};
 pub use pool::ThreadPool;
+pub(crate) use rows::exp;
 pub use rows::{add_rms_norm, argmax, log_softmax, rms_norm, rope, softmax, swiglu, weighted_row_sum};
 pub use simd::InstructionSet;

@@ -1,5 +1,6 @@
 //! Kernels that work on one row at a time: norms, rotary embedding, activations and reductions.
 
+use super::dtype::for_each_chunk;
 use super::element::{Element, Encoding, convert};
 use super::memory::{Scratch, SharedOutput};
 use super::pool::ThreadPool;
@@ -131,6 +132,23 @@ pub fn weighted_row_sum<'a, T: Element, I: IntoIterator<Item = (f32, &'a [T])>>(
             with_simd!(pool.instruction_set(), |s| s.add_scaled(sums, weight, &term[..width]));
         }
         with_simd!(pool.instruction_set(), |s| convert(s, sums, out));
+    });
+}
+
+/// `e` to the power of each element. Results below the normal range are zero.
+pub(crate) fn exp(pool: &ThreadPool, x: &[f32], out: &mut [u8]) {
+    for_each_chunk(pool, out, size_of::<f32>(), |first, out| {
+        let out = bytemuck::cast_slice_mut::<_, f32>(out);
+        let x = &x[first..][..out.len()];
+        with_simd!(pool.instruction_set(), |s| {
+            for at in vector_starts(s, x.len()) {
+                s.write(&mut out[at..], s.exp(s.read(&x[at..])));
+            }
+            // The vector form overflows a little early.
+            if s.max_of(x) > 88.0 {
+                out.iter_mut().zip(x).filter(|(_, x)| **x > 88.0).for_each(|(out, x)| *out = x.exp());
+            }
+        });
     });
 }
 

@@ -56,34 +56,27 @@ pub fn pick_from_rows(pool: &ThreadPool, dtype: Dtype, x: &[u8], sizes: [usize; 
     }
 }
 
-/// An integer that is smaller the earlier `value` comes, with its `position` in the low half.
+/// An integer that is smaller the earlier `value` comes.
 #[inline(always)]
-fn ranked(value: f32, position: usize, descending: bool) -> u64 {
+fn rank(value: f32, descending: bool) -> u32 {
     // Adding zero makes the two zeros one.
     let bits = (value + 0.0).to_bits();
     let ascending = if value.is_nan() { u32::MAX } else { bits ^ ((bits as i32 >> 31) as u32 | 1 << 31) };
-    u64::from(if descending { !ascending } else { ascending }) << 32 | position as u64
+    if descending { !ascending } else { ascending }
 }
 
 fn first_floats<T: Element>(pool: &ThreadPool, row: &[T], descending: bool, out: &mut [i64]) {
-    let k = out.len();
-    let mut report = |ranks: &[u64]| out.iter_mut().zip(ranks).for_each(|(out, &rank)| *out = (rank as u32).into());
-    if descending && 8 * k < row.len() {
-        return report(&with_simd!(pool.instruction_set(), |s| largest(s, row, k)));
+    if descending && 8 * out.len() < row.len() {
+        let largest = with_simd!(pool.instruction_set(), |s| largest(s, row, out.len()));
+        out.iter_mut().zip(largest).for_each(|(out, (_, position))| *out = position.into());
+    } else {
+        counting_sort(row, descending, out);
     }
-    let mut scratch = Scratch::take();
-    let [ranks, spare] = scratch.split([2 * row.len(); 2]).map(cast_slice_mut::<f32, u64>);
-    ranks
-        .iter_mut()
-        .zip(row)
-        .enumerate()
-        .for_each(|(at, (rank, value))| *rank = ranked(value.to_f32(), at, descending));
-    report(radix_sort(ranks, spare));
 }
 
-/// At least the `k` largest, [`ranked`] and in order. Nearly every vector is passed over by one comparison.
+/// The ranks and positions of at least the `k` largest, in order. Nearly every vector is passed over by one comparison.
 #[inline(always)]
-fn largest<S: Simd, T: Element>(s: S, row: &[T], k: usize) -> Vec<u64> {
+fn largest<S: Simd, T: Element>(s: S, row: &[T], k: usize) -> Vec<(u32, u32)> {
     let (mut kept, mut bar) = (Vec::with_capacity(2 * (k + S::LANES)), f32::NAN);
     for (vector, values) in row.chunks(S::LANES).enumerate() {
         if s.all_at_most(s.read_or(values, f32::NEG_INFINITY), s.splat(bar)) {
@@ -92,11 +85,11 @@ fn largest<S: Simd, T: Element>(s: S, row: &[T], k: usize) -> Vec<u64> {
         for (at, value) in (vector * S::LANES..).zip(values) {
             let is_beaten = value.to_f32() <= bar;
             if !is_beaten {
-                kept.push(ranked(value.to_f32(), at, true));
+                kept.push((rank(value.to_f32(), true), at as u32));
             }
         }
         if kept.len() >= 2 * k + S::LANES {
-            bar = row[*kept.select_nth_unstable(k - 1).1 as u32 as usize].to_f32();
+            bar = row[kept.select_nth_unstable(k - 1).1.1 as usize].to_f32();
             kept.truncate(k);
         }
     }
@@ -104,28 +97,38 @@ fn largest<S: Simd, T: Element>(s: S, row: &[T], k: usize) -> Vec<u64> {
     kept
 }
 
-/// Sorts `ranks`, whose low halves already ascend, into either slice.
-fn radix_sort<'a>(mut ranks: &'a mut [u64], mut spare: &'a mut [u64]) -> &'a [u64] {
-    const BITS: usize = 11;
-    if ranks.len() < 1 << BITS {
-        ranks.sort_unstable();
-        return ranks;
-    }
-    let digit = |rank: u64, pass: usize| (rank >> (32 + pass * BITS)) as usize % (1 << BITS);
-    let mut counts = [[0u32; 1 << BITS]; 3];
-    for &rank in &*ranks {
-        counts.iter_mut().enumerate().for_each(|(pass, counts)| counts[digit(rank, pass)] += 1);
-    }
-    for (pass, starts) in counts.iter_mut().enumerate() {
-        starts.iter_mut().fold(0, |sum, start| sum + std::mem::replace(start, sum));
-        for &rank in &*ranks {
-            let start = &mut starts[digit(rank, pass)];
-            spare[*start as usize] = rank;
-            *start += 1;
+/// Sorts only the distinct values, and deals the positions out among them. A vocabulary's logits have 16 bits, so they and
+/// whatever is made of them take a few thousand values.
+fn counting_sort<T: Element>(row: &[T], descending: bool, out: &mut [i64]) {
+    let (mut scratch, bits) = (Scratch::take(), (2 * row.len()).next_power_of_two().ilog2());
+    let [table, classes] = scratch.split([1 << bits, row.len()]).map(cast_slice_mut::<f32, u32>);
+    // A hash table of places in `distinct`, which holds each rank with its count.
+    table.fill(u32::MAX);
+    let mut distinct = Vec::<(u32, u32)>::new();
+    for (class, value) in classes.iter_mut().zip(row) {
+        let rank = rank(value.to_f32(), descending);
+        let mut slot = (u64::from(rank).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - bits)) as usize;
+        while distinct.get(table[slot] as usize).is_some_and(|other| other.0 != rank) {
+            slot = (slot + 1) & (table.len() - 1);
         }
-        std::mem::swap(&mut ranks, &mut spare);
+        if table[slot] == u32::MAX {
+            table[slot] = distinct.len() as u32;
+            distinct.push((rank, 0));
+        }
+        *class = table[slot];
+        distinct[*class as usize].1 += 1;
     }
-    ranks
+
+    let mut in_order: Vec<_> = distinct.iter_mut().collect();
+    in_order.sort_unstable_by_key(|(rank, _)| *rank);
+    in_order.into_iter().fold(0, |start, (_, count)| start + std::mem::replace(count, start));
+    for (position, &class) in classes.iter().enumerate() {
+        let next = &mut distinct[class as usize].1;
+        if let Some(out) = out.get_mut(*next as usize) {
+            *out = position as i64;
+        }
+        *next += 1;
+    }
 }
 
 /// Up to this `k`, keeping the best so far in order beats partitioning the row.

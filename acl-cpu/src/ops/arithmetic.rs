@@ -170,7 +170,13 @@ pub(super) fn exp(call: &mut Call) -> Result<Kernel> {
     let x = call.tensor("self")?.typed(&[F16, BF16, F32, F64, Bool, I64])?;
     let dtype = if x.dtype.is_float() { x.dtype } else { F32 };
     let power = Elementwise::new(call, [x], dtype)?;
-    Ok(if dtype == F64 { power.kernel::<f64>(|[x]| x.exp()) } else { power.kernel::<f32>(|[x]| x.exp()) })
+    if dtype != F32 {
+        return Ok(power.kernel::<f64>(|[x]| x.exp()));
+    }
+    Ok(Box::new(move |run| {
+        kernels::exp(run.pool, run.read(power.inputs[0].1), run.write(power.out));
+        Ok(())
+    }))
 }
 
 pub(super) fn gelu(call: &mut Call) -> Result<Kernel> {

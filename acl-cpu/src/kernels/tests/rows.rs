@@ -115,6 +115,18 @@ fn check_softmax<T: Element>(rows: usize, width: usize, seed: u64) {
     check_output::<f32>(&logs, &|pool, out| kernels::log_softmax(pool, &x, width, out));
 }
 
+#[test]
+fn exp_is_right_over_the_normal_range_and_keeps_its_limits() {
+    let x: Vec<f32> = (-8700..8872).map(|hundredths| hundredths as f32 / 100.0).collect();
+    let expected: Vec<_> = x.iter().map(|&x| Expected::relative(f64::from(x).exp(), F32_SLACK)).collect();
+    check_output::<f32>(&expected, &|pool, out| kernels::exp(pool, &x, bytemuck::cast_slice_mut(out)));
+    for pool in POOLS.iter().flatten() {
+        let mut out = [0.5f32; 4];
+        kernels::exp(pool, &[0.0, f32::NEG_INFINITY, f32::INFINITY, f32::NAN], bytemuck::cast_slice_mut(&mut out));
+        assert!(out[..3] == [1.0, 0.0, f32::INFINITY] && out[3].is_nan(), "{out:?}");
+    }
+}
+
 fn assert_argmax<T: Element>(x: &[T], width: usize, expected: &[i64]) {
     for pool in POOLS.iter().flatten() {
         let mut out = vec![-1; expected.len()];

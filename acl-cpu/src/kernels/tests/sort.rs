@@ -5,7 +5,7 @@ use super::POOLS;
 use crate::kernels::dtype::{Dtype, Lane};
 use crate::kernels::sort::{Order, first_of_rows};
 
-/// The widths and `k` reach the scan, the comparison sort and the radix sort.
+/// The widths and `k` reach both the scan and the counting sort.
 #[test]
 fn the_first_of_a_row_are_those_of_a_stable_sort() {
     let mut random = ChaCha8Rng::seed_from_u64(2);
