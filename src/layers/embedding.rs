@@ -93,9 +93,13 @@ impl Head {
 /// Every rank's `own` matrix side by side, cut to at most `width` columns.
 pub(crate) fn whole_rows(own: Tensor, width: usize, communicator: Option<&Communicator>) -> acl::Result<Tensor> {
     let Some(communicator) = communicator else { return Ok(own) };
-    let [rows, own_width] = own.dims()?;
+    joined_rows(&communicator.all_gather(&own)?, width)
+}
+
+/// `[ranks, rows, columns]` as `[rows, ranks * columns]`, cut to at most `width` columns.
+pub(crate) fn joined_rows(gathered: &Tensor, width: usize) -> acl::Result<Tensor> {
+    let [ranks, rows, columns] = gathered.dims()?;
     // One row needs neither copy, and a width that divides not the second.
-    let by_row = ops::contiguous(&communicator.all_gather(&own)?.transpose(0, 1)?)?;
-    let padded = by_row.reshape(&[rows, communicator.ranks() * own_width])?;
+    let padded = ops::contiguous(&gathered.transpose(0, 1)?)?.reshape(&[rows, ranks * columns])?;
     ops::contiguous(&padded.narrow(1, 0, width.min(padded.shape()[1]))?)
 }

@@ -56,7 +56,7 @@ mod step;
 pub use attention::Attention;
 pub use delta_net::GatedDeltaNet;
 pub use embedding::Embedding;
-pub(crate) use embedding::{Head, whole_rows};
+pub(crate) use embedding::{Head, joined_rows, whole_rows};
 pub use kernels::BLOCK_SIZE;
 pub(crate) use kernels::{
     AttentionForm, AttentionKernel, CacheWriteKernel, Decision, GatingKernel, Kernel, Probe, Rejection, RopeKernel,

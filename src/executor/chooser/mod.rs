@@ -23,7 +23,7 @@ use crate::error::ensure;
 use crate::layers::whole_rows;
 use crate::weights::Share;
 
-/// Rows are taken so many at a time that their tensors fit in this: 73 at Qwen3's vocabulary, if they are sorted.
+/// Rows are taken so many at a time that their tensors fit in this: 73 at Qwen3's vocabulary, if one rank sorts them.
 fn memory_limit(vocab_size: usize) -> usize {
     (2048 * vocab_size).clamp(4 << 20, 256 << 20)
 }
@@ -160,7 +160,7 @@ impl Tokens {
     }
 }
 
-/// The given entries along the first axis, of which there is at least one. A run, the usual case, costs no operator call.
+/// The given entries along the first axis. A run, the usual case, costs no operator call.
 pub(super) fn select_rows(tensor: &Tensor, rows: &[usize]) -> acl::Result<Tensor> {
     if rows.is_sorted_by(|a, b| a + 1 == *b) {
         return tensor.narrow(0, rows.first().copied().unwrap_or(0), rows.len());

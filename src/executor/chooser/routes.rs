@@ -2,10 +2,10 @@
 
 use super::adjust::{self, adjusted, masked};
 use super::draw::draw;
-use super::{Choice, Chooser, Tokens};
+use super::{Choice, Chooser, Tokens, select_rows};
 use crate::acl::ops::{self, Order, at_least, gather, where_cond};
 use crate::acl::{DType, Result, Tensor};
-use crate::layers::whole_rows;
+use crate::layers::{joined_rows, whole_rows};
 use crate::weights::Share;
 
 /// Up to here Topk's time hardly depends on `k`, so all such rows share the widest one's call.
@@ -18,7 +18,7 @@ pub(super) const BYTES_A_LOGIT: usize = 24;
 pub(super) enum Route {
     /// Each rank finds the largest logits of its share, and only those are gathered. Greedy rows have a list of one.
     Shortlist { is_long: bool },
-    /// Every logit is gathered. Only top-p sorts them.
+    /// Every logit is gathered, and the ranks divide the rows among them. Only top-p sorts them.
     Whole { is_sorted: bool },
 }
 
@@ -63,14 +63,19 @@ impl Demand {
     /// About the memory that `route` takes for these rows.
     pub fn bytes(self, route: Route, vocab: Share) -> usize {
         let copies = 4 * usize::from(self.is_adjusted() || self.is_masked) + 5 * usize::from(self.is_masked);
-        let row = match route {
+        let listed = adjust::working_bytes(self.adjustments.div_ceil(self.rows), self.unseen);
+        let ranks = vocab.whole.div_ceil(vocab.len);
+        match route {
             Route::Shortlist { .. } => {
-                let gathered = self.kept.min(vocab.len) * vocab.whole.div_ceil(vocab.len);
-                copies * vocab.len + 2 * BYTES_A_LOGIT * gathered
+                let gathered = self.kept.min(vocab.len) * ranks;
+                self.rows * (listed + copies * vocab.len + 2 * BYTES_A_LOGIT * gathered)
             }
-            Route::Whole { is_sorted } => vocab.whole * if is_sorted { BYTES_A_LOGIT } else { BYTES_A_LOGIT / 2 },
-        };
-        self.rows * (row + adjust::working_bytes(self.adjustments.div_ceil(self.rows), self.unseen))
+            Route::Whole { is_sorted } => {
+                let (own, gathered) = (self.rows.div_ceil(ranks), if ranks > 1 { 2 * self.rows } else { 0 });
+                let each = if is_sorted { BYTES_A_LOGIT } else { BYTES_A_LOGIT / 2 };
+                self.rows * listed + (own * each + gathered) * vocab.whole
+            }
+        }
     }
 }
 
@@ -82,13 +87,32 @@ impl Chooser {
         choices: &[&Choice],
         earlier: Option<&Tensor>,
     ) -> Result<Tokens> {
-        let demand = Demand::of(choices);
-        let (mut scores, vocab) = match route {
-            Route::Shortlist { .. } => (logits, self.vocab),
-            Route::Whole { .. } => {
-                (whole_rows(logits, self.vocab.whole, self.communicator.as_ref())?, Share::all(self.vocab.whole))
-            }
+        let (Route::Whole { .. }, Some(communicator)) = (route, &self.communicator) else {
+            return self.pick(route, logits, self.vocab, choices, earlier);
         };
+        // All ranks take equally many rows, so the last ones overlap.
+        let (rows, width) = (choices.len(), self.vocab.whole);
+        let each = rows.div_ceil(communicator.ranks());
+        let start_of = |rank: usize| (rank * each).min(rows - each);
+        let start = start_of(communicator.rank());
+        let scores = joined_rows(&communicator.all_gather(&logits)?.narrow(1, start, each)?, width)?;
+        let own = self.pick(route, scores, Share::all(width), &choices[start..start + each], earlier)?;
+        let places: Vec<_> = (0..rows).map(|row| row / each * each + row - start_of(row / each)).collect();
+        let of_all =
+            |own| select_rows(&communicator.all_gather(own)?.reshape(&[communicator.ranks() * each])?, &places);
+        Ok(Tokens { ids: of_all(&own.ids)?, checks: of_all(&own.checks)? })
+    }
+
+    /// `scores` are the `vocab` share of the logits.
+    fn pick(
+        &self,
+        route: Route,
+        mut scores: Tensor,
+        vocab: Share,
+        choices: &[&Choice],
+        earlier: Option<&Tensor>,
+    ) -> Result<Tokens> {
+        let demand = Demand::of(choices);
         if demand.is_adjusted() || demand.is_masked {
             scores = adjusted(&self.constants, &scores, vocab, choices, earlier)?;
         }
