@@ -17,7 +17,7 @@ const FOR_EACH_RANK: f64 = 400.0;
 const FOR_EACH_SEQUENCE: f64 = 40.0;
 
 /// `tests/suite/estimate.rs` holds these to its runs.
-const PUBLISHED: PublishedRuns = PublishedRuns { count: 13, mean_error: 0.12, worst_error: 0.25 };
+const PUBLISHED: PublishedRuns = PublishedRuns { count: 13, mean_error: 0.11, worst_error: 0.23 };
 
 /// The requests that an estimate is for. They arrive together, and each client sends another when its answer ends.
 #[derive(Clone, Copy, Debug, Serialize)]

@@ -115,8 +115,10 @@ fn a_round_of_drafts_is_priced_with_its_head() {
     let lookup = round(Engine::builder(TINY).speculate(3)).unwrap();
     let head = round(Engine::builder(TINY).draft_model(common::repository_path("test-data/tiny-eagle3"))).unwrap();
     assert_eq!((lookup.drafts, head.drafts), (3, 3));
-    // Three passes of one layer, beside four layers.
-    assert!(lookup.break_even_tokens > 1.0 && head.round_ms > 1.3 * lookup.round_ms, "{lookup:?}, {head:?}");
+    assert!(head.round_ms > 1.3 * lookup.round_ms, "{lookup:?}, {head:?}");
+    // Four rows read the same weights as one.
+    let large = round(Engine::builder(qwen3("1.7B").path()).speculate(3)).unwrap();
+    assert!(large.break_even_tokens > 1.0 && large.break_even_tokens < 1.2, "{large:?}");
 }
 
 #[test]
