@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use ascend_llm::checkpoint::Checkpoint;
+
 use crate::{accuracy, common, deepseek, sharding};
 
 /// Runs `check` on every folder that `scripts/make_quantised_models.py` wrote, and names all that fail.
@@ -21,7 +23,9 @@ fn every_format_agrees_with_transformers() {
 
 fn check_ranks(expert_parallel: bool) {
     for_each_model(|dir, _| {
-        for ranks in [2, 4] {
+        // Four ranks cut inside scale groups, which is the same in a hybrid.
+        let is_hybrid = Checkpoint::open(dir).unwrap().config().linear.is_some();
+        for ranks in [2, 4].into_iter().filter(|&ranks| ranks == 2 || !is_hybrid) {
             let options = common::strict_options().strict((ranks == 4) != expert_parallel);
             sharding::check(dir, &dir.join("reference.json"), usize::MAX, ranks, expert_parallel, options);
         }

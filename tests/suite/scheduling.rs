@@ -4,6 +4,7 @@ use std::path::Path;
 use std::thread;
 
 use acl_cpu::Profile;
+use ascend_llm::checkpoint::Checkpoint;
 use ascend_llm::{Completion, Engine, Error, FinishReason, Request};
 
 use crate::checkpoint_fixture::assert_refused;
@@ -62,7 +63,7 @@ fn greedy_output_of_every_architecture_is_the_same_cached_chunked_preempted_and_
     // A hybrid's prefix hits end at its snapshots and not at blocks, so `recurrent_state.rs` has these tests for it.
     common::random_models()
         .iter()
-        .filter(|model| ascend_llm::checkpoint::Checkpoint::open(model).unwrap().config().linear.is_none())
+        .filter(|model| Checkpoint::open(model).unwrap().config().linear.is_none())
         .for_each(|model| check_no_schedule_changes_the_output(without_expert_ties(model).path()));
 }
 
