@@ -83,7 +83,7 @@ fn a_state_that_differs_is_pinned_to_its_step_head_and_rank() {
 fn a_saved_run_keeps_its_states() {
     let (model, dir) = (write(Kind::Moe), tempfile::tempdir().unwrap());
     let saved = dir.path().join("saved.safetensors");
-    run(Validation::new(model.path(), golden()).save_taps(&saved), 1, Profile::Current);
+    assert!(run(Validation::new(model.path(), golden()).save_taps(&saved), 1, Profile::Current).passed());
     let (failing, report) = failing_alone(model.path(), &saved, 1);
     assert!(failing.is_empty() && report.taps().iter().any(|tap| tap.name == STATE), "{report}");
 }
