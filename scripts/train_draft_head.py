@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from golden.model import locate, read_config
-    from heads.training import DEPTH, Recipe, train
+    from heads.training import DEPTH, train
 
     folder = locate(args.model, ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"])
     config = read_config(folder)
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     if not texts:
         raise DumpError(f"{args.texts} has no text of more than {DEPTH} tokens, within --max-tokens")
     target = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32)
-    train(target, texts, Recipe(steps=args.steps, heads=args.heads), args.out)
+    train(target, texts, args.out, args.steps, args.heads)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -96,9 +96,7 @@ def eagle3_drafter(folder: Path, target: Any, dtype: torch.dtype) -> Drafter:  #
             parameter.data = parameter.data.to(dtype)
         head.load_state_dict({name: state[name] for name in head.state_dict()})
     except (OSError, ValueError, LookupError, TypeError, RuntimeError, SafetensorError, pickle.PickleError) as error:
-        raise DumpError(
-            f"cannot read {folder} as an EAGLE3 head: {first_line(error)}"
-        ) from error
+        raise DumpError(f"cannot read {folder} as an EAGLE3 head: {first_line(error)}") from error
     layer, taps, config = head.config.layer, head.config.taps, target.config
     if (layer.hidden_size, layer.vocab_size) != (config.hidden_size, config.vocab_size) or not (
         0 <= taps[0] <= taps[-1] <= config.num_hidden_layers

@@ -2,7 +2,6 @@
 
 import json
 import random
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +19,7 @@ PEAK_RATE, WARMUP_STEPS, TEXTS_PER_STEP, SEED = 2e-3, 20, 8, 0
 HEAD_DIM = 64
 
 
-@dataclass(frozen=True)
-class Recipe:
-    steps: int
-    heads: int = 4
-
-
-def describe(target: Any, recipe: Recipe) -> dict[str, Any]:  # noqa: ANN401 (a config of any family)
+def describe(target: Any, heads: int) -> dict[str, Any]:  # noqa: ANN401 (a config of any family)
     """The head's `config.json`. It has the whole vocabulary, and borrows the target's embedding and output head."""
     layers = target.num_hidden_layers
     outputs = [1, layers // 2 - 1, layers - 4] if layers >= 8 else [0, (layers - 1) // 2, max(layers - 2, 0)]
@@ -37,7 +30,7 @@ def describe(target: Any, recipe: Recipe) -> dict[str, Any]:  # noqa: ANN401 (a 
         "hidden_size": target.hidden_size,
         "intermediate_size": target.hidden_size,
         "num_hidden_layers": 1,
-        "num_attention_heads": recipe.heads,
+        "num_attention_heads": heads,
         "num_key_value_heads": 1,
         "head_dim": HEAD_DIM,
         "rms_norm_eps": 1e-6,
@@ -64,19 +57,19 @@ def loss_on(head: Eagle3, target: Any, texts: list[list[int]]) -> Tensor:  # noq
     return loss
 
 
-def train(target: Any, texts: list[list[int]], recipe: Recipe, out: Path) -> None:  # noqa: ANN401
+def train(target: Any, texts: list[list[int]], out: Path, steps: int, heads: int = 4) -> None:  # noqa: ANN401
     """Writes a head for `target`, a model of transformers in f32. Each of `texts` has more than `DEPTH` tokens."""
     torch.manual_seed(SEED)
     target.requires_grad_(False).eval()
-    config = describe(target.config, recipe)
+    config = describe(target.config, heads)
     head = Eagle3(Eagle3Config.parse(config, target.config.num_hidden_layers))
     optimizer = torch.optim.AdamW(head.parameters(), PEAK_RATE, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / WARMUP_STEPS, 1 - step / recipe.steps)
+        optimizer, lambda step: min((step + 1) / WARMUP_STEPS, 1 - step / steps)
     )
     # Neighbours in length go together, so that little is padding.
     texts, rng = sorted(texts, key=len), random.Random(SEED)
-    for step in range(1, recipe.steps + 1):
+    for step in range(1, steps + 1):
         first = rng.randrange(max(len(texts) - TEXTS_PER_STEP, 0) + 1)
         loss = loss_on(head, target, texts[first : first + TEXTS_PER_STEP])
         loss.backward()
@@ -85,7 +78,11 @@ def train(target: Any, texts: list[list[int]], recipe: Recipe, out: Path) -> Non
         schedule.step()
         optimizer.zero_grad()
         if step % 50 == 0:
-            print(f"step {step}/{recipe.steps}: loss {loss.item():.3f}", flush=True)
+            print(f"step {step}/{steps}: loss {loss.item():.3f}", flush=True)
+    save_head(head, config, out)
+
+
+def save_head(head: Eagle3, config: dict[str, Any], out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     (out / "model.safetensors").write_bytes(save(head.bfloat16().state_dict(), {"format": "pt"}))

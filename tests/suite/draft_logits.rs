@@ -142,7 +142,12 @@ fn the_command_finds_a_wrong_head_and_says_when_it_checks_none() {
     run(&["--golden", GOLDEN, "--draft-model", TINY_HEAD]).fails_with("has no taps of a draft head");
 
     edit_values::<bf16>(&case.folder.path().join("model.safetensors"), "midlayer.hidden_norm.weight", perturb(0.2));
-    run(&["--golden", golden, "--draft-model", head]).fails_with("draft.1.lm_head");
+    let failed = run(&["--golden", golden, "--draft-model", head]);
+    assert!(
+        failed.status == Some(1) && failed.stdout.contains("FAILED: first at draft.1.lm_head"),
+        "{}",
+        failed.stdout
+    );
 }
 
 #[test]

@@ -126,7 +126,8 @@ fn the_features_are_made_of_the_named_layers_and_leave_the_models_result_alone()
 #[test]
 fn a_reduced_vocabulary_drafts_the_models_own_ids() {
     let (all_logits, _) = drafts(&load(TINY, &eagle3(HEAD)));
-    let (logits, tokens) = drafts(&load(TINY, &eagle3(with_lm_head(3))));
+    let head = with_lm_head(3);
+    let (logits, tokens) = drafts(&load(TINY, &eagle3(&head)));
     assert_close(&logits, &Vec::from_iter(all_logits.into_iter().step_by(3)), 0.01);
     for (row, token) in logits.chunks(256).zip(tokens) {
         assert!(token % 3 == 0 && row.iter().all(|&logit| logit <= row[token as usize / 3]), "{token}");
