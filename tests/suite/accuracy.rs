@@ -162,20 +162,39 @@ pub fn check_engine(engine: &Engine, reference: impl AsRef<Path>, label: &str) {
         scored.add(&engine.score(case.prompt_ids.clone()).unwrap().logprobs, &case.logprobs);
     }
     scored.assert_within_twice_the_noise(&format!("{label}, score"));
-    check_greedy(reference, label, |requests| run_together(engine, requests));
+    check_greedy(reference, label, None, |requests| run_together(engine, requests));
 }
 
-/// `run` completes a greedy request for each of the reference's prompts.
-pub fn check_greedy(reference: impl AsRef<Path>, label: &str, run: impl FnOnce(&[Request]) -> Vec<Completion>) {
+/// `run` completes a greedy request for each of the reference's prompts. One that parts from transformers at a tie goes
+/// on from transformers' token, if there is an engine for `after_ties`.
+pub fn check_greedy(
+    reference: impl AsRef<Path>,
+    label: &str,
+    after_ties: Option<&Engine>,
+    run: impl FnOnce(&[Request]) -> Vec<Completion>,
+) {
     let Reference { cases } = serde_json::from_slice(&std::fs::read(reference).unwrap()).unwrap();
     let mut decoded = Errors::default();
-    let request = |case: &Case| greedy(case.prompt_ids.clone(), case.continuation.token_ids.len()).logprobs(1);
-    for (case, ours) in cases.iter().zip(run(&Vec::from_iter(cases.iter().map(request)))) {
-        let Continuation { token_ids, logprobs, gaps } = &case.continuation;
-        let same = token_ids.iter().zip(&ours.token_ids).take_while(|(a, b)| a == b).count();
-        assert!(gaps.get(same).is_none_or(|&gap| gap <= TIE), "{label}: {:?} parts from {token_ids:?}", ours.token_ids);
-        let runs = Runs { f32: logprobs.f32[..same].into(), bf16: logprobs.bf16[..same].into() };
-        decoded.add(&Vec::from_iter(ours.logprobs[..same].iter().map(|token| token.logprob)), &runs);
+    let request = |case: &Case, start: usize| {
+        let (given, wanted) = case.continuation.token_ids.split_at(start);
+        greedy([&case.prompt_ids, given].concat(), wanted.len()).logprobs(1)
+    };
+    for (case, mut ours) in cases.iter().zip(run(&Vec::from_iter(cases.iter().map(|case| request(case, 0))))) {
+        let (Continuation { token_ids, logprobs, gaps }, mut start) = (&case.continuation, 0);
+        loop {
+            let same = token_ids[start..].iter().zip(&ours.token_ids).take_while(|(a, b)| a == b).count();
+            let end = start + same;
+            assert!(
+                gaps.get(end).is_none_or(|&gap| gap <= TIE),
+                "{label}: {:?} parts from {token_ids:?}",
+                ours.token_ids
+            );
+            let runs = Runs { f32: logprobs.f32[start..end].into(), bf16: logprobs.bf16[start..end].into() };
+            decoded.add(&Vec::from_iter(ours.logprobs[..same].iter().map(|token| token.logprob)), &runs);
+            start = end + 1;
+            let Some(engine) = after_ties.filter(|_| start < token_ids.len()) else { break };
+            ours = crate::engine::run(engine, request(case, start));
+        }
     }
     let total: usize = cases.iter().map(|case| case.continuation.token_ids.len()).sum();
     assert!(2 * decoded.count >= total, "{label}: ties leave only {} of {total} tokens to compare", decoded.count);

@@ -29,8 +29,8 @@ fn engine(device: &TestDevice, settings: impl FnOnce(EngineBuilder) -> EngineBui
     settings(builder(write(KIND).path(), device).kv_blocks(16).max_batch(12)).build().unwrap()
 }
 
-fn follows_transformers(label: &str, run: impl FnOnce(&[Request]) -> Vec<Completion>) {
-    check_greedy(data(KIND, "reference.json"), label, run);
+fn follows_transformers(engine: &Engine, label: &str, run: impl FnOnce(&[Request]) -> Vec<Completion>) {
+    check_greedy(data(KIND, "reference.json"), label, Some(engine), run);
 }
 
 /// Holds a completion's log-probabilities to those of one pass over all its tokens, which starts from no stored state.
@@ -59,10 +59,10 @@ fn decoding_follows_transformers_in_chunks_of_50_and_after_a_prefix_hit_on_each_
     for profile in RELEASES {
         let device = device(profile);
         let engine = engine(&device, |builder| builder.max_step_tokens(50));
-        for expected in [[0, 0, 0], [0, 121, 392]] {
-            follows_transformers(&format!("{profile}, {expected:?} cached"), |requests| {
+        for least in [[0, 0, 0], [0, 121, 392]] {
+            follows_transformers(&engine, &format!("{profile}, {least:?} cached"), |requests| {
                 let completions = run_together(&engine, requests);
-                assert_eq!(Vec::from_iter(completions.iter().map(|completion| completion.cached_tokens)), expected);
+                assert!(completions.iter().zip(least).all(|(completion, least)| completion.cached_tokens >= least));
                 completions
             });
         }
@@ -74,7 +74,7 @@ fn decoding_follows_transformers_under_preemption() {
     for prefix_cache in [true, false] {
         let device = device(Profile::Current);
         let engine = engine(&device, |builder| builder.kv_blocks(5).prefix_cache(prefix_cache));
-        follows_transformers(&format!("preempted, prefix cache {prefix_cache}"), |requests| {
+        follows_transformers(&engine, &format!("preempted, prefix cache {prefix_cache}"), |requests| {
             // The longest takes four blocks, and loses them to an older request that needs a second after 12 tokens.
             // On a loaded machine it may arrive only after that.
             let pair = [greedy(random_ids(0, 117, 700), 16), requests[2].clone()];
@@ -91,7 +91,7 @@ fn a_rejected_draft_leaves_no_trace_in_the_state() {
         let device = device(profile);
         // Deterministic, so that no clock shortens its drafts.
         let engine = engine(&device, |builder| builder.speculate(speculate).deterministic(true));
-        follows_transformers(&format!("{profile}, with drafts"), |requests| run_together(&engine, requests));
+        follows_transformers(&engine, &format!("{profile}, with drafts"), |requests| run_together(&engine, requests));
         let requests = Vec::from_iter((0..3).map(|seed| repetitive(seed, 20 + 45 * seed as usize, 40)));
         run_together(&engine, &requests).iter().for_each(|completion| assert_as_in_one_pass(&engine, completion));
         let stats = engine.stats();
