@@ -63,6 +63,7 @@ impl Executor {
         let size = CacheSize { blocks: group.minimum(blocks)?, slots: group.minimum(slots)? };
         let overrides = checkpoint.overrides().clone();
         Self { overrides, max_step_tokens, ..Self::new(model, size, !options.eager, group)? }
+            .with_mixed_graphs(group.all(sizing.has_mixed_graphs)?)
             .with_graphs_ready(sizing.max_batch.min(sizing.max_step_tokens))
     }
 }

@@ -95,6 +95,14 @@ impl Executor {
         })
     }
 
+    /// Every rank must be given the same.
+    pub fn with_mixed_graphs(mut self, are_allowed: bool) -> Self {
+        if !are_allowed {
+            self.replayer.turn_off_mixed();
+        }
+        self
+    }
+
     /// With several ranks, captures the graphs for up to `sequences` now. Capturing a collective sets up links, which is
     /// slow and can fail, and no request should meet that.
     fn with_graphs_ready(mut self, sequences: usize) -> Result<Self> {

@@ -27,6 +27,8 @@ pub(crate) struct Sizing {
     pub max_step_tokens: usize,
     /// Whether [`fitted`](Self::fitted) may raise that.
     pub steps_can_grow: bool,
+    /// Whether there is room for the graphs of mixed steps, which [`fitted`](Self::fitted) may deny.
+    pub has_mixed_graphs: bool,
     pub speculate: usize,
     pub prefix_cache: bool,
 }
@@ -40,6 +42,7 @@ impl Default for Sizing {
             max_batch: 256,
             max_step_tokens: 2048,
             steps_can_grow: true,
+            has_mixed_graphs: true,
             speculate: 0,
             prefix_cache: true,
         }
@@ -85,12 +88,19 @@ impl Sizing {
 
     /// Settles the size of a step, given the bytes that are `free` once `model` is loaded. Long prompts run faster in
     /// large steps, which may cost a tenth of the cache, or nothing of one whose size was asked for.
+    ///
+    /// A device so full that graphs of mixed steps would cost more than that does without them.
     pub fn fitted(self, model: &Model, free: usize) -> Self {
-        let (small, most_of) = (self.budget(model, free), |count: usize| count - count / 10);
-        let Ok(blocks) = small.blocks() else { return self };
+        let lean = Self { has_mixed_graphs: false, ..self };
+        let [with, without] = [self, lean].map(|sizing| sizing.budget(model, free).blocks().unwrap_or(0));
+        let most_of = |count: usize| count - count / 10;
+        if with == 0 || with < most_of(without) {
+            return lean;
+        }
+        let small = self.budget(model, free);
         let fits = |larger: &Self| {
             let budget = larger.budget(model, free);
-            budget.share() >= self.kv_blocks.unwrap_or(most_of(blocks)) && budget.slots >= most_of(small.slots)
+            budget.share() >= self.kv_blocks.unwrap_or(most_of(with)) && budget.slots >= most_of(small.slots)
         };
         let larger = [8192, 4096].into_iter().filter(|&tokens| self.steps_can_grow && tokens > self.max_step_tokens);
         larger.map(|tokens| self.with_step_tokens(tokens)).find(fits).unwrap_or(self)
@@ -112,7 +122,8 @@ impl Sizing {
         let [sampled, scored] =
             [self.max_batch * (1 + self.speculate), scored_rows(vocab_size)].map(|it| it.min(tokens));
         let readback_bytes = Chooser::working_bytes(vocab_size, sampled).max(scoring_bytes(model, scored));
-        let mixed = if model.backdrop().captures_any_division() { MAX_MIXED_TOKENS } else { 0 };
+        let mixed =
+            if self.has_mixed_graphs && model.backdrop().captures_any_division() { MAX_MIXED_TOKENS } else { 0 };
         let graph_rows = (sequences * (1 + self.speculate)).max(mixed).min(tokens);
         let sizes = StepSizes { tokens, logit_rows: sampled.max(scored), readback_bytes, sequences, graph_rows };
         let budget = CacheBudget {

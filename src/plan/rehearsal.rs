@@ -44,6 +44,7 @@ pub(super) struct Memory {
     pub block: usize,
     /// The most that the engine would put in a step.
     pub step_tokens: usize,
+    pub has_mixed_graphs: bool,
     /// The recurrent states, of which each request needs one if the model has any.
     pub slots: usize,
     pub state_bytes: usize,
@@ -175,6 +176,7 @@ impl<'a> Rehearsal<'a> {
             reserved: budget.activations,
             block: self.model.cache_block_bytes(),
             step_tokens: sizing.max_step_tokens,
+            has_mixed_graphs: sizing.has_mixed_graphs,
             slots: budget.slots,
             state_bytes: budget.state_bytes,
             needed_slots: if self.config().linear.is_some() { workload.batch } else { 0 },
@@ -193,7 +195,9 @@ impl<'a> Rehearsal<'a> {
         let blocks = blocks.chunks(blocks.len() / workload.batch).map(Vec::from).collect();
         // An engine's cache is seldom so full that a graph's padding rows find no room.
         let size = CacheSize { blocks: workload.blocks() + BLOCK_SIZE, slots: workload.batch * (1 + drafts) };
-        let executor = Executor::new(self.model, size, use_graphs, &Group::alone())?;
+        let has_mixed_graphs = self.memory(workload).has_mixed_graphs;
+        let executor =
+            Executor::new(self.model, size, use_graphs, &Group::alone())?.with_mixed_graphs(has_mixed_graphs);
         Ok(Stage { executor, device, blocks, plan: StepPlan::default(), has_states, drafts })
     }
 

@@ -40,7 +40,10 @@ fn steps_in_any_order_fit_the_reserve_with_nothing_to_spare() {
             }
             let what = format!("{sequences} x {tokens} of {max_step_tokens} tokens, descending: {descending}");
             executor.launch(&plan, None).and_then(|step| step.wait()).unwrap_or_else(|error| panic!("{what}: {error}"));
-            assert!(tokens > 1 || executor.graph_rows(&plan).is_some(), "a capture ran out of memory at {what}");
+            assert!(
+                sequences * tokens > 2048 || executor.graph_rows(&plan).is_some(),
+                "a capture ran out of memory at {what}"
+            );
         }
     }
 }

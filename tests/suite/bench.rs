@@ -63,8 +63,9 @@ fn a_steady_step_waits_once_allocates_nothing_and_replays_one_graph() {
         let step = small().batch(batch).run(builder(&device).eager(eager)).unwrap().per_decode_step.unwrap();
         let counts = (step.synchronizations, step.device_allocations, step.graph_replays);
         assert_eq!(counts, (1.0, 0.0, if eager { 0.0 } else { 1.0 }), "batch {batch}");
-        // An attention update per layer, then the head, the argmax, and three calls that find NaNs and keep their id in range.
-        assert!(eager || step.operator_calls <= (LAYERS + 5) as f64, "{step:?}");
+        // A copy of the last tokens and an attention update per layer. Then the head, the argmax, and three calls that find
+        // NaNs and keep their id in range.
+        assert!(eager || step.operator_calls <= (LAYERS + 6) as f64, "{step:?}");
         assert!(step.host_microseconds > 0.0 && step.engine_microseconds.unwrap() > 0.0);
     }
 }

@@ -130,7 +130,8 @@ fn several_ranks_capture_and_first_replay_before_any_request() {
         assert_eq!(captures.matches(), 6);
         assert_eq!(answer(&engine), eager_answer(2));
         drop(engine);
-        assert_eq!((captures.matches(), instance.counters().graph_replays), (6, 6 + 2 * 5));
+        // Only the prompt's step is captured later.
+        assert_eq!((captures.matches(), instance.counters().graph_replays), (6 + 2, 6 + 2 * 5));
     });
 }
 

@@ -14,6 +14,11 @@ const HEAD: usize = 128;
 
 /// A dense Qwen3 of two layers without a tokenizer, whose logits have a standard deviation of about `spread`.
 pub fn random_model(vocab: usize, spread: f32) -> Folder {
+    random_model_with_experts(vocab, spread, 0)
+}
+
+/// Unless there are no `experts`, a Qwen3-MoE whose tokens each go to all of them, so that none can tie.
+pub fn random_model_with_experts(vocab: usize, spread: f32, experts: usize) -> Folder {
     let mut random = ChaCha8Rng::seed_from_u64(0);
     let mut tensors = Vec::new();
     let mut add = |name: &str, shape: &[usize], gain: f32| {
@@ -33,18 +38,33 @@ pub fn random_model(vocab: usize, spread: f32) -> Folder {
             ("self_attn.k_proj", &[HEAD, HIDDEN], 1.0),
             ("self_attn.v_proj", &[HEAD, HIDDEN], 1.0),
             ("self_attn.o_proj", &[HIDDEN, 2 * HEAD], 1.0),
-            ("mlp.gate_proj", &[HIDDEN, HIDDEN], 1.0),
-            ("mlp.up_proj", &[HIDDEN, HIDDEN], 1.0),
-            ("mlp.down_proj", &[HIDDEN, HIDDEN], 0.5),
         ] {
             add(&format!("model.layers.{layer}.{name}"), shape, gain);
         }
+        let mlp = format!("model.layers.{layer}.mlp");
+        for index in 0..experts.max(1) {
+            let path = if experts == 0 { mlp.clone() } else { format!("{mlp}.experts.{index}") };
+            for (name, gain) in [("gate_proj", 1.0), ("up_proj", 1.0), ("down_proj", 0.5)] {
+                add(&format!("{path}.{name}"), &[HIDDEN, HIDDEN], gain);
+            }
+        }
+        if experts > 0 {
+            add(&format!("{mlp}.gate"), &[experts, HIDDEN], 1.0);
+        }
     }
-    let config = json!({
+    let mut config = json!({
         "model_type": "qwen3", "vocab_size": vocab, "hidden_size": HIDDEN, "intermediate_size": HIDDEN,
         "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": HEAD,
         "max_position_embeddings": 4096, "tie_word_embeddings": false,
     });
+    if experts > 0 {
+        config["model_type"] = json!("qwen3_moe");
+        for (key, value) in
+            [("num_experts", experts), ("num_experts_per_tok", experts), ("moe_intermediate_size", HIDDEN)]
+        {
+            config[key] = json!(value);
+        }
+    }
     write_model(&config, tensors)
 }
 

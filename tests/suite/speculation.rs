@@ -11,7 +11,7 @@ use crate::deepseek::{self, without_expert_ties};
 use crate::engine::{assert_same_up_to_a_tie, eventually, greedy, run, run_together};
 use crate::hybrid_fixture::{self, Kind};
 use crate::random_head::{TINY_HEAD, random_head, with_mtp};
-use crate::random_model::{random_ids, random_model};
+use crate::random_model::{random_ids, random_model, random_model_with_experts};
 
 type Configure = fn(EngineBuilder) -> EngineBuilder;
 
@@ -125,7 +125,7 @@ fn samples_follow_the_models_distribution() {
     const SAMPLES: u64 = 400;
     /// Chi-squared with 15 degrees of freedom exceeds this once in 10,000 times.
     const BOUND: f64 = 44.3;
-    let model = random_model(4, 0.4);
+    let model = random_model_with_experts(4, 0.4, 2);
     let head = random_head(model.path(), 1);
     for (name, ranks, configure) in CONDITIONS {
         // The one is cached, and the other soon needs a second block.

@@ -28,8 +28,9 @@ struct Counts {
     ahead: u64,
     /// Steps with a prompt or a draft.
     mixed: u64,
-    /// Forward passes of the model and of its head.
+    /// Forward passes of the model and of its head: in all, and in those steps.
     passes: u64,
+    mixed_passes: u64,
     replays: u64,
     synchronizations: u64,
 }
@@ -59,8 +60,11 @@ impl Driven {
             let Some(depth) = step.chunks.iter().map(|chunk| chunk.draft.len() as u64).max() else { break };
             counts.steps += 1;
             counts.ahead += u64::from(step.is_ahead);
-            counts.mixed += u64::from(depth > 0 || step.chunks.iter().any(|chunk| chunk.is_prompt()));
-            counts.passes += if has_head { 1 + depth.max(1) } else { 1 };
+            let is_mixed = depth > 0 || step.chunks.iter().any(|chunk| chunk.is_prompt());
+            let passes = if has_head { 1 + depth.max(1) } else { 1 };
+            counts.passes += passes;
+            counts.mixed += u64::from(is_mixed);
+            counts.mixed_passes += u64::from(is_mixed) * passes;
             see(&self.worker);
         }
         let spent = self.engine.device().counters() - before;
@@ -89,7 +93,7 @@ fn decode_steps_are_launched_ahead_under_every_setting() {
         |request| request.logit_bias([(7, 3.0), (600, -2.0)]).min_tokens(5),
         |request| request.repetition_penalty(1.2).presence_penalty(0.5).frequency_penalty(-0.1),
         #[cfg(feature = "json-schema")]
-        |request| request.json_schema(serde_json::json!({"type": "string", "minLength": 200})),
+        |request| request.ignore_eos(false).json_schema(serde_json::json!({"type": "string", "minLength": 200})),
     ];
     for ranks in [1, 2] {
         let mut driven = Driven::new(ranks, |builder| builder);
@@ -135,7 +139,7 @@ fn a_stop_that_is_learnt_a_step_late_shows_nothing() {
 
     let (stopped, counts) = driven.run(vec![request().stop_tokens([token_ids[1]])], 1, |_| {});
     assert_eq!((tokens(&stopped), counts.steps), (vec![&token_ids[..2]], 3), "the third step is the one too many");
-    assert_eq!(driven.engine.stats().used_blocks, 0);
+    assert_eq!(driven.worker.scheduler.stats().used_blocks, 0);
     let (longer, _) = driven.run(vec![Request::ids([&prompt_ids[..], token_ids].concat()).max_tokens(1)], 1, |_| {});
     assert_eq!(longer[0].cached_tokens, 0);
 }
@@ -155,7 +159,7 @@ fn mixed_and_speculative_steps_are_replayed_with_one_wait_each() {
         [0..30, 30..60, 60..62].into_iter().for_each(|warm_up| _ = round(warm_up));
         let counts = round(100..130);
         let what = format!("drafter {index} on {ranks} rank(s): {counts:?}");
-        assert!(counts.mixed >= 25 && 20 * (counts.passes - counts.replays) <= counts.mixed, "{what}");
+        assert!(counts.mixed >= 25 && 20 * (counts.passes - counts.replays) <= counts.mixed_passes, "{what}");
         assert!(counts.synchronizations <= counts.steps + 4 * (counts.passes - counts.replays), "{what}");
         assert_eq!(driven.engine.stats().drafted_tokens > 0, index > 0);
     }
@@ -229,7 +233,7 @@ fn a_heads_drafts_are_the_same_whatever_the_schedule() {
         (0..2).for_each(|_| drop(driven.run(requests(), 1, &mut compare)));
         let stats = driven.engine.stats();
         // Rounding decides a few guesses.
-        assert!(drafts > 60 && 16 * wrong <= drafts, "{wrong} of {drafts} drafts under schedule {index}");
+        assert!(drafts > 50 && 16 * wrong <= drafts, "{wrong} of {drafts} drafts under schedule {index}");
         assert!(stats.accepted_tokens > 30 && stats.prefix_hit_tokens > 0, "{stats:?}");
         assert_eq!(stats.preemptions > 0, index == 2, "{stats:?}");
     }

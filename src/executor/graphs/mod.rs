@@ -81,6 +81,11 @@ impl Replayer {
         self.graphs.clear();
     }
 
+    pub fn turn_off_mixed(&mut self) {
+        self.allows_mixed = false;
+        self.graphs.retain(|key, _| !key.shape.is_mixed());
+    }
+
     /// The blocks that the caller's batches may use.
     pub fn blocks(&self) -> usize {
         self.spare_block as usize
@@ -120,7 +125,8 @@ impl Replayer {
                 let kv_lengths = [vec![past + 1], vec![1; rows - 1]].concat();
                 model.backdrop().attention_form(&vec![1; rows], &kv_lengths)
             };
-            let has_long_form = LONG_PAST < model.config().max_context && form(LONG_PAST) != form(0);
+            let has_long_form =
+                LONG_PAST < model.config().max_context.min(self.blocks() * BLOCK_SIZE) && form(LONG_PAST) != form(0);
             for past in [0].into_iter().chain(has_long_form.then_some(LONG_PAST)) {
                 let mut batch = Batch::new();
                 batch.push(&[0], past, &[0; LONG_PAST / BLOCK_SIZE + 1], 1);
@@ -299,12 +305,7 @@ impl Replayer {
 
     /// A device that cannot update a mixed step's graph may well replay the others.
     fn give_up(&mut self, shape: Shape) {
-        if shape.is_mixed() {
-            self.allows_mixed = false;
-            self.graphs.retain(|key, _| !key.shape.is_mixed());
-        } else {
-            self.turn_off();
-        }
+        if shape.is_mixed() { self.turn_off_mixed() } else { self.turn_off() }
     }
 }
 
