@@ -209,10 +209,21 @@ impl Prepared<'_> {
                 outcome = outcome.and_then(|()| task.update(&recording.update_stream, &self.lengths));
             }
             let record = || recording.update_stream.record(&task.updated);
-            record().or_else(|_| record()).or_else(|error| stream.health().mark_stuck(error))?;
+            match record().or_else(|_| record()) {
+                Ok(()) => {}
+                // The replay will not run, so it waits for nothing.
+                Err(error) if has_stopped(stream) => return stream.health().after_wait(Err(error)),
+                Err(error) => return stream.health().mark_stuck(error),
+            }
         }
         outcome
     }
+}
+
+/// Whether a fault has stopped all work in the stream's context, which even a query then reports.
+fn has_stopped(stream: &Stream) -> bool {
+    let query = Event::new(stream.device()).and_then(|event| event.is_complete());
+    matches!(query, Err(Error::Runtime { function: "aclrtQueryEventStatus", .. }))
 }
 
 impl Drop for Graph {
