@@ -200,6 +200,12 @@ impl Generation {
         self.entry.cached_tokens()
     }
 
+    /// How many of the tokens so far [speculation](crate::EngineBuilder::speculate) had guessed. It is final once the last
+    /// event has been read.
+    pub fn accepted_tokens(&self) -> usize {
+        self.entry.accepted_tokens()
+    }
+
     /// A way to end this request from another thread or task.
     pub fn cancel_handle(&self) -> CancelHandle {
         CancelHandle { entry: self.entry.clone(), worker: self.engine.shared.worker.commands() }
@@ -228,7 +234,7 @@ impl Generation {
                     prompt_logprobs,
                     finish_reason,
                     cached_tokens,
-                    accepted_tokens: self.entry.accepted_tokens(),
+                    accepted_tokens: self.accepted_tokens(),
                 });
             }
         }

@@ -86,6 +86,11 @@ fn generate_prints_json() {
     assert_eq!(answer["text"], "<think>\nFrance: Paris.\n</think>\n\nThe capital of France is Paris.");
     assert_eq!(answer["finish_reason"], "stop");
     assert_eq!(answer["token_ids"].as_array().unwrap().last().unwrap(), 752);
+    let flags =
+        ["--prompt", "What is the capital of France?", "--chat", "--json", "--speculate", "3", "--deterministic"];
+    let guessed = run("generate", TINY, &flags).json();
+    assert_eq!((&answer["accepted_tokens"], &guessed["text"]), (&json!(0), &answer["text"]));
+    assert!(guessed["accepted_tokens"].as_u64().unwrap() > 0, "the answer repeats the question: {guessed}");
 
     let flags = ["--prompt", FRANCE, "--json", "--ignore-eos", "--max-tokens", "16", "--temperature", "5"];
     let sample = |more: &[&str]| run("generate", TINY, &[&flags, more].concat()).json();

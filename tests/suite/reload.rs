@@ -118,7 +118,7 @@ fn graphs_are_kept() {
     };
     cost();
     let steady = cost();
-    assert_eq!(steady.1, 3);
+    assert_eq!(steady.1, 4);
     engine.reload(trained_further(Path::new(TINY)).path()).unwrap();
     assert_eq!(cost(), steady, "a capture would have made more calls");
 }

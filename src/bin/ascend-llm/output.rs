@@ -52,16 +52,17 @@ pub struct Transcript {
     pub token_ids: Vec<u32>,
     pub text: String,
     pub finish_reason: Option<FinishReason>,
+    pub accepted_tokens: usize,
     prefill: Duration,
     decode: Duration,
 }
 
 impl Transcript {
     /// Reads a generation that was submitted at `start`, and passes each event to `show` as it arrives.
-    pub fn record(start: Instant, generation: Generation, mut show: impl FnMut(&Event) -> Result) -> Result<Self> {
+    pub fn record(start: Instant, mut generation: Generation, mut show: impl FnMut(&Event) -> Result) -> Result<Self> {
         let prompt_ids = generation.prompt_ids().to_vec();
         let (mut token_ids, mut text, mut finish_reason, mut prefill) = (Vec::new(), String::new(), None, None);
-        for event in generation {
+        for event in &mut generation {
             let event = event?;
             prefill.get_or_insert_with(|| start.elapsed());
             show(&event)?;
@@ -69,8 +70,16 @@ impl Transcript {
             text += event.text();
             finish_reason = event.finish_reason();
         }
-        let prefill = prefill.unwrap_or_default();
-        Ok(Self { prompt_ids, token_ids, text, finish_reason, prefill, decode: start.elapsed() - prefill })
+        let (prefill, accepted_tokens) = (prefill.unwrap_or_default(), generation.accepted_tokens());
+        Ok(Self {
+            prompt_ids,
+            token_ids,
+            text,
+            finish_reason,
+            accepted_tokens,
+            prefill,
+            decode: start.elapsed() - prefill,
+        })
     }
 
     pub fn note_speed(&self) {

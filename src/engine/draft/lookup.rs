@@ -7,6 +7,9 @@ const LONGEST_MATCH: usize = 4;
 /// The most steps without a draft after one that was wrong from its first token.
 const LONGEST_PAUSE: usize = 32;
 
+/// After so many steps in a row without a match, steps no longer wait for a token in case it makes one.
+const PATIENCE: usize = 32;
+
 /// How far back along a chain a match is sought. It bounds what a very common pair of tokens costs.
 const MOST_CANDIDATES: usize = 128;
 
@@ -19,15 +22,28 @@ pub(super) struct Lookup {
     /// Steps left without a draft, and how many the next miss costs.
     pause: usize,
     next_pause: usize,
+    steps_without_match: usize,
 }
 
 impl Lookup {
     pub fn new(max_draft: usize) -> Self {
-        Self { pairs: Pairs::default(), max_draft, next_draft: max_draft, pause: 0, next_pause: 1 }
+        Self {
+            pairs: Pairs::default(),
+            max_draft,
+            next_draft: max_draft,
+            pause: 0,
+            next_pause: 1,
+            steps_without_match: 0,
+        }
+    }
+
+    /// Whether the token that follows `tokens` is likely enough to make a match.
+    pub fn expects_match(&mut self, tokens: &[u32]) -> bool {
+        self.pause == 0 && (self.steps_without_match < PATIENCE || self.find(tokens).is_some())
     }
 
     /// Where `tokens` went on when they last ended as they do now. They must extend those of the last call.
-    pub fn find(&mut self, tokens: &[u32]) -> Option<usize> {
+    fn find(&mut self, tokens: &[u32]) -> Option<usize> {
         if self.pause > 0 {
             return None;
         }
@@ -38,6 +54,7 @@ impl Lookup {
     /// At most `limit` tokens that may follow `tokens`. It is called once a step.
     pub fn propose(&mut self, tokens: &[u32], limit: usize) -> Vec<u32> {
         let start = self.find(tokens);
+        self.steps_without_match = if start.is_some() { 0 } else { self.steps_without_match + 1 };
         self.pause = self.pause.saturating_sub(1);
         // A match near the end means a loop, which is guessed to go on.
         tokens[start.unwrap_or(tokens.len())..].iter().copied().cycle().take(self.next_draft.min(limit)).collect()
@@ -134,6 +151,18 @@ mod tests {
         let tokens = [1, 2, 1, 2];
         assert_eq!(Lookup::new(5).propose(&tokens, 9), [1, 2, 1, 2, 1]);
         assert_eq!(Lookup::new(5).propose(&tokens, 3), [1, 2, 1]);
+    }
+
+    #[test]
+    fn steps_stop_waiting_for_a_lookup_that_finds_nothing_until_it_does() {
+        let (mut lookup, mut tokens) = (Lookup::new(2), Vec::new());
+        let mut step = |token| {
+            tokens.push(token);
+            lookup.propose(&tokens, 9);
+            lookup.expects_match(&tokens)
+        };
+        assert_eq!((0..100).filter(|&token| step(token)).count(), PATIENCE - 1);
+        assert_eq!([5, 6, 200].map(step), [false, true, true]);
     }
 
     #[test]

@@ -45,7 +45,7 @@ impl Drafter {
     /// Whether the next step should wait for the token that follows `tokens`, so that it can have a draft.
     pub fn needs_next_token(&mut self, tokens: &[u32]) -> bool {
         match &mut self.source {
-            Source::Lookup(lookup) => lookup.find(tokens).is_some(),
+            Source::Lookup(lookup) => lookup.expects_match(tokens),
             Source::Head(_) => false,
         }
     }

@@ -98,7 +98,9 @@ fn run_one(args: &Args) -> Result {
     if args.json {
         let Transcript { prompt_ids, token_ids, text, finish_reason, .. } = &transcript;
         let logprobs = args.settings.logprobs.map(|_| &logprobs[..]);
-        print_line(&object(prompt_ids, token_ids, has_text.then_some(text), *finish_reason, logprobs))?;
+        let mut object = object(prompt_ids, token_ids, has_text.then_some(text), *finish_reason, logprobs);
+        object["accepted_tokens"] = json!(transcript.accepted_tokens);
+        print_line(&object)?;
     } else {
         print("\n")?;
     }
