@@ -17,8 +17,7 @@ use crate::random_model::random_ids;
 /// It has no experts, whose ties would move its results more than rounding does.
 const KIND: Kind = Kind::Dense;
 const RELEASES: [Profile; 3] = [Profile::Current, Profile::Cann9_1, Profile::Cann9_0];
-/// Between two of our runs, rounding moves a log-probability by a few hundredths. A state that is one token off moves
-/// the next ones by several tenths.
+/// Between two of our runs, rounding moves a log-probability by a few hundredths.
 const ROUNDING: f32 = 0.15;
 
 fn device(profile: Profile) -> TestDevice {
