@@ -29,7 +29,9 @@ impl Chooser {
             wrong => wrong?.map(Error::WrongResult),
         };
         chooser.is_on_device = group.all(problem.is_none())?;
-        if chooser.is_on_device && chooser.communicator.is_some() && !stream.has_hook() {
+        // A validation of some layers loads a stand-in for the output head, whose shares do not make up the vocabulary.
+        let is_shared = chooser.communicator.as_ref().is_some_and(|all| all.ranks() * vocab.len >= vocab.whole);
+        if chooser.is_on_device && is_shared && !stream.has_hook() {
             problem = chooser.disagreement(stream, dtype)?.map(Error::WrongResult);
             chooser.is_on_device = group.all(problem.is_none())?;
             stream.release_cached_memory()?;
