@@ -77,6 +77,10 @@ fn within<T: Send + 'static>(limit: Duration, devices: &[Device], test: Test<T>)
             let work = |stream: &Stream, group: &Arc<Group>| {
                 any_rank.get_or_init(|| Arc::downgrade(group));
                 let result = test(stream, &group.new_communicator(stream)?)?;
+                // The engine would do without it, but a card's owner wants to hear of it.
+                if group.found_aiv_wrong() {
+                    return Err(Error::Mismatch("collectives gave wrong values in AIV mode alone".into()).into());
+                }
                 running.lock().unwrap_or_else(PoisonError::into_inner).remove(&group.rank());
                 Ok(result)
             };
@@ -157,6 +161,14 @@ mod tests {
             stream.synchronize()
         });
         assert!(message.contains("rank 0") && message.contains("wrong sum"), "{message}");
+    }
+
+    #[test]
+    fn a_wrong_result_in_aiv_mode_fails_although_the_ranks_do_without_it() {
+        let instance = acl_cpu::Instance::new(acl_cpu::Options::default().strict(true).threads(1).devices(2));
+        let devices = [0, 1].map(|index| crate::acl::faulty::idle_all_gather(&instance, index));
+        let message = within(TIME_LIMIT, &devices, |_, _| Ok(())).unwrap_err();
+        assert!(message.contains("wrong values in AIV mode"), "{message}");
     }
 
     #[test]

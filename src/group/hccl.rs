@@ -1,5 +1,6 @@
 //! Makes a group's HCCL communicator: in AIV mode if every rank can use that and it computes rightly, else plainly.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
@@ -38,6 +39,11 @@ impl<M> Group<M> {
         warmed.map(|()| communicator)
     }
 
+    /// Whether AIV mode was passed over because it computed wrongly on this rank, and not because it was refused.
+    pub fn found_aiv_wrong(&self) -> bool {
+        self.found_aiv_wrong.load(Relaxed)
+    }
+
     /// All ranks get a communicator, or none does.
     fn join_in_aiv_mode(&self, device: &Device) -> Result<Option<Communicator>> {
         // Across hosts a graph cannot hold an all-gather in this mode, and nothing tells us that they are alike.
@@ -52,6 +58,7 @@ impl<M> Group<M> {
         self.vote_no_or_fail(format!(
             "AIV mode failed on this rank alone, so set HCCL_OP_EXPANSION_MODE=HOST: {error}"
         ))?;
+        self.found_aiv_wrong.store(matches!(error, Error::WrongResult(_)), Relaxed);
         tracing::warn!("collectives run in HCCL's default mode, since AIV mode failed: {error}");
         Ok(None)
     }

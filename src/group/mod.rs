@@ -17,6 +17,7 @@ mod owner;
 mod socket;
 mod threads;
 
+use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -53,6 +54,7 @@ pub(crate) struct Group<M = ()> {
     is_on_one_host: bool,
     /// Kept until a failure has been announced, so that no peer fails first for want of it.
     communicator: OnceLock<Communicator>,
+    found_aiv_wrong: AtomicBool,
 }
 
 impl<M> Group<M> {
@@ -70,6 +72,7 @@ impl<M> Group<M> {
                 threads,
                 spans_processes: false,
                 is_on_one_host: true,
+                found_aiv_wrong: false.into(),
                 communicator,
             },
             sender,
