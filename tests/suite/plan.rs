@@ -151,7 +151,9 @@ fn the_released_models_break_no_contract_at_full_size() {
             assert_within_two_percent(report.weight_bytes_per_device, (2.0 * parameters) as usize / ranks);
             assert_eq!(report.kv_bytes_per_token_per_device, layers * kv_heads * 2 * 128 * 2);
             assert!(report.operator_calls_per_step <= 17 * layers as u64 + 8, "{name}: {report}");
-            assert_eq!((report.prefill.tokens, report.decode.hidden_copies), (2048, 0));
+            // A card that the weights nearly fill keeps its steps small.
+            let step_tokens = if report.weight_bytes_per_device > 55_000_000_000 { 2048 } else { 8192 };
+            assert_eq!((report.prefill.tokens, report.decode.hidden_copies), (step_tokens, 0), "{name} on {ranks}");
             if ranks == 8 {
                 let engine = Engine::builder(common::repository_path("../shared/checkpoints").join(name));
                 let plan = Plan::for_engine(&engine.max_step_tokens(8192));
