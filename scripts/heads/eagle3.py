@@ -71,7 +71,9 @@ class Eagle3(nn.Module):
         attended, _ = layer.self_attn(torch.cat([layer.input_layernorm(embedded), normed], dim=-1), **attention)
         hidden = (normed if self.config.norm_before_residual else hidden) + attended
         hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
-        return self.norm(hidden) if self.config.norm_output else hidden
+        output: Tensor = self.norm(hidden) if self.config.norm_output else hidden
+        return output
 
     def before_logits(self, hidden: Tensor) -> Tensor:
-        return hidden if self.config.norm_output else self.norm(hidden)
+        normed: Tensor = hidden if self.config.norm_output else self.norm(hidden)
+        return normed

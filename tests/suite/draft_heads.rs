@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use ascend_llm::DraftMethod;
 use ascend_llm::acl::Stream;
-use ascend_llm::checkpoint::{self, Checkpoint, Overrides};
+use ascend_llm::checkpoint::{self, Checkpoint, IntType, Overrides, Quantization};
 use ascend_llm::model::{BLOCK_SIZE, Model};
+use ascend_llm::{DraftMethod, Request};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -14,6 +14,7 @@ use crate::checkpoint_fixture::assert_refused;
 use crate::common::{self, TINY};
 use crate::deepseek;
 use crate::engine::{builder, greedy, run};
+use crate::hybrid_fixture::{self, Kind};
 use crate::quantised_fixture::Files;
 use crate::random_head::{TINY_HEAD, random_head, random_head_parts, with_mtp, write_head};
 
@@ -98,6 +99,19 @@ fn the_mtp_layer_is_used_if_the_files_hold_it() {
     common::edit_config(plain.path(), "num_nextn_predict_layers", 1);
     assert_eq!(block_bytes(&open(plain.path(), method).unwrap()), two_layers);
     assert_refused(open(plain.path(), DraftMethod::Mtp), &["no MTP layer", "--draft-method lookup"]);
+}
+
+#[test]
+fn a_quantised_model_drafts_with_its_mtp_layer() {
+    let (model, saved) = (with_mtp(hybrid_fixture::write(Kind::Moe).path()), tempfile::tempdir().unwrap());
+    Quantization::new(model.path(), IntType::Int8).write(saved.path()).unwrap();
+    let device = common::device();
+    // The one quantises the layer as it loads, and the other has it in float.
+    for builder in [builder(&model, &device).quantize(IntType::Int8), builder(&saved, &device)] {
+        let engine = builder.draft_method(DraftMethod::Mtp).max_batch(1).eager(true).build().unwrap();
+        assert_eq!(run(&engine, greedy(Request::ids([5, 6, 7]), 6)).token_ids.len(), 6);
+        common::eventually("a draft is counted", || engine.stats().drafted_tokens > 0);
+    }
 }
 
 #[test]
