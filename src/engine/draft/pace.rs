@@ -7,11 +7,11 @@ use std::time::Duration;
 const WINDOW: f64 = 32.0;
 /// What a guess that has never been tried is expected to yield, if those before it were right.
 const PRIOR_RATE: f64 = 0.7;
-/// What a guess is taken to add to a step until that is measured. It is low, so that only a measurement stops drafts.
+/// What a guess is taken to add to a step until that is measured, and at least. It is low, so that it seldom decides.
 const PRIOR_COST: f64 = 0.05;
 /// A lone sequence that drafts well keeps every guess that is at least this likely to be accepted.
 const SURE_RATE: f64 = 0.8;
-/// A head whose first guesses are right less often is not worth even the upkeep of its cache.
+/// First guesses that are right less often are worth no step, nor even the upkeep of a head's cache.
 const HOPELESS_RATE: f64 = 0.1;
 
 /// A probe tries another length for two steps, since the first may capture a graph or wait for the one before.
@@ -84,9 +84,12 @@ impl Pace {
             sure += usize::from(chance >= SURE_RATE);
         }
         let allowed = if is_lone_and_good { sure.max(1) } else { 0 }..=most;
+        // Noise in the times must not make drafts look free, or keep hopeless ones going.
+        let candidates = if self.is_hopeful() { allowed.clone() } else { *allowed.start()..=*allowed.start() };
         let load = self.load(sequences);
-        let speed = |depth: &usize| yields[*depth] / load.cost(*depth);
-        let best = allowed.clone().max_by(|a, b| speed(a).total_cmp(&speed(b))).unwrap_or(most);
+        let least_cost = |depth: usize| load.cost(0) * (1.0 + PRIOR_COST * depth as f64);
+        let speed = |depth: &usize| yields[*depth] / load.cost(*depth).max(least_cost(*depth));
+        let best = candidates.max_by(|a, b| speed(a).total_cmp(&speed(b))).unwrap_or(most);
         load.best = best;
 
         let others: Vec<_> = [0, best.saturating_sub(1), best + 1]
@@ -227,6 +230,12 @@ mod tests {
         let (_, depths) = simulate(&mut pace, 1, 0.0, 2.0, 300);
         assert!(depths.iter().filter(|&&depth| depth == 0).count() > 270 && !pace.is_hopeful());
         assert!(!simulate(&mut pace, 1, 0.85, 2.0, 600).1.contains(&0));
+    }
+
+    #[test]
+    fn wrong_drafts_stop_even_if_the_clock_says_that_they_save_time() {
+        let (_, depths) = simulate(&mut Pace::new(4, false), 1, 0.0, -0.1, 300);
+        assert!(depths.iter().filter(|&&depth| depth > 0).count() < 30, "{depths:?}");
     }
 
     #[test]
