@@ -1,5 +1,6 @@
 //! Weights in FRACTAL_NZ and the fused W8A8 operators, against their plain twins.
 
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 
@@ -8,14 +9,17 @@ use ascend_llm::acl::{Case, Operator, Stream, Tensor};
 use ascend_llm::checkpoint::Checkpoint;
 use ascend_llm::model::{Batch, Model};
 use ascend_llm::validate::{AgainstCpu, Validation};
-use ascend_llm::{Engine, Request};
+use ascend_llm::{Engine, EngineBuilder, Request};
 use serde_json::Value;
 
 use crate::checkpoint_fixture::{Folder, assert_refused};
 use crate::common::{self, TINY};
-use crate::quantised_fixture::{Style, Twins};
+use crate::hybrid_fixture::{self, Kind};
+use crate::quantised_fixture::{Files, Style, Twins};
 use crate::quantised_ranks::INT8_INPUTS;
+use crate::random_head::{random_head, with_mtp};
 use crate::sharding::{load, logits, on_ranks};
+use crate::{deepseek, engine, granite};
 
 use Operator::*;
 
@@ -194,6 +198,61 @@ fn tiles_are_reloaded_in_place_under_their_graphs() {
     };
     let (on_queries, on_keys) = (with_bias_on("q_norm"), with_bias_on("k_norm"));
     assert_refused(build(&on_queries, true).reload(on_keys.path()), &["differ in their biases"]);
+}
+
+/// A copy of `model` with other values in every matrix.
+fn with_other_matrices(model: &Path) -> tempfile::TempDir {
+    const FILE: &str = "model.safetensors";
+    let (copy, folder, mut files) = (common::copy_of(model), Folder::new(), Files::read(&model.join(FILE)));
+    files.0.values_mut().filter(|(_, shape, _)| shape.len() > 1).for_each(|(_, _, bytes)| bytes.rotate_left(4));
+    files.write(&folder, FILE);
+    fs::copy(folder.path().join(FILE), copy.path().join(FILE)).unwrap();
+    copy
+}
+
+/// An engine that drafts in graphs gives the same bits with tiles as without, before a reload and after. The referee
+/// then sees the products by tiles.
+fn check_a_cards_path(model: &Path, ranks: usize, configure: impl Fn(EngineBuilder) -> EngineBuilder) {
+    let (tiled, earlier) = ([MatmulWeightNz, GroupedMatmulWeightNz], with_other_matrices(model));
+    let [expected, got] = [false, true].map(|prefers_nz| {
+        common::with_cpu_devices_of(options(prefers_nz).memory(ranks * common::ROOMY), ranks, |devices, instance| {
+            let builder = Engine::builder(earlier.path()).on_devices(devices.to_vec()).require_tokenizer(false);
+            let builder = builder.deterministic(true).speculate(2).max_model_len(32).max_batch(1).kv_blocks(8);
+            let engine = configure(builder).build().unwrap();
+            let answer = || engine::run(&engine, engine::greedy(Request::ids(TOKENS), 7).logprobs(1));
+            let before = answer();
+            engine.reload(model).unwrap();
+            let calls = tiled.map(|operator| instance.inject(Fault::task(operator.name()).after(u64::MAX)).unwrap());
+            let (replays, after) = (devices[0].counters().graph_replays, answer());
+            assert_eq!(calls.map(|calls| calls.matches() > 0), [prefers_nz; 2]);
+            assert!(devices[0].counters().graph_replays > replays && engine.stats().drafted_tokens > 0);
+            [before, after]
+        })
+    });
+    assert_ne!(expected[0], expected[1]);
+    assert_eq!(got, expected);
+
+    let agreement = AgainstCpu::new().run(&Checkpoint::open(model).unwrap(), &common::cpu_device(options(true)));
+    let agreement = agreement.unwrap();
+    let was_seen = |operator: Operator| agreement.operators.iter().any(|row| row.operator == operator.name());
+    assert!(agreement.passed && tiled.into_iter().all(was_seen), "{agreement}");
+}
+
+#[test]
+fn a_hybrid_and_its_mtp_layer_take_tiles() {
+    check_a_cards_path(with_mtp(hybrid_fixture::write(Kind::Moe).path()).path(), 1, |builder| builder);
+}
+
+#[test]
+fn latent_attention_and_its_mtp_layer_take_tiles() {
+    check_a_cards_path(with_mtp(deepseek::model().path()).path(), 2, |builder| builder.expert_parallel(true));
+}
+
+#[test]
+fn granite_and_an_eagle3_head_take_tiles() {
+    let [model, _] = granite::twins(granite::RELEASED);
+    let head = random_head(model.path(), 0);
+    check_a_cards_path(model.path(), 2, |builder| builder.draft_model(head.path()));
 }
 
 #[test]
