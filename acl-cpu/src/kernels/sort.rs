@@ -98,37 +98,51 @@ fn largest<S: Simd, T: Element>(s: S, row: &[T], k: usize) -> Vec<(u32, u32)> {
 }
 
 /// Sorts only the distinct values, and deals the positions out among them. A vocabulary's logits have 16 bits, so they and
-/// whatever is made of them take a few thousand values.
+/// whatever is made of them take a few thousand values, whose table stays in the cache.
 fn counting_sort<T: Element>(row: &[T], descending: bool, out: &mut [i64]) {
-    let (mut scratch, bits) = (Scratch::take(), (2 * row.len()).next_power_of_two().ilog2());
-    let [table, classes] = scratch.split([1 << bits, row.len()]).map(cast_slice_mut::<f32, u32>);
-    // A hash table of places in `distinct`, which holds each rank with its count.
-    table.fill(u32::MAX);
-    let mut distinct = Vec::<(u32, u32)>::new();
-    for (class, value) in classes.iter_mut().zip(row) {
-        let rank = rank(value.to_f32(), descending);
-        let mut slot = (u64::from(rank).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - bits)) as usize;
-        while distinct.get(table[slot] as usize).is_some_and(|other| other.0 != rank) {
-            slot = (slot + 1) & (table.len() - 1);
+    const CACHED_SLOTS: usize = 1 << 15;
+    let enough = (2 * row.len()).next_power_of_two();
+    if !try_counting_sort(row, descending, enough.min(CACHED_SLOTS), out) {
+        try_counting_sort(row, descending, enough, out);
+    }
+}
+
+/// It gives up if the distinct values fill more than half of `size` slots, which is a power of two.
+fn try_counting_sort<T: Element>(row: &[T], descending: bool, size: usize, out: &mut [i64]) -> bool {
+    let mut scratch = Scratch::take();
+    let [table, keys, places] = scratch.split([2 * size, row.len(), row.len()]).map(cast_slice_mut::<f32, u32>);
+    table.fill(0);
+    keys.iter_mut().zip(row).for_each(|(key, value)| *key = rank(value.to_f32(), descending));
+
+    // A hash table of ranks and their counts. Each key turns into its slot, and gets its place among its equals.
+    let (table, mut distinct, shift) = (table.as_chunks_mut::<2>().0, Vec::new(), 64 - size.ilog2());
+    for (key, place) in keys.iter_mut().zip(places.iter_mut()) {
+        let mut slot = (u64::from(*key).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> shift) as usize;
+        while table[slot][0] != *key && table[slot][1] != 0 {
+            slot = (slot + 1) & (size - 1);
         }
-        if table[slot] == u32::MAX {
-            table[slot] = distinct.len() as u32;
-            distinct.push((rank, 0));
+        let [rank, count] = &mut table[slot];
+        if *count == 0 {
+            *rank = *key;
+            distinct.push((*key, slot));
+            if 2 * distinct.len() > size {
+                return false;
+            }
         }
-        *class = table[slot];
-        distinct[*class as usize].1 += 1;
+        (*key, *place) = (slot as u32, *count);
+        *count += 1;
     }
 
-    let mut in_order: Vec<_> = distinct.iter_mut().collect();
-    in_order.sort_unstable_by_key(|(rank, _)| *rank);
-    in_order.into_iter().fold(0, |start, (_, count)| start + std::mem::replace(count, start));
-    for (position, &class) in classes.iter().enumerate() {
-        let next = &mut distinct[class as usize].1;
-        if let Some(out) = out.get_mut(*next as usize) {
-            *out = position as i64;
+    distinct.sort_unstable();
+    distinct.into_iter().fold(0, |start, (_, slot)| start + std::mem::replace(&mut table[slot][1], start));
+    // With every place known first, no scattered write waits for another.
+    places.iter_mut().zip(keys.iter()).for_each(|(place, &slot)| *place += table[slot as usize][1]);
+    for (position, &place) in (0..).zip(places.iter()) {
+        if let Some(out) = out.get_mut(place as usize) {
+            *out = position;
         }
-        *next += 1;
     }
+    true
 }
 
 /// Up to this `k`, keeping the best so far in order beats partitioning the row.

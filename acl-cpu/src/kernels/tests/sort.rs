@@ -5,12 +5,13 @@ use super::POOLS;
 use crate::kernels::dtype::{Dtype, Lane};
 use crate::kernels::sort::{Order, first_of_rows};
 
-/// The widths and `k` reach both the scan and the counting sort.
+/// The widths and `k` reach both the scan and the counting sort, which the last row in f32 gives too many values for
+/// its first table.
 #[test]
 fn the_first_of_a_row_are_those_of_a_stable_sort() {
     let mut random = ChaCha8Rng::seed_from_u64(2);
     let odd = [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0, -0.0];
-    for (width, k) in [(1, 1), (9, 1), (100, 100), (999, 20), (2500, 300), (2500, 2500)] {
+    for (width, k) in [(1, 1), (9, 1), (100, 100), (999, 20), (2500, 300), (2500, 2500), (20_000, 20_000)] {
         for dtype in [Dtype::F32, Dtype::BF16, Dtype::F16] {
             let mut value = || *odd.get(random.random_range(0..400)).unwrap_or(&random.random_range(-9.0..9.0));
             let mut values: Vec<f32> = (0..3 * width).map(|_| value()).collect();
