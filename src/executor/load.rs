@@ -62,9 +62,10 @@ impl Executor {
         let CacheSize { blocks, slots } = sizing.cache_size(&model)?;
         let size = CacheSize { blocks: group.minimum(blocks)?, slots: group.minimum(slots)? };
         let overrides = checkpoint.overrides().clone();
+        let with_states = if checkpoint.config().linear.is_some() { size.slots } else { usize::MAX };
         Self { overrides, max_step_tokens, ..Self::new(model, size, !options.eager, group)? }
             .with_mixed_graphs(group.all(sizing.has_mixed_graphs)?)
-            .with_graphs_ready(sizing.max_batch.min(sizing.max_step_tokens))
+            .with_graphs_ready(sizing.max_batch.min(sizing.max_step_tokens).min(with_states))
     }
 }
 

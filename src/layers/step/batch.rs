@@ -98,7 +98,7 @@ impl StepIndices {
 
     /// Whether its calls follow from its numbers of sequences and tokens alone, on a cache of `slots` recurrent states.
     pub(crate) fn is_replayable(&self, slots: usize) -> bool {
-        self.passes.as_ref().is_none_or(|passes| passes.is_replayable(self.query_lengths.iter().sum(), slots))
+        self.passes.as_ref().is_none_or(|passes| passes.is_replayable(slots))
     }
 
     /// Refuses a block that a cache of `blocks` blocks does not have.

@@ -16,7 +16,7 @@ use crate::layers::kernels::BLOCK_SIZE;
 
 /// On the device, two slots come before those that a batch names. This one is all zeros, to start from.
 pub(super) const ZERO_SLOT: usize = 0;
-/// Padding rows all write this one. They race, but what they leave is finite and only they read it.
+/// Padding rows all write this one. A card's cores race for it, but what they leave is finite and only they read it.
 const SPARE_SLOT: usize = 1;
 pub(super) const RESERVED_SLOTS: usize = 2;
 /// Bounds the states that one call of the chunk operator holds beside the cache.
@@ -66,7 +66,8 @@ pub(super) enum Pass {
 }
 
 /// How the convolution finds each token's window of inputs, and stores the latest. A slot keeps those in a ring of
-/// rows, by position, and beside it has a spare ring, since no two padding tokens may write one row.
+/// rows, by position, and beside it has a spare ring, since no two padding tokens may write one row. A padded batch
+/// can have more sequences than the cache has slots, so those fill the spare rings row by row.
 #[derive(Clone, Debug)]
 pub(super) enum Windows {
     /// Every sequence has one token, which is written to its ring before the windows are read from there.
@@ -224,7 +225,9 @@ impl Passes {
         let highest = sequences.iter().map(|sequence| sequence.start_slot).chain(written.last().copied()).max();
 
         let is_regular = sequences.iter().all(Sequence::is_regular);
-        let windows = windows(&sequences, width, is_regular && tokens == sequences.len(), &mut arrays);
+        let is_in_place = is_regular && tokens == sequences.len();
+        let windows = windows(&sequences, width, is_in_place, &mut arrays);
+        let spare_rings = (padding * if is_in_place { 1 } else { width - 1 }).div_ceil(width);
         let (passes, order) = passes(&sequences, can_chunk, &mut arrays);
         let order = (!order.is_sorted()).then(|| {
             let mut reverse = vec![0; tokens];
@@ -245,7 +248,7 @@ impl Passes {
             is_regular: is_regular && blocks.is_none(),
             blocks,
             sequences: sequences.iter().map(|sequence| (sequence.slot, sequence.past..sequence.end)).collect(),
-            slots_needed: highest.map_or(0, |slot| slot + 1).max(padding),
+            slots_needed: highest.map_or(0, |slot| slot + 1).max(spare_rings),
         })
     }
 }
@@ -253,10 +256,13 @@ impl Passes {
 fn windows(sequences: &[Sequence], width: usize, is_in_place: bool, arrays: &mut Arrays) -> Windows {
     // The row of the input that is `back` tokens before the last of `len`. Before a sequence's start, it holds zeros.
     let row = |ring: usize, len: usize, back: usize| ring * width + (len + width - 1 - back) % width;
-    let mut spare_rings = (1..).step_by(2);
-    let mut ring_to_write = |slot: usize| if slot == SPARE_SLOT { spare_rings.next().unwrap_or(0) } else { 2 * slot };
+    let mut spare_rows = (0..).map(|index: usize| (2 * (index / width) + 1) * width + index % width);
+    let mut row_to_write = |slot: usize, len: usize, back: usize| match slot {
+        SPARE_SLOT => spare_rows.next().unwrap_or(0),
+        _ => row(2 * slot, len, back),
+    };
     if is_in_place {
-        let written = arrays.add(sequences.iter().map(|it| row(ring_to_write(it.slot), it.end, 0)));
+        let written = arrays.add(sequences.iter().map(|it| row_to_write(it.slot, it.end, 0)));
         let windows = (0..width).rev().flat_map(|back| sequences.iter().map(move |it| row(2 * it.slot, it.end, back)));
         return Windows::InPlace { written, windows: arrays.add(windows) };
     }
@@ -276,8 +282,7 @@ fn windows(sequences: &[Sequence], width: usize, is_in_place: bool, arrays: &mut
     let mut stored = Vec::new();
     for (index, sequence) in sequences.iter().enumerate() {
         for (len, slot) in sequence.stores() {
-            let ring = ring_to_write(slot);
-            stored.extend((0..kept).map(|back| (joined(index, len, back), row(ring, len, back))));
+            stored.extend((0..kept).map(|back| (joined(index, len, back), row_to_write(slot, len, back))));
         }
     }
     Windows::Joined { earlier: arrays.add(earlier), windows: arrays.add(windows), stored: arrays.copies(&stored) }

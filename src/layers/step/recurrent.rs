@@ -76,8 +76,10 @@ fn slots_on_device(slots: usize) -> usize {
 
 impl Passes {
     /// Whether a graph that has its numbers of sequences and tokens serves it, on a cache of `slots` slots.
-    pub(super) fn is_replayable(&self, tokens: usize, slots: usize) -> bool {
-        self.is_regular && tokens.max(self.slots_needed) <= slots_on_device(slots)
+    ///
+    /// More tokens than slots take several calls, but a graph's sequences are equally long and so always divide alike.
+    pub(super) fn is_replayable(&self, slots: usize) -> bool {
+        self.is_regular && self.slots_needed <= slots_on_device(slots)
     }
 }
 
