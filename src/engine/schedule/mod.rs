@@ -209,8 +209,10 @@ impl<Task> Scheduler<Task> {
     /// Ends the sequences of a step that was planned but has failed.
     pub fn abandon(&mut self, chunks: &[Chunk]) {
         for chunk in chunks {
-            if let Some(index) = self.index_of(chunk) {
-                self.cache.release(&mut self.running.remove(index).lease, &[]);
+            match self.index_of(chunk) {
+                Some(index) => self.cache.release(&mut self.running.remove(index).lease, &[]),
+                // It stopped in the step before, and left what this one was to compute.
+                None => self.cache.forget_snapshots(),
             }
         }
     }

@@ -133,6 +133,27 @@ fn a_token_is_planned_before_it_is_known_and_a_late_stop_leaves_no_trace() {
 }
 
 #[test]
+fn a_late_stop_leaves_a_snapshot_unless_the_step_that_runs_it_fails() {
+    for (fails, cached) in [(false, 8), (true, 0)] {
+        let (mut scheduler, mut first, mut second) = (scheduler(8, 4, 16), Vec::new(), Vec::new());
+        scheduler.cache = scheduler.cache.with_slots(4);
+        scheduler.add(vec![1; 7], reusing(), 'a');
+        scheduler.schedule(&mut first);
+        scheduler.get_mut(&first[0]).unwrap().awaited = Some(0);
+        scheduler.schedule(&mut second);
+        scheduler.get_mut(&first[0]).unwrap().tokens.push(1);
+        scheduler.commit(&first[0], 0);
+        scheduler.remove(&first[0]);
+        if fails {
+            scheduler.abandon(&second);
+        }
+        scheduler.add(vec![1; 9], reusing(), 'b');
+        assert_eq!(step(&mut scheduler), [('b', cached..9)]);
+        assert_ne!(scheduler.running[0].blocks()[1], 1, "the block that the stop token filled is not shared");
+    }
+}
+
+#[test]
 fn nobody_is_preempted_for_blocks_that_are_about_to_be_free() {
     let (mut scheduler, mut first, mut second) = (scheduler(2, 4, 16), Vec::new(), Vec::new());
     "ab".chars().for_each(|name| scheduler.add(vec![name.into(); 4], reusing(), name));

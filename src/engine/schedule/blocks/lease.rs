@@ -85,6 +85,11 @@ impl CacheManager {
         self.states = self.states.as_ref().map(|states| StatePool::new(states.slots()));
     }
 
+    /// For when a step has failed that a [released](Self::release) lease counted on.
+    pub fn forget_snapshots(&mut self) {
+        self.states.iter_mut().for_each(StatePool::forget_all);
+    }
+
     /// The most tokens that `lease` could grow to hold now.
     pub fn reach(&self, lease: &Lease) -> usize {
         self.pool.reach(&lease.table)
@@ -203,7 +208,11 @@ impl CacheManager {
         if let Some((states, state)) = self.states.as_mut().zip(lease.state.take()) {
             let StateLease { slots: StateSlots { slot, end, drafts, .. }, leaves_snapshots, taken, .. } = *state;
             states.give_back(drafts);
-            self.pool.publish(&mut lease.table, &ran[..ran.len().min(end)]);
+            if leaves_snapshots {
+                // Only the blocks before the snapshot's own, since the step that runs its last token may yet fail.
+                let known = (end + self.pool.lookahead).saturating_sub(1);
+                self.pool.publish(&mut lease.table, &ran[..ran.len().min(known)]);
+            }
             for (len, slot) in taken.into_iter().chain([(end, slot)]) {
                 match ran.get(..len).filter(|tokens| leaves_snapshots && !tokens.is_empty()) {
                     Some(tokens) => states.publish(slot, tokens, &mut self.pool, &lease.table),

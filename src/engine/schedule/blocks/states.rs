@@ -87,6 +87,13 @@ impl StatePool {
         self.idle.push_newest(slot);
     }
 
+    pub fn forget_all(&mut self) {
+        while let Some(slot) = self.idle.pop_oldest() {
+            self.forget(slot);
+            self.blank.push(slot);
+        }
+    }
+
     fn after(&self, anchor: Anchor) -> impl Iterator<Item = (u32, &Snapshot)> {
         let slots = self.slots_after.get(&anchor).into_iter().flatten();
         slots.filter_map(|&slot| Some((slot, self.snapshots[slot as usize].as_ref()?)))
