@@ -16,6 +16,9 @@ use crate::engine::{TIE, greedy, run_together};
 #[derive(Deserialize)]
 struct Reference {
     cases: Vec<Case>,
+    /// The continuations hold only so many of the vocabulary's first tokens, or any if this is 0.
+    #[serde(default)]
+    among: u32,
 }
 
 #[derive(Deserialize)]
@@ -148,7 +151,7 @@ pub fn check_model(model: &Model, reference: impl AsRef<Path>, longest: usize, l
 
 /// Runs the reference's longest prompt token by token.
 pub fn check_long_decode(model: &Model, reference: impl AsRef<Path>, label: &str) {
-    let Reference { cases } = serde_json::from_slice(&std::fs::read(reference).unwrap()).unwrap();
+    let Reference { cases, .. } = serde_json::from_slice(&std::fs::read(reference).unwrap()).unwrap();
     let (case, mut decoded) = (cases.iter().max_by_key(|case| case.prompt_ids.len()).unwrap(), Errors::default());
     decoded.add(&logprobs(model, &case.prompt_ids, &[]), &case.logprobs);
     decoded.assert_within_twice_the_noise(&format!("{label}, decode of {} tokens", case.prompt_ids.len()));
@@ -156,7 +159,7 @@ pub fn check_long_decode(model: &Model, reference: impl AsRef<Path>, label: &str
 
 /// Scores the reference's prompts and continues them greedily, which may part from transformers only at a tie.
 pub fn check_engine(engine: &Engine, reference: impl AsRef<Path>, label: &str) {
-    let Reference { cases } = serde_json::from_slice(&std::fs::read(&reference).unwrap()).unwrap();
+    let Reference { cases, .. } = serde_json::from_slice(&std::fs::read(&reference).unwrap()).unwrap();
     let mut scored = Errors::default();
     for case in &cases {
         scored.add(&engine.score(case.prompt_ids.clone()).unwrap().logprobs, &case.logprobs);
@@ -173,11 +176,13 @@ pub fn check_greedy(
     after_ties: Option<&Engine>,
     run: impl FnOnce(&[Request]) -> Vec<Completion>,
 ) {
-    let Reference { cases } = serde_json::from_slice(&std::fs::read(reference).unwrap()).unwrap();
+    let Reference { cases, among } = serde_json::from_slice(&std::fs::read(reference).unwrap()).unwrap();
     let mut decoded = Errors::default();
     let request = |case: &Case, start: usize| {
         let (given, wanted) = case.continuation.token_ids.split_at(start);
-        greedy([&case.prompt_ids, given].concat(), wanted.len()).logprobs(1)
+        greedy([&case.prompt_ids, given].concat(), wanted.len())
+            .logprobs(1)
+            .logit_bias((0..among).map(|token| (token, 100.0)))
     };
     for (case, mut ours) in cases.iter().zip(run(&Vec::from_iter(cases.iter().map(|case| request(case, 0))))) {
         let (Continuation { token_ids, logprobs, gaps }, mut start) = (&case.continuation, 0);

@@ -5,13 +5,15 @@ use ascend_llm::bench::Bench;
 use ascend_llm::checkpoint::Checkpoint;
 use ascend_llm::doctor::{Doctor, Outcome};
 use ascend_llm::model::Batch;
-use ascend_llm::{ChatOptions, Completion, Engine, EngineBuilder, Message, Request};
+use ascend_llm::{ChatOptions, Completion, DraftMethod, Engine, EngineBuilder, Message, Request};
 
 use crate::accuracy::{self, check_greedy};
 use crate::checkpoint_fixture::assert_refused;
 use crate::common::{self, TestDevice};
 use crate::engine::{builder, eventually, greedy, run, run_together};
 use crate::hybrid_fixture::{Kind, data, write};
+use crate::quantised_fixture::Files;
+use crate::random_head::with_mtp;
 use crate::random_model::random_ids;
 
 /// It has no experts, whose ties would move its results more than rounding does.
@@ -30,6 +32,18 @@ fn engine(device: &TestDevice, settings: impl FnOnce(EngineBuilder) -> EngineBui
 
 fn follows_transformers(engine: &Engine, label: &str, run: impl FnOnce(&[Request]) -> Vec<Completion>) {
     check_greedy(data(KIND, "reference.json"), label, Some(engine), run);
+}
+
+/// This reference has so few different tokens that guesses are often right and often wrong.
+fn drafts_follow_transformers(engine: &Engine, label: &str) {
+    check_greedy(data(KIND, "reference-drafts.json"), label, Some(engine), |requests| {
+        let completions = run_together(engine, requests);
+        eventually(|| engine.stats().used_blocks == 0);
+        let stats = engine.stats();
+        println!("{label}: {} of {} guesses were right", stats.accepted_tokens, stats.drafted_tokens);
+        assert!(stats.accepted_tokens >= 15 && stats.drafted_tokens >= stats.accepted_tokens + 15, "{stats:?}");
+        completions
+    });
 }
 
 /// Holds a completion's log-probabilities to those of one pass over all its tokens, which starts from no stored state.
@@ -90,12 +104,26 @@ fn a_rejected_draft_leaves_no_trace_in_the_state() {
         let device = device(profile);
         // Deterministic, so that no clock shortens its drafts.
         let engine = engine(&device, |builder| builder.speculate(speculate).deterministic(true));
-        follows_transformers(&engine, &format!("{profile}, with drafts"), |requests| run_together(&engine, requests));
+        drafts_follow_transformers(&engine, &format!("{profile}, with lookup"));
         let requests = Vec::from_iter((0..3).map(|seed| repetitive(seed, 20 + 45 * seed as usize, 40)));
         run_together(&engine, &requests).iter().for_each(|completion| assert_as_in_one_pass(&engine, completion));
-        let stats = engine.stats();
-        assert!(stats.accepted_tokens >= 5 && stats.drafted_tokens >= stats.accepted_tokens + 5, "{stats:?}");
     }
+}
+
+#[test]
+fn decoding_follows_transformers_with_drafts_of_the_checkpoints_own_layer() {
+    // The embedding is tied, so a layer that hands it on guesses that the last token repeats.
+    let model = write(KIND);
+    let hidden = Checkpoint::open(model.path()).unwrap().config().hidden_size;
+    let mut projection = vec![0.0; hidden * 2 * hidden];
+    projection.iter_mut().step_by(2 * hidden + 1).for_each(|diagonal| *diagonal = 16.0);
+    let mut files = Files::read(&with_mtp(model.path()).path().join("model.safetensors"));
+    files.put_bf16("mtp.fc.weight".to_owned(), &[hidden, 2 * hidden], &projection);
+    files.write(&model, "model.safetensors");
+
+    let device = device(Profile::Current);
+    let builder = builder(model.path(), &device).kv_blocks(16).max_batch(12).draft_method(DraftMethod::Mtp);
+    drafts_follow_transformers(&builder.speculate(2).deterministic(true).build().unwrap(), "with MTP");
 }
 
 /// The batch shrinks through padded and exact graphs, while prompts of all sizes share its first steps.
@@ -113,6 +141,21 @@ fn sequences_in_mixed_and_padded_steps_keep_their_own_states_on_one_rank_and_two
                     .for_each(|completion| assert_as_in_one_pass(&engine, completion));
             }
             assert!(instance.counters().graph_replays >= 10);
+        });
+    }
+}
+
+/// Two ranks capture their graphs at load. 17 sequences are padded to 20, and a tiny share of the memory has one slot.
+#[test]
+fn two_ranks_run_with_fewer_slots_than_a_graph_has_rows() {
+    let requests = Vec::from_iter((0..17).map(|seed| repetitive(seed, 2, 6)));
+    for (max_batch, share, running) in [(17, 0.9, 17), (40, 1e-6, 2)] {
+        common::with_cpu_devices(common::strict_options().profile(Profile::Cann9_1), 2, |devices, _| {
+            let model = write(KIND);
+            let builder = Engine::builder(model.path()).on_devices(devices.to_vec()).kv_blocks(40).max_batch(max_batch);
+            let engine = builder.max_step_tokens(64).prefix_cache(false).memory_utilization(share).build().unwrap();
+            let completions = run_together(&engine, &requests[..running]);
+            completions.iter().step_by(4).for_each(|completion| assert_as_in_one_pass(&engine, completion));
         });
     }
 }
@@ -162,10 +205,11 @@ fn several_choices_compute_their_prompt_once() {
 
 #[test]
 fn a_steady_decode_step_is_one_replay_and_no_allocation() {
-    for batch in [1, 9] {
+    // The second is padded to more rows than the cache has slots.
+    for batch in [1, 17] {
         let (model, device) = (write(KIND), device(Profile::Current));
         let bench = Bench::new().prompt_tokens(12).new_tokens(8).batch(batch);
-        let step = bench.run(builder(model.path(), &device).kv_blocks(16)).unwrap().per_decode_step.unwrap();
+        let step = bench.run(builder(model.path(), &device)).unwrap().per_decode_step.unwrap();
         assert_eq!((step.graph_replays, step.device_allocations), (1.0, 0.0), "batch {batch}");
     }
 }
