@@ -166,7 +166,8 @@ fn caches_with_links_give_the_same_tokens() {
 
 fn on_no_device(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Run {
     let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_ascend-llm"));
-    command.args([subcommand, "--model"]).arg(model.as_ref()).args(flags).output().unwrap().into()
+    command.args([subcommand, "--model"]).arg(model.as_ref()).args(flags).env("HF_HUB_OFFLINE", "1");
+    command.output().unwrap().into()
 }
 
 /// Every command that reads the weights refuses the model, and none leaves a file behind.
@@ -247,7 +248,7 @@ fn broken_configs_are_refused_by_every_command() {
     }
     let hot = model(|dir| write(dir, "generation_config.json", r#"{"temperature": "hot"}"#));
     assert_refused_by_all(hot.path(), &["generation_config.json", "`temperature`", "hot", "a number"]);
-    assert_refused_early(on_no_device("plan", "demo/Tiny", &[]), &["demo/Tiny", "its config.json"]);
+    assert_refused_early(on_no_device("plan", "demo/Tiny", &[]), &["cannot find model demo/Tiny", "give its folder"]);
 }
 
 #[test]
