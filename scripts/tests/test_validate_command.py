@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from bench.rows import SMOLLM2
 from dump_golden import main
-from fixtures.configs import moe
-from fixtures.recipe import Recipe, save
+from fixtures.configs import hybrid, moe
+from fixtures.recipe import Recipe, hybrid_tensor, save
 from golden.dump import make_dump
 from measure_validation import validate
 
@@ -74,4 +74,14 @@ def test_huge_activations_are_no_false_alarm(prompt: str, layers: str, ranks: st
     model, golden = Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])), tmp_path / "dump"
     main(["--model", str(model), "--prompt", prompt, "--layers", layers, "--out", str(golden)])
     verdict = validate(COMMAND, model, golden, "--tp", ranks, "--layers", layers)
+    assert verdict["passed"], verdict["first_failure"]
+
+
+def test_a_hybrid_attends_in_bsh_where_tnd_is_refused(tmp_path: Path) -> None:
+    """CANN 8.5 refuses TND at 256 if a rank has as many KV heads as heads. The CPU device refuses wider ones."""
+    model, golden = tmp_path / "model", tmp_path / "dump"
+    config = hybrid("qwen3_5_text", 1, 1, head_dim=512, hidden_size=64)
+    save(Recipe(config, nested=True, draw=hybrid_tensor), model)
+    make_dump(model, list(range(5, 25)), 2).write(golden)
+    verdict = validate(COMMAND, model, golden)
     assert verdict["passed"], verdict["first_failure"]
