@@ -212,6 +212,8 @@ fn a_large_cache_costs_nothing_until_used_and_10_000_requests_leave_memory_flat(
     let engine = builder(model.path(), &device).kv_blocks(32).max_step_tokens(64).speculate(2).build().unwrap();
     // Which sizes of step the rounds come to depends on timing, and each gets a graph.
     (2..=64).for_each(|tokens| drop(run(&engine, greedy(random_ids(0, tokens, VOCAB), 1))));
+    let shrinking_batch = (0..32).map(|index| greedy(vec![1], 60 + 2 * index).allow_speculation(false));
+    run_together(&engine, &Vec::from_iter(shrinking_batch));
     let memory_after = |rounds: std::ops::Range<u64>| {
         for round in rounds {
             let request = |index| {
