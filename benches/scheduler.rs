@@ -32,7 +32,7 @@ fn main() {
 
 fn time_steps(max_draft: usize) -> Vec<Duration> {
     let pool = CacheManager::new(BlockPool::new(REQUESTS * 32, 128).with_prefix_cache(true));
-    let mut scheduler = Scheduler::new(StepLimits { sequences: REQUESTS, tokens: 2048 }, pool);
+    let mut scheduler = Scheduler::new(StepLimits { sequences: REQUESTS, tokens: 2048, lone_tokens: 2048 }, pool);
     let mut state = 1_u32;
     let mut token = || {
         state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);

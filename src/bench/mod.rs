@@ -116,8 +116,8 @@ impl Bench {
         let drafts = builder.options().sizing.speculate;
         let (given, needed) = (builder.options().sizing.max_step_tokens, ((2 + drafts) * batch).min(MAX_COUNT));
         let builder = if needed > given { builder.max_step_tokens(needed) } else { builder };
-        // The engine may take larger steps, which need no more of the cache.
-        let longest = Round::new(self, prompt_tokens, new_tokens, given.max(needed), drafts).longest();
+        let round = |prompt_tokens, new_tokens| Round::new(self, prompt_tokens, new_tokens, given.max(needed), drafts);
+        let timed = round(prompt_tokens, new_tokens);
 
         let start = Instant::now();
         let timeline = self.profile.then(Arc::<Timeline>::default);
@@ -129,7 +129,7 @@ impl Bench {
                 None => Stream::new(&device),
             }
         };
-        let blocks = batch.saturating_mul(longest.div_ceil(BLOCK_SIZE)).min(MAX_COUNT);
+        let blocks = batch.saturating_mul(timed.longest().div_ceil(BLOCK_SIZE)).min(MAX_COUNT);
         let builder = builder.max_batch(batch).kv_blocks(blocks);
         // This thread takes the place of the engine's own, so that it sees every step.
         let (engine, mut worker) = builder.prefix_cache(false).load(first_stream)?;
@@ -137,10 +137,7 @@ impl Bench {
 
         let _pinned = engine.cores().pin();
 
-        let step_tokens = engine.max_step_tokens();
-        let round = |prompt_tokens, new_tokens| Round::new(self, prompt_tokens, new_tokens, step_tokens, drafts);
-        let timed = round(prompt_tokens, new_tokens);
-        let warm_up_prompt = prompt_tokens.min(step_tokens.div_ceil(batch));
+        let warm_up_prompt = prompt_tokens.min(engine.max_step_tokens().div_ceil(batch));
         let warm_up_tokens = if drafts == 0 { WARM_UP_TOKENS } else { SPECULATIVE_WARM_UP_TOKENS };
         let warm_up = round(warm_up_prompt, new_tokens.min(warm_up_tokens));
         timed.check_fit(engine.config().max_context)?;

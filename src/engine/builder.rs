@@ -206,7 +206,8 @@ impl EngineBuilder {
     /// The most tokens in one step. Longer prompts are run in chunks, so a smaller value means shorter pauses for running
     /// requests and less memory for activations.
     ///
-    /// The default is 8,192 or 4,096 if that takes at most a tenth of the cache, and otherwise 2,048.
+    /// The default is 2,048. On an NPU, a prompt that no other request is ahead of then runs in steps of its own of up to
+    /// 8,192 or 4,096, if room for those takes at most a tenth of the cache.
     pub fn max_step_tokens(mut self, tokens: usize) -> Self {
         self.sizing = self.sizing.with_step_tokens(tokens);
         self
@@ -271,9 +272,12 @@ impl EngineBuilder {
             Limits { vocab_size: config.vocab_size, max_context: config.max_context, kv_blocks: executor.blocks() };
         let pool = BlockPool::new(limits.kv_blocks, BLOCK_SIZE).with_prefix_cache(self.sizing.prefix_cache);
         let cache = CacheManager::new(pool).with_slots(executor.slots()).with_lookahead(executor.has_draft_head());
-        let (Sizing { max_batch, speculate, .. }, max_step_tokens) = (self.sizing, executor.max_step_tokens());
+        let Sizing { max_batch, speculate, max_step_tokens: tokens, .. } = self.sizing;
+        // The CPU device divides its memory as a card does. But large steps gain it nothing, and cannot be cut short.
+        let max_step_tokens = if device.computes() && !device.is_card() { tokens } else { executor.max_step_tokens() };
         let queue = Queue::new(max_batch, self.max_queue);
-        let scheduler = Scheduler::new(StepLimits { sequences: max_batch, tokens: max_step_tokens }, cache);
+        let scheduler =
+            Scheduler::new(StepLimits { sequences: max_batch, tokens, lone_tokens: max_step_tokens }, cache);
         let (worker, handle) = Worker::new(scheduler, executor, Pace::new(speculate, self.placement.deterministic));
         let shared = Shared {
             worker: handle,

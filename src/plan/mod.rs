@@ -185,7 +185,9 @@ impl Plan {
 
     fn estimate_on(&self, rehearsal: Rehearsal, load: Load, workload: Workload) -> Result<Estimate> {
         let pricing = Pricing::new(&rehearsal.card.rates, rehearsal.config(), rehearsal.ranks);
-        let step_tokens = rehearsal.memory(workload).step_tokens;
+        // Only a prompt with no request ahead of it gets the larger steps.
+        let step_tokens =
+            if load.batch == 1 { rehearsal.memory(workload).step_tokens } else { workload.sizing.max_step_tokens };
         let mut stage = rehearsal.stage(Workload { context: load.context(), ..workload }, !self.eager)?;
         Estimate::rehearse(&mut stage, &pricing, load, step_tokens)
     }

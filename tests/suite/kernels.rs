@@ -87,4 +87,9 @@ fn steps_grow_only_where_that_costs_little_of_the_cache() {
     }
     assert!(sizes.is_sorted() && (sizes[0], sizes[4]) == (2048, 8192), "{sizes:?}");
     assert_eq!(build(1024, |builder| builder.kv_blocks(4)), (8192, 4));
+
+    // Those dry runs stand for a card.
+    let device = common::cpu_device(current().memory(1024 << 20));
+    let engine = builder(Path::new(TINY), std::slice::from_ref(&device)).kv_blocks(4).build().unwrap();
+    assert_eq!(engine.max_step_tokens(), 2048);
 }

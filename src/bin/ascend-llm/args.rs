@@ -138,7 +138,7 @@ pub struct SizingArgs {
     /// The most requests that run at once [default: 256 for serve, plan and --input, else 1]
     #[arg(long, value_name = "N", alias = "max-num-seqs")]
     pub max_batch: Option<NonZeroUsize>,
-    /// The most tokens in one step; longer prompts run in chunks [default: 8192 if it fits, else 4096 or 2048]
+    /// The most tokens in one step; longer prompts run in chunks [default: 2048, or up to 8192 for a prompt alone on an NPU]
     #[arg(long, value_name = "N", alias = "max-num-batched-tokens")]
     pub max_step_tokens: Option<NonZeroUsize>,
     /// The size of the KV cache, in blocks of 128 tokens [default: from free memory]

@@ -27,7 +27,7 @@ pub struct Args {
     /// Requests that run together
     #[arg(long, value_name = "N", default_value = "1")]
     batch: NonZeroUsize,
-    /// The most tokens in one step; longer prompts run in chunks [default: 8192 if it fits, else 4096 or 2048]
+    /// The most tokens in one step; longer prompts run in chunks [default: 2048, or up to 8192 for a prompt alone on an NPU]
     #[arg(long, value_name = "N")]
     max_step_tokens: Option<NonZeroUsize>,
     /// Launch every operator from the host, instead of replaying decode steps as graphs

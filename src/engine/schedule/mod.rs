@@ -37,6 +37,9 @@ pub use self::stats::Stats;
 pub(super) struct StepLimits {
     pub sequences: usize,
     pub tokens: usize,
+    /// The oldest sequence's prompt may take up to this many instead, in a step of its own. Nobody is decoding then, and
+    /// whoever waits would have to wait for all of that prompt anyway.
+    pub lone_tokens: usize,
 }
 
 /// Both queues are in order of arrival, and every running sequence is older than every waiting one.
@@ -94,6 +97,9 @@ impl<Task> Scheduler<Task> {
             let len = sequence.len();
             if len <= self.cache.reach(&sequence.lease) {
                 self.cache.grow(&mut sequence.lease, len);
+                if index == 0 {
+                    budget = budget.max(self.limits.lone_tokens.min(len.saturating_sub(sequence.planned)));
+                }
                 if let Some(chunk) = sequence.next_chunk(index, &mut budget) {
                     self.cache.plan(&mut sequence.lease, chunk.positions.clone());
                     chunks.push(chunk);
@@ -144,7 +150,7 @@ impl<Task> Scheduler<Task> {
         chunks: &mut [Chunk],
         mut propose: impl FnMut(&mut Sequence<Task>, &Chunk, usize) -> Vec<u32>,
     ) {
-        let mut budget = self.limits.tokens - chunks.iter().map(|chunk| chunk.positions.len()).sum::<usize>();
+        let mut budget = self.limits.tokens.saturating_sub(chunks.iter().map(|chunk| chunk.positions.len()).sum());
         for chunk in chunks.iter_mut().filter(|chunk| chunk.is_last) {
             let (sequence, len) = (&mut self.running[chunk.index], chunk.positions.end);
             let room = budget.min(self.cache.draft_room(&sequence.lease, len));

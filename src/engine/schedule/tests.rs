@@ -10,7 +10,7 @@ const BLOCK: usize = 4;
 
 fn scheduler<Task>(blocks: usize, sequences: usize, tokens: usize) -> Scheduler<Task> {
     Scheduler::new(
-        StepLimits { sequences, tokens },
+        StepLimits { sequences, tokens, lone_tokens: tokens },
         CacheManager::new(BlockPool::new(blocks, BLOCK).with_prefix_cache(true)),
     )
 }
@@ -47,6 +47,31 @@ fn a_long_prompt_is_chunked_beside_a_running_decode() {
     assert_eq!(step(&mut scheduler), [('a', 0..2), ('b', 0..3)]);
     assert_eq!(step(&mut scheduler), [('a', 2..3), ('b', 3..7)]);
     assert_eq!(step(&mut scheduler), [('a', 3..4), ('c', 0..1), ('b', 7..9)]);
+}
+
+#[test]
+fn a_large_step_holds_up_nobody() {
+    let mut scheduler = scheduler(32, 4, 5);
+    scheduler.limits.lone_tokens = 20;
+    scheduler.add(vec![1; 28], reusing(), 'a');
+    scheduler.add(vec![2; 40], reusing(), 'b');
+    assert_eq!(step(&mut scheduler), [('a', 0..20)]);
+    assert_eq!(step(&mut scheduler), [('a', 20..28)], "its first token does not wait for the next prompt");
+    assert_eq!(step(&mut scheduler), [('a', 28..29), ('b', 0..4)]);
+    scheduler.remove_if(|&mut name| name == 'a');
+    assert_eq!(step(&mut scheduler), [('b', 4..24)]);
+
+    let mut chunks = Vec::new();
+    scheduler.schedule(&mut chunks);
+    scheduler.add_drafts(&mut chunks, |_, _, room| vec![0; room]);
+    assert_eq!((chunks[0].positions.clone(), chunks[0].draft.len()), (24..40, 0));
+    scheduler.commit(&chunks[0], 0);
+    scheduler.remove_if(|_| true);
+
+    // A cached prefix is no reason for a large step.
+    scheduler.add(vec![1; 26], reusing(), 'c');
+    scheduler.add(vec![3; 30], reusing(), 'd');
+    assert_eq!(step(&mut scheduler), [('c', 24..26), ('d', 0..3)]);
 }
 
 #[test]
