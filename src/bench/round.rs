@@ -90,6 +90,8 @@ impl<'a> Round<'a> {
             let (duration, counters) = (start.elapsed(), engine.device().counters() - before);
             if chunks.is_empty() || (is_decode && chunks.len() < self.batch) {
                 at_first_end = (!chunks.is_empty()).then(accepted);
+                // A stop is learnt one step late. That step was only waited for, and its tokens were thrown away.
+                steps.pop_if(|last: &mut StepRecord| last.is_decode && last.counters.kernels == 0);
                 break;
             }
             prompts_left -= chunks.iter().filter(|chunk| chunk.positions.end == self.prompt_tokens).count();

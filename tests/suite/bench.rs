@@ -119,6 +119,17 @@ fn a_dry_run_needs_only_a_config_and_counts_what_a_real_run_does() {
 }
 
 #[test]
+fn the_step_that_ran_ahead_of_a_stop_is_not_timed() {
+    let run = |stop: &str| {
+        let request = Request::ids([]).temperature(0.0).stop_strings([stop]);
+        let bench = Bench::new().prompt_tokens(16).new_tokens(8).sampling(request);
+        bench.run(builder(&device())).unwrap().per_decode_step.map(|step| (step.kernels, step.graph_replays))
+    };
+    // The answer's first token has an "e", and its second an "a".
+    assert_eq!([run("e"), run("a")], [None, Some(run("never").unwrap())]);
+}
+
+#[test]
 fn right_drafts_count_as_decoded_tokens() {
     // The same token for ever is what a lookup guesses best.
     let bench = small().new_tokens(40).batch(2).sampling(Request::ids([]).temperature(0.0).logit_bias([(7, 100.0)]));
