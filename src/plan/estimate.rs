@@ -16,8 +16,9 @@ use crate::acl::Task;
 const FOR_EACH_RANK: f64 = 400.0;
 const FOR_EACH_SEQUENCE: f64 = 40.0;
 
-/// `tests/suite/estimate.rs` holds these to its runs.
-const PUBLISHED: PublishedRuns = PublishedRuns { count: 13, mean_error: 0.11, worst_error: 0.23 };
+/// `tests/suite/estimate.rs` holds these two to its runs.
+const FITTED: PublishedRuns = PublishedRuns { count: 13, mean_error: 0.11, worst_error: 0.23 };
+const HELD_OUT: PublishedRuns = PublishedRuns { count: 5, mean_error: 0.07, worst_error: 0.14 };
 
 /// The requests that an estimate is for. They arrive together, and each client sends another when its answer ends.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -31,11 +32,11 @@ pub struct Load {
     pub new_tokens: usize,
 }
 
-/// How far the cost model's time per token is from that of other engines' published runs, as shares of theirs.
+/// How far the cost model is from other engines' published runs, as shares of theirs.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct PublishedRuns {
-    /// How many runs. Two of the model's constants are fitted to them.
+    /// How many runs.
     pub count: usize,
     /// The mean size of the error.
     pub mean_error: f64,
@@ -86,10 +87,19 @@ pub struct Estimate {
     pub decode_step: Vec<OperatorCost>,
     /// If the engine speculates. The other figures are without drafts.
     pub speculation: Option<Speculation>,
-    /// That this is an estimate, what it was made from and its error, in a sentence.
+    /// That this is an estimate, what it was made from and its errors, in words.
     pub label: String,
-    /// That error.
+    /// The error of the time per token, on the runs that two of the model's constants are fitted to.
     pub published_runs: PublishedRuns,
+    /// The error of the tokens per second, on runs that nothing is fitted to.
+    pub held_out_runs: PublishedRuns,
+}
+
+impl PublishedRuns {
+    fn in_words(self) -> String {
+        let [mean, worst] = [self.mean_error, self.worst_error].map(|error| 100.0 * error);
+        format!("off by {mean:.0}% on average and by up to {worst:.0}% on {} published runs", self.count)
+    }
 }
 
 impl Load {
@@ -128,7 +138,6 @@ impl Estimate {
         let beside_prompts = (chunks * (groups - 1.0) / 2.0).min(later_tokens);
         let pure_decoding = (later_tokens - beside_prompts) * decode;
         let tpot = if new_tokens == 1 { decode } else { (beside_prompts * mixed + pure_decoding) / later_tokens };
-        let PublishedRuns { count, mean_error, worst_error } = PUBLISHED;
         Ok(Self {
             ttft_ms: chunks * (groups + 1.0) / 2.0 * mixed / 1e3,
             tpot_ms: tpot / 1e3,
@@ -138,13 +147,14 @@ impl Estimate {
             decode_step,
             speculation,
             label: format!(
-                "This is an estimate from {}, and no measurement. With published times, the time per token is off by \
-                 {:.0}% on average and by up to {:.0}% on {count} published runs of other engines.",
+                "This is an estimate from {}, and no measurement. With published times, the time per token is {} \
+                 of other engines that the model is fitted to. The throughput is {} that it is not fitted to.",
                 pricing.rates.source,
-                100.0 * mean_error,
-                100.0 * worst_error
+                FITTED.in_words(),
+                HELD_OUT.in_words()
             ),
-            published_runs: PUBLISHED,
+            published_runs: FITTED,
+            held_out_runs: HELD_OUT,
         })
     }
 }

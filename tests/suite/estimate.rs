@@ -1,7 +1,10 @@
 //! `plan`'s estimates, against other engines' published runs, and its ranking.
 
+use std::path::Path;
+
+use ascend_llm::bench::Bench;
 use ascend_llm::checkpoint::{IntType, Overrides};
-use ascend_llm::plan::{Estimate, Plan};
+use ascend_llm::plan::{Estimate, Plan, PublishedRuns};
 use ascend_llm::{DraftMethod, Engine};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -37,8 +40,11 @@ fn qwen3(name: &str) -> TempDir {
     if is_w8a8 {
         // As msModelSlim quantises these models. The first layer and expert stand for all.
         let attention = ["q", "k", "v", "o"].map(|part| (format!("self_attn.{part}"), "W8A8"));
-        let experts = ["gate", "up", "down"].map(|part| (format!("mlp.experts.0.{part}"), "W8A8_DYNAMIC"));
-        let modules = attention.into_iter().chain(experts);
+        let mlp = ["gate", "up", "down"].map(|part| match kv_heads {
+            4 => (format!("mlp.experts.0.{part}"), "W8A8_DYNAMIC"),
+            _ => (format!("mlp.{part}"), if part == "down" { "W8A8_DYNAMIC" } else { "W8A8" }),
+        });
+        let modules = attention.into_iter().chain(mlp);
         let kinds: Value = modules.map(|(path, kind)| (format!("model.layers.0.{path}_proj.weight"), kind)).collect();
         std::fs::write(dir.path().join("quant_model_description.json"), kinds.to_string()).unwrap();
     }
@@ -47,6 +53,15 @@ fn qwen3(name: &str) -> TempDir {
 
 fn loaded(plan: Plan, [batch, prompt_tokens, new_tokens]: [usize; 3]) -> Plan {
     plan.batch(batch).prompt_tokens(prompt_tokens).new_tokens(new_tokens)
+}
+
+#[track_caller]
+fn assert_within_30_percent_and_as_labelled(errors: &[f64], label: PublishedRuns) {
+    let sizes = errors.iter().map(|error| error.abs());
+    let (mean, worst) = (sizes.clone().sum::<f64>() / errors.len() as f64, sizes.fold(0.0, f64::max));
+    assert!(worst <= 0.3, "{errors:?}");
+    assert!(label.count == errors.len() && (label.mean_error - mean).abs() < 0.02, "the mean is {mean}");
+    assert!((label.worst_error - worst).abs() < 0.02, "the worst is {worst}");
 }
 
 /// The fastest engine's milliseconds per token in each run. `docs/guide/plan.md` names the sources, and what is assumed
@@ -77,13 +92,43 @@ fn the_time_per_token_is_within_30_percent_of_published_runs_and_as_the_label_sa
             "{model}, {cards} x {chip}, {load:?}: {tpot_ms:.1} ms for {published} ({error:+.2}), \
              {ttft_ms:.0} ms to the first, {tokens_per_second:.0} tokens/s"
         );
-        (error.abs(), estimate.published_runs)
+        (error, estimate.published_runs)
     });
-    let (errors, label) = (estimates.map(|(error, _)| error), estimates[0].1);
-    let (mean, worst) = (errors.iter().sum::<f64>() / runs.len() as f64, errors.into_iter().fold(0.0, f64::max));
-    assert!(worst <= 0.3, "{errors:?}");
-    assert!(label.count == runs.len() && (label.mean_error - mean).abs() < 0.02, "the mean is {mean}");
-    assert!((label.worst_error - worst).abs() < 0.02, "the worst is {worst}");
+    assert_within_30_percent_and_as_labelled(&estimates.map(|(error, _)| error), estimates[0].1);
+}
+
+/// Tokens per second, from the sources in `docs/guide/plan.md`. Fit no constant to these.
+#[test]
+fn the_throughput_is_within_30_percent_of_held_out_runs_and_as_the_label_says() {
+    let runs = [
+        ("30B W8A8", "910_9391", 1, [45, 3500, 1500], 812.0),
+        ("32B W8A8", "910_9391", 4, [76, 3500, 1500], 1249.0),
+        ("32B W8A8", "910B3", 4, [72, 3500, 1500], 1065.0),
+        ("8B", "910_9391", 1, [40, 128, 100], 1514.0),
+        ("30B", "910B3", 2, [1, 3000, 500], 90.2),
+    ];
+    let estimates = runs.map(|(model, chip, cards, load, published)| {
+        let estimate =
+            loaded(Plan::new(qwen3(model).path()).chip(chip).tensor_parallel(cards), load).estimate().unwrap();
+        println!("{model}, {cards} x {chip}, {load:?}: {:.0} tokens/s for {published}", estimate.tokens_per_second);
+        (estimate.tokens_per_second / published - 1.0, estimate.held_out_runs)
+    });
+    assert_within_30_percent_and_as_labelled(&estimates.map(|(error, _)| error), estimates[0].1);
+}
+
+#[test]
+fn the_step_that_is_priced_is_the_one_that_the_engine_runs() {
+    let hybrid = hybrid_fixture::write(hybrid_fixture::Kind::Moe);
+    for (model, ranks) in [(Path::new(TINY), 1), (Path::new(TINY), 2), (hybrid.path(), 1)] {
+        let engine = || Engine::builder(model).tensor_parallel(ranks);
+        let step = loaded(Plan::for_engine(&engine()), [3, 9, 4]).estimate().unwrap().decode_step;
+        let kernels = step.iter().filter(|cost| !cost.operator.starts_with("Hccl"));
+        let priced = kernels.map(|cost| cost.calls).sum::<usize>() as f64;
+        let run = Bench::new().batch(3).prompt_tokens(9).new_tokens(4).dry_run(true).run(engine()).unwrap();
+        // A step that is launched ahead also fetches its tokens from the one before.
+        let unpriced = run.per_decode_step.unwrap().kernels - priced;
+        assert!((0.0..=2.0).contains(&unpriced), "{unpriced} kernels more than {priced} on {ranks} ranks");
+    }
 }
 
 #[test]
