@@ -133,11 +133,15 @@ impl Pool {
     /// Counts as a graph from here until [`graph_destroyed`](Self::graph_destroyed).
     pub(super) fn begin_capture(&mut self, id: u64) {
         self.capture = Some(id);
-        self.graphs += 1;
+        self.graph_added();
     }
 
     pub(super) fn end_capture(&mut self) {
         self.capture = None;
+    }
+
+    pub(super) fn graph_added(&mut self) {
+        self.graphs += 1;
     }
 
     pub(super) fn graph_destroyed(&mut self) {

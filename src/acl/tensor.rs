@@ -20,9 +20,17 @@ const MAX_ELEMENTS: usize = 1 << 48;
 
 pub(super) type Dims = SmallVec<[usize; 4]>;
 
+/// What keeps a buffer's memory.
+enum Claim {
+    Own(Block),
+    /// The memory of the stream's graphs, which stays as it would for one more graph.
+    Graphs,
+    /// Something else does.
+    None,
+}
+
 struct Buffer {
-    /// `None` if something else keeps the memory.
-    block: Option<Block>,
+    claim: Claim,
     address: Handle,
     bytes: usize,
     stream: Stream,
@@ -30,7 +38,11 @@ struct Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.block.take().into_iter().for_each(|block| self.stream.give_back(block));
+        match std::mem::replace(&mut self.claim, Claim::None) {
+            Claim::Own(block) => self.stream.give_back(block),
+            Claim::Graphs => self.stream.pool().graph_destroyed(),
+            Claim::None => {}
+        }
     }
 }
 
@@ -102,7 +114,7 @@ impl Tensor {
         let bytes = checked_bytes(shape, dtype)?;
         let block = stream.allocate(bytes, lifetime)?;
         Ok(Self::over(
-            Buffer { address: block.address, block: Some(block), bytes, stream: stream.clone() },
+            Buffer { address: block.address, claim: Claim::Own(block), bytes, stream: stream.clone() },
             shape,
             dtype,
         ))
@@ -130,7 +142,11 @@ impl Tensor {
              take a view with as_strided"
         );
         let bytes = checked_bytes(shape, dtype)?;
-        Ok(Self::over(Buffer { address: Handle(address), block: None, bytes, stream: stream.clone() }, shape, dtype))
+        Ok(Self::over(
+            Buffer { address: Handle(address), claim: Claim::None, bytes, stream: stream.clone() },
+            shape,
+            dtype,
+        ))
     }
 
     fn over(buffer: Buffer, shape: &[usize], dtype: DType) -> Self {
@@ -290,13 +306,26 @@ impl Tensor {
     }
 
     pub(super) fn was_made_in_capture(&self, id: u64) -> bool {
-        self.buffer.block.as_ref().is_some_and(|block| block.capture == Some(id))
+        matches!(&self.buffer.claim, Claim::Own(block) if block.capture == Some(id))
     }
 
     /// The same view without a claim on the memory, for a graph, whose memory outlives its tasks anyway.
     pub(super) fn unowned(&self) -> Self {
+        self.with_claim(Claim::None)
+    }
+
+    /// A graph's result, whose memory later captures may use too. Like any, it must be read before the next replay.
+    pub(crate) fn shared_with_graphs(self) -> Self {
+        if !matches!(&self.buffer.claim, Claim::Own(block) if block.capture.is_some()) {
+            return self;
+        }
+        self.stream().pool().graph_added();
+        self.with_claim(Claim::Graphs)
+    }
+
+    fn with_claim(&self, claim: Claim) -> Self {
         let Buffer { address, bytes, ref stream, .. } = *self.buffer;
-        Self { buffer: Arc::new(Buffer { block: None, address, bytes, stream: stream.clone() }), ..self.clone() }
+        Self { buffer: Arc::new(Buffer { claim, address, bytes, stream: stream.clone() }), ..self.clone() }
     }
 
     pub(super) fn offset(&self) -> usize {

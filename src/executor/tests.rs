@@ -137,3 +137,49 @@ fn reads_of_every_kind_share_a_step() {
         approx::assert_abs_diff_eq!(got[..], expected.map(|(row, id)| logprob(row, id))[..], epsilon = 1e-4);
     }
 }
+
+/// A dry run of two layers as wide as Qwen3-235B's, with only as much memory free as sizing keeps for steps.
+#[test]
+fn graphs_of_every_size_fit_in_what_sizing_keeps_free() {
+    let dir = tempfile::tempdir().unwrap();
+    let config = serde_json::json!({
+        "model_type": "qwen3_moe", "torch_dtype": "bfloat16", "vocab_size": 1024, "hidden_size": 4096,
+        "num_hidden_layers": 2, "intermediate_size": 12288, "num_attention_heads": 64, "num_key_value_heads": 4,
+        "head_dim": 128, "max_position_embeddings": 262_144, "num_experts": 128, "num_experts_per_tok": 8,
+        "moe_intermediate_size": 1536, "norm_topk_prob": true, "tie_word_embeddings": false,
+    });
+    std::fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
+    let checkpoint = Checkpoint::without_weights(dir.path(), &Overrides::default()).unwrap();
+    let blocks = Vec::from_iter(0..16);
+    let prompt = |tokens: usize| {
+        let mut plan = StepPlan::default();
+        plan.push(&vec![0; tokens], &[], 0, &blocks, Read::greedy());
+        plan
+    };
+    let rising = Vec::from_iter([2, 8, 16, 32, 48, 64, 96, 192].into_iter().chain((128..=2048).step_by(128)));
+    for is_rising in [true, false] {
+        let instance = acl_cpu::Instance::new(acl_cpu::Options::default().dry_run(true).memory(32 << 30));
+        let stream = Stream::new(&Device::on_cpu(&instance).unwrap()).unwrap();
+        let free = || stream.release_cached_memory().and_then(|()| stream.device().memory()).unwrap().free;
+        let model = Model::load_weightless(&stream, checkpoint.config(), None).unwrap();
+        let reserve = Sizing::default().budget(&model, free()).activations;
+        let mut executor = Executor::new(model, 2048, true, &Group::alone()).unwrap();
+        let _ballast = Tensor::resident(&stream, &[(free() - reserve) / 4], crate::acl::DType::I32).unwrap();
+        let mut run = |sizes: &[usize]| {
+            let before = instance.counters().graph_replays;
+            for &tokens in sizes.iter().flat_map(|tokens| [tokens; 2]) {
+                executor.launch(&prompt(tokens), None).unwrap().wait().unwrap();
+            }
+            assert_eq!(instance.counters().graph_replays - before, sizes.len() as u64);
+        };
+        if is_rising {
+            run(&rising);
+        } else {
+            run(&[2048]);
+            let before = free();
+            run(&[1920, 1792, 1664, 1536, 1408]);
+            let taken = before - free();
+            assert!(taken < 5 * 2048 * 4096 * 2, "five smaller graphs took {taken} bytes, as if each kept its result");
+        }
+    }
+}

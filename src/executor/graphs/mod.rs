@@ -12,7 +12,7 @@ use self::votes::{Outcome, only_with_eager};
 use super::Order;
 use super::pass::{Output, Part, Pass};
 use crate::Result;
-use crate::acl::{Graph, Lengths, Tensor, ops};
+use crate::acl::{DType, Graph, Lengths, Tensor, ops};
 use crate::group::Group;
 use crate::layers::{AttentionForm, CacheSize, Observer, StepIndices};
 use crate::model::{BLOCK_SIZE, Batch, KvCache, Model};
@@ -30,7 +30,7 @@ struct Key {
 #[derive(Debug)]
 struct Captured {
     graph: Graph,
-    /// Token ids, positions, slots and the block table, rewritten before each replay.
+    /// Token ids, positions, slots and the block table, rewritten before each replay. It may be longer than they are.
     indices: Tensor,
     /// Where a draft head's input is copied. It may have more rows than the graph.
     features: Option<Tensor>,
@@ -108,7 +108,7 @@ impl Replayer {
     }
 
     fn shape(&self, model: &Model, batch: &Batch) -> Option<Shape> {
-        let shape = Shape::of(batch, self.allows_mixed).filter(|_| self.is_on)?;
+        let shape = Shape::of(batch, self.allows_mixed).filter(|_| self.is_on)?.within(self.blocks() + 1);
         let (sequences, tokens_each) = shape.padding(batch);
         // Older CANN refuses a call whose sequences, padding too, sum to more blocks than the cache has.
         let fits = batch.block_sum() + sequences <= self.blocks() + 1;
@@ -215,7 +215,8 @@ impl Replayer {
                 (&spread, vec![lengths(key.shape, packed)])
             }
         };
-        let indices = Tensor::from_slice(model.stream(), recorded.indices(), &[recorded.indices().len()])?;
+        let indices = self.indices_buffer(model, recorded.indices().len())?;
+        indices.narrow(0, 0, recorded.indices().len())?.write(recorded.indices())?;
         let features = pass.features.map(|given| self.features_buffer(given, key.shape.tokens())).transpose()?;
         fill(pass, &indices, features.as_ref())?;
 
@@ -233,7 +234,10 @@ impl Replayer {
         let captured = votes::capture(model.stream(), group, || run(recorded), &trials)?;
         self.captures += 1;
         match captured {
-            Some((graph, output)) => {
+            Some((graph, Output { hidden, features: tapped })) => {
+                // Otherwise each graph would keep blocks of its own, which can be eight times the size of its results.
+                let output =
+                    Output { hidden: hidden.shared_with_graphs(), features: tapped.map(Tensor::shared_with_graphs) };
                 self.graphs.insert(key, Captured { graph, indices, features, output, is_observed, has_run: false });
             }
             None => self.give_up(key.shape),
@@ -246,6 +250,14 @@ impl Replayer {
         let most_blocks = self.table_width(model).min(self.blocks() + 2 - sequences);
         let longest = model.config().max_context.min(most_blocks * BLOCK_SIZE);
         [form.least_keys.max(each), longest].map(|first| [vec![first], vec![each; sequences - 1]].concat())
+    }
+
+    /// Room for at least `len` indices. Graphs share it where they can, since a long context's block tables take megabytes.
+    fn indices_buffer(&self, model: &Model, len: usize) -> Result<Tensor> {
+        match self.graphs.values().find(|captured| captured.indices.len() >= len) {
+            Some(captured) => Ok(captured.indices.clone()),
+            None => Ok(Tensor::empty(model.stream(), &[len.next_power_of_two()], DType::I32)?),
+        }
     }
 
     /// At least `rows` rows like those of `given`. Graphs share them where they can.

@@ -33,6 +33,14 @@ impl Shape {
         (shape.tokens() - batch.len() <= BLOCK_SIZE).then_some(shape)
     }
 
+    /// With room for no more sequences than a cache has `blocks`. Attention's docs ask that of the captured call too.
+    pub fn within(self, blocks: usize) -> Self {
+        match self {
+            Self::Mixed { tokens, sequences } => Self::Mixed { tokens, sequences: sequences.min(blocks) },
+            Self::Uniform { .. } => self,
+        }
+    }
+
     pub fn tokens(self) -> usize {
         match self {
             Self::Uniform { sequences, tokens_each } => sequences * tokens_each,
@@ -95,5 +103,6 @@ mod tests {
         assert_eq!(shapes(&[(4, 1)]), [None, mixed(4, 3)]);
         assert_eq!(shapes(&[(1, 1), (600, 0)]), [None, mixed(640, 320)]);
         assert_eq!(shapes(&[(MAX_MIXED_TOKENS + 1, 1)]), [None; 2]);
+        assert_eq!(mixed(640, 320).map(|shape| shape.within(100)), mixed(640, 100));
     }
 }
