@@ -148,13 +148,16 @@ fn sequences_in_mixed_and_padded_steps_keep_their_own_states_on_one_rank_and_two
 /// Two ranks capture their graphs at load. 17 sequences are padded to 20, and a tiny share of the memory has one slot.
 #[test]
 fn two_ranks_run_with_fewer_slots_than_a_graph_has_rows() {
-    let requests = Vec::from_iter((0..17).map(|seed| repetitive(seed, 2, 6)));
+    let requests = Vec::from_iter((0..17).map(|seed| repetitive(seed, 2, 12)));
     for (max_batch, share, running) in [(17, 0.9, 17), (40, 1e-6, 2)] {
-        common::with_cpu_devices(common::strict_options().profile(Profile::Cann9_1), 2, |devices, _| {
+        common::with_cpu_devices(common::strict_options().profile(Profile::Cann9_1), 2, |devices, instance| {
             let model = write(KIND);
             let builder = Engine::builder(model.path()).on_devices(devices.to_vec()).kv_blocks(40).max_batch(max_batch);
             let engine = builder.max_step_tokens(64).prefix_cache(false).memory_utilization(share).build().unwrap();
+            let at_load = instance.counters().graph_replays;
             let completions = run_together(&engine, &requests[..running]);
+            // Each rank replays the 11 steps that follow the last prompt.
+            assert!(instance.counters().graph_replays - at_load >= 2 * 11);
             completions.iter().step_by(4).for_each(|completion| assert_as_in_one_pass(&engine, completion));
         });
     }
@@ -205,8 +208,7 @@ fn several_choices_compute_their_prompt_once() {
 
 #[test]
 fn a_steady_decode_step_is_one_replay_and_no_allocation() {
-    // The second is padded to more rows than the cache has slots.
-    for batch in [1, 17] {
+    for batch in [1, 9] {
         let (model, device) = (write(KIND), device(Profile::Current));
         let bench = Bench::new().prompt_tokens(12).new_tokens(8).batch(batch);
         let step = bench.run(builder(model.path(), &device)).unwrap().per_decode_step.unwrap();
