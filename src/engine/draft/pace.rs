@@ -42,8 +42,11 @@ impl Rate {
 /// An engine's choice of how long drafts may be.
 #[derive(Debug)]
 pub(in super::super) struct Pace {
-    /// For each place in a draft, how often it was right when those before it were.
+    /// For each place in a draft, how often it was right when those before it were. A sequence without a draft is a
+    /// miss here, since it gains nothing from the step's extra time.
     rates: Vec<Rate>,
+    /// Of the drafts that were made.
+    first_guesses: Rate,
     /// By the logarithm of the number of sequences.
     loads: Vec<Load>,
     is_fixed: bool,
@@ -67,7 +70,7 @@ struct Load {
 impl Pace {
     /// If it `is_fixed`, drafts always have `max_draft` tokens, so that no step depends on a clock.
     pub fn new(max_draft: usize, is_fixed: bool) -> Self {
-        Self { rates: vec![Rate::default(); max_draft], loads: Vec::new(), is_fixed }
+        Self { rates: vec![Rate::default(); max_draft], first_guesses: Rate::default(), loads: Vec::new(), is_fixed }
     }
 
     /// The longest draft for the next step, which has so many `sequences`. It is called once a step.
@@ -106,12 +109,14 @@ impl Pace {
 
     /// Whether a head should keep its cache whole although no draft is asked of it.
     pub fn is_hopeful(&self) -> bool {
-        self.rates.first().is_some_and(|rate| rate.with_prior(PRIOR_RATE, 1.0) >= HOPELESS_RATE)
+        self.first_guesses.with_prior(PRIOR_RATE, 1.0) >= HOPELESS_RATE
     }
 
-    /// Takes how many guesses were `accepted` for each sequence of a step whose drafts could have `depth` tokens.
-    pub fn record_drafts(&mut self, depth: usize, accepted: &[usize]) {
-        let reached = |place| accepted.iter().filter(|&&accepted| accepted >= place).count();
+    /// Takes how many guesses were `accepted` for each sequence of a step whose drafts could have `depth` tokens, or
+    /// `None` if it had no draft.
+    pub fn record_drafts(&mut self, depth: usize, accepted: &[Option<usize>]) {
+        let reached = |place| accepted.iter().filter(|accepted| accepted.unwrap_or(0) >= place).count();
+        self.first_guesses.add(reached(1), accepted.iter().flatten().count());
         for (place, rate) in self.rates[..depth].iter_mut().enumerate() {
             rate.add(reached(place + 1), reached(place));
         }
@@ -199,7 +204,7 @@ mod tests {
             let accepted: Vec<_> = (0..sequences).map(&mut accept).collect();
             let cost = 1.0 + guess_cost * depth as f64;
             let seconds = 0.01 * cost * (1.0 + step as f64 / steps as f64) * random.random_range(0.95..1.05);
-            pace.record_drafts(depth, &accepted);
+            pace.record_drafts(depth, &Vec::from_iter(accepted.iter().map(|&count| (depth > 0).then_some(count))));
             pace.record_time(sequences, depth, Duration::from_secs_f64(seconds));
             if depth > 0 {
                 own.record(depth, accepted[0]);
@@ -236,6 +241,14 @@ mod tests {
     fn wrong_drafts_stop_even_if_the_clock_says_that_they_save_time() {
         let (_, depths) = simulate(&mut Pace::new(4, false), 1, 0.0, -0.1, 300);
         assert!(depths.iter().filter(|&&depth| depth > 0).count() < 30, "{depths:?}");
+    }
+
+    #[test]
+    fn sequences_without_a_draft_pause_drafts_but_not_the_head() {
+        let (mut pace, mut accepted) = (Pace::new(4, false), [None; 64]);
+        accepted[0] = Some(4);
+        (0..10).for_each(|_| pace.record_drafts(4, &accepted));
+        assert_eq!((pace.depth(64, false), pace.is_hopeful()), (0, true));
     }
 
     #[test]

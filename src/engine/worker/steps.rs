@@ -251,7 +251,7 @@ impl Worker {
             }
             // A request's end, and a prompt, say nothing of what drafts yield.
             if *depth > 0 && flow.is_continue() && !(chunk.is_prompt() && chunk.draft.is_empty()) {
-                outcomes.push(accepted);
+                outcomes.push((!chunk.draft.is_empty()).then_some(accepted));
             }
             self.scheduler.commit(chunk, accepted);
             if flow.is_break() {
