@@ -12,6 +12,7 @@ use tempfile::TempDir;
 
 use crate::checkpoint_fixture::Folder;
 use crate::common;
+use crate::hybrid_fixture::{self, Kind};
 use crate::quantised_fixture::Files;
 use crate::random_model::random_weights;
 
@@ -86,4 +87,16 @@ pub fn with_mtp(model: impl AsRef<Path>) -> TempDir {
         common::edit_config(copy.path(), "num_nextn_predict_layers", 1);
     }
     copy
+}
+
+/// The dense hybrid, with an MTP layer that guesses that the last token repeats: it hands on the embedding, which is tied.
+pub fn hybrid_with_repeating_mtp() -> Folder {
+    let model = hybrid_fixture::write(Kind::Dense);
+    let hidden = Checkpoint::open(model.path()).unwrap().config().hidden_size;
+    let mut projection = vec![0.0; hidden * 2 * hidden];
+    projection.iter_mut().step_by(2 * hidden + 1).for_each(|diagonal| *diagonal = 16.0);
+    let mut files = Files::read(&with_mtp(model.path()).path().join("model.safetensors"));
+    files.put_bf16("mtp.fc.weight".to_owned(), &[hidden, 2 * hidden], &projection);
+    files.write(&model, "model.safetensors");
+    model
 }

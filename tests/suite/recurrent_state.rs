@@ -12,8 +12,7 @@ use crate::checkpoint_fixture::assert_refused;
 use crate::common::{self, TestDevice};
 use crate::engine::{builder, eventually, greedy, run, run_together};
 use crate::hybrid_fixture::{Kind, data, write};
-use crate::quantised_fixture::Files;
-use crate::random_head::with_mtp;
+use crate::random_head::hybrid_with_repeating_mtp;
 use crate::random_model::random_ids;
 
 /// It has no experts, whose ties would move its results more than rounding does.
@@ -112,15 +111,7 @@ fn a_rejected_draft_leaves_no_trace_in_the_state() {
 
 #[test]
 fn decoding_follows_transformers_with_drafts_of_the_checkpoints_own_layer() {
-    // The embedding is tied, so a layer that hands it on guesses that the last token repeats.
-    let model = write(KIND);
-    let hidden = Checkpoint::open(model.path()).unwrap().config().hidden_size;
-    let mut projection = vec![0.0; hidden * 2 * hidden];
-    projection.iter_mut().step_by(2 * hidden + 1).for_each(|diagonal| *diagonal = 16.0);
-    let mut files = Files::read(&with_mtp(model.path()).path().join("model.safetensors"));
-    files.put_bf16("mtp.fc.weight".to_owned(), &[hidden, 2 * hidden], &projection);
-    files.write(&model, "model.safetensors");
-
+    let model = hybrid_with_repeating_mtp();
     let device = device(Profile::Current);
     let builder = builder(model.path(), &device).kv_blocks(16).max_batch(12).draft_method(DraftMethod::Mtp);
     drafts_follow_transformers(&builder.speculate(2).deterministic(true).build().unwrap(), "with MTP");

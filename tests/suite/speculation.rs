@@ -10,7 +10,7 @@ use crate::common::{self, TINY};
 use crate::deepseek::{self, without_expert_ties};
 use crate::engine::{assert_same_up_to_a_tie, eventually, greedy, run, run_together};
 use crate::hybrid_fixture::{self, Kind};
-use crate::random_head::{TINY_HEAD, random_head, with_mtp};
+use crate::random_head::{TINY_HEAD, hybrid_with_repeating_mtp, random_head, with_mtp};
 use crate::random_model::{random_ids, random_model, random_model_with_experts};
 
 type Configure = fn(EngineBuilder) -> EngineBuilder;
@@ -150,6 +150,41 @@ fn samples_follow_the_models_distribution() {
             let chi_squared: f64 = (0..16).map(deviation).sum();
             assert!(chi_squared < BOUND, "chi-squared is {chi_squared} when {name}");
             assert!(drafting.stats().accepted_tokens > SAMPLES / 10, "{name}: {:?}", drafting.stats());
+        });
+    }
+}
+
+/// The first three tokens, which a bias holds to two ids. Bit `i` of an outcome says which of them token `i` is.
+#[test]
+fn samples_follow_the_models_distribution_with_the_checkpoints_own_layer() {
+    const SAMPLES: u64 = 100;
+    /// Chi-squared with 7 degrees of freedom exceeds this once in 10,000 times.
+    const BOUND: f64 = 29.9;
+    const IDS: [u32; 2] = [3, 7];
+    let model = hybrid_with_repeating_mtp();
+    let tokens = |outcome: usize| [0, 1, 2].map(|place: usize| IDS[(outcome >> place) & 1]);
+    for (name, ranks, configure) in [CONDITIONS[1], CONDITIONS[2], CONDITIONS[3], CONDITIONS[5]] {
+        let prompt = random_ids(0, if name == "preempted" { 126 } else { 5 }, 64);
+        let head = |builder: EngineBuilder| builder.speculate(2);
+        with_and_without(model.path(), (ranks, configure), head, |plain, drafting| {
+            let request = Request::ids(prompt.clone()).temperature(1.0).top_k(0).logit_bias(IDS.map(|id| (id, 50.0)));
+            let requests = Vec::from_iter((0..SAMPLES).map(|seed| request.clone().max_tokens(4).seed(seed)));
+            let samples = run_together(drafting, &requests);
+            let score = |outcome: usize| plain.score([&prompt[..], &tokens(outcome)].concat()).unwrap().logprobs;
+            let logprobs = Vec::from_iter((0..8).map(|outcome| score(outcome).split_off(prompt.len() - 1)));
+            let deviation = |outcome: usize| {
+                let odds_against =
+                    |place: usize| f64::from(logprobs[outcome ^ (1 << place)][place] - logprobs[outcome][place]).exp();
+                let expected = SAMPLES as f64 / (0..3).map(|place| 1.0 + odds_against(place)).product::<f64>();
+                let count = samples.iter().filter(|sample| sample.token_ids[..3] == tokens(outcome)).count();
+                // The bound does not hold for rarer outcomes.
+                (count as f64 - expected).powi(2) / expected.max(5.0)
+            };
+            let chi_squared: f64 = (0..8).map(deviation).sum();
+            let stats = drafting.stats();
+            println!("{name}: chi-squared is {chi_squared}, with {logprobs:?} and {stats:?}");
+            assert!(chi_squared < BOUND, "chi-squared is {chi_squared} when {name}");
+            assert!(stats.accepted_tokens > SAMPLES / 10, "{name}: {stats:?}");
         });
     }
 }
