@@ -26,8 +26,9 @@ def measure_yield(command: Path, model: str, head: str, requests: Path) -> None:
     flags = ("--draft-model", head, "--speculate", 3, "--deterministic", "--max-batch", 1, "--temperature", 0)
     answers = objects(command, "generate", "--model", model, "--input", requests, *flags)
     tokens = sum(len(answer["token_ids"]) for answer in answers)
-    steps = tokens - sum(answer["accepted_tokens"] for answer in answers)
-    print(f"{tokens} tokens in {steps} steps, the prompts' included: {tokens / steps:.2f} tokens a step")
+    # A right guess saves a step unless it ends its request, which is taken to be so for every request.
+    steps = tokens - sum(max(answer["accepted_tokens"] - 1, 0) for answer in answers)
+    print(f"{tokens} tokens in at most {steps} steps, prompts included: at least {tokens / steps:.2f} tokens a step")
 
 
 def write_random_head(model: str, out: Path) -> None:
