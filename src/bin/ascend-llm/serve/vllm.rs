@@ -223,20 +223,22 @@ fn hf_overrides(value: &Value, _: &Map<String, Value>) -> Translated {
     value.as_object().ok_or("overrides that are not a JSON object")?.iter().map(translate).collect()
 }
 
-/// Other methods are passed over, since they change only the speed.
+/// A head of another kind is refused. Other methods need no weights and change only the speed, so they are passed over.
 fn speculation(value: &Value, _: &Map<String, Value>) -> Translated {
     let settings = value.as_object().ok_or("a value that is not a JSON object")?;
     let setting = |key| settings.get(key).filter(|value| !value.is_null()).map(text);
     let (method, model) = (setting("method"), setting("model"));
-    // Without a method, vLLM goes by the model's name.
     let source = match (method.as_deref(), model.as_deref()) {
         (Some("ngram" | "ngram_gpu"), _) | (None, Some("ngram" | "[ngram]")) => "--draft-method=lookup".into(),
         (Some(method), _) if method == "mtp" || method.ends_with("_mtp") => "--draft-method=mtp".into(),
         (None, None) => "--draft-method=mtp".into(),
         (Some("eagle3"), None) => return Err("eagle3 without a `model`".into()),
-        (Some("eagle3"), Some(model)) => format!("--draft-model={model}"),
-        (None, Some(model)) if model.to_lowercase().contains("eagle3") => format!("--draft-model={model}"),
-        _ => return Ok(Vec::new()),
+        // The head's own config tells what it is.
+        (Some("eagle3") | None, Some(model)) => format!("--draft-model={model}"),
+        (Some(method), Some(_)) => {
+            return Err(format!("draft models of the method {method} (use eagle3, mtp or ngram)"));
+        }
+        (Some(_), None) => return Ok(Vec::new()),
     };
     let tokens = setting("num_speculative_tokens").map(|tokens| format!("--speculate={tokens}"));
     Ok([source].into_iter().chain(tokens).collect())
@@ -279,7 +281,7 @@ mod tests {
                 r#"m --speculative-config {"method":"eagle3","model":"a/b","num_speculative_tokens":2}"#,
                 "--model m --draft-model=a/b --speculate=2",
             ),
-            (r#"m --speculative-config {"model":"a/b-Eagle3"}"#, "--model m --draft-model=a/b-Eagle3"),
+            (r#"m --speculative-config {"model":"/heads/b"}"#, "--model m --draft-model=/heads/b"),
             (r#"m --speculative-config {"method":"qwen3_next_mtp"}"#, "--model m --draft-method=mtp"),
             (r#"m --speculative-config {"method":"suffix","num_speculative_tokens":3}"#, "--model m"),
             ("m --prot 80", "--model m --prot"),
@@ -295,6 +297,12 @@ mod tests {
         for word in ["pipeline", "LoRA", "several hosts", "head_dim", "--new:"] {
             assert!(message.contains(word) && !message.contains("seed") && !message.contains("sesame"), "{message}");
         }
+    }
+
+    #[test]
+    fn a_head_of_another_method_is_refused_by_name() {
+        let message = translated(r#"m --speculative-config {"method":"dflash","model":"a/b"}"#).unwrap_err();
+        assert!(message.contains("dflash"), "{message}");
     }
 
     #[test]
