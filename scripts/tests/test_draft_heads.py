@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,14 @@ def test_a_head_is_read_from_a_pytorch_file_and_no_code_in_one_runs(tiny: Path, 
     torch.save(state | {"fc.weight": Toucher()}, path, pickle_module=pickle)
     refusal()
     assert not marker.exists()
+    for entries, problem in (
+        ({"a/data.pkl": pickle.dumps({}), "b/data.pkl": pickle.dumps({})}, "several pickles"),
+        ({"a/data/0": bytes(1 << 20)}, "it is compressed"),
+    ):
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, content in entries.items():
+                archive.writestr(name, content)
+        assert problem in refusal()
 
 
 def test_training_writes_a_head_that_validates(tiny: Path, tmp_path: Path) -> None:

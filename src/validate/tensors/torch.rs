@@ -26,7 +26,7 @@ pub(super) fn read_one(path: &Path) -> Parsed<Array> {
 
 fn open(path: &Path) -> Parsed<PytorchReader> {
     let fix = "save plain tensors and tuples with PyTorch 1.6 or later, and no cache or whole model's output";
-    torch::open(path).map_err(|problem| format!("{problem}; {fix}"))
+    torch::open(path, u64::MAX).map_err(|problem| format!("{problem}; {fix}"))
 }
 
 fn array(tensor: &Tensor) -> Parsed<Array> {
