@@ -92,7 +92,18 @@ impl Checkpoint {
     /// Also if an override is invalid, or asks for more context than the model has, or if the draft head that it
     /// names cannot be found, is of a kind that is not supported or was made for another model.
     pub fn open_with(dir: impl AsRef<Path>, overrides: &Overrides) -> Result<Self> {
-        let dir = dir.as_ref();
+        match Self::open_exactly(dir.as_ref(), overrides) {
+            // A layer that nobody asked for must not keep its model from running.
+            Err(error) if overrides.draft == Some(DraftMethod::Auto) => {
+                let plain = Self::open_exactly(dir.as_ref(), &overrides.clone().draft_method(DraftMethod::Lookup))?;
+                tracing::warn!("the model's MTP layer is left out: {error}");
+                Ok(plain)
+            }
+            opened => opened,
+        }
+    }
+
+    fn open_exactly(dir: &Path, overrides: &Overrides) -> Result<Self> {
         let config_path = dir.join(files::CONFIG);
         if !files::is_present(&config_path) {
             return Err(match weights::explain_missing_weights(dir) {

@@ -186,7 +186,7 @@ impl ModelSpec {
 }
 
 impl LayerSpec {
-    fn modules(&self) -> Vec<Module> {
+    pub fn modules(&self) -> Vec<Module> {
         let mut modules: Vec<_> = self.mixer.modules().into_iter().cloned().collect();
         match &self.mlp {
             MlpSpec::Dense(dense) => modules.extend(dense.modules().cloned()),

@@ -179,6 +179,7 @@ impl EngineBuilder {
     fn with_drafts_settled(mut self) -> Self {
         self.sizing.speculate = self.draft_tokens.unwrap_or(DEFAULT_DRAFT_TOKENS);
         let method = self.draft_method.clone().unwrap_or(DraftMethod::Auto);
+        self.sizing.head_is_optional = method == DraftMethod::Auto;
         self.overrides.draft = (self.sizing.speculate > 0).then_some(method);
         self
     }
@@ -264,9 +265,10 @@ impl EngineBuilder {
             }
         };
         let (device, ranks, cores) = (setup.stream.device().clone(), group.ranks(), setup.cores.clone());
-        let (config, overrides) = (setup.checkpoint.config().clone(), setup.checkpoint.overrides().clone());
+        let (mut config, overrides) = (setup.checkpoint.config().clone(), setup.checkpoint.overrides().clone());
         let loaded = catch_panic(|| Executor::load(setup, &group, &mut *self.on_load_progress));
         let executor = loaded.map_err(|error| group.fail(error))?;
+        config.draft = config.draft.filter(|_| executor.has_draft_head());
 
         let limits =
             Limits { vocab_size: config.vocab_size, max_context: config.max_context, kv_blocks: executor.blocks() };

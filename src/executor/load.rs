@@ -7,11 +7,11 @@ use hmac_sha256::Hash;
 
 use super::{Executor, Order, Sizing};
 use crate::Result;
-use crate::acl::Stream;
+use crate::acl::{MemoryInfo, Stream};
 use crate::checkpoint::Checkpoint;
 use crate::group::{Cores, Group, out_of_step};
 use crate::layers::CacheSize;
-use crate::model::{Model, Sharding};
+use crate::model::{BLOCK_SIZE, Model, Sharding};
 use crate::tuner::Tuner;
 use crate::weights::Loader;
 
@@ -54,7 +54,12 @@ impl Executor {
         let timed_on = Some(stream.device().clone()).filter(|device| device.is_card() && !options.deterministic);
         let voters = group.clone();
         let tuner = Tuner::new(timed_on, move |number| voters.minimum(number));
-        let model = Model::load_with(Loader::new(stream, checkpoint)?.sharded(sharding)?.tuned_by(tuner), progress)?;
+        let loader = Loader::new(stream, checkpoint)?.sharded(sharding)?.tuned_by(tuner);
+        let model = if sizing.head_is_optional && checkpoint.config().draft.is_some() {
+            load_head_if_room(loader, sizing, before, group, progress)?
+        } else {
+            Model::load_with(loader, progress)?
+        };
         let free = stream.device().memory()?.free;
         let sizing = sizing.after_weights(before, free).fitted(&model, free);
         let max_step_tokens = group.minimum(sizing.max_step_tokens)?;
@@ -67,6 +72,31 @@ impl Executor {
             .with_mixed_graphs(group.all(sizing.has_mixed_graphs)?)
             .with_graphs_ready(sizing.max_batch.min(sizing.max_step_tokens).min(with_states))
     }
+}
+
+/// The model, with its draft head if that leaves every rank the blocks that were asked for, or else a whole context's.
+fn load_head_if_room(
+    loader: Loader,
+    sizing: Sizing,
+    before: MemoryInfo,
+    group: &Group<Order>,
+    progress: &mut dyn FnMut(u64, u64),
+) -> Result<Model> {
+    let (layers, weights_fit) = (0..loader.config().num_layers, group.all(Model::fits_with_draft_head(&loader)?)?);
+    let mut model = Model::load_range(loader, layers, weights_fit, progress)?;
+    let free = model.stream().device().memory()?.free;
+    let needed = sizing.kv_blocks.unwrap_or(model.config().max_context.div_ceil(BLOCK_SIZE));
+    let cache = sizing.after_weights(before, free).fitted(&model, free).cache_size(&model);
+    if !group.all(weights_fit && cache.is_ok_and(|cache| cache.blocks >= needed))? {
+        model.drop_draft_head()?;
+        if group.rank() == 0 {
+            tracing::warn!(
+                "the model's MTP layer would take memory that the cache needs, so drafts come from lookup; to use it, \
+                 lower --max-model-len or --kv-blocks, or give --draft-method mtp"
+            );
+        }
+    }
+    Ok(model)
 }
 
 /// Checks that all ranks run the same thing, and returns rank 0's sizing once they all have the model at hand.

@@ -30,6 +30,8 @@ pub(crate) struct Sizing {
     /// Whether there is room for the graphs of mixed steps, which [`fitted`](Self::fitted) may deny.
     pub has_mixed_graphs: bool,
     pub speculate: usize,
+    /// Whether nobody asked for the draft head, which then gives way to the cache.
+    pub head_is_optional: bool,
     pub prefix_cache: bool,
 }
 
@@ -44,6 +46,7 @@ impl Default for Sizing {
             steps_can_grow: true,
             has_mixed_graphs: true,
             speculate: 0,
+            head_is_optional: false,
             prefix_cache: true,
         }
     }

@@ -115,7 +115,8 @@ impl Model {
         Self::load_range(loader, layers, true, progress)
     }
 
-    fn load_range(
+    /// With `drafts`, the draft head too, if the config has one.
+    pub(crate) fn load_range(
         loader: Loader,
         layers: Range<usize>,
         drafts: bool,

@@ -25,7 +25,8 @@ impl Model {
         // Only quantised weights can be refused for their values, so only those are worth reading twice.
         let loader = if checkpoint.config().quantization.is_some() { loader } else { loader.without_values() };
         load_weights(&loader, 0..self.layers.len())?;
-        let replaced = if DraftHead::load(&loader)?.is_some() { self.weights.len() } else { self.own_weights };
+        let has_head = self.has_draft_head() && DraftHead::load(&loader)?.is_some();
+        let replaced = if has_head { self.weights.len() } else { self.own_weights };
         slots.mismatch(&self.weights[..replaced]).map_or(Ok(()), |difference| Err(refusal(difference)))
     }
 
@@ -34,7 +35,9 @@ impl Model {
     pub(crate) fn reload(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let loader = self.loader(self.stream(), checkpoint, &Slots::over(&self.weights))?;
         load_weights(&loader, 0..self.layers.len())?;
-        DraftHead::load(&loader)?;
+        if self.has_draft_head() {
+            DraftHead::load(&loader)?;
+        }
         Ok(self.stream().synchronize()?)
     }
 

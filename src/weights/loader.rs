@@ -161,6 +161,19 @@ impl<'a> Loader<'a> {
         Self { files: None, ..self }
     }
 
+    /// A loader that allocates on `nowhere` what this one would, and reads no values.
+    pub(crate) fn dry_run<'b>(&'b self, nowhere: &'b Stream) -> Loader<'b> {
+        Loader {
+            files: None,
+            dtype: self.dtype,
+            shares: self.shares,
+            keeps_wrong_kernels: self.keeps_wrong_kernels,
+            tuner: self.tuner.clone(),
+            fast_paths: self.fast_paths.clone(),
+            ..Loader::over(nowhere, self.config(), self.lookup.checkpoint, self.config().dtype)
+        }
+    }
+
     /// Runs `load` twice: first on a device that holds nothing, to give `check` its footprint, and then for real.
     /// `progress` is told how many bytes are done, of how many.
     pub(crate) fn check_then_load<Checked, Loaded>(
@@ -170,16 +183,7 @@ impl<'a> Loader<'a> {
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<(Checked, Loaded)> {
         let nowhere = Stream::new(&Device::without_memory()?)?;
-        let fresh = Loader::over(&nowhere, self.config(), self.lookup.checkpoint, self.config().dtype);
-        let dry_run = Loader {
-            files: None,
-            dtype: self.dtype,
-            shares: self.shares,
-            keeps_wrong_kernels: self.keeps_wrong_kernels,
-            tuner: self.tuner.clone(),
-            fast_paths: self.fast_paths.clone(),
-            ..fresh
-        };
+        let dry_run = self.dry_run(&nowhere);
         let (_weights, memory) = (load(&dry_run)?, nowhere.device().memory()?);
         let mut footprint = dry_run.footprint.take();
         footprint.allocated = memory.total - memory.free;

@@ -6,7 +6,7 @@ use std::path::Path;
 use ascend_llm::acl::Stream;
 use ascend_llm::checkpoint::{self, Checkpoint, IntType, Overrides, Quantization};
 use ascend_llm::model::{BLOCK_SIZE, Model};
-use ascend_llm::{DraftMethod, Request};
+use ascend_llm::{DraftMethod, Engine, Error, Request};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -99,6 +99,59 @@ fn the_mtp_layer_is_used_if_the_files_hold_it() {
     common::edit_config(plain.path(), "num_nextn_predict_layers", 1);
     assert_eq!(block_bytes(&open(plain.path(), method).unwrap()), two_layers);
     assert_refused(open(plain.path(), DraftMethod::Mtp), &["no MTP layer", "--draft-method lookup"]);
+}
+
+#[test]
+fn a_damaged_mtp_layer_is_refused_only_if_it_was_asked_for() {
+    let (plain, name) = (deepseek::model(), "model.layers.2.shared_head.norm.weight");
+    let two_layers = block_bytes(&Checkpoint::open(plain.path()).unwrap());
+    let mut files = Files::read(&with_mtp(plain.path()).path().join("model.safetensors"));
+    files.0.remove(name).unwrap();
+    files.write(&plain, "model.safetensors");
+    common::edit_config(plain.path(), "num_nextn_predict_layers", 1);
+    assert_refused(open(plain.path(), DraftMethod::Mtp), &[name]);
+    assert_eq!(block_bytes(&open(plain.path(), DraftMethod::Auto).unwrap()), two_layers);
+}
+
+#[test]
+fn an_mtp_layer_that_nobody_asked_for_gives_way_to_the_cache() {
+    let (model, device) = (with_mtp(hybrid_fixture::write(Kind::Moe).path()), common::device());
+    let build = |method, blocks| {
+        builder(&model, &device)
+            .draft_method(method)
+            .max_batch(1)
+            .max_step_tokens(128)
+            .eager(true)
+            .kv_blocks(blocks)
+            .build()
+    };
+    let generates = |engine: &Engine| assert_eq!(run(engine, greedy(Request::ids([5, 6, 7]), 4)).token_ids.len(), 4);
+    let Err(Error::NoRoomForCache { blocks, bytes, activations, free, .. }) = build(DraftMethod::Lookup, 1 << 20)
+    else {
+        panic!("no device has room for so many blocks")
+    };
+    let tight = ((free - activations) / 5 * 4 / (bytes / blocks as u64)) as usize;
+    assert!(matches!(build(DraftMethod::Mtp, tight), Err(Error::NoRoomForCache { .. })));
+    let engine = build(DraftMethod::Auto, tight).unwrap();
+    generates(&engine);
+    engine.reload(model.path()).unwrap();
+    generates(&engine);
+    drop(engine);
+
+    let engine = build(DraftMethod::Auto, 8).unwrap();
+    generates(&engine);
+    common::eventually("the layer's draft is counted", || engine.stats().drafted_tokens > 0);
+}
+
+#[test]
+fn quantize_keeps_deepseeks_mtp_layer() {
+    let (model, saved) = (with_mtp(deepseek::model().path()), tempfile::tempdir().unwrap());
+    Quantization::new(model.path(), IntType::Int8).write(saved.path()).unwrap();
+    let checkpoint = open(&saved, DraftMethod::Mtp).unwrap();
+    for name in ["eh_proj.weight", "mlp.experts.0.down_proj.weight_packed"] {
+        assert!(checkpoint.weights().contains(&format!("model.layers.2.{name}")), "{name}");
+    }
+    assert_eq!(block_bytes(&checkpoint), block_bytes(&Checkpoint::open(&saved).unwrap()) / 2 * 3);
 }
 
 #[test]

@@ -24,7 +24,7 @@ use super::{Checkpoint, Config, Error, Overrides, Result, Weights, locate_config
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DraftMethod {
-    /// The model's MTP layer if its files hold one, and else lookup.
+    /// The model's MTP layer if its files hold a usable one and the device has room for it, and else lookup.
     Auto,
     /// What followed the same tokens earlier in the request. It needs no weights.
     Lookup,

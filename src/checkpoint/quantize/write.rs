@@ -9,10 +9,11 @@ use serde_json::{Map, Value, json};
 use super::Quantizer;
 use super::destination::Destination;
 use super::shard::{self, Entry, Item};
+use crate::checkpoint::draft::MtpSpec;
 use crate::checkpoint::json::Object;
-use crate::checkpoint::module::Role;
+use crate::checkpoint::module::{Module, Role};
 use crate::checkpoint::quant::{Form, INT4_GROUP, IntType};
-use crate::checkpoint::{Checkpoint, Error, Overrides, Result, Weights, files};
+use crate::checkpoint::{Checkpoint, Config, DraftMethod, Error, Overrides, Result, Weights, files};
 
 /// What a model needs beside its config and weights, here or in transformers.
 const COMPANIONS: [&str; 12] = [
@@ -79,7 +80,8 @@ impl<'a> Quantization<'a> {
     /// If the model cannot be opened, is already quantised or has a weight that is not finite; if the type is int2; if
     /// `out` is anything but absent or an empty folder; or if writing fails. `out` is then as it was.
     pub fn write(mut self, out: impl AsRef<Path>) -> Result<u64> {
-        let checkpoint = Checkpoint::open_with(&self.model, &Overrides::new().quantize(self.int))?;
+        let overrides = Overrides::new().quantize(self.int).draft_method(DraftMethod::Auto);
+        let checkpoint = Checkpoint::open_with(&self.model, &overrides)?;
         let quantizer = Quantizer::new(&checkpoint, self.int);
         let stored = Weights::open(&self.model)?;
         let items = items(&checkpoint, &stored, self.int)?;
@@ -143,11 +145,21 @@ fn companions(model: &Path) -> Vec<String> {
     found
 }
 
+/// DeepSeek's MTP layer, which is stored as one more of the model's layers and is quantised like them.
+fn own_mtp(config: &Config) -> Option<MtpSpec> {
+    config.mtp().filter(|_| !config.architecture.is_hybrid())
+}
+
+/// The modules that are quantised if their role and shape allow.
+fn modules(config: &Config) -> Vec<Module> {
+    config.spec().modules().chain(own_mtp(config).into_iter().flat_map(|mtp| mtp.layer.modules())).collect()
+}
+
 /// Everything to be written. Stacked experts are taken apart, as the format has no stacked form.
 fn items<'a>(checkpoint: &'a Checkpoint, stored: &'a Weights, int: IntType) -> Result<Vec<Item<'a>>> {
     let weights = checkpoint.weights();
     let (mut items, mut copied) = (Vec::new(), weights.names().collect::<BTreeSet<_>>());
-    for module in checkpoint.config().spec().modules() {
+    for module in modules(checkpoint.config()) {
         if let Some(form) = Form::quantizing(&module, int) {
             copied.remove(weights.matrix(&module)?.tensor.name());
             items.push(Item::Quantized { module, form });
@@ -199,8 +211,11 @@ fn config(checkpoint: &Checkpoint, items: &[Item], int: IntType) -> Result<Value
         groups["group_1"] = group(IntType::Int8, named);
     }
     let spec = checkpoint.config().spec();
-    let floats =
-        spec.modules().filter(|module| module.role != Role::Embedding && Form::quantizing(module, int).is_none());
+    let floats = modules(checkpoint.config())
+        .into_iter()
+        .filter(|module| module.role != Role::Embedding && Form::quantizing(module, int).is_none());
+    // vLLM reads this projection only in float.
+    let floats = floats.chain(own_mtp(checkpoint.config()).map(|mtp| mtp.projection));
     let tied_head = spec.is_tied.then(|| checkpoint.config().untied_head());
     let others = OTHER_MODELS.iter().filter(|start| items.iter().any(|item| item.name().starts_with(*start)));
     let others = others.map(|start| format!("re:{}", fancy_regex::escape(start)));

@@ -11,8 +11,8 @@ mod tests;
 
 use self::eagle3::Eagle3;
 use self::mtp::Mtp;
-use super::{KvCache, Model};
-use crate::acl::{Tensor, ops};
+use super::{KvCache, Model, check_fit, load_weights};
+use crate::acl::{Device, Stream, Tensor, ops};
 use crate::error::ensure;
 use crate::layers::{Backdrop, LayerCache, Loader, Step};
 use crate::{Error, Result};
@@ -44,6 +44,22 @@ impl DraftHead {
 impl Model {
     pub(crate) fn has_draft_head(&self) -> bool {
         self.draft_head.is_some()
+    }
+
+    /// Whether the device has room for the weights of both the model and its head.
+    pub(crate) fn fits_with_draft_head(loader: &Loader) -> Result<bool> {
+        let nowhere = Stream::new(&Device::without_memory()?)?;
+        let dry_run = loader.dry_run(&nowhere);
+        let _weights = (load_weights(&dry_run, 0..loader.config().num_layers)?, DraftHead::load(&dry_run)?);
+        let memory = nowhere.device().memory()?;
+        Ok(check_fit(loader, memory.total - memory.free).is_ok())
+    }
+
+    /// Gives the head's memory back, before any cache is made.
+    pub(crate) fn drop_draft_head(&mut self) -> Result<()> {
+        (self.draft_head, self.draft_backdrop) = (None, None);
+        self.weights.truncate(self.own_weights);
+        Ok(self.stream().release_cached_memory()?)
     }
 
     /// What the steps of [`draft`](Self::draft) are made on. It packs a batch as the model's own does.
