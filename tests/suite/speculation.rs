@@ -161,20 +161,24 @@ fn samples_follow_the_models_distribution_with_the_checkpoints_own_layer() {
     /// Chi-squared with 7 degrees of freedom exceeds this once in 10,000 times.
     const BOUND: f64 = 29.9;
     const IDS: [u32; 2] = [3, 7];
+    /// At 1 the model nearly always repeats itself, and few drafts would be rejected.
+    const TEMPERATURE: f32 = 4.0;
     let model = hybrid_with_repeating_mtp();
     let tokens = |outcome: usize| [0, 1, 2].map(|place: usize| IDS[(outcome >> place) & 1]);
     for (name, ranks, configure) in [CONDITIONS[1], CONDITIONS[2], CONDITIONS[3], CONDITIONS[5]] {
         let prompt = random_ids(0, if name == "preempted" { 126 } else { 5 }, 64);
         let head = |builder: EngineBuilder| builder.speculate(2);
         with_and_without(model.path(), (ranks, configure), head, |plain, drafting| {
-            let request = Request::ids(prompt.clone()).temperature(1.0).top_k(0).logit_bias(IDS.map(|id| (id, 50.0)));
+            let request =
+                Request::ids(prompt.clone()).temperature(TEMPERATURE).top_k(0).logit_bias(IDS.map(|id| (id, 100.0)));
             let requests = Vec::from_iter((0..SAMPLES).map(|seed| request.clone().max_tokens(4).seed(seed)));
             let samples = run_together(drafting, &requests);
             let score = |outcome: usize| plain.score([&prompt[..], &tokens(outcome)].concat()).unwrap().logprobs;
             let logprobs = Vec::from_iter((0..8).map(|outcome| score(outcome).split_off(prompt.len() - 1)));
             let deviation = |outcome: usize| {
-                let odds_against =
-                    |place: usize| f64::from(logprobs[outcome ^ (1 << place)][place] - logprobs[outcome][place]).exp();
+                let odds_against = |place: usize| {
+                    f64::from((logprobs[outcome ^ (1 << place)][place] - logprobs[outcome][place]) / TEMPERATURE).exp()
+                };
                 let expected = SAMPLES as f64 / (0..3).map(|place| 1.0 + odds_against(place)).product::<f64>();
                 let count = samples.iter().filter(|sample| sample.token_ids[..3] == tokens(outcome)).count();
                 // The bound does not hold for rarer outcomes.
@@ -182,9 +186,9 @@ fn samples_follow_the_models_distribution_with_the_checkpoints_own_layer() {
             };
             let chi_squared: f64 = (0..8).map(deviation).sum();
             let stats = drafting.stats();
-            println!("{name}: chi-squared is {chi_squared}, with {logprobs:?} and {stats:?}");
             assert!(chi_squared < BOUND, "chi-squared is {chi_squared} when {name}");
-            assert!(stats.accepted_tokens > SAMPLES / 10, "{name}: {stats:?}");
+            let rejected = stats.drafted_tokens - stats.accepted_tokens;
+            assert!(stats.accepted_tokens.min(rejected) > SAMPLES / 4, "{name}: {stats:?}");
         });
     }
 }
