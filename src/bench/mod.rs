@@ -21,7 +21,7 @@ pub use self::report::{Report, StepCost};
 use self::round::Round;
 use crate::acl::{Device, Stream, Timeline};
 use crate::engine::Settings;
-use crate::executor::MAX_COUNT;
+use crate::executor::{MAX_COUNT, sequence_bucket};
 use crate::model::BLOCK_SIZE;
 use crate::{EngineBuilder, Error, Request, Result};
 
@@ -129,7 +129,9 @@ impl Bench {
                 None => Stream::new(&device),
             }
         };
-        let blocks = batch.saturating_mul(timed.longest().div_ceil(BLOCK_SIZE)).min(MAX_COUNT);
+        // Without a block for each row that pads the batch to its graph, the steps would be eager.
+        let padding = sequence_bucket(batch) - batch;
+        let blocks = (batch * timed.longest().div_ceil(BLOCK_SIZE) + padding).min(MAX_COUNT);
         let builder = builder.max_batch(batch).kv_blocks(blocks);
         // This thread takes the place of the engine's own, so that it sees every step.
         let (engine, mut worker) = builder.prefix_cache(false).load(first_stream)?;

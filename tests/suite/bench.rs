@@ -79,6 +79,12 @@ fn a_replay_counts_the_kernels_that_it_holds() {
 }
 
 #[test]
+fn a_batch_that_needs_padding_is_replayed() {
+    let step = small().batch(17).run(builder(&device())).unwrap().per_decode_step.unwrap();
+    assert_eq!(step.graph_replays, 1.0);
+}
+
+#[test]
 fn hidden_copies_and_downloads_are_counted_as_the_device_sees_them() {
     let device = device();
     let stream = Stream::new(&device).unwrap();

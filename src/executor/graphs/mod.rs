@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub(super) use self::shape::MAX_MIXED_TOKENS;
-use self::shape::{Shape, sequence_bucket};
+use self::shape::Shape;
+pub(crate) use self::shape::sequence_bucket;
 use self::votes::{Outcome, only_with_eager};
 use super::Order;
 use super::pass::{Output, Part, Pass};

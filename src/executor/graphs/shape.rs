@@ -64,7 +64,7 @@ impl Shape {
 
 /// A padding row costs as much as a real one, most of all in experts that only it needs, so the steps stay small: 28
 /// graphs up to 256 sequences, and under a quarter wasted.
-pub(super) fn sequence_bucket(sequences: usize) -> usize {
+pub(crate) fn sequence_bucket(sequences: usize) -> usize {
     sequences.next_multiple_of((sequences.next_power_of_two() / 8).clamp(1, 32))
 }
 
