@@ -68,9 +68,13 @@ impl Executor {
         let size = CacheSize { blocks: group.minimum(blocks)?, slots: group.minimum(slots)? };
         let overrides = checkpoint.overrides().clone();
         let with_states = if checkpoint.config().linear.is_some() { size.slots } else { usize::MAX };
-        Self { overrides, max_step_tokens, ..Self::new(model, size, !options.eager, group)? }
-            .with_mixed_graphs(group.all(sizing.has_mixed_graphs)?)
-            .with_graphs_ready(sizing.max_batch.min(sizing.max_step_tokens).min(with_states))
+        let mut executor = Self { overrides, max_step_tokens, ..Self::new(model, size, !options.eager, group)? }
+            .with_mixed_graphs(group.all(sizing.has_mixed_graphs)?);
+        // The built-in device's replays are held to eager steps by the tests.
+        if group.all(stream.device().is_installed_cann())? {
+            executor.replayer.try_out(&executor.model, group)?;
+        }
+        executor.with_graphs_ready(sizing.max_batch.min(sizing.max_step_tokens).min(with_states))
     }
 }
 

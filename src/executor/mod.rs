@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::ahead::{Answers, Forwarded, Launched};
 pub(crate) use self::chooser::{Adjustment, Choice, Chooser, Mask, Penalties, Unseen};
 use self::graphs::Replayer;
-pub(crate) use self::graphs::sequence_bucket;
+pub(crate) use self::graphs::{sequence_bucket, trial as replay_trial};
 pub(crate) use self::load::{LoadOptions, RankSetup};
 pub(crate) use self::readback::InFlight;
 use self::reload::Reload;

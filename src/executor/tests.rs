@@ -183,3 +183,28 @@ fn graphs_of_every_size_fit_in_what_sizing_keeps_free() {
         }
     }
 }
+
+#[test]
+fn a_kind_of_graph_that_the_device_replays_wrongly_is_given_up() {
+    use crate::acl::faulty::{AttentionCall, wrong_attention};
+    use crate::model::Batch;
+
+    let checkpoint = Arc::new(Checkpoint::open("test-data/tiny-qwen3-moe").unwrap());
+    let replayed = |fault: fn(&AttentionCall) -> bool| {
+        let drive = |stream: &Stream, group: &Arc<Group<Order>>| {
+            let (stream, checkpoint, cores) = (stream.clone(), checkpoint.clone(), Default::default());
+            let setup = RankSetup { stream, checkpoint, options: options(), cores };
+            let mut executor = Executor::load(setup, group, &mut |_, _| {})?;
+            executor.replayer.try_out(&executor.model, group)?;
+            Ok([1, 5].map(|tokens| {
+                let mut batch = Batch::new();
+                batch.push(&vec![0; tokens], 0, &[0], 1);
+                executor.replayer.graph_rows(&executor.model, &batch).is_some()
+            }))
+        };
+        run_ranks(&[wrong_attention(fault)], drive, |_, _| Ok([false; 2])).unwrap()[0]
+    };
+    assert_eq!(replayed(|_| false), [true, true]);
+    assert_eq!(replayed(|call| call.is_update && call.query_lengths[0] > 1), [true, false]);
+    assert_eq!(replayed(|call| call.is_update), [false, false]);
+}

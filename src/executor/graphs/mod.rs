@@ -1,6 +1,7 @@
 //! Forward passes as graph replays: one launch instead of one per operator.
 
 mod shape;
+pub(crate) mod trial;
 mod votes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -85,6 +86,18 @@ impl Replayer {
     pub fn turn_off_mixed(&mut self) {
         self.allows_mixed = false;
         self.graphs.retain(|key, _| !key.shape.is_mixed());
+    }
+
+    /// Gives up each kind of graph that any rank's device replays wrongly.
+    pub fn try_out(&mut self, model: &Model, group: &Group<Order>) -> Result<()> {
+        let device = model.stream().device();
+        if !group.all(!(self.is_on && trial::is_wrong(device, trial::DECODE)))? {
+            self.turn_off();
+        }
+        if !group.all(!(self.is_on && self.allows_mixed && trial::is_wrong(device, trial::MIXED)))? {
+            self.turn_off_mixed();
+        }
+        Ok(())
     }
 
     /// The blocks that the caller's batches may use.
