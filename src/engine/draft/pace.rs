@@ -13,6 +13,9 @@ const PRIOR_COST: f64 = 0.05;
 const SURE_RATE: f64 = 0.8;
 /// First guesses that are right less often are worth no step, nor even the upkeep of a head's cache.
 const HOPELESS_RATE: f64 = 0.1;
+/// Drafts go on until so many have been tried. A head that is given up gets gaps in its cache, and may not guess well
+/// again, so a few early misses must not decide.
+const LEAST_TRIALS: usize = 24;
 
 /// A probe tries another length for two steps, since the first may capture a graph or wait for the one before.
 const PROBE_STEPS: usize = 2;
@@ -47,6 +50,7 @@ pub(in super::super) struct Pace {
     rates: Vec<Rate>,
     /// Of the drafts that were made.
     first_guesses: Rate,
+    trials: usize,
     /// By the logarithm of the number of sequences.
     loads: Vec<Load>,
     is_fixed: bool,
@@ -70,7 +74,8 @@ struct Load {
 impl Pace {
     /// If it `is_fixed`, drafts always have `max_draft` tokens, so that no step depends on a clock.
     pub fn new(max_draft: usize, is_fixed: bool) -> Self {
-        Self { rates: vec![Rate::default(); max_draft], first_guesses: Rate::default(), loads: Vec::new(), is_fixed }
+        let rates = vec![Rate::default(); max_draft];
+        Self { rates, first_guesses: Rate::default(), trials: 0, loads: Vec::new(), is_fixed }
     }
 
     /// The longest draft for the next step, which has so many `sequences`. It is called once a step.
@@ -86,7 +91,7 @@ impl Pace {
             yields.push(yields[place] + chance);
             sure += usize::from(chance >= SURE_RATE);
         }
-        let allowed = if is_lone_and_good { sure.max(1) } else { 0 }..=most;
+        let allowed = if is_lone_and_good { sure.max(1) } else { usize::from(self.trials < LEAST_TRIALS) }..=most;
         // Noise in the times must not make drafts look free, or keep hopeless ones going.
         let candidates = if self.is_hopeful() { allowed.clone() } else { *allowed.start()..=*allowed.start() };
         let load = self.load(sequences);
@@ -109,14 +114,16 @@ impl Pace {
 
     /// Whether a head should keep its cache whole although no draft is asked of it.
     pub fn is_hopeful(&self) -> bool {
-        self.first_guesses.with_prior(PRIOR_RATE, 1.0) >= HOPELESS_RATE
+        self.trials < LEAST_TRIALS || self.first_guesses.with_prior(PRIOR_RATE, 1.0) >= HOPELESS_RATE
     }
 
     /// Takes how many guesses were `accepted` for each sequence of a step whose drafts could have `depth` tokens, or
     /// `None` if it had no draft.
     pub fn record_drafts(&mut self, depth: usize, accepted: &[Option<usize>]) {
         let reached = |place| accepted.iter().filter(|accepted| accepted.unwrap_or(0) >= place).count();
-        self.first_guesses.add(reached(1), accepted.iter().flatten().count());
+        let tried = accepted.iter().flatten().count();
+        self.first_guesses.add(reached(1), tried);
+        self.trials += tried;
         for (place, rate) in self.rates[..depth].iter_mut().enumerate() {
             rate.add(reached(place + 1), reached(place));
         }
@@ -232,6 +239,7 @@ mod tests {
     #[test]
     fn a_lone_sequence_that_drafts_well_goes_on_whatever_it_costs_and_whatever_came_before() {
         let mut pace = Pace::new(4, false);
+        simulate(&mut pace, 1, 0.0, 2.0, LEAST_TRIALS);
         let (_, depths) = simulate(&mut pace, 1, 0.0, 2.0, 300);
         assert!(depths.iter().filter(|&&depth| depth == 0).count() > 270 && !pace.is_hopeful());
         assert!(!simulate(&mut pace, 1, 0.85, 2.0, 600).1.contains(&0));
@@ -239,15 +247,22 @@ mod tests {
 
     #[test]
     fn wrong_drafts_stop_even_if_the_clock_says_that_they_save_time() {
-        let (_, depths) = simulate(&mut Pace::new(4, false), 1, 0.0, -0.1, 300);
-        assert!(depths.iter().filter(|&&depth| depth > 0).count() < 30, "{depths:?}");
+        let (_, depths) = simulate(&mut Pace::new(4, false), 1, 0.0, -0.1, LEAST_TRIALS + 300);
+        assert!(depths[LEAST_TRIALS..].iter().filter(|&&depth| depth > 0).count() < 30, "{depths:?}");
+    }
+
+    #[test]
+    fn a_head_that_begins_badly_is_not_given_up() {
+        let mut pace = Pace::new(4, false);
+        let (_, depths) = simulate(&mut pace, 1, 0.0, 0.3, 20);
+        assert!(!depths.contains(&0) && pace.is_hopeful(), "{depths:?}");
     }
 
     #[test]
     fn sequences_without_a_draft_pause_drafts_but_not_the_head() {
         let (mut pace, mut accepted) = (Pace::new(4, false), [None; 64]);
         accepted[0] = Some(4);
-        (0..10).for_each(|_| pace.record_drafts(4, &accepted));
+        (0..LEAST_TRIALS).for_each(|_| pace.record_drafts(4, &accepted));
         assert_eq!((pace.depth(64, false), pace.is_hopeful()), (0, true));
     }
 
