@@ -28,7 +28,8 @@ impl<'a> Descriptors<'a> {
         let mut named = named.iter().filter(|(_, arg)| !matches!(arg, Arg::None)).peekable();
         for param in operator.params() {
             // Versions of one operator differ in which names carry the suffix.
-            let is_named = |name: &str| matches!(param.name.strip_prefix(name), Some("" | "Optional"));
+            let stem = param.name.strip_suffix("Optional");
+            let is_named = |name: &str| name == param.name || Some(name) == stem;
             let arg = match named.next_if(|(name, _)| is_named(name)) {
                 Some((_, arg)) => self.create(arg)?,
                 None => RawArg::Unset,

@@ -1,7 +1,10 @@
 //! One batch of requests through the engine, step by step.
 
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use futures_core::Stream;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -9,7 +12,7 @@ use super::Bench;
 use crate::acl::{Counters, Span, Timeline};
 use crate::engine::{Settings, Step, Worker};
 use crate::error::ensure;
-use crate::{Engine, Error, Request, Result};
+use crate::{Engine, Error, Generation, GenerationStream, Request, Result};
 
 /// One step, with all that the worker does between it and the one before.
 #[derive(Clone, Debug)]
@@ -77,9 +80,10 @@ impl<'a> Round<'a> {
             let prompt: Vec<u32> = (0..self.prompt_tokens).map(|_| random.random_range(0..vocab_size)).collect();
             let mut request = Request::ids(prompt);
             request.settings = self.settings.clone();
-            engine.submit(request.max_tokens(self.new_tokens + self.head_start + spare).ignore_eos(true))
+            let request = request.max_tokens(self.new_tokens + self.head_start + spare).ignore_eos(true);
+            engine.submit(request).map(Generation::into_stream)
         };
-        let generations = (0..self.batch).map(submit).collect::<Result<Vec<_>>>()?;
+        let mut readers = (0..self.batch).map(submit).collect::<Result<Vec<_>>>()?;
 
         let (mut steps, mut prompts_left, mut decodes_left) = (Vec::new(), self.batch, self.new_tokens - 1);
         // The engine's totals are those of the start of its latest step.
@@ -101,15 +105,24 @@ impl<'a> Round<'a> {
             }
             let spans = timeline.map_or(Ok(Vec::new()), Timeline::harvest)?;
             steps.push(StepRecord { is_decode, is_ahead, start, duration, counters, spans });
+            readers.iter_mut().try_for_each(read_events)?;
         }
 
         // Those with tokens to spare are still running. That they are dropped is no failure.
         worker.drop_requests()?;
-        let mut errors = generations.into_iter().filter_map(|generation| generation.wait().err());
+        let mut errors = readers.iter_mut().filter_map(|reader| read_events(reader).err());
         if let Some(error) = errors.find(|error| !matches!(error, Error::EngineStopped { .. })) {
             return Err(error);
         }
         let accepted_tokens = at_first_decode.map_or(0, |first| at_first_end.unwrap_or_else(accepted) - first);
         Ok(Run { steps, accepted_tokens })
     }
+}
+
+/// Takes the events that have come, as a service does on other threads. Left to pile up, each would need fresh memory.
+fn read_events(reader: &mut GenerationStream) -> Result<()> {
+    while let Poll::Ready(Some(event)) = Pin::new(&mut *reader).poll_next(&mut Context::from_waker(Waker::noop())) {
+        event?;
+    }
+    Ok(())
 }
