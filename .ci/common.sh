@@ -17,9 +17,10 @@ install_packages() (
 ) 9>"$cache/apt.lock"
 
 # install_python NAME ARGUMENT... runs `pip install` in the virtual environment $cache/NAME, and puts that on PATH.
+# Compiling all of torch and transformers ahead takes minutes, and little of either is imported.
 install_python() {
   local venv=$cache/$1
   [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
-  "$venv/bin/pip" install -q --disable-pip-version-check "${@:2}"
+  "$venv/bin/pip" install -q --no-compile --disable-pip-version-check "${@:2}"
   export PATH=$venv/bin:$PATH
 }
