@@ -14,12 +14,13 @@ const MAX_PARAMS: usize = 56;
 /// One argument per parameter, in C order. It must live until phase two has returned.
 pub(super) struct Descriptors<'a> {
     api: &'a Api,
-    args: SmallVec<[RawArg; MAX_PARAMS]>,
+    /// On the heap, since a call moves its descriptors several times.
+    args: Vec<RawArg>,
 }
 
 impl<'a> Descriptors<'a> {
     pub(super) fn new(api: &'a Api) -> Self {
-        Self { api, args: SmallVec::new() }
+        Self { api, args: Vec::with_capacity(MAX_PARAMS) }
     }
 
     /// `named` follows the order of the parameters. Those that it leaves out are NULL or zero.

@@ -88,7 +88,7 @@ pub(super) struct Recording {
 
 struct AttentionTask {
     operator: Operator,
-    args: Vec<(Box<str>, OwnedArg)>,
+    args: Vec<(&'static str, OwnedArg)>,
     captured_lengths: Vec<i64>,
     group: Handle,
     updated: Event,
@@ -362,8 +362,12 @@ pub(super) fn record(call: &Call<impl Callee>, stream: &Stream, queue: &mut Queu
                 launched.and(call!(api, aclmdlRICaptureTaskGrpEnd(stream.raw(), &mut group.0)))
             })
     };
+    // Every layer's task then reads the same few names at each replay, and not copies that have left the cache.
+    let shared =
+        |name: &str| operator.params().iter().find_map(|param| param.name.get(..name.len()).filter(|it| *it == name));
     // The graph's memory outlives the task, and owning the tensors would keep later layers from reusing theirs.
-    let args = call.args.iter().map(|(name, arg)| ((*name).into(), OwnedArg::new(arg, Tensor::unowned))).collect();
+    let owned = |(name, arg): &(&str, Arg)| Some((shared(name)?, OwnedArg::new(arg, Tensor::unowned)));
+    let args = call.args.iter().filter(|(_, arg)| !matches!(arg, Arg::None)).filter_map(owned).collect();
     let task = AttentionTask {
         operator: call.operator,
         args,
@@ -395,7 +399,7 @@ impl AttentionTask {
     /// Rewrites the recorded call with new lengths. It computes nothing.
     fn update(&self, stream: &Stream, LengthLists { query_ends, kv }: &LengthLists) -> Result<()> {
         let table = self.args.iter().find_map(|(name, arg)| match arg {
-            OwnedArg::Tensor(table, _) if query_ends.is_some() && **name == *BLOCK_TABLE => Some(table),
+            OwnedArg::Tensor(table, _) if query_ends.is_some() && *name == BLOCK_TABLE => Some(table),
             _ => None,
         });
         let table = table.map(|table| table.narrow(0, 0, kv.len())).transpose()?;
@@ -405,8 +409,7 @@ impl AttentionTask {
             (BLOCK_TABLE, _, Some(table)) => Arg::input(table),
             _ => arg,
         };
-        let args: SmallVec<[_; 24]> =
-            self.args.iter().map(|(name, arg)| (&**name, updated(name, arg.borrow()))).collect();
+        let args: Vec<_> = self.args.iter().map(|(name, arg)| (*name, updated(name, arg.borrow()))).collect();
         let call = Call { operator: self.operator, args: &args };
         stream.device().tally().tape(|| [Task::of(&call)]);
         let (api, _one_at_a_time) = (stream.device().bind()?, stream.device().lock_updates());
