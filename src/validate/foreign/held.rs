@@ -93,7 +93,10 @@ impl<'a> Held<'a> {
     /// `None` for a tensor that is rightly there, but is not the tap.
     fn rows(&self, tap: &str, name: &str, array: &Array, [tokens, width]: [usize; 2]) -> Result<Option<Vec<f32>>> {
         let (values, shape) = (array.values(), &array.shape);
-        let has_token_axis = shape.first() == Some(&tokens) || shape.starts_with(&[1, tokens]) || tokens == 1;
+        // transformers gives DeltaNet's gated norm a row for each head of each token.
+        let is_by_head = tap.ends_with(".linear_attn.norm") && shape.len() == 2;
+        let has_token_axis =
+            shape.first() == Some(&tokens) || shape.starts_with(&[1, tokens]) || tokens == 1 || is_by_head;
         let fits =
             has_token_axis && values.len() == tokens * width && array.dtype.is_float() != tap.ends_with(EXPERT_IDS);
         let is_distribution =
