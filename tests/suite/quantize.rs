@@ -67,7 +67,21 @@ fn written_files_and_quantising_while_loading_give_the_same_model() {
 #[test]
 #[ignore = "needs the output of scripts/make_random_models.py in ASCEND_LLM_RANDOM_MODELS"]
 fn every_layout_of_float_checkpoint_can_be_quantised() {
-    common::random_models().iter().for_each(|model| check_round_trip(model));
+    for model in common::random_models() {
+        if !model.ends_with("deepseek") {
+            check_round_trip(&model);
+            continue;
+        }
+        // Its MTP layer is all NaN, so that reading it shows. `quantize` keeps such a layer, and so must refuse this one.
+        let (mtp, copy, out) = ("model.layers.3.", common::copy_of(&model), tempfile::tempdir().unwrap());
+        let refusal = Quantization::new(&model, IntType::Int8).write(out.path()).unwrap_err().to_string();
+        assert!(refusal.contains(mtp) && refusal.contains("NaN"), "{refusal}");
+        let bytes = fs::read(model.join("model.safetensors")).unwrap();
+        let mut tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap().tensors();
+        tensors.retain(|(name, _)| !name.starts_with(mtp));
+        fs::write(copy.path().join("model.safetensors"), safetensors::serialize(tensors, None).unwrap()).unwrap();
+        check_round_trip(copy.path());
+    }
 }
 
 /// Four ranks split the experts' groups of 32.
