@@ -8,7 +8,8 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bench.rows import GGUF_TYPES, Row
+from bench.models import Model
+from bench.rows import Row
 
 # Other programs may take this much of the cores that a run needs. Beyond it llama.cpp, whose threads spin at barriers,
 # slows down far more than we do, which would flatter us.
@@ -18,14 +19,6 @@ ATTEMPTS = 3
 
 class RaceError(Exception):
     """Something that the user can put right."""
-
-
-@dataclass(frozen=True)
-class Model:
-    """The same weights in each side's format."""
-
-    folder: Path
-    gguf: Path
 
 
 def run(*command: object) -> str:
@@ -69,7 +62,7 @@ class Contestants:
     def ours(self, row: Row, model: Model) -> float:
         sizes = ["--prompt-tokens", row.prompt_tokens, "--new-tokens", row.decode_steps + 1, "--batch", row.batch]
         device = ["--device", "cpu", "--threads", self.threads]
-        weights = ["--model", model.folder, *(["--quantize", row.quantize] if row.quantize else [])]
+        weights = ["--model", self.checkpoint(row, model)]
         report = json.loads(
             run_undisturbed(self.threads, self.ascend_llm, "bench", *weights, *device, *sizes, "--json")
         )
@@ -82,11 +75,18 @@ class Contestants:
         speed, self.flash_attention[row] = max((measure(row, [*common, "-fa", fa]), fa) for fa in settings)
         return speed
 
-    def _gguf(self, row: Row, model: Model) -> Path:
-        """A quantised file is made beside the model's own, the first time that it is needed."""
+    def checkpoint(self, row: Row, model: Model) -> Path:
+        """Each side's quantised form is made beside the GGUF file, the first time that it is needed."""
         if not row.quantize:
+            return model.folder
+        folder = model.gguf.with_name(f"{row.model}-{row.quantize}")
+        if not (folder / "config.json").is_file():
+            run(self.ascend_llm, "quantize", "--model", model.folder, "--to", row.quantize, "--out", folder)
+        return folder
+
+    def _gguf(self, row: Row, model: Model) -> Path:
+        if not (kind := row.gguf_type):
             return model.gguf
-        kind = GGUF_TYPES[row.quantize]
         path = model.gguf.with_stem(f"{model.gguf.stem}-{kind}")
         if not path.is_file():
             partial = path.with_suffix(".partial")
@@ -99,7 +99,7 @@ class Contestants:
         # Its warm-up reads only one token's experts, so a first repetition pays for mapping the others.
         sizes = ["-p", prompt, "-d", depth, "-n", row.decode_steps, "-r", 2 if row.decode_steps else 1]
         [test] = json.loads(run_undisturbed(self.threads, self.llama_cpp / "llama-bench", *flags, *sizes, "-o", "json"))
-        return float(max(test["samples_ts"]))
+        return float(test["samples_ts"][-1])
 
     def _batched(self, row: Row, flags: list[object]) -> float:
         context = row.batch * (row.prompt_tokens + row.decode_steps)

@@ -2,36 +2,45 @@
 
 from dataclasses import dataclass
 from html import escape
+from statistics import median
 
 from bench.rows import Row
 
 
 @dataclass(frozen=True)
-class Machine:
-    threads: int
-    instruction_set: str
+class Run:
+    """Each side's tokens per second, one right after the other."""
+
+    ours: float
+    theirs: float
+    # The faster of two measurements, just before ours and just after.
     gigabytes_per_second: float
-    gigaflops: float | None
+
+    def bandwidth_share(self, bytes_per_token: int | None) -> float:
+        return self.ours * (bytes_per_token or 0) / 1e9 / self.gigabytes_per_second
 
 
 @dataclass(frozen=True)
 class Result:
-    """Every run's tokens per second, and the machine's limits as measured between them."""
-
-    ours: list[float]
-    theirs: list[float]
+    runs: list[Run]
     bytes_per_token: int | None
-    machine: Machine
+    threads: int
+    instruction_set: str
+
+    @property
+    def ratios(self) -> list[float]:
+        """Run by run, so that a slow minute of the host counts against both sides."""
+        return [run.ours / run.theirs for run in self.runs]
 
     @property
     def ratio(self) -> float:
-        return max(self.ours) / max(self.theirs)
+        return median(self.ratios)
 
     @property
     def bandwidth_share(self) -> float | None:
-        if self.bytes_per_token is None:
-            return None
-        return max(self.ours) * self.bytes_per_token / 1e9 / self.machine.gigabytes_per_second
+        """A run above 1 shows only that its bandwidth was measured in a slow moment, so it does not count."""
+        shares = [share for run in self.runs if 0 < (share := run.bandwidth_share(self.bytes_per_token)) <= 1]
+        return median(shares) if shares else None
 
     def meets(self, row: Row) -> bool:
         is_at_limit = row.bandwidth_target is not None and (self.bandwidth_share or 0) >= row.bandwidth_target
@@ -40,25 +49,31 @@ class Result:
 
 def table(rows: list[tuple[Row, Result]]) -> str:
     lines = [
-        "| Measure | ascend-llm, tokens/s | llama.cpp, tokens/s | Ratio | Target | Met | Share of bandwidth |",
-        "|---|--:|--:|--:|---|---|--:|",
+        "| Measure | ascend-llm, tokens/s | llama.cpp, tokens/s | Ratio | Range | Share of bandwidth | Target | Met |",
+        "|---|--:|--:|--:|--:|--:|---|---|",
     ]
     for row, result in rows:
-        target = f"{row.target}" + (f", or {row.bandwidth_target:.0%} of bandwidth" if row.bandwidth_target else "")
-        share = f"{result.bandwidth_share:.0%}" if result.bandwidth_share else ""
-        speeds = f"{max(result.ours):.1f} | {max(result.theirs):.1f} | {result.ratio:.2f}"
-        lines.append(f"| {row.title} | {speeds} | {target} | {'yes' if result.meets(row) else 'no'} | {share} |")
-    machine = max((result.machine for _, result in rows), key=lambda machine: machine.gigabytes_per_second)
-    peak = f", FMA peak {machine.gigaflops:.0f} GFLOP/s" if machine.gigaflops else ""
-    limits = f"memory {machine.gigabytes_per_second} GB/s{peak}"
-    return "\n".join([*lines, "", f"{machine.threads} threads, {machine.instruction_set}: {limits}"])
+        cells = [
+            row.title,
+            f"{median(run.ours for run in result.runs):.1f}",
+            f"{median(run.theirs for run in result.runs):.1f}",
+            f"{result.ratio:.2f}",
+            f"{min(result.ratios):.2f} to {max(result.ratios):.2f}",
+            f"{result.bandwidth_share:.0%}" if result.bandwidth_share else "",
+            f"{row.target}" + (f", or {row.bandwidth_target:.0%} of bandwidth" if row.bandwidth_target else ""),
+            "yes" if result.meets(row) else "no",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    setups = "; ".join(sorted({f"{result.threads} threads, {result.instruction_set}" for _, result in rows}))
+    rates = [run.gigabytes_per_second for _, result in rows for run in result.runs]
+    return "\n".join([*lines, "", f"{setups}: memory {median(rates):.1f} GB/s ({min(rates)} to {max(rates)})"])
 
 
 def chart(rows: list[tuple[Row, Result]]) -> str:
-    width, left, top, pitch = 720, 180, 64, 32
+    width, left, top, pitch = 760, 240, 64, 28
     scale = (width - left - 70) / max(1, *(result.ratio for _, result in rows))
     bottom = top + pitch * len(rows)
-    instruction_sets = " and ".join(sorted({result.machine.instruction_set for _, result in rows}))
+    instruction_sets = " and ".join(sorted({result.instruction_set for _, result in rows}))
 
     def text(x: float, y: float, words: str, style: str = "") -> str:
         return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(words)}</text>'
