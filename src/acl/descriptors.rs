@@ -8,8 +8,25 @@ use super::error::{Error, Result, recent_message};
 use super::launch::Arg;
 use super::tensor::{MAX_RANK, Tensor};
 
-/// Above the parameter count of every operator.
-const MAX_PARAMS: usize = 56;
+/// Where each of an operator's arguments goes among its parameters, or `None` for one that is absent.
+pub(super) type Positions = SmallVec<[Option<u8>; 32]>;
+
+/// `named` follows the order of the parameters, and may leave some out.
+pub(super) fn positions(operator: Operator, named: &[(&str, Arg)]) -> Result<Positions> {
+    let mut params = (0..).zip(operator.params());
+    let position = |&(name, ref arg): &(&str, Arg)| {
+        // An absent argument may be one that only another version of the operator has.
+        if matches!(arg, Arg::None) {
+            return Ok(None);
+        }
+        // Versions of one operator differ in which names carry the suffix.
+        match params.find(|(_, param)| param.name == name || param.name.strip_suffix("Optional") == Some(name)) {
+            Some((position, _)) => Ok(Some(position)),
+            None => Err(Error::Invalid(format!("{operator} has no parameter {name} at that position"))),
+        }
+    };
+    named.iter().map(position).collect()
+}
 
 /// One argument per parameter, in C order. It must live until phase two has returned.
 pub(super) struct Descriptors<'a> {
@@ -20,27 +37,18 @@ pub(super) struct Descriptors<'a> {
 
 impl<'a> Descriptors<'a> {
     pub(super) fn new(api: &'a Api) -> Self {
-        Self { api, args: Vec::with_capacity(MAX_PARAMS) }
+        Self { api, args: Vec::new() }
     }
 
-    /// `named` follows the order of the parameters. Those that it leaves out are NULL or zero.
-    pub(super) fn describe(&mut self, operator: Operator, named: &'a [(&str, Arg<'a>)]) -> Result<()> {
-        // An absent argument may be one that only another version of the operator has.
-        let mut named = named.iter().filter(|(_, arg)| !matches!(arg, Arg::None)).peekable();
-        for param in operator.params() {
-            // Versions of one operator differ in which names carry the suffix.
-            let stem = param.name.strip_suffix("Optional");
-            let is_named = |name: &str| name == param.name || Some(name) == stem;
-            let arg = match named.next_if(|(name, _)| is_named(name)) {
-                Some((_, arg)) => self.create(arg)?,
-                None => RawArg::Unset,
-            };
-            self.args.push(arg);
+    /// The parameters that have no argument are NULL or zero.
+    pub(super) fn describe(&mut self, operator: Operator, args: &'a [(&str, Arg<'a>)], at: &Positions) -> Result<()> {
+        self.args.resize(operator.params().len(), RawArg::Unset);
+        for ((_, arg), &position) in args.iter().zip(at) {
+            if let Some(position) = position {
+                self.args[usize::from(position)] = self.create(arg)?;
+            }
         }
-        match named.next() {
-            Some((name, _)) => Err(Error::Invalid(format!("{operator} has no parameter {name} at that position"))),
-            None => Ok(()),
-        }
+        Ok(())
     }
 
     /// For an operator whose parameters are not known, so that every one is given.

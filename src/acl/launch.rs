@@ -5,7 +5,7 @@ use std::fmt;
 
 use acl_sys::{Api, LaunchFn, Operator, RawArg, aclOpExecutor};
 
-use super::descriptors::Descriptors;
+use super::descriptors::{Descriptors, positions};
 use super::device::Handle;
 use super::dtype::DType;
 use super::error::{Error, Result, log_failure, recent_message, require};
@@ -250,14 +250,18 @@ impl<'a, O: Callee> Call<'a, O> {
 
     /// Phase one.
     pub(super) fn plan(&self, api: &'a Api) -> Result<Planned<'a, O>> {
-        let operator = self.operator;
-        let phase_two = operator.phase_two(api)?;
         let mut descriptors = Descriptors::new(api);
-        match operator.declared() {
-            Some(operator) => descriptors.describe(operator, self.args)?,
+        match self.operator.declared() {
+            Some(operator) => descriptors.describe(operator, self.args, &positions(operator, self.args)?)?,
             None => descriptors.describe_in_order(self.args)?,
         }
+        self.plan_with(api, descriptors)
+    }
 
+    /// Phase one, given this call's `descriptors`.
+    pub(super) fn plan_with(&self, api: &'a Api, descriptors: Descriptors<'a>) -> Result<Planned<'a, O>> {
+        let operator = self.operator;
+        let phase_two = operator.phase_two(api)?;
         let (mut workspace_bytes, mut executor) = (0, std::ptr::null_mut());
         // SAFETY: the descriptors are live and this provider's.
         match unsafe { operator.phase_one(api, descriptors.args(), &mut workspace_bytes, &mut executor) } {

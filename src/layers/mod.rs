@@ -68,8 +68,8 @@ pub use mlp::Mlp;
 pub use moe::SparseMoe;
 pub use norm::RmsNorm;
 pub(crate) use residual::Residual;
-pub(crate) use step::StepIndices;
 pub use step::{Backdrop, Batch, LayerCache, Observer, Shard, Step};
 pub(crate) use step::{CacheSize, MAX_STATE_DRAFT, Resume, StateShape, StateSlots};
+pub(crate) use step::{IndexMirror, StepIndices};
 
 pub use crate::weights::{Loader, PackedRows, Sharding};

@@ -16,7 +16,7 @@ use super::pass::{Output, Part, Pass};
 use crate::Result;
 use crate::acl::{DType, Graph, Lengths, Tensor, ops};
 use crate::group::Group;
-use crate::layers::{AttentionForm, CacheSize, Observer, StepIndices};
+use crate::layers::{AttentionForm, CacheSize, IndexMirror, Observer, StepIndices};
 use crate::model::{BLOCK_SIZE, Batch, KvCache, Model};
 
 /// A sequence with more tokens than this may take another form of attention.
@@ -51,6 +51,9 @@ pub(super) struct Replayer {
     allows_mixed: bool,
     captures: u64,
     padded: Batch,
+    mirror: IndexMirror,
+    /// The graph whose indices `mirror` holds.
+    mirrored: Option<Key>,
     cache: KvCache,
     /// One more than the caller was given, for padding rows to write to.
     spare_block: u32,
@@ -68,6 +71,8 @@ impl Replayer {
             allows_mixed: backdrops.iter().all(|backdrop| backdrop.captures_any_division()),
             captures: 0,
             padded: Batch::new(),
+            mirror: IndexMirror::default(),
+            mirrored: None,
             cache: model.allocate_cache(CacheSize { blocks: blocks + usize::from(is_on), slots }, true)?,
             slots,
             spare_block: blocks as u32,
@@ -169,14 +174,14 @@ impl Replayer {
         let Some(shape) = self.shape(model, pass.batch).filter(|_| !pass.is_eager) else {
             return pass.run_eagerly(model, &mut self.cache, taps);
         };
-        let packed = self.pack(model, pass, shape)?;
+        let packed = self.pack(model, pass, shape, 0)?;
         if !packed.is_replayable(self.slots) {
             return pass.run_eagerly(model, &mut self.cache, taps);
         }
         let form = pass.part.backdrop(model).attention_form(packed.query_lengths(), packed.kv_lengths());
         let key = Key { part: pass.part, shape, form };
         let output = match self.graphs.get(&key) {
-            None => self.run_and_capture(model, pass, key, &packed, taps, group)?,
+            None => self.run_and_capture(model, pass, key, taps, group)?,
             Some(captured) if taps.is_some() && !captured.is_observed => {
                 return pass.run_eagerly(model, &mut self.cache, taps);
             }
@@ -189,7 +194,8 @@ impl Replayer {
     }
 
     /// A graph gives results for all its rows, since which of them are wanted differs from step to step.
-    fn pack(&mut self, model: &Model, &Pass { part, batch, .. }: &Pass, shape: Shape) -> Result<StepIndices> {
+    fn pack(&mut self, model: &Model, pass: &Pass, shape: Shape, table_width: usize) -> Result<StepIndices> {
+        let Pass { part, batch, .. } = *pass;
         let (sequences, tokens_each) = shape.padding(batch);
         let is_whole = sequences == 0 && batch.wants_every_row();
         if !is_whole {
@@ -199,7 +205,7 @@ impl Replayer {
             (0..sequences)
                 .for_each(|index| self.padded.push_padding(tokens_each, index * tokens_each, self.spare_block));
         }
-        let packed = part.pack(model, if is_whole { batch } else { &self.padded }, self.table_width(model))?;
+        let packed = part.pack(model, if is_whole { batch } else { &self.padded }, table_width)?;
         packed.check_blocks(self.blocks() + 1)?;
         Ok(packed)
     }
@@ -213,10 +219,11 @@ impl Replayer {
         model: &Model,
         pass: &Pass,
         key: Key,
-        packed: &StepIndices,
         mut taps: Option<&mut dyn Observer>,
         group: &Arc<Group<Order>>,
     ) -> Result<Output> {
+        let packed = &self.pack(model, pass, key.shape, self.table_width(model))?;
+        self.mirrored = None;
         let (extremes, spread);
         let (recorded, trials) = match key.shape {
             Shape::Uniform { sequences, tokens_each } => {
@@ -295,8 +302,15 @@ impl Replayer {
         packed: &StepIndices,
         group: &Group<Order>,
     ) -> Result<Option<Output>> {
+        let table_width = self.table_width(model);
         let Some(captured) = self.graphs.get_mut(&key) else { return Ok(None) };
-        captured.indices.narrow(0, 0, packed.indices().len())?.write(packed.indices())?;
+        if self.mirrored.take() != Some(key) {
+            self.mirror.forget();
+        }
+        for range in self.mirror.update(packed, table_width) {
+            captured.indices.narrow(0, range.start, range.len())?.write(&self.mirror.entries()[range])?;
+        }
+        self.mirrored = Some(key);
         fill(pass, &captured.indices, captured.features.as_ref())?;
         let (lengths, is_first) = (lengths(key.shape, packed), !std::mem::replace(&mut captured.has_run, true));
         let output = captured.output.clone();

@@ -3,6 +3,7 @@
 mod backdrop;
 mod batch;
 mod cache;
+mod mirror;
 mod passes;
 mod recurrent;
 mod shard;
@@ -15,6 +16,7 @@ pub use batch::Batch;
 pub(crate) use batch::StepIndices;
 pub(crate) use cache::CacheSize;
 pub use cache::LayerCache;
+pub(crate) use mirror::IndexMirror;
 pub(crate) use recurrent::StateShape;
 pub use shard::Shard;
 pub(crate) use slots::{MAX_STATE_DRAFT, Resume, StateSlots};

@@ -8,47 +8,23 @@
 //! is a copy on the second stream, which also frees the call's old arguments once it has run. So it is enough that the
 //! second stream waits for the first, as it does in vllm-ascend's newer model runner.
 
+mod attention;
+
 use std::mem::take;
 use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use acl_sys::{Api, Operator};
-use smallvec::SmallVec;
-
+pub(crate) use self::attention::Lengths;
+pub(super) use self::attention::largest_workspace;
+use self::attention::{AttentionTask, LengthLists};
 use super::comm::Communicator;
 use super::device::Handle;
 use super::error::{Error, Result, log_failure, require};
 use super::event::Event;
-use super::inspect::tape::{Tape, Task};
-use super::launch::{Arg, Call, Callee, OwnedArg};
-use super::ops::length_list;
+use super::inspect::tape::Tape;
+use super::launch::{Call, Callee};
 use super::stream::{Queue, Stream};
 use super::tensor::Tensor;
-
-const KV_LENGTHS: &str = "actualSeqLengthsKv";
-const QUERY_LENGTHS: &str = "actualSeqLengths";
-const BLOCK_TABLE: &str = "blockTable";
-
-/// What a replay's attention calls are given, with an entry for each sequence.
-#[derive(Clone, Copy)]
-pub(crate) struct Lengths<'a> {
-    /// For paged calls in the TND layout whose tokens divide otherwise than when they were captured. There may be fewer
-    /// sequences than then, which take the first rows of the block table.
-    pub query: Option<&'a [usize]>,
-    pub kv: &'a [usize],
-}
-
-/// [`Lengths`] as CANN takes them.
-struct LengthLists {
-    query_ends: Option<SmallVec<[i64; 32]>>,
-    kv: SmallVec<[i64; 32]>,
-}
-
-impl From<Lengths<'_>> for LengthLists {
-    fn from(Lengths { query, kv }: Lengths) -> Self {
-        Self { query_ends: query.map(|lengths| length_list(lengths, true)), kv: length_list(kv, false) }
-    }
-}
 
 /// Work recorded by [`Graph::capture`].
 ///
@@ -84,16 +60,6 @@ pub(super) struct Recording {
     pub(super) ranks_are_ready: Option<Box<dyn Fn() -> bool + Send + Sync>>,
     attention: Vec<AttentionTask>,
     pub(super) tape: Tape,
-}
-
-struct AttentionTask {
-    operator: Operator,
-    args: Vec<(&'static str, OwnedArg)>,
-    captured_lengths: Vec<i64>,
-    group: Handle,
-    updated: Event,
-    workspace: Handle,
-    workspace_bytes: u64,
 }
 
 impl Graph {
@@ -324,99 +290,22 @@ impl Recording {
     }
 }
 
-/// The workspace that an attention call needs at any lengths. Of the versions that we call, only V4 tells.
-pub(super) fn largest_workspace(call: &Call, api: &Api) -> Result<u64> {
-    require!(call.operator == Operator::FusedInferAttentionScoreV4, "{} cannot be captured; use V4", call.operator);
-    let missing = Error::Missing { function: "aclnnFusedInferAttentionScoreV4GetMaxWorkspaceSize" };
-    let mut sizing = *api;
-    sizing.aclnnFusedInferAttentionScoreV4GetWorkspaceSize =
-        Some(api.aclnnFusedInferAttentionScoreV4GetMaxWorkspaceSize.ok_or(missing)?);
-    call.plan(&sizing).map(|planned| planned.workspace_bytes)
-}
-
 /// Records `call` into the capture that `queue` is in.
 pub(super) fn record(call: &Call<impl Callee>, stream: &Stream, queue: &mut Queue) -> Result<()> {
     let api = stream.device().bind()?;
     if let Some(recording) = &mut queue.recording {
         call.tensors().for_each(|(_, tensor, _)| recording.retain(tensor));
     }
-    let kv_lengths = call.args.iter().find(|(name, _)| name.starts_with(KV_LENGTHS));
-    let (Some(operator), Some((_, Arg::Ints(kv_lengths)))) = (call.operator.declared(), kv_lengths) else {
+    let Some(operator) = call.operator.declared().filter(|_| AttentionTask::kv_lengths(call.args).is_some()) else {
         let planned = call.plan(api)?;
         let workspace = stream.workspace(queue, planned.workspace_bytes as usize)?;
         return planned.launch(stream, workspace);
     };
-
-    let call = &Call { operator, args: call.args };
-    let workspace_bytes = largest_workspace(call, api)?;
-    let workspace = stream.workspace(queue, workspace_bytes as usize)?;
-    let updated = Event::external(stream.device())?;
-    let mut group = Handle::NULL;
-    // SAFETY: the stream and the event are live, and the pointer is to a local.
-    let recorded = unsafe {
-        call!(api, aclrtStreamWaitEvent(stream.raw(), updated.raw.0))
-            .and_then(|()| call!(api, aclrtResetEvent(updated.raw.0, stream.raw())))
-            .and_then(|()| call!(api, aclmdlRICaptureTaskGrpBegin(stream.raw())))
-            .and_then(|()| {
-                let launched = launch_within(call, stream, workspace, workspace_bytes);
-                launched.and(call!(api, aclmdlRICaptureTaskGrpEnd(stream.raw(), &mut group.0)))
-            })
-    };
-    // Every layer's task then reads the same few names at each replay, and not copies that have left the cache.
-    let shared =
-        |name: &str| operator.params().iter().find_map(|param| param.name.get(..name.len()).filter(|it| *it == name));
-    // The graph's memory outlives the task, and owning the tensors would keep later layers from reusing theirs.
-    let owned = |(name, arg): &(&str, Arg)| Some((shared(name)?, OwnedArg::new(arg, Tensor::unowned)));
-    let args = call.args.iter().filter(|(_, arg)| !matches!(arg, Arg::None)).filter_map(owned).collect();
-    let task = AttentionTask {
-        operator: call.operator,
-        args,
-        captured_lengths: kv_lengths.to_vec(),
-        group,
-        updated,
-        workspace,
-        workspace_bytes,
-    };
+    let mut task = AttentionTask::new(&Call { operator, args: call.args }, stream, queue)?;
+    // The capture may hold its event even after a failure.
+    let recorded = task.record(stream);
     if let Some(recording) = &mut queue.recording {
         recording.attention.push(task);
     }
     recorded
-}
-
-/// Both phases, in a workspace that is already fixed.
-fn launch_within(call: &Call, stream: &Stream, workspace: Handle, bytes: u64) -> Result<()> {
-    let planned = call.plan(stream.device().bind()?)?;
-    let needed = planned.workspace_bytes;
-    require!(
-        needed <= bytes,
-        "{} needs a workspace of {needed} bytes, but its largest was given as {bytes}",
-        call.operator
-    );
-    planned.launch(stream, workspace)
-}
-
-impl AttentionTask {
-    /// Rewrites the recorded call with new lengths. It computes nothing.
-    fn update(&self, stream: &Stream, LengthLists { query_ends, kv }: &LengthLists) -> Result<()> {
-        let table = self.args.iter().find_map(|(name, arg)| match arg {
-            OwnedArg::Tensor(table, _) if query_ends.is_some() && *name == BLOCK_TABLE => Some(table),
-            _ => None,
-        });
-        let table = table.map(|table| table.narrow(0, 0, kv.len())).transpose()?;
-        let updated = |name: &str, arg| match (name, query_ends, &table) {
-            _ if name.starts_with(KV_LENGTHS) => Arg::Ints(kv),
-            (QUERY_LENGTHS, Some(ends), _) => Arg::Ints(ends),
-            (BLOCK_TABLE, _, Some(table)) => Arg::input(table),
-            _ => arg,
-        };
-        let args: Vec<_> = self.args.iter().map(|(name, arg)| (*name, updated(name, arg.borrow()))).collect();
-        let call = Call { operator: self.operator, args: &args };
-        stream.device().tally().tape(|| [Task::of(&call)]);
-        let (api, _one_at_a_time) = (stream.device().bind()?, stream.device().lock_updates());
-        // SAFETY: the group belongs to a live graph, and no other update is under way.
-        unsafe { call!(api, aclmdlRICaptureTaskUpdateBegin(stream.raw(), self.group.0)) }?;
-        let launched = launch_within(&call, stream, self.workspace, self.workspace_bytes);
-        // SAFETY: ends the update begun above.
-        launched.and(unsafe { call!(api, aclmdlRICaptureTaskUpdateEnd(stream.raw())) })
-    }
 }
