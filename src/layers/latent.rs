@@ -1,6 +1,6 @@
 //! Multi-head latent attention over a paged cache of latents.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::kernels::{PagedLatents, UpProjection};
 use super::linear::{Linear, SplitLinear};
@@ -114,7 +114,7 @@ fn split_heads(module: &Module, heads: Share, widths @ [first, second]: [usize; 
     let starts = (0..heads.whole).map(|head| head * (first + second));
     let firsts = starts.clone().flat_map(|start| start..start + first);
     let seconds = starts.flat_map(|start| (0..second).map(move |index| start + first + row(index)));
-    let order: Rc<[usize]> = firsts.chain(seconds).collect();
+    let order: Arc<[usize]> = firsts.chain(seconds).collect();
     [0, 1].map(|run| {
         let Share { start, len, .. } = heads.times(widths[run]);
         let outputs = Share { whole: order.len(), start: run * heads.whole * first + start, len };

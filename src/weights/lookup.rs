@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::piece::{Part, Piece};
 use crate::Result;
@@ -11,7 +12,7 @@ use crate::checkpoint::spec::Module;
 use crate::checkpoint::{Checkpoint, Config};
 
 /// A module's path, its shape and the order of its rows.
-type Key = (String, [usize; 2], Option<Rc<[usize]>>);
+type Key = (String, [usize; 2], Option<Arc<[usize]>>);
 
 pub(super) struct Lookup<'a> {
     pub config: &'a Config,

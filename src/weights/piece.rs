@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::sharding::Share;
 use crate::checkpoint::quant::{Activations, IntModule, Quantized};
@@ -23,7 +24,7 @@ pub(crate) struct Part {
     pub module: Module,
     /// Counted after any reordering.
     pub outputs: Share,
-    pub order: Option<Rc<[usize]>>,
+    pub order: Option<Arc<[usize]>>,
 }
 
 impl Part {
@@ -33,12 +34,12 @@ impl Part {
 
     /// Just these `rows` of the stored module, in this order.
     pub fn of_rows(module: &Module, rows: impl IntoIterator<Item = usize>) -> Self {
-        let order: Rc<[usize]> = rows.into_iter().collect();
+        let order: Arc<[usize]> = rows.into_iter().collect();
         Self::new(module, Share { whole: module.shape[0], start: 0, len: order.len() }).reordered(order)
     }
 
     /// Takes row `order[r]` of the stored module for its row `r`.
-    pub fn reordered(self, order: Rc<[usize]>) -> Self {
+    pub fn reordered(self, order: Arc<[usize]>) -> Self {
         Self { order: Some(order), ..self }
     }
 }
@@ -51,7 +52,7 @@ pub(super) struct Piece<'a> {
     pub quantized: Option<Rc<Quantized<'a>>>,
     pub outputs: Share,
     /// For stored floats. A `quantized` one is already in this order.
-    pub order: Option<Rc<[usize]>>,
+    pub order: Option<Arc<[usize]>>,
 }
 
 impl<'a> Piece<'a> {

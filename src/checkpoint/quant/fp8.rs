@@ -1,7 +1,7 @@
 //! FP8 weights and their scales, which Atlas A2 can only run as wider floats.
 
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::LazyLock;
 
 use super::scheme::WHOLE_ROW;
@@ -44,11 +44,11 @@ pub(crate) struct Fp8Module<'a> {
     pub(super) block: [usize; 2],
     pub(super) scales: Floats<'a>,
     /// Each row's place in `codes`, if that is not its own number.
-    pub(super) order: Option<Rc<[usize]>>,
+    pub(super) order: Option<Arc<[usize]>>,
 }
 
 impl Fp8Module<'_> {
-    pub(super) fn reordered(self, order: Rc<[usize]>) -> Self {
+    pub(super) fn reordered(self, order: Arc<[usize]>) -> Self {
         Self { order: Some(order), ..self }
     }
 

@@ -107,7 +107,7 @@ impl Form {
 }
 
 /// Where a module's integers come from: a file, a caller's memory or a quantiser.
-pub(crate) trait Source {
+pub(crate) trait Source: Sync {
     /// The values in `rows` and `columns`, with the scales and zero points of *all* groups of those rows.
     fn read(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Block>;
 }

@@ -1,14 +1,14 @@
 //! A module with its output rows in another order. Scales go with their rows, so no weight changes.
 
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::{Block, Calibration, Codes, IntModule, Quantized, Source};
 use crate::checkpoint::Result;
 
 impl Quantized<'_> {
     /// The module whose row `r` is row `order[r]` of this one.
-    pub fn reordered(self, order: Rc<[usize]>) -> Self {
+    pub fn reordered(self, order: Arc<[usize]>) -> Self {
         match self {
             Self::Int(module) => {
                 let source = module.source.map(|stored| Box::new(Reordered { stored, order }) as _);
@@ -21,7 +21,7 @@ impl Quantized<'_> {
 
 struct Reordered<'a> {
     stored: Box<dyn Source + 'a>,
-    order: Rc<[usize]>,
+    order: Arc<[usize]>,
 }
 
 impl Source for Reordered<'_> {

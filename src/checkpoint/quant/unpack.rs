@@ -94,14 +94,18 @@ impl Packed<'_> {
     fn transpose_nibbles(&self, rows: Range<usize>, columns: Range<usize>, out: &mut [u8]) {
         let (width, words) = (columns.len().div_ceil(2), rows.start / 8..rows.end.div_ceil(8));
         for first_word in words.clone().step_by(TILE) {
+            let count = TILE.min(words.end - first_word);
             for column in columns.clone().step_by(8) {
-                let stored: [&[[u8; 4]]; 8] =
-                    std::array::from_fn(|step| self.stored_row((column + step).min(columns.end - 1)).as_chunks().0);
-                for word in first_word..words.end.min(first_word + TILE) {
-                    let square = transpose_square(stored.map(|row| u32::from_le_bytes(row[word])));
-                    for (fields, output) in square.into_iter().zip(AWQ_ORDER) {
-                        if rows.contains(&(word * 8 + output)) {
-                            let row = &mut out[(word * 8 + output - rows.start) * width..][..width];
+                let mut squares = [[0; TILE]; 8];
+                for (step, tile) in squares.iter_mut().enumerate() {
+                    let stored = &self.stored_row((column + step).min(columns.end - 1)).as_chunks().0[first_word..];
+                    tile.iter_mut().zip(&stored[..count]).for_each(|(word, &bytes)| *word = u32::from_le_bytes(bytes));
+                }
+                transpose_squares(&mut squares);
+                for (tile, output) in squares.iter().zip(AWQ_ORDER) {
+                    for (row, fields) in (first_word * 8 + output..).step_by(8).zip(&tile[..count]) {
+                        if rows.contains(&row) {
+                            let row = &mut out[(row - rows.start) * width..][..width];
                             put_word(&mut row[(column - columns.start) / 2..], fields.to_le_bytes());
                         }
                     }
@@ -119,16 +123,18 @@ fn put_word(out: &mut [u8], word: [u8; 4]) {
     }
 }
 
-/// Transposes 8 by 8 nibbles, by swapping ever smaller off-diagonal blocks.
-fn transpose_square(mut rows: [u32; 8]) -> [u32; 8] {
+/// Transposes squares of 8 by 8 nibbles side by side, by swapping ever smaller off-diagonal blocks.
+fn transpose_squares(rows: &mut [[u32; TILE]; 8]) {
     for (distance, mask) in [(4, 0x0000_FFFF), (2, 0x00FF_00FF), (1, 0x0F0F_0F0F)] {
-        for upper in (0..8).filter(|row| row & distance == 0) {
-            let differing = (rows[upper] >> (4 * distance) ^ rows[upper + distance]) & mask;
-            rows[upper] ^= differing << (4 * distance);
-            rows[upper + distance] ^= differing;
+        for block in rows.chunks_exact_mut(2 * distance) {
+            let (upper, lower) = block.split_at_mut(distance);
+            for (upper, lower) in upper.as_flattened_mut().iter_mut().zip(lower.as_flattened_mut()) {
+                let differing = (*upper >> (4 * distance) ^ *lower) & mask;
+                *upper ^= differing << (4 * distance);
+                *lower ^= differing;
+            }
         }
     }
-    rows
 }
 
 fn widen_offset_int2(bytes: &[u8], columns: usize) -> Vec<u8> {

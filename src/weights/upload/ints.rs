@@ -2,6 +2,8 @@
 
 use std::mem::discriminant;
 
+use rayon::prelude::*;
+
 use crate::Result;
 use crate::acl::ops::QuantisedWeight;
 use crate::acl::{self, DType, Layout, Stream, Tensor, Writer};
@@ -13,6 +15,9 @@ use crate::weights::int_format::{IntFormat, Matmul};
 use crate::weights::int_weight::{IntWeight, Product};
 use crate::weights::piece::{Piece, chunks};
 use crate::weights::slots::{Purpose, Slots};
+
+/// Enough that threads finish together, and few enough that the host holds only a few megabytes for each.
+const CHUNKS_PER_THREAD: usize = 8;
 
 /// Puts quantised modules on the device in one format.
 pub(in crate::weights) struct IntUpload<'a> {
@@ -95,6 +100,7 @@ impl IntUpload<'_> {
     fn fill(&self, values: &Tensor, pieces: &[Piece]) -> Result<Tables> {
         let (format, mut writer, mut tables) = (self.format, Writer::new(values)?, Tables::default());
         let (largest_scale, mut rows) = (if self.dtype == DType::F16 { half::f16::MAX.into() } else { f32::MAX }, 0);
+        let mut blocks = self.blocks(pieces);
         for piece in pieces {
             match format.activations {
                 Activations::Static { scale, .. } => ensure!(
@@ -106,8 +112,8 @@ impl IntUpload<'_> {
                 _ => piece.require_no_folded_bias()?,
             }
             let earlier = tables.scales.len();
-            for chunk in chunks(piece.outputs.range(), format.inputs.len()) {
-                self.put(piece.integers().read(chunk, format.inputs.clone())?, &mut writer, &mut tables)?;
+            for block in blocks.by_ref().take(chunks(piece.outputs.range(), format.inputs.len()).count()) {
+                self.put(block?, &mut writer, &mut tables)?;
             }
             let is_sound = tables.scales[earlier..].iter().all(|scale| scale.abs() <= largest_scale);
             ensure!(
@@ -125,6 +131,20 @@ impl IntUpload<'_> {
         }
         writer.finish()?;
         Ok(tables)
+    }
+
+    /// Every chunk of every piece, in order. All cores unpack or quantise a few at a time.
+    fn blocks(&self, pieces: &[Piece]) -> impl Iterator<Item = Result<Block>> {
+        let inputs = &self.format.inputs;
+        let mut jobs = pieces
+            .iter()
+            .flat_map(|piece| chunks(piece.outputs.range(), inputs.len()).map(|rows| (piece.integers(), rows)));
+        let next_few = move || {
+            let few = Vec::from_iter(jobs.by_ref().take(CHUNKS_PER_THREAD * rayon::current_num_threads()));
+            let read = few.into_par_iter().map(|(module, rows)| Ok(module.read(rows, inputs.clone())?));
+            Some(read.collect::<Vec<_>>()).filter(|blocks| !blocks.is_empty())
+        };
+        std::iter::from_fn(next_few).flatten()
     }
 
     fn put(&self, block: Block, writer: &mut Writer, tables: &mut Tables) -> acl::Result<()> {
@@ -174,12 +194,13 @@ impl IntUpload<'_> {
             (_, 1) => upload(outputs, entries),
             // The grouped operator reads each expert's table group by group.
             (&[experts, rows], groups) => {
-                let transposed = entries.map(|entries| {
-                    let by_expert = entries.chunks(rows * groups);
-                    let by_group = by_expert.flat_map(|table| (0..groups).map(move |group| &table[group..]));
-                    by_group.flat_map(|from_group| from_group.iter().step_by(groups)).copied().collect()
-                });
-                upload(&[experts, groups, rows], transposed.as_ref())?.transpose(1, 2)
+                let by_group = |table: &[f32]| {
+                    let mut transposed = Vec::with_capacity(table.len());
+                    (0..groups).for_each(|group| transposed.extend(table.chunks_exact(groups).map(|row| row[group])));
+                    encode(&transposed)
+                };
+                let bytes = entries.map(|all| all.par_chunks(rows * groups).map(by_group).collect::<Vec<_>>().concat());
+                self.resident(&[experts, groups, rows], dtype, bytes.as_deref())?.transpose(1, 2)
             }
             (_, groups) => upload(&[outputs[0], groups], entries),
         }
