@@ -6,6 +6,7 @@ use std::{env, fmt};
 use acl_sys::Operator;
 
 use super::chip::Chip;
+use crate::kernels::InstructionSet;
 use crate::ops::Profile;
 
 /// The settings of an [`Instance`](crate::Instance).
@@ -26,6 +27,7 @@ pub struct Options {
     pub(super) checks_exit: bool,
     pub(super) profile: Profile,
     pub(super) threads: Option<usize>,
+    pub(super) instruction_set: Option<InstructionSet>,
     pub(super) memory: Option<usize>,
     pub(super) devices: usize,
     pub(super) deadlock_timeout: Duration,
@@ -52,6 +54,7 @@ impl Default for Options {
             checks_exit: true,
             profile: Profile::default(),
             threads: None,
+            instruction_set: None,
             memory: None,
             devices: 1,
             deadlock_timeout: Duration::from_secs(30),
@@ -74,6 +77,7 @@ impl Options {
     /// | `ACL_CPU_PROFILE` | `8.1`, `9.0`, `9.1`, `current` or `next` |
     /// | `ACL_CPU_PREFERS_NZ` | `1` or `0` |
     /// | `ACL_CPU_THREADS` | a number from 1 to 1024 |
+    /// | `ACL_CPU_SIMD` | `avx512`, `avx2`, `neon` or `portable`, if the processor has it |
     /// | `ACL_CPU_MEMORY` | bytes, or a size such as `512M` or `1.5GiB` |
     /// | `ACL_CPU_DEVICES` | a number from 1 to 1024 |
     /// | `ACL_CPU_PLANT` | faults such as `crash:aclnnSwiGlu,hang:aclnnTopk,wrong:aclnnAdd` |
@@ -86,7 +90,7 @@ impl Options {
 
     fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, OptionsError> {
         type Apply = fn(Options, &str) -> Option<Options>;
-        let variables: [(&str, &str, Apply); 8] = [
+        let variables: [(&str, &str, Apply); 9] = [
             ("ACL_CPU_STRICT", "1 or 0", |options, text| Some(options.strict(parse_switch(text)?))),
             ("ACL_CPU_CHECK_EXIT", "1 or 0", |options, text| {
                 Some(Options { checks_exit: parse_switch(text)?, ..options })
@@ -95,6 +99,9 @@ impl Options {
             ("ACL_CPU_PREFERS_NZ", "1 or 0", |options, text| Some(options.prefers_nz(parse_switch(text)?))),
             ("ACL_CPU_THREADS", "a number from 1 to 1024", |options, text| {
                 Some(options.threads(text.parse().ok().filter(|threads| (1..=MAX_THREADS).contains(threads))?))
+            }),
+            ("ACL_CPU_SIMD", "one of avx512, avx2, neon and portable that this processor has", |options, text| {
+                Some(Options { instruction_set: Some(InstructionSet::named(text)?), ..options })
             }),
             ("ACL_CPU_MEMORY", "a size such as 512M or 16G", |options, text| Some(options.memory(parse_size(text)?))),
             ("ACL_CPU_DEVICES", "a number from 1 to 1024", |options, text| {
@@ -252,9 +259,11 @@ mod tests {
             ("ACL_CPU_STRICT", "1"),
             ("ACL_CPU_PROFILE", "8.1"),
             ("ACL_CPU_THREADS", " 3 "),
+            ("ACL_CPU_SIMD", "Portable"),
             ("ACL_CPU_MEMORY", "1.5GiB"),
         ])
         .unwrap();
+        assert_eq!(options.instruction_set.map(InstructionSet::name), Some("portable"));
         assert!(options.strict);
         assert_eq!((options.profile, options.threads, options.memory), (Profile::Cann8_1, Some(3), Some(3 << 29)));
         assert!(!read(&[("ACL_CPU_STRICT", "")]).unwrap().strict);
@@ -274,6 +283,8 @@ mod tests {
             ("ACL_CPU_PROFILE", "7"),
             ("ACL_CPU_THREADS", "0"),
             ("ACL_CPU_THREADS", "99999"),
+            ("ACL_CPU_SIMD", "avx"),
+            ("ACL_CPU_SIMD", if cfg!(target_arch = "aarch64") { "avx2" } else { "neon" }),
             ("ACL_CPU_MEMORY", "-1G"),
             ("ACL_CPU_MEMORY", "lots"),
             ("ACL_CPU_DEVICES", "0"),

@@ -173,15 +173,20 @@ impl Work {
             let message = "its memory was freed before it ran; aclrtFree and aclrtFreeHost wait for no stream";
             return Err(Error::misuse(ACL_ERROR_RT_AICORE_EXCEPTION, message).within(self.name()));
         }
+        let is_hollow = self.uses.iter().any(|used| used.block.hollow);
         // SAFETY: `uses` keeps every byte that is touched mapped. As on a card, it is for the caller of the ABI to
         // order tasks and host accesses that share memory.
         unsafe {
             match &self.action {
+                Action::Copy if self.uses[0].block.place == Place::Pinned && !is_hollow => {
+                    let (src, dst) = (&self.uses[0], &self.uses[1]);
+                    dst.block.upload(pool, dst.bytes.start, slice::from_raw_parts(src.pointer(), src.bytes.len()));
+                }
                 Action::Copy => {
                     let real = |used: &Use| (!used.block.hollow).then_some(used.bytes.start);
                     transfer::move_bytes(real(&self.uses[0]), real(&self.uses[1]), self.uses[0].bytes.len());
                 }
-                _ if self.uses.iter().any(|used| used.block.hollow) => {}
+                _ if is_hollow => {}
                 // As a fill it commits no memory, so that a large cache costs only what is used of it.
                 Action::Operator { plan, .. }
                     if plan.operator() == Operator::InplaceZero && plan.hidden_copies() == 0 =>

@@ -6,6 +6,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::pages;
+use crate::kernels::ThreadPool;
 
 /// What `aclrtMalloc` and `aclrtMallocHost` promise.
 const ALIGNMENT: usize = 64;
@@ -13,6 +14,10 @@ const ALIGNMENT: usize = 64;
 const MAPPED_FROM: usize = 256 << 10;
 /// From this size on, fresh zero pages are cheaper than writing zeros, and cost nothing until they are touched.
 const REMAP_FROM: usize = 4 << 20;
+/// How many huge pages each thread commits at a time, ahead of a large upload.
+const COMMITTED_PER_THREAD: usize = 4;
+/// What one thread copies at a time.
+const COPY_PIECE: usize = 128 << 10;
 /// Addresses that no process has, for blocks that hold no data. None is handed out twice.
 const HOLLOW: Range<usize> = 1 << 58..1 << 62;
 
@@ -81,6 +86,29 @@ impl Block {
             // SAFETY: a block this long is a mapping, and the caller vouches for the rest.
             unsafe { pages::zero(self.bytes.start, self.len().next_multiple_of(pages::size())) };
         }
+    }
+
+    /// Copies `src` to address `start`, on all of the pool's threads.
+    ///
+    /// Weights arrive in order, a huge page at a time, and the system's clearing of fresh pages takes longer than the
+    /// copy. So whenever such an upload enters a new stretch of the block, the threads commit all of that stretch.
+    ///
+    /// # Safety
+    /// The target must be inside the block, which is not hollow, and no other thread may use it meanwhile.
+    pub unsafe fn upload(&self, pool: &ThreadPool, start: usize, src: &[u8]) {
+        if src.len() >= pages::HUGE_PAGE {
+            let stretch = pool.threads() * COMMITTED_PER_THREAD * pages::HUGE_PAGE;
+            let [first, end] = [start, start + src.len()]
+                .map(|at| (at - self.bytes.start).next_multiple_of(stretch).min(self.len()) / pages::HUGE_PAGE);
+            let page = |index: usize| self.bytes.start + (first + index) * pages::HUGE_PAGE;
+            pool.run(end - first, |index| pages::commit(page(index), pages::HUGE_PAGE));
+        }
+        pool.run(src.len().div_ceil(COPY_PIECE), |index| {
+            let (at, piece) = (index * COPY_PIECE, &src[index * COPY_PIECE..]);
+            let target = ptr::with_exposed_provenance_mut(start + at);
+            // SAFETY: the caller's promise, and each piece is copied once.
+            unsafe { ptr::copy_nonoverlapping(piece.as_ptr(), target, piece.len().min(COPY_PIECE)) };
+        });
     }
 
     /// # Safety

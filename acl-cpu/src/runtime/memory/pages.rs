@@ -8,7 +8,7 @@ pub(super) const POISON: u8 = 0xff;
 /// From this size on, [`poison`] beats writing every byte.
 pub(super) const LAZY_POISON_FROM: usize = 16 << 20;
 
-const HUGE_PAGE: usize = 2 << 20;
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 const PRIVATE: c_int = libc::MAP_PRIVATE | libc::MAP_NORESERVE;
 
@@ -72,6 +72,16 @@ fn prefer_huge_pages(start: usize, len: usize) {
 
 #[cfg(not(target_os = "linux"))]
 fn prefer_huge_pages(_start: usize, _len: usize) {}
+
+/// Commits pages before they are written, and changes no contents. Where the system cannot, the writes will.
+#[cfg(target_os = "linux")]
+pub(super) fn commit(start: usize, len: usize) {
+    // SAFETY: this advice changes no contents. A kernel before 5.14 refuses it, harmlessly.
+    unsafe { libc::madvise(pointer(start), len, libc::MADV_POPULATE_WRITE) };
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn commit(_start: usize, _len: usize) {}
 
 /// Makes a mapping read as [`POISON`] without committing it, by tiling it with copy-on-write views of one small file.
 /// Says whether that worked.
