@@ -1,6 +1,6 @@
 //! Persistent worker threads.
 //!
-//! A job is one closure that every available thread runs, claiming work from a shared counter. The caller opens the
+//! A job is one closure that every available thread runs, claiming work from shared counters. The caller opens the
 //! job, works on it, closes it, and waits only for the workers that joined: one that is asleep or descheduled delays
 //! nobody.
 
@@ -12,6 +12,8 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
 
 use super::memory::SharedOutput;
 use super::simd::InstructionSet;
@@ -110,15 +112,18 @@ impl ThreadPool {
     }
 
     /// Runs `job` on each available thread. Between them, their claims cover `0..total` exactly once, in ranges of at
-    /// least `min_claim` (but for the last). Less work than two such ranges stays on the calling thread.
+    /// least `min_claim` (but for the last of each lot). Less work than two such ranges stays on the calling thread.
     pub(super) fn share(&self, total: usize, min_claim: usize, job: &(dyn Fn(Claims) + Sync)) {
-        let next = &AtomicUsize::new(0);
         let alone = self.workers.is_empty() || total / 2 < min_claim || self.shared.busy.swap(true, Acquire);
         if alone {
-            return job(Claims { next, total, min_claim: total, parts: 1 });
+            return job(Claims { lots: &[Lot::new(0..total)], lot: 0, lots_left: 1, min_claim: total });
         }
-        let parts = 2 * self.threads();
-        let panic = self.shared.broadcast(&|| job(Claims { next, total, min_claim: min_claim.max(1), parts }));
+        let (min_claim, arrivals) = (min_claim.max(1), AtomicUsize::new(0));
+        let size = total.div_ceil(self.threads()).max(min_claim);
+        let lots: SmallVec<[_; 16]> = (0..total).step_by(size).map(|at| Lot::new(at..total.min(at + size))).collect();
+        let panic = self.shared.broadcast(&|| {
+            job(Claims { lots: &lots, lot: arrivals.fetch_add(1, Relaxed), lots_left: lots.len(), min_claim });
+        });
         self.shared.busy.store(false, Release);
         if let Some(panic) = panic {
             resume_unwind(panic);
@@ -137,22 +142,46 @@ impl Drop for ThreadPool {
     }
 }
 
-/// One thread's share of a job. The ranges start long, so that memory is read in long runs, and shrink, so that the
-/// threads finish together.
+/// The part of a job that one thread starts on, on a cache line of its own.
+#[repr(align(64))]
+struct Lot {
+    next: AtomicUsize,
+    end: usize,
+}
+
+impl Lot {
+    fn new(range: Range<usize>) -> Self {
+        Self { next: range.start.into(), end: range.end }
+    }
+
+    /// Half of what is left, so that memory is read in long runs and yet the threads finish together.
+    fn claim(&self, least: usize) -> Option<Range<usize>> {
+        let end = |start: usize| self.end.min(start + least.max((self.end - start) / 2));
+        let start = self.next.fetch_update(Relaxed, Relaxed, |start| (start < self.end).then(|| end(start))).ok()?;
+        Some(start..end(start))
+    }
+}
+
+/// One thread's share of a job. It goes through its own lot in order, so that what it prefetches past one claim serves
+/// the next, and then helps with the others.
 pub(super) struct Claims<'a> {
-    next: &'a AtomicUsize,
-    total: usize,
+    lots: &'a [Lot],
+    lot: usize,
+    lots_left: usize,
     min_claim: usize,
-    parts: usize,
 }
 
 impl Iterator for Claims<'_> {
     type Item = Range<usize>;
 
     fn next(&mut self) -> Option<Range<usize>> {
-        let end = |start: usize| self.total.min(start + self.min_claim.max((self.total - start) / self.parts));
-        let start = self.next.fetch_update(Relaxed, Relaxed, |start| (start < self.total).then(|| end(start))).ok()?;
-        Some(start..end(start))
+        while self.lots_left > 0 {
+            if let Some(claim) = self.lots[self.lot % self.lots.len()].claim(self.min_claim) {
+                return Some(claim);
+            }
+            (self.lot, self.lots_left) = (self.lot + 1, self.lots_left - 1);
+        }
+        None
     }
 }
 

@@ -109,12 +109,28 @@ pub fn swiglu<T: Element>(pool: &ThreadPool, x: &[T], width: usize, out: &mut [T
         let (gates, ups) = x[2 * row * width..][..2 * width].split_at(width);
         with_simd!(pool.instruction_set(), |s| {
             for at in vector_starts(s, width) {
-                let gate = s.read(&gates[at..]);
-                let silu = s.div(gate, s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), gate))));
-                s.write(&mut out[at..], s.mul(silu, s.read(&ups[at..])));
+                s.write(&mut out[at..], s.mul(silu_of(s, s.read(&gates[at..])), s.read(&ups[at..])));
             }
         });
     });
+}
+
+/// `x * sigmoid(x)` for each element.
+pub(crate) fn silu<T: Element>(pool: &ThreadPool, x: &[T], out: &mut [T]) {
+    for_each_chunk(pool, bytemuck::cast_slice_mut(out), size_of::<T>(), |first, out| {
+        let out = bytemuck::cast_slice_mut::<_, T>(out);
+        let x = &x[first..][..out.len()];
+        with_simd!(pool.instruction_set(), |s| {
+            for at in vector_starts(s, x.len()) {
+                s.write(&mut out[at..], silu_of(s, s.read(&x[at..])));
+            }
+        });
+    });
+}
+
+#[inline(always)]
+fn silu_of<S: Simd>(s: S, x: S::Vector) -> S::Vector {
+    s.div(x, s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), x))))
 }
 
 /// Row `t` of `out` is the sum of `weight * row` over `terms(t)`, accumulated in `f32` and rounded once.

@@ -1,14 +1,16 @@
 //! The register-blocked product behind large matmuls and attention.
 //!
-//! The right operand is a *panel*: `[depth, width]` in `f32`, two vectors wide and small enough for the first-level
+//! The right operand is a *panel*: `[depth, width]` in `f32`, a few vectors wide and small enough for the first-level
 //! cache, packed just before use. The left operand is plain `f32` rows, taken a few at a time.
 
-use super::element::{Element, convert};
+use super::element::{Element, Encoding, convert};
 use super::memory::CACHE_LINE;
+use super::prefetch::Upcoming;
 use super::simd::{Simd, vectorized};
 
-/// Rows in a tile. Their twelve sums, two panel vectors and one broadcast fit sixteen registers.
+/// Rows in a tile. Their sums take three quarters of the registers, which leaves a panel's row and one broadcast.
 const TILE_ROWS: usize = 6;
+const MAX_PANEL_VECTORS: usize = 4;
 /// Steps along the depth between rounds of prefetching.
 const ROUND: usize = 8;
 /// Packing a panel prefetches as often as multiplying this many tiles by it.
@@ -16,7 +18,11 @@ const PACKING_IN_TILES: usize = 2;
 
 /// The number of columns in a panel.
 pub(super) const fn panel_width<S: Simd>() -> usize {
-    2 * S::LANES
+    panel_vectors::<S>() * S::LANES
+}
+
+const fn panel_vectors<S: Simd>() -> usize {
+    S::REGISTERS / 8
 }
 
 /// Part of a matrix whose rows are contiguous.
@@ -54,16 +60,31 @@ pub(super) fn pack_transposed<S: Simd, T: Element>(s: S, src: Block<T>, panel: &
     vectorized!(s, {
         let (from, stride, to) = (src.data.as_ptr(), src.stride, panel.as_mut_ptr());
         let (width, mut ahead) = (panel_width::<S>(), *upcoming);
+        // Neighbouring `bf16` move together as one word, which halves the shuffles.
+        let paired = if T::ENCODING == Encoding::Bf16 { whole_columns / (2 * S::LANES) * 2 * S::LANES } else { 0 };
         for row in (0..whole_rows).step_by(S::LANES) {
-            for column in (0..whole_columns).step_by(S::LANES) {
+            for column in (0..paired).step_by(2 * S::LANES) {
                 ahead.fetch_round(s);
-                // SAFETY: the square lies inside `src` and `panel`, whose bounds were checked above.
+                ahead.fetch_round(s);
+                // SAFETY: the two squares lie inside `src` and `panel`, whose bounds were checked above.
+                unsafe {
+                    let words = s.load_square_across(from.add(row * stride + column).cast(), 2 * stride);
+                    for (word, &words) in words[..S::LANES].iter().enumerate() {
+                        let ([even, odd], to) = (s.split_pairs(words), to.add((column + 2 * word) * width + row));
+                        s.store(to, even);
+                        s.store(to.add(width), odd);
+                    }
+                }
+            }
+            for column in (paired..whole_columns).step_by(S::LANES) {
+                ahead.fetch_round(s);
+                // SAFETY: as above, for one square.
                 unsafe { s.transpose(from.add(row * stride + column), stride, to.add(column * width + row), width) };
             }
         }
         *upcoming = ahead;
     });
-    for row in 0..src.rows {
+    for row in if whole_columns == src.columns { whole_rows } else { 0 }..src.rows {
         let done = if row < whole_rows { whole_columns } else { 0 };
         for (column, x) in src.row(row).iter().enumerate().skip(done) {
             panel[column * width + row] = x.to_f32();
@@ -81,8 +102,9 @@ pub(super) fn pack<S: Simd, T: Element>(s: S, src: Block<T>, panel: &mut [f32], 
             }
             if src.columns == width {
                 let row = &src.row(row)[..width];
-                s.write(dst, s.read(row));
-                s.write(&mut dst[S::LANES..], s.read(&row[S::LANES..]));
+                for vector in 0..panel_vectors::<S>() {
+                    s.write(&mut dst[vector * S::LANES..], s.read(&row[vector * S::LANES..]));
+                }
             } else {
                 dst.fill(0.0);
                 convert(s, src.row(row), &mut dst[..src.columns]);
@@ -92,43 +114,9 @@ pub(super) fn pack<S: Simd, T: Element>(s: S, src: Block<T>, panel: &mut [f32], 
     });
 }
 
-/// Memory that will be packed next. Packing and multiplying prefetch it bit by bit, so that its arrival overlaps them.
-#[derive(Clone, Copy)]
-pub(super) struct Upcoming {
-    /// A round fetches the cache line here, and the one `gap` bytes further on.
-    at: *const u8,
-    gap: usize,
-    /// How far `at` moves in a round.
-    step: usize,
-    rounds: usize,
-}
-
-impl Upcoming {
-    pub const NOTHING: Self = Self { at: std::ptr::null(), gap: 0, step: 0, rounds: 0 };
-
-    /// `bytes` contiguous bytes, spread over products of `rows` rows with panels whose depths add up to `depth`.
-    pub fn contiguous(at: *const u8, bytes: usize, rows: usize, depth: usize) -> Self {
-        let rounds = (rows.div_ceil(TILE_ROWS) + PACKING_IN_TILES) * depth.div_ceil(ROUND);
-        let gap = bytes / 2;
-        let step = gap.div_ceil(rounds.max(1)).clamp(1, CACHE_LINE);
-        Self { at, gap, step, rounds: gap.div_ceil(step) }
-    }
-
-    /// The start and middle of each row of `block`.
-    pub fn rows<T>(block: Block<T>) -> Self {
-        let (gap, step) = (block.columns * size_of::<T>() / 2, block.stride * size_of::<T>());
-        Self { at: block.data.as_ptr().cast(), gap, step, rounds: block.rows }
-    }
-
-    #[inline(always)]
-    pub fn fetch_round<S: Simd>(&mut self, s: S) {
-        if self.rounds > 0 {
-            s.prefetch(self.at);
-            s.prefetch(self.at.wrapping_add(self.gap));
-            self.at = self.at.wrapping_add(self.step);
-            self.rounds -= 1;
-        }
-    }
+/// The rounds of prefetching in products of `rows` rows with panels whose depths add up to `depth`, packing included.
+pub(super) fn rounds(rows: usize, depth: usize) -> usize {
+    (rows.div_ceil(TILE_ROWS) + PACKING_IN_TILES) * depth.div_ceil(ROUND)
 }
 
 /// `sums += left * panel`, where the rows of `sums` are a panel wide and `sums_stride` apart.
@@ -187,7 +175,7 @@ fn multiply_tile<S: Simd, const ROWS: usize, const PAIRS: bool>(
         let (stride, depth, sums, sums_stride) = (left.stride, left.columns, sums.as_mut_ptr(), sums_stride);
         let (mut left, mut panel, mut ahead) = (left.data.as_ptr(), panel.as_ptr(), *upcoming);
         let mut next_tile = left.wrapping_add(ROWS * stride);
-        let mut tile = [[s.splat(0.0); 2]; ROWS];
+        let mut tile = [[s.splat(0.0); MAX_PANEL_VECTORS]; ROWS];
         for _ in 0..depth / ROUND {
             ahead.fetch_round(s);
             for line in 0..ROWS.div_ceil(2) {
@@ -203,9 +191,9 @@ fn multiply_tile<S: Simd, const ROWS: usize, const PAIRS: bool>(
             add_outer_product::<S, ROWS, PAIRS>(s, &mut tile, left, stride, panel);
             (left, panel) = (left.add(1), panel.add(panel_width::<S>()));
         }
-        for (row, halves) in tile.iter().enumerate() {
-            for (half, &product) in halves.iter().enumerate() {
-                let sums = sums.add(row * sums_stride + half * S::LANES);
+        for (row, products) in tile.iter().enumerate() {
+            for (vector, &product) in products[..panel_vectors::<S>()].iter().enumerate() {
+                let sums = sums.add(row * sums_stride + vector * S::LANES);
                 s.store(sums, s.add(s.load(sums), product));
             }
         }
@@ -219,17 +207,20 @@ fn multiply_tile<S: Simd, const ROWS: usize, const PAIRS: bool>(
 #[inline(always)]
 unsafe fn add_outer_product<S: Simd, const ROWS: usize, const PAIRS: bool>(
     s: S,
-    tile: &mut [[S::Vector; 2]; ROWS],
+    tile: &mut [[S::Vector; MAX_PANEL_VECTORS]; ROWS],
     column: *const f32,
     stride: usize,
     panel_row: *const f32,
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        let right = [s.load(panel_row), s.load(panel_row.add(S::LANES))];
+        let mut right = tile[0];
+        for (vector, right) in right[..panel_vectors::<S>()].iter_mut().enumerate() {
+            *right = s.load(panel_row.add(vector * S::LANES));
+        }
         for (row, sums) in tile.iter_mut().enumerate() {
             let left = s.splat(*column.add(row * stride));
-            for (sum, right) in sums.iter_mut().zip(right) {
+            for (sum, &right) in sums.iter_mut().zip(&right[..panel_vectors::<S>()]) {
                 *sum = if PAIRS { s.mul_add_pairs(left, right, *sum) } else { s.mul_add(left, right, *sum) };
             }
         }

@@ -148,7 +148,11 @@ pub(super) fn inplace_adds(call: &mut Call) -> Result<Kernel> {
 pub(super) fn silu(call: &mut Call) -> Result<Kernel> {
     let x = call.tensor("self")?.typed(FLOATS)?;
     call.tensor("out")?.like(&x)?;
-    Ok(Elementwise::new(call, [x], x.dtype)?.kernel::<f32>(|[x]| x / (1.0 + (-x).exp())))
+    let Elementwise { dtype, inputs: [(_, x)], out, .. } = Elementwise::new(call, [x], x.dtype)?;
+    Ok(Box::new(move |run| {
+        with_float!(dtype, T => kernels::silu::<T>(run.pool, run.read(x), run.write(out)));
+        Ok(())
+    }))
 }
 
 pub(super) fn sigmoid(call: &mut Call) -> Result<Kernel> {

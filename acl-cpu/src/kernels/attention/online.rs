@@ -5,8 +5,9 @@ use std::ops::Range;
 use super::{Attention, Heads, Mask, Task};
 use crate::kernels::element::{Element, convert};
 use crate::kernels::memory::Scratch;
+use crate::kernels::prefetch::Upcoming;
 use crate::kernels::simd::{Simd, vectorized};
-use crate::kernels::tile::{self, Block, Upcoming, panel_width};
+use crate::kernels::tile::{self, Block, panel_width};
 
 /// Vectors of scores that are exponentiated together: a whole number of panel widths.
 const EXP_VECTORS: usize = 4;
@@ -218,11 +219,13 @@ impl<'a, T> Attention<'a, T> {
             return Upcoming::NOTHING;
         }
         let (first, heads) = (self.vectors(tensor, task, task.kv_heads.start, keys), task.kv_heads.len());
-        if first.stride != heads * first.columns {
-            return Upcoming::rows(first);
+        let (at, rounds) = (first.data.as_ptr().cast(), heads * tile::rounds(task.queries.len() * self.group(), depth));
+        let [bytes, gap] = [first.columns, first.stride].map(|len| len * size_of::<T>());
+        if gap == heads * bytes {
+            Upcoming::contiguous(at, first.rows * gap, rounds)
+        } else {
+            Upcoming::rows(at, [first.rows, bytes, gap], rounds)
         }
-        let bytes = first.rows * first.stride * size_of::<T>();
-        Upcoming::contiguous(first.data.as_ptr().cast(), bytes, task.queries.len() * self.group(), heads * depth)
     }
 
     /// One head's rows of `tensor` for keys within a block.

@@ -6,11 +6,14 @@ use super::Part;
 use super::weights::WeightSource;
 use crate::kernels::element::{Element, Encoding, convert};
 use crate::kernels::memory::Scratch;
+use crate::kernels::prefetch::Upcoming;
 use crate::kernels::simd::{Simd, vectorized};
-use crate::kernels::tile::{self, Block, Upcoming, panel_width};
+use crate::kernels::tile::{self, Block, panel_width};
 
-/// The most values in a panel: half of a 32 KB first-level cache.
-const PANEL_LEN: usize = 4096;
+/// The most values in a panel: half of the first-level cache, which is 48 KB where AVX-512 is usual and 32 KB elsewhere.
+const fn panel_len<S: Simd>() -> usize {
+    if S::REGISTERS == 32 { 6144 } else { 4096 }
+}
 
 /// Computes `part`. `fresh_rows` are its rows of `x`, unless the last call left them in `scratch`.
 pub(super) fn multiply<S: Simd, T: Element, W: WeightSource>(
@@ -38,8 +41,8 @@ fn multiply_panels<S: Simd, T: Element, const PAIRS: bool>(
 ) {
     let group = part.group;
     let ([_, k], rows, width) = (weights.shape(), part.rows.len(), panel_width::<S>());
-    let depths = even_pieces(k, PANEL_LEN / width);
-    let [x, panel, sums] = scratch.split([rows * k, PANEL_LEN, rows * width]);
+    let depths = even_pieces(k, panel_len::<S>() / width);
+    let [x, panel, sums] = scratch.split([rows * k, panel_len::<S>(), rows * width]);
 
     // `x` is kept as `[piece of K, row, depth]`, the order in which it is read.
     if let Some(fresh_rows) = fresh_rows {
@@ -60,7 +63,8 @@ fn multiply_panels<S: Simd, T: Element, const PAIRS: bool>(
     for start in part.columns.clone().step_by(width) {
         let columns = start..part.columns.end.min(start + width);
         let next_panel = weights.bytes_of(group, start + width..start + 2 * width);
-        let mut upcoming = next_panel.map_or(Upcoming::NOTHING, |(at, bytes)| Upcoming::contiguous(at, bytes, rows, k));
+        let mut upcoming =
+            next_panel.map_or(Upcoming::NOTHING, |(at, bytes)| Upcoming::contiguous(at, bytes, tile::rounds(rows, k)));
         sums.fill(0.0);
         for depth in depths.clone() {
             weights.pack(s, group, columns.clone(), depth.clone(), panel, &mut upcoming);

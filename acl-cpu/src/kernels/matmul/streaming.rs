@@ -1,8 +1,8 @@
 //! The product of a few rows: each weight goes from memory to a register once, and is never stored.
 
 use super::Part;
-use super::weights::{Column, WeightSource, Weights};
-use crate::kernels::element::{Element, convert};
+use super::weights::{WeightSource, Weights};
+use crate::kernels::element::{Element, Encoding, convert};
 use crate::kernels::memory::Scratch;
 use crate::kernels::simd::{Simd, vectorized};
 
@@ -23,16 +23,45 @@ pub(super) fn multiply<S: Simd, T: Element>(
     let [_, k] = part.weights.shape();
     let [x] = scratch.split([part.rows.len() * k]);
     if let Some(fresh_rows) = fresh_rows {
-        vectorized!(s, convert(s, fresh_rows, x));
+        vectorized!(s, {
+            for (src, dst) in fresh_rows.chunks_exact(k.max(1)).zip(x.chunks_exact_mut(k.max(1))) {
+                let whole = k / STEP * STEP;
+                for at in (0..whole).step_by(2 * S::LANES) {
+                    // SAFETY: a step is a whole number of such pieces.
+                    let [a, b] = unsafe { load_two(s, src.as_ptr().add(at)) };
+                    s.write(&mut dst[at..], a);
+                    s.write(&mut dst[at + S::LANES..], b);
+                }
+                convert(s, &src[whole..], &mut dst[whole..]);
+            }
+        });
     }
-    // As many columns at once as twelve sums allow, up to four: one stream alone leaves much of a core's memory
-    // bandwidth unused.
-    match part.rows.len() {
-        1 => multiply_rows::<S, T, 1, 4>(s, part, x),
-        2 => multiply_rows::<S, T, 2, 4>(s, part, x),
-        3 => multiply_rows::<S, T, 3, 4>(s, part, x),
-        4 => multiply_rows::<S, T, 4, 2>(s, part, x),
-        _ => multiply_rows::<S, T, MAX_ROWS, 2>(s, part, x),
+    // As many columns at once as the registers allow: a core needs about eight streams to reach its bandwidth.
+    match (part.rows.len(), const { S::REGISTERS == 32 }) {
+        (1, _) => multiply_rows::<S, T, 1, 8>(s, part, x),
+        (2, true) => multiply_rows::<S, T, 2, 8>(s, part, x),
+        (3, true) => multiply_rows::<S, T, 3, 7>(s, part, x),
+        (4, true) => multiply_rows::<S, T, 4, 5>(s, part, x),
+        (_, true) => multiply_rows::<S, T, MAX_ROWS, 3>(s, part, x),
+        (2, false) => multiply_rows::<S, T, 2, 5>(s, part, x),
+        (3, false) => multiply_rows::<S, T, 3, 3>(s, part, x),
+        (4, false) => multiply_rows::<S, T, 4, 2>(s, part, x),
+        (_, false) => multiply_rows::<S, T, MAX_ROWS, 2>(s, part, x),
+    }
+}
+
+/// Two vectors' worth of values. Those of `bf16` come as the even and the odd ones, which takes no shuffle.
+///
+/// # Safety
+/// `2 * LANES` elements must be readable at `src`.
+#[inline(always)]
+unsafe fn load_two<S: Simd, T: Element>(s: S, src: *const T) -> [S::Vector; 2] {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match T::ENCODING {
+            Encoding::Bf16 => s.split_pairs(s.load_bits(src.cast())),
+            _ => [s.load(src), s.load(src.add(S::LANES))],
+        }
     }
 }
 
@@ -69,25 +98,27 @@ fn multiply_rows<S: Simd, T: Element, const ROWS: usize, const STREAMS: usize>(
 /// # Safety
 /// Every row and column must be `k` long.
 #[inline(always)]
-unsafe fn dot_products<S: Simd, C: Column, const ROWS: usize, const STREAMS: usize>(
+unsafe fn dot_products<S: Simd, T: Element, const ROWS: usize, const STREAMS: usize>(
     s: S,
     x: [&[f32]; ROWS],
-    columns: [C; STREAMS],
+    columns: [&[T]; STREAMS],
     k: usize,
 ) -> [[f32; ROWS]; STREAMS] {
     let mut sums = [[s.splat(0.0); ROWS]; STREAMS];
     for step in 0..k / STEP {
         for column in columns {
-            s.prefetch(column.address(step * STEP).wrapping_add(PREFETCH_DISTANCE));
+            s.prefetch(column.as_ptr().wrapping_add(step * STEP).cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
         }
-        for vector in 0..STEP / S::LANES {
-            let at = step * STEP + vector * S::LANES;
+        for piece in 0..STEP / (2 * S::LANES) {
+            let at = step * STEP + piece * 2 * S::LANES;
             for (sums, column) in sums.iter_mut().zip(columns) {
-                // SAFETY: `at + LANES` is at most `k`.
-                let weights = unsafe { column.load(s, at) };
-                for (sum, x) in sums.iter_mut().zip(x) {
-                    // SAFETY: as above.
-                    *sum = s.mul_add(weights, unsafe { s.load(x.as_ptr().add(at)) }, *sum);
+                // SAFETY: `at + 2 * LANES` is at most `k`.
+                let weights = unsafe { load_two(s, column.as_ptr().add(at)) };
+                for (half, weights) in weights.into_iter().enumerate() {
+                    for (sum, x) in sums.iter_mut().zip(x) {
+                        // SAFETY: as above.
+                        *sum = s.mul_add(weights, unsafe { s.load(x.as_ptr().add(at + half * S::LANES)) }, *sum);
+                    }
                 }
             }
         }
@@ -100,7 +131,7 @@ unsafe fn dot_products<S: Simd, C: Column, const ROWS: usize, const STREAMS: usi
     }
     for at in (k / STEP * STEP..k).step_by(S::LANES) {
         for (totals, column) in totals.iter_mut().zip(columns) {
-            let weights = column.read(s, at);
+            let weights = s.read(&column[at..]);
             for (total, x) in totals.iter_mut().zip(x) {
                 *total += s.sum_lanes(s.mul(weights, s.read(&x[at..])));
             }

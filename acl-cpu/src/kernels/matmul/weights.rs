@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use crate::kernels::element::{Element, Encoding};
+use crate::kernels::prefetch::Upcoming;
 use crate::kernels::simd::Simd;
-use crate::kernels::tile::{self, Block, Upcoming};
+use crate::kernels::tile::{self, Block};
 
 /// How a weight matrix is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,21 +70,6 @@ pub(super) trait WeightSource: Sync {
     );
 }
 
-/// The `K` weights behind one output, read in order.
-pub(super) trait Column: Copy {
-    /// Where weight `at` is stored. It may lie past the end, for prefetching.
-    fn address(self, at: usize) -> *const u8;
-
-    /// A vector of weights from `at`, padded with zeros past the end.
-    fn read<S: Simd>(self, s: S, at: usize) -> S::Vector;
-
-    /// [`Self::read`] without the check.
-    ///
-    /// # Safety
-    /// `at + S::LANES` must be at most `K`.
-    unsafe fn load<S: Simd>(self, s: S, at: usize) -> S::Vector;
-}
-
 impl<'a, T> Weights<'a, T> {
     /// One column of the `[N, K]` layout.
     #[inline(always)]
@@ -141,23 +127,5 @@ impl<T: Element> WeightSource for Weights<'_, T> {
                 tile::pack(s, Block { data, rows: depth.len(), columns: columns.len(), stride: n }, panel, upcoming);
             }
         }
-    }
-}
-
-impl<T: Element> Column for &[T] {
-    #[inline(always)]
-    fn address(self, at: usize) -> *const u8 {
-        self.as_ptr().wrapping_add(at).cast()
-    }
-
-    #[inline(always)]
-    fn read<S: Simd>(self, s: S, at: usize) -> S::Vector {
-        s.read(&self[at..])
-    }
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S, at: usize) -> S::Vector {
-        // SAFETY: the slice holds `K` weights, and the caller stays within them.
-        unsafe { s.load(self.as_ptr().add(at)) }
     }
 }

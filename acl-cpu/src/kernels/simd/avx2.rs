@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{HIGH_HALF, LIMB_BITS, Limbs, Simd, register_ops};
+use super::{HIGH_HALF, LIMB_BITS, Limbs, LookedUp, Simd, Table, nibbles, register_ops};
 use crate::kernels::element::{Element, Encoding};
 
 #[derive(Clone, Copy, Debug)]
@@ -139,6 +139,70 @@ impl Simd for Avx2 {
         }
 
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn prefetch_far(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+
+        // 16-bit values become a vector of their low bytes and one of their high bytes, each in both halves.
+        fn table<T>(values: [__m256; 4]) -> Table<Self> {
+            let [a, b, ..] = values;
+            let [low, high] = match T::ENCODING {
+                Encoding::F32 => return values,
+                Encoding::Bf16 => {
+                    let pairs = _mm256_or_si256(_mm256_srli_epi32::<16>(_mm256_castps_si256(a)), _mm256_castps_si256(b));
+                    let by_byte = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+                    let words = _mm256_shuffle_epi8(pairs, _mm256_broadcastsi128_si256(by_byte));
+                    [
+                        _mm256_permutevar8x32_epi32(words, _mm256_setr_epi32(0, 4, 2, 6, 0, 4, 2, 6)),
+                        _mm256_permutevar8x32_epi32(words, _mm256_setr_epi32(1, 5, 3, 7, 1, 5, 3, 7)),
+                    ]
+                }
+                Encoding::F16 => {
+                    const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
+                    let entries = _mm256_setr_m128i(_mm256_cvtps_ph::<NEAREST>(a), _mm256_cvtps_ph::<NEAREST>(b));
+                    let by_byte = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+                    let eights = _mm256_shuffle_epi8(entries, _mm256_broadcastsi128_si256(by_byte));
+                    [_mm256_permute4x64_epi64::<0b10_00_10_00>(eights), _mm256_permute4x64_epi64::<0b11_01_11_01>(eights)]
+                }
+            };
+            [_mm256_castsi256_ps(low), _mm256_castsi256_ps(high), a, b]
+        }
+    }
+
+    #[inline(always)]
+    fn look_up<T: Element>(self, table: &Table<Self>, bytes: &[u8; 16]) -> LookedUp<Self> {
+        if T::ENCODING == Encoding::F32 {
+            return nibbles::look_up(self, table, bytes);
+        }
+        // SAFETY: the instructions were detected, and the load reads the 16 bytes that it is given.
+        let [a, b, c, d] = unsafe {
+            let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.as_ptr().cast()));
+            let shifted = _mm256_srlv_epi32(twice, _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4));
+            let nibbles = _mm256_and_si256(shifted, _mm256_set1_epi8(0xf));
+            let low = _mm256_shuffle_epi8(_mm256_castps_si256(table[0]), nibbles);
+            let high = _mm256_shuffle_epi8(_mm256_castps_si256(table[1]), nibbles);
+            let (first, last) = (_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high));
+            if T::ENCODING == Encoding::Bf16 {
+                let (first, last) = (_mm256_castsi256_ps(first), _mm256_castsi256_ps(last));
+                let ([a, b], [c, d]) = (self.split_pairs(first), self.split_pairs(last));
+                [a, b, c, d]
+            } else {
+                [
+                    _mm256_cvtph_ps(_mm256_castsi256_si128(first)),
+                    _mm256_cvtph_ps(_mm256_castsi256_si128(last)),
+                    _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(first)),
+                    _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(last)),
+                ]
+            }
+        };
+        [a, b, c, d, a, b, c, d]
+    }
+
+    #[inline(always)]
+    fn lookup_order<T: Element>(position: usize) -> usize {
+        if T::ENCODING != Encoding::Bf16 {
+            return nibbles::low_then_high(position);
+        }
+        let (vector, lane) = (position / 8, position % 8);
+        2 * (vector / 2 * 8 + lane % 4 * 2 + vector % 2) + lane / 4
     }
 
     #[inline(always)]

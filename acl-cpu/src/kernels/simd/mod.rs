@@ -12,23 +12,19 @@ mod avx2;
 mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod nibbles;
 mod portable;
 mod self_check;
 
 use std::sync::LazyLock;
 
+pub(super) use self::nibbles::{LIMB_BITS, Limbs, LookedUp, Table};
 use super::element::Element;
 
 /// The most lanes that any instruction set has.
 pub(super) const MAX_LANES: usize = 16;
 /// The bits of an `f32` that a `bf16` keeps.
 const HIGH_HALF: u32 = 0xffff_0000;
-
-/// Each limb of an integer counts for this many bits more than the one before.
-pub(super) const LIMB_BITS: usize = 7;
-
-/// 32 integers as `[limb, index % 2, index / 2]`, with the lowest limb first.
-pub(super) type Limbs = [[[i8; 16]; 2]; 3];
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
@@ -59,7 +55,7 @@ impl InstructionSet {
     pub(super) fn detected() -> Vec<Self> {
         let backends = [
             #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect_with_bf16().map(Backend::Avx512),
+            avx512::Avx512::detect_extended().map(Backend::Avx512),
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Backend::Avx512),
             #[cfg(target_arch = "x86_64")]
@@ -82,6 +78,12 @@ impl InstructionSet {
     pub fn best() -> Self {
         static BEST: LazyLock<InstructionSet> = LazyLock::new(|| InstructionSet::available()[0]);
         *BEST
+    }
+
+    /// The fastest of the kind `avx512`, `avx2`, `neon` or `portable`, if this processor has that.
+    pub fn named(kind: &str) -> Option<Self> {
+        let is_of_kind = |name: &str| name.replace('-', "").eq_ignore_ascii_case(&kind.replace('-', ""));
+        Self::available().into_iter().find(|set| set.name().split(' ').next().is_some_and(is_of_kind))
     }
 
     /// A name for reports.
@@ -144,6 +146,8 @@ pub(super) use {vectorized, with_backend, with_simd};
 pub(super) trait Simd: Copy + Send + Sync {
     type Vector: Copy;
     const LANES: usize;
+    /// How many vectors the registers hold.
+    const REGISTERS: usize = 16;
 
     fn name(self) -> &'static str;
     /// Calls `f`, compiled for this instruction set.
@@ -200,19 +204,25 @@ pub(super) trait Simd: Copy + Send + Sync {
     /// exact until it becomes a float.
     #[inline(always)]
     fn limb_product(self, words: [Self::Vector; 4], limbs: &Limbs, start: i32) -> Self::Vector {
-        let mut sums = [start; MAX_LANES];
-        for (word, words) in words.into_iter().enumerate() {
-            let mut lanes = [0.0f32; MAX_LANES];
-            self.write(&mut lanes, words);
-            for (sum, lane) in sums.iter_mut().zip(lanes) {
-                for nibble in 0..8 {
-                    let digits = limbs.iter().rev().map(|limb| i32::from(limb[nibble % 2][4 * word + nibble / 2]));
-                    let value = digits.fold(0, |value, digit| (value << LIMB_BITS) + digit);
-                    *sum += value * (lane.to_bits() >> (4 * nibble) & 0xf) as i32;
-                }
-            }
-        }
-        self.read(&sums.map(|sum| sum as f32))
+        nibbles::limb_product(self, words, limbs, start)
+    }
+
+    /// Readies the sixteen values in the first vectors, which `T` must hold exactly, for [`Self::look_up`].
+    #[inline(always)]
+    fn table<T: Element>(self, values: [Self::Vector; 4]) -> Table<Self> {
+        values
+    }
+
+    /// The entry of `table` for each nibble of `bytes`.
+    #[inline(always)]
+    fn look_up<T: Element>(self, table: &Table<Self>, bytes: &[u8; 16]) -> LookedUp<Self> {
+        nibbles::look_up(self, table, bytes)
+    }
+
+    /// Which nibble's entry [`Self::look_up`] puts at `position`.
+    #[inline(always)]
+    fn lookup_order<T: Element>(position: usize) -> usize {
+        nibbles::low_then_high(position)
     }
 
     /// Gives each lane four neighbouring words, one in each vector. A lane's are `stride` bytes after the last lane's.
@@ -220,6 +230,20 @@ pub(super) trait Simd: Copy + Send + Sync {
     /// # Safety
     /// Those 16 bytes must be readable for every lane. They need not be aligned.
     unsafe fn load_words_across(self, src: *const u8, stride: usize) -> [Self::Vector; 4];
+
+    /// [`Self::load_words_across`] for `LANES` words of each lane, in the first vectors.
+    ///
+    /// # Safety
+    /// Those `4 * LANES` bytes must be readable for every lane.
+    #[inline(always)]
+    unsafe fn load_square_across(self, src: *const u8, stride: usize) -> [Self::Vector; MAX_LANES] {
+        let mut words = [self.splat(0.0); MAX_LANES];
+        for (piece, words) in words[..Self::LANES].as_chunks_mut().0.iter_mut().enumerate() {
+            // SAFETY: the caller's promise.
+            *words = unsafe { self.load_words_across(src.add(16 * piece), stride) };
+        }
+        words
+    }
 
     /// Converts bytes to floats.
     ///
@@ -264,6 +288,8 @@ pub(super) trait Simd: Copy + Send + Sync {
 
     /// Hints that `address`, which need not be valid, will be read soon.
     fn prefetch(self, address: *const u8);
+    /// The same for a later read, which brings it only as far as the second-level cache.
+    fn prefetch_far(self, address: *const u8);
 
     /// # Safety
     /// `LANES` elements must be readable at `src`.
@@ -350,6 +376,18 @@ pub(super) trait Simd: Copy + Send + Sync {
             max = self.max(self.read_or(x, f32::NEG_INFINITY), max);
         }
         self.max_lane(max)
+    }
+
+    /// The sum of each of the first `LANES` rows of `LANES` values.
+    #[inline(always)]
+    fn sum_rows(self, square: &[f32; MAX_LANES * MAX_LANES]) -> Self::Vector {
+        let mut total = self.splat(0.0);
+        // SAFETY: the square has a row for each lane.
+        let columns = unsafe { self.load_square_across(square.as_ptr().cast(), 4 * Self::LANES) };
+        for &[a, b, c, d] in columns[..Self::LANES].as_chunks().0 {
+            total = self.add(total, self.add(self.add(a, b), self.add(c, d)));
+        }
+        total
     }
 
     /// `sums += weight * x`.

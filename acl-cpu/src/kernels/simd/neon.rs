@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::{HIGH_HALF, Simd, register_ops};
+use super::{HIGH_HALF, LookedUp, Simd, Table, nibbles, register_ops};
 use crate::kernels::element::{Element, Encoding};
 
 type Half = float32x4_t;
@@ -142,6 +142,46 @@ impl Simd for Neon {
         fn prefetch(address: *const u8) -> () {
             asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags))
         }
+
+        fn prefetch_far(address: *const u8) -> () {
+            asm!("prfm pldl2keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags))
+        }
+    }
+
+    /// 16-bit values become a register of their low bytes and one of their high bytes.
+    #[inline(always)]
+    fn table<T: Element>(self, mut values: [Vector; 4]) -> Table<Self> {
+        if T::ENCODING != Encoding::F32 {
+            let mut entries = [T::zeroed(); 16];
+            self.write(&mut entries, values[0]);
+            self.write(&mut entries[8..], values[1]);
+            // SAFETY: the instructions are present, and the entries are 32 bytes.
+            values[0] = unsafe {
+                let uint8x16x2_t(low, high) = vld2q_u8(entries.as_ptr().cast());
+                [vreinterpretq_f32_u8(low), vreinterpretq_f32_u8(high)]
+            };
+        }
+        values
+    }
+
+    #[inline(always)]
+    fn look_up<T: Element>(self, table: &Table<Self>, bytes: &[u8; 16]) -> LookedUp<Self> {
+        if T::ENCODING == Encoding::F32 {
+            return nibbles::look_up(self, table, bytes);
+        }
+        let (planes, mut values) = (table[0], [table[0]; 8]);
+        // SAFETY: the instructions are present, and each load reads the 16 bytes that it is given.
+        unsafe {
+            let bytes = vld1q_u8(bytes.as_ptr());
+            for (parity, nibbles) in [vandq_u8(bytes, vdupq_n_u8(0xf)), vshrq_n_u8::<4>(bytes)].into_iter().enumerate()
+            {
+                let [low, high] = both!(|planes| vqtbl1q_u8(vreinterpretq_u8_f32(planes), nibbles));
+                for (half, entries) in [vzip1q_u8(low, high), vzip2q_u8(low, high)].iter().enumerate() {
+                    values[2 * parity + half] = self.load(std::ptr::from_ref(entries).cast::<T>());
+                }
+            }
+        }
+        values
     }
 
     #[inline(always)]

@@ -27,6 +27,7 @@ macro_rules! lanewise {
 impl<const LANES: usize> Simd for Portable<LANES> {
     type Vector = [f32; LANES];
     const LANES: usize = LANES;
+    const REGISTERS: usize = if LANES == MAX_LANES { 32 } else { 16 };
 
     fn name(self) -> &'static str {
         if self.has_pair_product() { "portable model of AVX-512" } else { "portable" }
@@ -131,6 +132,9 @@ impl<const LANES: usize> Simd for Portable<LANES> {
 
     #[inline(always)]
     fn prefetch(self, _: *const u8) {}
+
+    #[inline(always)]
+    fn prefetch_far(self, _: *const u8) {}
 
     #[inline(always)]
     unsafe fn load<T: Element>(self, src: *const T) -> [f32; LANES] {

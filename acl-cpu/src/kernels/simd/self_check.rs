@@ -41,6 +41,7 @@ pub fn first_fault<S: Simd>(s: S) -> Option<&'static str> {
         ("bf16 pairs", pairs(s, a, b, c)),
         ("integers", integers(s, a)),
         ("nibbles", nibbles(s)),
+        ("lookup", lookup::<S, bf16>(s) && lookup::<S, f16>(s) && lookup::<S, f32>(s)),
         ("bf16 conversion", conversion::<S, bf16>(s)),
         ("f16 conversion", conversion::<S, f16>(s)),
         ("f32 conversion", conversion::<S, f32>(s)),
@@ -139,6 +140,23 @@ fn nibbles<S: Simd>(s: S) -> bool {
         // SAFETY: each lane has a row of more than 16 bytes.
         let words = unsafe { s.load_words_across(bytes.as_flattened().as_ptr(), STRIDE) };
         holds(s, s.limb_product(words, &limbs, -5), |i| ((0..32).map(|at| term(i, at)).sum::<i32>() - 5) as f32)
+    })
+}
+
+fn lookup<S: Simd, T: Element>(s: S) -> bool {
+    let entries: Lanes = black_box(from_fn(|at| T::from_f32((at as f32 - 6.3).powi(3)).to_f32()));
+    // No two nibbles are alike in both rounds.
+    [|at| at % 16, |at| at / 2].into_iter().all(|nibble: fn(usize) -> usize| {
+        let bytes = black_box(from_fn(|at| (nibble(2 * at) | nibble(2 * at + 1) << 4) as u8));
+        let expected = |position| entries[nibble(S::lookup_order::<T>(position))];
+        vectorized!(s, {
+            let mut values = [s.splat(0.0); 4];
+            for (vector, entries) in values.iter_mut().zip(entries.chunks(S::LANES)) {
+                *vector = s.read(entries);
+            }
+            let found = s.look_up::<T>(&s.table::<T>(values), &bytes);
+            (0..32 / S::LANES).all(|vector| holds(s, found[vector], |lane| expected(vector * S::LANES + lane)))
+        })
     })
 }
 

@@ -2,26 +2,21 @@
 //!
 //! Each lane has its own column, so a span's scales are one vector and no sum crosses lanes. A vector of columns is a
 //! *strip*. Where its offsets are zero and its scales so short that no weight needs rounding, a scale is applied once to
-//! the sum over a run. Strips start at multiples of the lanes, so that choice does not depend on the number of threads.
+//! the sum over a run. Other strips go to `lookup`. Strips start at multiples of the lanes, so that choice does not depend on the number of threads.
 
-use std::marker::PhantomData;
-use std::ops::Range;
-
-use super::QuantisedWeights;
 use super::fields::Fields;
 use super::runs::{self, FIELDS, Floats, Integers, RUN, WORDS};
-use super::scaling::{Scaling, dropped_bits};
+use super::scaling::dropped_bits;
 use super::staging::{Table, stage};
+use super::strip::Strip;
+use super::{QuantisedWeights, lookup};
 use crate::kernels::matmul::Part;
 use crate::kernels::matmul::streaming::MAX_ROWS;
 use crate::kernels::matmul::weights::WeightSource;
-use crate::kernels::memory::{CACHE_LINE, Scratch};
+use crate::kernels::memory::Scratch;
 use crate::kernels::simd::{Simd, vectorized};
 use crate::kernels::{Element, WeightLayout};
 
-const RUN_BYTES: usize = RUN / 2;
-/// The least distance at which weights are prefetched, in bytes.
-const PREFETCH_DISTANCE: usize = 6144;
 const SIGN_BIT: u32 = 1 << 31;
 const NIBBLE_SIGN_BITS: u32 = 0x8888_8888;
 
@@ -94,8 +89,9 @@ fn multiply_rows<S: Simd, T: Element, const ROWS: usize>(
                 if ROWS == 1
                     && columns.len() == S::LANES
                     && let Some(stored_offsets) = in_place
+                    && let start = w.scale_layout.index([w.n, spans], group, first, 0)
+                    && are_exact::<S, T>(s, [s.read(&w.scales[start..]), s.read(&stored_offsets[start..])])
                 {
-                    let start = w.scale_layout.index([w.n, spans], group, first, 0);
                     let range = start..start + (spans - 1) * w.n + S::LANES;
                     let mut table = Table::new(s, &w.scales[range.clone()], Some(&stored_offsets[range]), w.n);
                     // SAFETY: there is a run of `x` for each run of the strip, and a vector in the table for each span.
@@ -115,7 +111,7 @@ fn multiply_rows<S: Simd, T: Element, const ROWS: usize>(
                         let mut table = Table::new(s, scales, None, S::LANES);
                         scale_sums(s, strip, runs_per_span, floats, integers, &mut table)
                     } else {
-                        scale_weights::<S, T, ROWS>(s, strip, runs_per_span, floats, scales, offsets)
+                        lookup::multiply::<S, T, ROWS>(s, strip, runs_per_span, floats, [scales, offsets])
                     }
                 }
             };
@@ -128,80 +124,6 @@ fn multiply_rows<S: Simd, T: Element, const ROWS: usize>(
             }
         }
     });
-}
-
-/// Reads a vector of columns a run at a time, and prefetches for the strips that follow.
-#[derive(Clone, Copy)]
-struct Strip<'a> {
-    at: *const u8,
-    column_bytes: usize,
-    later_weights: *const u8,
-    /// Scales or offsets, for which strips take turns.
-    later_scales: *const u8,
-    span_bytes: usize,
-    data: PhantomData<&'a [u8]>,
-}
-
-impl<'a> Strip<'a> {
-    /// A strip that is short of columns, or whose last run is short, is copied to `padded`.
-    #[inline(always)]
-    fn new<S: Simd, T: Element>(
-        w: &'a QuantisedWeights<T>,
-        group: usize,
-        columns: Range<usize>,
-        spans: usize,
-        padded: &'a mut [u8],
-    ) -> Self {
-        let mut data = &w.data_from(group, columns.start)[..columns.len() * w.k / 2];
-        let later_weights = data.as_ptr().wrapping_add(data.len().max(PREFETCH_DISTANCE));
-        if data.len() < padded.len() {
-            pad(data, w.k / 2, padded, padded.len() / S::LANES);
-            data = padded;
-        }
-        let (ahead, span_len) = match w.scale_layout {
-            WeightLayout::Kn => (2 * CACHE_LINE / size_of::<T>(), w.n),
-            WeightLayout::Nk => (2 * S::LANES, 2 * S::LANES),
-        };
-        let values = w.offsets.filter(|_| columns.start / S::LANES % 2 == 1).unwrap_or(w.scales);
-        let index = w.scale_layout.index([w.n, spans], group, columns.start + ahead, 0);
-        Self {
-            at: data.as_ptr(),
-            column_bytes: data.len() / S::LANES,
-            later_weights,
-            later_scales: values.as_ptr().wrapping_add(index).cast(),
-            span_bytes: span_len * size_of::<T>(),
-            data: PhantomData,
-        }
-    }
-
-    #[inline(always)]
-    fn begin_span<S: Simd>(&mut self, s: S) {
-        s.prefetch(self.later_scales);
-        self.later_scales = self.later_scales.wrapping_add(self.span_bytes);
-    }
-
-    /// # Safety
-    /// The columns must have a run left.
-    #[inline(always)]
-    unsafe fn next_run<S: Simd>(&mut self, s: S) -> [S::Vector; WORDS] {
-        for _ in 0..RUN_BYTES * S::LANES / CACHE_LINE {
-            s.prefetch(self.later_weights);
-            self.later_weights = self.later_weights.wrapping_add(CACHE_LINE);
-        }
-        // SAFETY: the caller's promise, and every lane has a column of whole runs.
-        let words = unsafe { s.load_words_across(self.at, self.column_bytes) };
-        self.at = self.at.wrapping_add(RUN_BYTES);
-        words
-    }
-}
-
-/// A column repeats its last integer, whose weight is finite if the real ones are. Spare columns are left as they are.
-#[inline(never)]
-fn pad(data: &[u8], column_bytes: usize, padded: &mut [u8], padded_bytes: usize) {
-    for (padded, column) in padded.chunks_exact_mut(padded_bytes).zip(data.chunks_exact(column_bytes)) {
-        padded[..column_bytes].copy_from_slice(column);
-        padded[column_bytes..].fill((column[column_bytes - 1] >> 4) * 0x11);
-    }
 }
 
 /// For weights that are exactly `q * scale`.
@@ -229,7 +151,7 @@ unsafe fn scale_sums<S: Simd, E: Element, const ROWS: usize>(
         runs_left = runs_left.wrapping_sub(1);
         // SAFETY: the caller's promise.
         let (mut words, integers) =
-            unsafe { (strip.next_run(s), uses_integers::<S>(ROWS).then(|| integers.get_unchecked(run))) };
+            unsafe { (strip.across(s, run), uses_integers::<S>(ROWS).then(|| integers.get_unchecked(run))) };
         if let Some(Integers { limbs, start, unit, fits: 1 }) = integers {
             for word in &mut words {
                 *word = s.flip_bits(*word, NIBBLE_SIGN_BITS);
@@ -255,58 +177,4 @@ unsafe fn scale_sums<S: Simd, E: Element, const ROWS: usize>(
         }
     }
     totals
-}
-
-/// For any scales and offsets: each weight is rounded.
-///
-/// # Safety
-/// `strip` must have as many runs as `floats`.
-#[inline(always)]
-unsafe fn scale_weights<S: Simd, T: Element, const ROWS: usize>(
-    s: S,
-    mut strip: Strip,
-    runs_per_span: usize,
-    floats: &[[Floats; ROWS]],
-    scales: &[f32],
-    offsets: &[f32],
-) -> [S::Vector; ROWS] {
-    let mut totals = [s.splat(0.0); ROWS];
-    for (span, floats) in floats.chunks(runs_per_span).enumerate() {
-        let scaling = Scaling::<S, T>::new(s, s.read(&scales[span * S::LANES..]), s.read(&offsets[span * S::LANES..]));
-        let splits = scaling.splits();
-        strip.begin_span(s);
-        for x in floats {
-            // SAFETY: the caller's promise.
-            let words = unsafe { strip.next_run(s) };
-            if splits {
-                add_run::<S, T, ROWS, true>(s, &mut totals, &scaling, words, x);
-            } else {
-                add_run::<S, T, ROWS, false>(s, &mut totals, &scaling, words, x);
-            }
-        }
-    }
-    totals
-}
-
-#[inline(always)]
-fn add_run<S: Simd, T: Element, const ROWS: usize, const SPLITS: bool>(
-    s: S,
-    totals: &mut [S::Vector; ROWS],
-    scaling: &Scaling<S, T>,
-    words: [S::Vector; WORDS],
-    x: &[Floats; ROWS],
-) {
-    for (word, words) in words.into_iter().enumerate() {
-        // Sums of their own, so that neighbouring words need not wait for each other.
-        let (words, mut sums) = (Fields::<4>::unsigned(s, words), [s.splat(0.0); ROWS]);
-        for field in 0..FIELDS {
-            let weights = scaling.field::<4, SPLITS>(words, field);
-            for (sum, x) in sums.iter_mut().zip(x) {
-                *sum = s.mul_add(weights, s.splat(x.values[word * FIELDS + field]), *sum);
-            }
-        }
-        for (total, sum) in totals.iter_mut().zip(sums) {
-            *total = s.add(*total, sum);
-        }
-    }
 }

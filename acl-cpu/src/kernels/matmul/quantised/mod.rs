@@ -6,18 +6,21 @@
 mod fields;
 mod int4;
 mod int8;
+mod lookup;
 mod panels;
 mod runs;
 mod scaling;
 mod staging;
+mod strip;
 
 use std::ops::Range;
 
 use super::streaming::MAX_ROWS;
 use super::weights::{WeightLayout, WeightSource};
 use super::{blocked, share_parts};
+use crate::kernels::prefetch::Upcoming;
 use crate::kernels::simd::{Simd, with_backend};
-use crate::kernels::tile::{Upcoming, panel_width};
+use crate::kernels::tile::panel_width;
 use crate::kernels::{Element, ThreadPool};
 
 /// The width of a two's complement weight.

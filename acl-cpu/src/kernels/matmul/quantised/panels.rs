@@ -6,8 +6,9 @@ use super::QuantisedWeights;
 use super::fields::Fields;
 use super::scaling::Scaling;
 use crate::kernels::memory::CACHE_LINE;
+use crate::kernels::prefetch::Upcoming;
 use crate::kernels::simd::{MAX_LANES, Simd, vectorized};
-use crate::kernels::tile::{Upcoming, panel_width};
+use crate::kernels::tile::panel_width;
 use crate::kernels::{Element, WeightLayout};
 
 /// `depth` starts on a word, and no word has two scales. The panel's columns past `columns` are left meaningless.

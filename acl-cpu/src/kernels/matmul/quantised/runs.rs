@@ -16,11 +16,14 @@ const INTEGER_BITS: u32 = 3 * LIMB_BITS as u32;
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Floats {
-    pub values: [f32; RUN],
+    /// See [`Simd::lookup_order`].
+    pub in_lookup_order: [f32; RUN],
     /// The values times the units of their fields.
     pub in_units: [f32; RUN],
     /// For each word, what cancels the excess of its fields.
     pub starts: [f32; WORDS],
+    /// Keeps the next run's vectors within cache lines.
+    padding: [f32; 16 - WORDS],
 }
 
 /// A run as integers times a power of two.
@@ -50,9 +53,12 @@ pub(super) fn arrange<S: Simd, T: Element>(s: S, x: &[T], k: usize, floats: &mut
     vectorized!(s, {
         for (row, x) in x.chunks_exact(k).enumerate() {
             for (run, x) in x.chunks(RUN).enumerate() {
-                let Floats { values, in_units, starts } = &mut floats[run * rows + row];
-                *values = [0.0; RUN];
+                let Floats { in_lookup_order, in_units, starts, .. } = &mut floats[run * rows + row];
+                let values = &mut [0.0; RUN];
                 convert(s, x, &mut values[..x.len()]);
+                for (position, value) in in_lookup_order.iter_mut().enumerate() {
+                    *value = values[S::lookup_order::<T>(position)];
+                }
                 if let Some(integers) = integers.get_mut(run)
                     && integers.fill(values)
                 {

@@ -1,44 +1,26 @@
 //! Times the CPU kernels on the shapes of Qwen3-30B-A3B and SmolLM2-135M, beside the machine's own limits.
 //!
-//! `cargo run --release -p ascend-acl-cpu --example kernel_bench -- [THREADS] [NAME_PART]`
+//! `cargo run --release -p ascend-acl-cpu --example kernel_bench -- [THREADS] [NAME_PART|...]`
+//!
+//! The name `limits` gives those alone. `ACL_CPU_SIMD` picks the instruction set, as it does for the device.
 //!
 //! Each figure is the best of several runs. Weights and caches are cut in turn from a buffer far larger than the
 //! processor's caches, so they come from memory, as they do in a model.
 
-use std::cell::Cell;
-use std::hint::black_box;
+mod limits;
+mod memory;
+
 use std::time::{Duration, Instant};
 
 use acl_cpu::kernels::{self, Attention, BlockTable, Heads, HeadsMut, Mask, Sequence, Strides, ThreadPool};
-use acl_cpu::kernels::{Bits, IntegerWeights, QuantisedWeights, WeightLayout, Weights};
-use half::bf16;
+use acl_cpu::kernels::{Bits, Element, InstructionSet, IntegerWeights, QuantisedWeights, WeightLayout, Weights};
+use half::{bf16, f16};
+
+use self::memory::Memory;
 
 const MEMORY_LEN: usize = 256 << 20;
 const SCALES_LEN: usize = 16 << 20;
 const PAGE_TOKENS: usize = 128;
-
-struct Memory {
-    values: Vec<bf16>,
-    cursor: Cell<usize>,
-}
-
-impl Memory {
-    /// `value` is given noise between -1 and 1.
-    fn new(len: usize, value: fn(f32) -> f32) -> Self {
-        let noise: Vec<_> = (0..65521).map(|i| bf16::from_f32(value((i as f32).sin()))).collect();
-        let mut values = noise.repeat(len.div_ceil(noise.len()) + 1);
-        values.truncate(len);
-        Self { values, cursor: Cell::new(0) }
-    }
-
-    /// Values that have not been read for a long time, starting on a cache line.
-    fn cold(&self, len: usize) -> &[bf16] {
-        let values = &self.values[self.values.as_ptr().align_offset(64)..];
-        let start = if self.cursor.get() + len > values.len() { 0 } else { self.cursor.get() };
-        self.cursor.set((start + len).next_multiple_of(32));
-        &values[start..][..len]
-    }
-}
 
 struct Bench {
     pool: ThreadPool,
@@ -59,7 +41,13 @@ fn main() -> Result<(), String> {
         Some(text) => text.parse().map_err(|_| format!("THREADS must be a number, not {text}"))?,
         None => std::thread::available_parallelism().map_or(1, usize::from),
     };
-    let bench = Bench::new(ThreadPool::new(threads), args.next().unwrap_or_default());
+    let set = match std::env::var("ACL_CPU_SIMD").ok().filter(|kind| !kind.is_empty()) {
+        Some(kind) => {
+            InstructionSet::named(&kind).ok_or(format!("this processor has no {kind}; unset ACL_CPU_SIMD"))?
+        }
+        None => InstructionSet::best(),
+    };
+    let bench = Bench::new(ThreadPool::with_instruction_set(threads, set), args.next().unwrap_or_default());
     for rows in [1, 2, 3, 4, 5, 6, 8, 12, 32, 512] {
         bench.matmul("qwen q_proj", &[rows], 4096, 2048);
     }
@@ -96,8 +84,8 @@ fn main() -> Result<(), String> {
 impl Bench {
     fn new(pool: ThreadPool, filter: String) -> Self {
         let memory = Memory::new(MEMORY_LEN, |noise| noise);
-        let bytes_per_second = peak_bandwidth(&pool, bytemuck::cast_slice(&memory.values));
-        let flops_per_second = peak_flops(&pool);
+        let bytes_per_second = limits::peak_bandwidth(&pool, bytemuck::cast_slice(memory.values));
+        let flops_per_second = limits::peak_flops(&pool);
         print!(
             "{} threads, {}: memory {:.1} GB/s",
             pool.threads(),
@@ -113,12 +101,12 @@ impl Bench {
     }
 
     fn report(&self, name: &str, bytes: usize, flops: usize, run: impl FnMut()) {
-        if !name.contains(&self.filter) {
+        if !self.filter.split('|').any(|part| name.contains(part)) {
             return;
         }
         let seconds = best_seconds(run);
         let (bytes, flops) = (bytes as f64 / seconds, flops as f64 / seconds);
-        print!("{name:40} {:9.1} us {:6.1} GB/s", seconds * 1e6, bytes / 1e9);
+        print!("{name:50} {:9.1} us {:6.1} GB/s", seconds * 1e6, bytes / 1e9);
         print!(" {:3.0}% {:6.1} GFLOP/s", 100.0 * bytes / self.bytes_per_second, flops / 1e9);
         println!("{}", self.flops_per_second.map_or(String::new(), |peak| format!(" {:3.0}%", 100.0 * flops / peak)));
     }
@@ -155,11 +143,25 @@ impl Bench {
                 kernels::quantised_matmul(&self.pool, x, w, group_rows, &mut out);
             });
         }
+        self.gptq(&name("w4/128 f16"), group_rows, [n, k], scale_layout);
         self.report(&name("w8a8"), len, 2 * rows * n * k, || {
             let w = IntegerWeights { data: bytemuck::cast_slice(self.memory.cold(len / 2)), layout, n, k };
             kernels::integer_matmul(&self.pool, bytemuck::cast_slice(x), w, group_rows, &mut out, &|outputs| {
                 outputs.out.iter_mut().zip(outputs.sums).for_each(|(out, &sum)| *out = bf16::from_f32(sum as f32));
             });
+        });
+    }
+
+    fn gptq(&self, name: &str, group_rows: &[usize], [n, k]: [usize; 2], scale_layout: WeightLayout) {
+        let (rows, len, span) = (group_rows.iter().sum::<usize>(), group_rows.len() * n * k, 128);
+        let x: Vec<_> = self.memory.cold(rows * k).iter().map(|x| f16::from_f32(Element::to_f32(*x))).collect();
+        let (mut out, bits, layout) = (vec![f16::ZERO; rows * n], Bits::Four, WeightLayout::Nk);
+        self.report(name, len / 2 + 2 * len / span, 2 * rows * n * k, || {
+            // The bits of these bf16 are ordinary f16 too.
+            let (data, scales) = (self.memory.cold(len / 4), bytemuck::cast_slice(self.scales.cold(len / span)));
+            let (data, offsets) = (bytemuck::cast_slice(data), None);
+            let w = QuantisedWeights { data, bits, layout, n, k, span, scales, offsets, scale_layout, bias: None };
+            kernels::quantised_matmul(&self.pool, &x, w, group_rows, &mut out);
         });
     }
 
@@ -217,45 +219,4 @@ fn best_seconds(mut run: impl FnMut()) -> f64 {
         samples += 1;
     }
     best
-}
-
-/// Bytes per second when each thread reads one byte of every cache line, in four streams.
-fn peak_bandwidth(pool: &ThreadPool, memory: &[u8]) -> f64 {
-    let stream = memory.len() / pool.threads() / 4;
-    let seconds = best_seconds(|| {
-        pool.run(pool.threads(), |thread| {
-            let streams: [_; 4] = std::array::from_fn(|i| &memory[(4 * thread + i) * stream..][..stream]);
-            black_box((0..stream).step_by(64).fold(0, |all, at| streams.iter().fold(all, |all, s| all ^ s[at])));
-        });
-    });
-    memory.len() as f64 / seconds
-}
-
-#[cfg(target_arch = "x86_64")]
-fn peak_flops(pool: &ThreadPool) -> Option<f64> {
-    use std::arch::x86_64::{_mm256_fmadd_ps, _mm256_set1_ps};
-    const STEPS: usize = 1 << 20;
-    const CHAINS: usize = 12;
-
-    #[target_feature(enable = "fma")]
-    fn multiply_add() {
-        let (factor, mut sums) = (black_box(_mm256_set1_ps(0.5)), black_box([_mm256_set1_ps(1.0); CHAINS]));
-        for _ in 0..STEPS {
-            for sum in &mut sums {
-                *sum = _mm256_fmadd_ps(*sum, factor, factor);
-            }
-        }
-        black_box(sums);
-    }
-
-    is_x86_feature_detected!("fma").then(|| {
-        // SAFETY: FMA was just detected.
-        let seconds = best_seconds(|| pool.run(pool.threads(), |_| unsafe { multiply_add() }));
-        (pool.threads() * STEPS * CHAINS * 16) as f64 / seconds
-    })
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn peak_flops(_: &ThreadPool) -> Option<f64> {
-    None
 }
