@@ -16,7 +16,7 @@ use super::memory::{self, Memory, Workspaces};
 use super::plan_cache::PlanCache;
 use super::state::State;
 use super::{Error, Options, OptionsError, lock, thread};
-use crate::kernels::{InstructionSet, ThreadPool};
+use crate::kernels::ThreadPool;
 
 /// A set of CPU devices. Instances share nothing, so that tests with different settings can share a process.
 ///
@@ -212,8 +212,7 @@ impl Shared {
         shared.upgrade().unwrap_or_else(|| {
             let cores = || std::thread::available_parallelism().map_or(1, usize::from);
             let threads = if self.options.dry_run { 1 } else { self.options.threads.unwrap_or_else(cores) };
-            let instruction_set = self.options.instruction_set.unwrap_or_else(InstructionSet::best);
-            let pool = Arc::new(ThreadPool::with_instruction_set(threads, instruction_set));
+            let pool = Arc::new(ThreadPool::new(threads));
             *shared = Arc::downgrade(&pool);
             pool
         })

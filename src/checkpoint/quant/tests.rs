@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use super::modelslim::Description;
-use super::unpack::Floats;
+use super::unpack::{Floats, Packed, Packing};
 use super::*;
 use crate::checkpoint::json::Object;
 use crate::checkpoint::{Weights, read_header};
@@ -96,5 +96,27 @@ fn static_samples_give_the_output_of_their_library() {
         let expected = sample.floats("expect.output");
         let error: f32 = found.iter().zip(&expected).map(|(found, expected)| (found - expected).powi(2)).sum();
         assert!((error / expected.iter().map(|y| y * y).sum::<f32>()).sqrt() < 1e-5, "{}", sample.name);
+    }
+}
+
+/// The samples have too few outputs to fill a tile of the transposition.
+#[test]
+fn any_block_of_a_large_awq_matrix_has_its_own_nibbles() {
+    // Where AutoAWQ puts each of eight neighbouring outputs in their word.
+    const NIBBLES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
+    let (outputs, inputs) = (328, 45);
+    let words = Vec::from_iter((1..=inputs * outputs / 8).map(|at| (at as u32).wrapping_mul(0x9e37_79b9)));
+    let packed =
+        Packed { bytes: bytemuck::cast_slice(&words), stride: outputs / 2, packing: Packing::Awq, int: IntType::Int4 };
+    for (rows, columns) in [(0..outputs, 0..inputs), (5..301, 19..44), (128..256, 16..32)] {
+        let value = |row: usize, column: usize| {
+            (words[(column * outputs + row) / 8] >> (4 * NIBBLES[row % 8]) & 0xf) as i64 - 8
+        };
+        let codes = packed.read(rows.clone(), columns.clone());
+        assert_eq!(codes.rows().len(), rows.len());
+        for (row, bytes) in rows.zip(codes.rows()) {
+            let got = (0..columns.len()).map(|at| i64::from((bytes[at / 2] >> (at % 2 * 4) << 4) as i8 >> 4));
+            assert!(got.eq(columns.clone().map(|column| value(row, column))), "row {row}");
+        }
     }
 }

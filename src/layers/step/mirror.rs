@@ -9,6 +9,8 @@ use super::batch::StepIndices;
 
 /// Copying this many entries costs the host about as much as another upload.
 const LARGEST_GAP: usize = 16 << 10;
+/// Entries in 64 bytes. Some of CANN's pages want every asynchronous copy aligned to that.
+const ALIGNED: usize = 16;
 
 #[derive(Debug, Default)]
 pub(crate) struct IndexMirror {
@@ -35,9 +37,9 @@ impl IndexMirror {
         let (at, rows, narrow) = (packed.table_at, packed.query_lengths.len(), packed.table_width);
         let width = table_width.max(narrow);
         let (head, table) = (&packed.indices[..at], &packed.indices[at..][..rows * narrow]);
-        let tail = packed.indices.get((at + table.len()).next_multiple_of(16)..).unwrap_or_default();
+        let tail = packed.indices.get((at + table.len()).next_multiple_of(ALIGNED)..).unwrap_or_default();
         let end = at + rows * width;
-        let tail_at = if tail.is_empty() { end } else { end.next_multiple_of(16) };
+        let tail_at = if tail.is_empty() { end } else { end.next_multiple_of(ALIGNED) };
 
         let is_known = self.table.replace([at, rows, width]) == Some([at, rows, width]);
         if !is_known {
@@ -58,7 +60,7 @@ impl IndexMirror {
             if held != blocks || rest.iter().any(|&block| block != 0) {
                 held.copy_from_slice(blocks);
                 rest.fill(0);
-                note(start..start + used);
+                note(start / ALIGNED * ALIGNED..start + used);
             }
         }
         if !tail.is_empty() {
@@ -114,6 +116,7 @@ mod tests {
             let (rows, tail) = (&sequences[..30 - step / 25], &[step as i32; 5][..step / 10 % 2 * 5]);
             device[0] = -1;
             for range in mirror.update(&pack(rows, 0, tail), WIDTH) {
+                assert_eq!(range.start * size_of::<i32>() % 64, 0, "step {step}");
                 device[range.clone()].copy_from_slice(&mirror.entries()[range]);
             }
             // What pads the table to the tail is never read.
@@ -132,6 +135,6 @@ mod tests {
         assert_eq!(uploaded(&sequences), [4 * 32 + 32 * WIDTH]);
         assert_eq!(uploaded(&sequences), [4 * 32]);
         sequences[20].1 = BLOCK_SIZE;
-        assert_eq!(uploaded(&sequences), [4 * 32, 2]);
+        assert_eq!(uploaded(&sequences), [4 * 32, 20 * WIDTH % ALIGNED + 2]);
     }
 }

@@ -1,10 +1,11 @@
 //! Writes integer weights to the device, with their scales, offsets and biases.
 
 use std::mem::discriminant;
+use std::sync::LazyLock;
 
 use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuildError, ThreadPoolBuilder};
 
-use crate::Result;
 use crate::acl::ops::QuantisedWeight;
 use crate::acl::{self, DType, Layout, Stream, Tensor, Writer};
 use crate::checkpoint::IntType;
@@ -15,9 +16,23 @@ use crate::weights::int_format::{IntFormat, Matmul};
 use crate::weights::int_weight::{IntWeight, Product};
 use crate::weights::piece::{Piece, chunks};
 use crate::weights::slots::{Purpose, Slots};
+use crate::{Error, Result};
 
-/// Enough that threads finish together, and few enough that the host holds only a few megabytes for each.
+/// Enough that threads finish together.
 const CHUNKS_PER_THREAD: usize = 8;
+/// On many cores, a rank holds no more unpacked chunks than this: about 64 MiB.
+const MOST_CHUNKS: usize = 128;
+
+/// Not rayon's global pool, whose threads may all be the caller's loads, each waiting for its other ranks.
+fn unpackers() -> Result<&'static ThreadPool> {
+    static POOL: LazyLock<std::result::Result<ThreadPool, ThreadPoolBuildError>> =
+        LazyLock::new(|| ThreadPoolBuilder::new().thread_name(|index| format!("unpack-{index}")).build());
+    POOL.as_ref().map_err(|error| {
+        Error::Unsupported(format!(
+            "cannot start the threads that unpack weights: {error}; set RAYON_NUM_THREADS lower"
+        ))
+    })
+}
 
 /// Puts quantised modules on the device in one format.
 pub(in crate::weights) struct IntUpload<'a> {
@@ -100,7 +115,7 @@ impl IntUpload<'_> {
     fn fill(&self, values: &Tensor, pieces: &[Piece]) -> Result<Tables> {
         let (format, mut writer, mut tables) = (self.format, Writer::new(values)?, Tables::default());
         let (largest_scale, mut rows) = (if self.dtype == DType::F16 { half::f16::MAX.into() } else { f32::MAX }, 0);
-        let mut blocks = self.blocks(pieces);
+        let mut blocks = self.blocks(pieces, unpackers()?);
         for piece in pieces {
             match format.activations {
                 Activations::Static { scale, .. } => ensure!(
@@ -134,15 +149,16 @@ impl IntUpload<'_> {
     }
 
     /// Every chunk of every piece, in order. All cores unpack or quantise a few at a time.
-    fn blocks(&self, pieces: &[Piece]) -> impl Iterator<Item = Result<Block>> {
+    fn blocks(&self, pieces: &[Piece], pool: &ThreadPool) -> impl Iterator<Item = Result<Block>> {
         let inputs = &self.format.inputs;
         let mut jobs = pieces
             .iter()
             .flat_map(|piece| chunks(piece.outputs.range(), inputs.len()).map(|rows| (piece.integers(), rows)));
         let next_few = move || {
-            let few = Vec::from_iter(jobs.by_ref().take(CHUNKS_PER_THREAD * rayon::current_num_threads()));
+            let few =
+                Vec::from_iter(jobs.by_ref().take(MOST_CHUNKS.min(CHUNKS_PER_THREAD * pool.current_num_threads())));
             let read = few.into_par_iter().map(|(module, rows)| Ok(module.read(rows, inputs.clone())?));
-            Some(read.collect::<Vec<_>>()).filter(|blocks| !blocks.is_empty())
+            Some(pool.install(|| read.collect::<Vec<_>>())).filter(|blocks| !blocks.is_empty())
         };
         std::iter::from_fn(next_few).flatten()
     }
@@ -172,7 +188,7 @@ impl IntUpload<'_> {
 
     /// The grouped operator wants offsets even for symmetric weights. Those are cleared and not uploaded, which on the
     /// CPU device leaves their pages untouched.
-    fn offsets(&self, outputs: &[usize], tables: Option<&Tables>) -> acl::Result<Tensor> {
+    fn offsets(&self, outputs: &[usize], tables: Option<&Tables>) -> Result<Tensor> {
         let entries = tables.map(|tables| &tables.offsets);
         let offsets = self.table(outputs, entries.filter(|entries| !entries.is_empty()), self.dtype)?;
         if entries.is_some_and(Vec::is_empty) {
@@ -182,7 +198,7 @@ impl IntUpload<'_> {
     }
 
     /// Uploads `[rows, groups]` entries as a tensor of shape `outputs`, with an axis for groups if there are several.
-    fn table(&self, outputs: &[usize], entries: Option<&Vec<f32>>, dtype: DType) -> acl::Result<Tensor> {
+    fn table(&self, outputs: &[usize], entries: Option<&Vec<f32>>, dtype: DType) -> Result<Tensor> {
         let encode = |entries: &[f32]| match dtype {
             DType::I64 => entries.iter().flat_map(|scale| u64::from(scale.to_bits()).to_le_bytes()).collect(),
             _ => dtype.encode(entries),
@@ -190,7 +206,7 @@ impl IntUpload<'_> {
         let upload = |shape: &[usize], entries: Option<&Vec<f32>>| {
             self.resident(shape, dtype, entries.map(|entries| encode(entries)).as_deref())
         };
-        match (outputs, self.format.columns.groups.len()) {
+        let table = match (outputs, self.format.columns.groups.len()) {
             (_, 1) => upload(outputs, entries),
             // The grouped operator reads each expert's table group by group.
             (&[experts, rows], groups) => {
@@ -199,11 +215,14 @@ impl IntUpload<'_> {
                     (0..groups).for_each(|group| transposed.extend(table.chunks_exact(groups).map(|row| row[group])));
                     encode(&transposed)
                 };
-                let bytes = entries.map(|all| all.par_chunks(rows * groups).map(by_group).collect::<Vec<_>>().concat());
+                let pool = unpackers()?;
+                let by_expert = |all: &[f32]| all.par_chunks(rows * groups).map(by_group).collect::<Vec<_>>();
+                let bytes = entries.map(|all| pool.install(|| by_expert(all)).concat());
                 self.resident(&[experts, groups, rows], dtype, bytes.as_deref())?.transpose(1, 2)
             }
             (_, groups) => upload(&[outputs[0], groups], entries),
-        }
+        };
+        Ok(table?)
     }
 
     fn resident(&self, shape: &[usize], dtype: DType, bytes: Option<&[u8]>) -> acl::Result<Tensor> {
