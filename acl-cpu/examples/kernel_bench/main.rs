@@ -13,7 +13,7 @@ mod memory;
 use std::time::{Duration, Instant};
 
 use acl_cpu::kernels::{self, Attention, BlockTable, Heads, HeadsMut, Mask, Sequence, Strides, ThreadPool};
-use acl_cpu::kernels::{Bits, Element, InstructionSet, IntegerWeights, QuantisedWeights, WeightLayout, Weights};
+use acl_cpu::kernels::{Bits, Element, IntegerWeights, QuantisedWeights, WeightLayout, Weights};
 use half::{bf16, f16};
 
 use self::memory::Memory;
@@ -41,13 +41,9 @@ fn main() -> Result<(), String> {
         Some(text) => text.parse().map_err(|_| format!("THREADS must be a number, not {text}"))?,
         None => std::thread::available_parallelism().map_or(1, usize::from),
     };
-    let set = match std::env::var("ACL_CPU_SIMD").ok().filter(|kind| !kind.is_empty()) {
-        Some(kind) => {
-            InstructionSet::named(&kind).ok_or(format!("this processor has no {kind}; unset ACL_CPU_SIMD"))?
-        }
-        None => InstructionSet::best(),
-    };
-    let bench = Bench::new(ThreadPool::with_instruction_set(threads, set), args.next().unwrap_or_default());
+    // This refuses an `ACL_CPU_SIMD` that the processor lacks.
+    _ = acl_cpu::Options::from_env().map_err(|error| error.to_string())?;
+    let bench = Bench::new(ThreadPool::new(threads), args.next().unwrap_or_default());
     for rows in [1, 2, 3, 4, 5, 6, 8, 12, 32, 512] {
         bench.matmul("qwen q_proj", &[rows], 4096, 2048);
     }

@@ -27,7 +27,6 @@ pub struct Options {
     pub(super) checks_exit: bool,
     pub(super) profile: Profile,
     pub(super) threads: Option<usize>,
-    pub(super) instruction_set: Option<InstructionSet>,
     pub(super) memory: Option<usize>,
     pub(super) devices: usize,
     pub(super) deadlock_timeout: Duration,
@@ -54,7 +53,6 @@ impl Default for Options {
             checks_exit: true,
             profile: Profile::default(),
             threads: None,
-            instruction_set: None,
             memory: None,
             devices: 1,
             deadlock_timeout: Duration::from_secs(30),
@@ -101,7 +99,8 @@ impl Options {
                 Some(options.threads(text.parse().ok().filter(|threads| (1..=MAX_THREADS).contains(threads))?))
             }),
             ("ACL_CPU_SIMD", "one of avx512, avx2, neon and portable that this processor has", |options, text| {
-                Some(Options { instruction_set: Some(InstructionSet::named(text)?), ..options })
+                // The kernels read it for themselves, since it holds for the whole process.
+                InstructionSet::named(text).map(|_| options)
             }),
             ("ACL_CPU_MEMORY", "a size such as 512M or 16G", |options, text| Some(options.memory(parse_size(text)?))),
             ("ACL_CPU_DEVICES", "a number from 1 to 1024", |options, text| {
@@ -263,7 +262,6 @@ mod tests {
             ("ACL_CPU_MEMORY", "1.5GiB"),
         ])
         .unwrap();
-        assert_eq!(options.instruction_set.map(InstructionSet::name), Some("portable"));
         assert!(options.strict);
         assert_eq!((options.profile, options.threads, options.memory), (Profile::Cann8_1, Some(3), Some(3 << 29)));
         assert!(!read(&[("ACL_CPU_STRICT", "")]).unwrap().strict);

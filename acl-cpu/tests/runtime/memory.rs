@@ -74,6 +74,27 @@ fn zeroing_a_large_allocation_commits_no_pages() {
 }
 
 #[test]
+fn a_large_upload_at_an_odd_offset_leaves_its_neighbours_alone() {
+    const SIZE: usize = (40 << 20) + 100;
+    let card = Card::new(options().strict(true).threads(3).memory(2 * SIZE));
+    let data = Vec::from_iter((0..251).cycle().take((3 << 20) + 77));
+    let mut pinned = null_mut();
+    ok!(card, aclrtMallocHost(&mut pinned, data.len()));
+    // SAFETY: that many bytes were just allocated.
+    unsafe { pinned.cast::<u8>().copy_from(data.as_ptr(), data.len()) };
+    // Three threads commit 24 MiB at a time.
+    for offset in [1, (23 << 20) + 3, SIZE - data.len() - 1] {
+        let (buffer, mut back) = (card.malloc(SIZE), vec![0u8; data.len() + 2]);
+        let at = buffer.wrapping_byte_add(offset);
+        ok!(card, aclrtMemcpyAsync(at, data.len(), pinned, data.len(), TO_DEVICE, card.stream));
+        card.sync();
+        ok!(card, aclrtMemcpy(back.as_mut_ptr().cast(), back.len(), at.wrapping_byte_sub(1), back.len(), TO_HOST));
+        assert!(back == [&[0xff], &data[..], &[0xff]].concat(), "at {offset}");
+        ok!(card, aclrtFree(buffer));
+    }
+}
+
+#[test]
 fn data_makes_a_round_trip_through_a_stream() {
     in_both_modes(|card| {
         let (staging, a, b) = (card.pinned(3.0), card.malloc(BYTES), card.malloc(BYTES));

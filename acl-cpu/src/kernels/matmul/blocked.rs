@@ -16,16 +16,18 @@ const fn panel_len<S: Simd>() -> usize {
 }
 
 /// Computes `part`. `fresh_rows` are its rows of `x`, unless the last call left them in `scratch`.
+/// `pairs` are the part's weights again, as half as many `f32` that each hold two `bf16`.
 pub(super) fn multiply<S: Simd, T: Element, W: WeightSource>(
     s: S,
     part: Part<T, W>,
+    pairs: Option<&impl WeightSource>,
     fresh_rows: Option<&[T]>,
     scratch: &mut Scratch,
 ) {
     let weights = part.weights;
-    match weights.pairs() {
+    match pairs {
         Some(pairs) if T::ENCODING == Encoding::Bf16 && s.has_pair_product() => {
-            multiply_panels::<S, T, true>(s, part, &pairs, fresh_rows, scratch);
+            multiply_panels::<S, T, true>(s, part, pairs, fresh_rows, scratch);
         }
         _ => multiply_panels::<S, T, false>(s, part, weights, fresh_rows, scratch),
     }

@@ -42,7 +42,7 @@ pub fn grouped_matmul<T: Element>(pool: &ThreadPool, x: &[T], w: Weights<T>, gro
             if part.rows.len() <= streaming::MAX_ROWS && w.layout == WeightLayout::Nk {
                 streaming::multiply(s, part, fresh_rows, scratch);
             } else {
-                blocked::multiply(s, part, fresh_rows, scratch);
+                blocked::multiply(s, part, w.pairs().as_ref(), fresh_rows, scratch);
             }
         });
     });

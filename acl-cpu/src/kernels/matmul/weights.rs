@@ -53,11 +53,6 @@ pub(super) trait WeightSource: Sync {
     /// Where `columns`, which may lie past the end, begin and how many bytes they take, if they are in one piece.
     fn bytes_of(&self, group: usize, columns: Range<usize>) -> Option<(*const u8, usize)>;
 
-    /// If the columns are contiguous `bf16`: the same bits as half as many `f32`, each a pair of neighbours.
-    fn pairs(&self) -> Option<Weights<'_, f32>> {
-        None
-    }
-
     /// Decodes the `depth` part of at most a panel's width of columns into `panel`.
     fn pack<S: Simd>(
         &self,
@@ -78,6 +73,16 @@ impl<'a, T> Weights<'a, T> {
     }
 }
 
+impl<T: Element> Weights<'_, T> {
+    /// If the columns are contiguous `bf16`: the same bits as half as many `f32`, each a pair of neighbours.
+    pub(super) fn pairs(&self) -> Option<Weights<'_, f32>> {
+        let Self { data, layout, n, k, bias } = *self;
+        let paired = T::ENCODING == Encoding::Bf16 && layout == WeightLayout::Nk && k.is_multiple_of(2);
+        let data = bytemuck::try_cast_slice(data).ok().filter(|_| paired)?;
+        Some(Weights { data, layout, n, k: k / 2, bias })
+    }
+}
+
 impl<T: Element> WeightSource for Weights<'_, T> {
     #[inline(always)]
     fn shape(&self) -> [usize; 2] {
@@ -91,14 +96,6 @@ impl<T: Element> WeightSource for Weights<'_, T> {
     fn bytes_of(&self, group: usize, columns: Range<usize>) -> Option<(*const u8, usize)> {
         let start = self.data.as_ptr().wrapping_add((group * self.n + columns.start) * self.k);
         (self.layout == WeightLayout::Nk).then_some((start.cast(), columns.len() * self.k * size_of::<T>()))
-    }
-
-    #[inline(always)]
-    fn pairs(&self) -> Option<Weights<'_, f32>> {
-        let Self { data, layout, n, k, bias } = *self;
-        let paired = T::ENCODING == Encoding::Bf16 && layout == WeightLayout::Nk && k.is_multiple_of(2);
-        let data = bytemuck::try_cast_slice(data).ok().filter(|_| paired)?;
-        Some(Weights { data, layout, n, k: k / 2, bias })
     }
 
     fn pack<S: Simd>(

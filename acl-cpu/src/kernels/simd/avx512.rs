@@ -181,6 +181,11 @@ impl Simd for Avx512 {
             [_mm512_castsi512_ps(_mm512_slli_epi32::<16>(bits)), _mm512_castsi512_ps(odd)]
         }
 
+        fn join_pairs(pair: [__m512; 2]) -> __m512 {
+            let first = _mm512_srli_epi32::<16>(_mm512_castps_si512(pair[0]));
+            _mm512_castsi512_ps(_mm512_or_si512(first, _mm512_castps_si512(pair[1])))
+        }
+
         fn flip_bits(a: __m512, mask: u32) -> __m512 {
             _mm512_castsi512_ps(_mm512_xor_si512(_mm512_castps_si512(a), _mm512_set1_epi32(mask as i32)))
         }

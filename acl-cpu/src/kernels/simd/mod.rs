@@ -74,14 +74,17 @@ impl InstructionSet {
         with_backend!(self, |s| self_check::first_fault(s))
     }
 
-    /// The fastest that this processor has.
+    /// The fastest that this processor has, among those of the kind in `ACL_CPU_SIMD` if that is set.
     pub fn best() -> Self {
-        static BEST: LazyLock<InstructionSet> = LazyLock::new(|| InstructionSet::available()[0]);
+        static BEST: LazyLock<InstructionSet> = LazyLock::new(|| {
+            let named = std::env::var("ACL_CPU_SIMD").ok().and_then(|kind| InstructionSet::named(kind.trim()));
+            named.unwrap_or_else(|| InstructionSet::available()[0])
+        });
         *BEST
     }
 
     /// The fastest of the kind `avx512`, `avx2`, `neon` or `portable`, if this processor has that.
-    pub fn named(kind: &str) -> Option<Self> {
+    pub(crate) fn named(kind: &str) -> Option<Self> {
         let is_of_kind = |name: &str| name.replace('-', "").eq_ignore_ascii_case(&kind.replace('-', ""));
         Self::available().into_iter().find(|set| set.name().split(' ').next().is_some_and(is_of_kind))
     }
@@ -171,6 +174,14 @@ pub(super) trait Simd: Copy + Send + Sync {
 
     /// Takes the bits of each lane as two neighbouring `bf16`, and widens the first ones and the second ones.
     fn split_pairs(self, a: Self::Vector) -> [Self::Vector; 2];
+
+    /// Undoes [`Self::split_pairs`], for values that `bf16` holds.
+    #[inline(always)]
+    fn join_pairs(self, [first, second]: [Self::Vector; 2]) -> Self::Vector {
+        let mut lanes = [0.0f32; MAX_LANES];
+        self.write(&mut lanes, first);
+        self.or_bits(self.read(&lanes.map(|lane| f32::from_bits(lane.to_bits() >> 16))), second)
+    }
 
     /// Whether [`Self::mul_add_pairs`] is one instruction.
     #[inline(always)]

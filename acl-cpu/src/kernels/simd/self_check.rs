@@ -106,7 +106,7 @@ fn pairs<S: Simd>(s: S, a: Lanes, b: Lanes, c: Lanes) -> bool {
             let sums = unsafe { s.mul_add_pairs(s.read(&ab), s.read(&bc), s.read(&c)) };
             holds(s, sums, |i| a[i] * b[i] + b[i] * c[i] + c[i])
         };
-        holds(s, even, |i| a[i]) && holds(s, odd, |i| b[i]) && product
+        holds(s, even, |i| a[i]) && holds(s, odd, |i| b[i]) && holds(s, s.join_pairs([even, odd]), |i| ab[i]) && product
     })
 }
 

@@ -161,6 +161,12 @@ fn long_and_wide_matrices() {
             check_weight_only::<f32>(&[1, 2, 5], [67, 6146, 32], bits, [Nk, scale_layout], ShortScales);
         }
     }
+    for (bits, span, extras) in
+        [(Bits::Four, 128, WholeOffsets), (Bits::Four, 32, ShortScales), (Bits::Eight, 2048, Scales)]
+    {
+        check_weight_only::<bf16>(&[1, 2, 7], [130, 2048, span], bits, [Nk, Kn], extras);
+        check_weight_only::<f16>(&[1, 5], [130, 2048, span], bits, [Nk, Nk], extras);
+    }
     check_weight_only::<bf16>(&[200, 1], [5, 77, 77], Bits::Eight, [Nk, Kn], AnyOffsets);
 }
 
@@ -211,6 +217,8 @@ fn every_weight_is_rounded_to_nearest_even() {
     // Every significand: subnormal, just above, and ordinary. Then those that are short enough for int4 by themselves.
     check_every_weight((0..0x100).chain(0xbc00..0xbc80).chain((0x3c00..0x3c80).step_by(8)).map(bf16::from_bits));
     check_every_weight((0..0x40).chain(0xa000..0xa400).chain((0x2000..0x2400).step_by(8)).map(f16::from_bits));
+    // Without a tiny scale among them, panels hold `bf16` in pairs.
+    check_every_weight((0xbc00..0xbc80).chain([0]).map(bf16::from_bits));
 }
 
 #[test]

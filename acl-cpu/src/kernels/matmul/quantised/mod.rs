@@ -7,6 +7,7 @@ mod fields;
 mod int4;
 mod int8;
 mod lookup;
+mod pairs;
 mod panels;
 mod runs;
 mod scaling;
@@ -15,6 +16,7 @@ mod strip;
 
 use std::ops::Range;
 
+use self::pairs::Pairs;
 use super::streaming::MAX_ROWS;
 use super::weights::{WeightLayout, WeightSource};
 use super::{blocked, share_parts};
@@ -67,10 +69,11 @@ pub fn quantised_matmul<T: Element>(
 ) {
     let streams = |rows: usize| rows <= MAX_ROWS && w.has_one_scale_per(runs::WORDS);
     with_backend!(pool.instruction_set(), |s| {
+        let pairs = Pairs::new(s, pool, &w, group_rows);
         share_parts(s, pool, x, (&w, [w.n, w.k]), group_rows, out, |part, fresh_rows, scratch| match w.bits {
             Bits::Four if streams(part.rows.len()) => int4::multiply(s, part, fresh_rows, scratch),
             Bits::Eight if streams(part.rows.len()) => int8::multiply(s, part, fresh_rows, scratch),
-            _ => blocked::multiply(s, part, fresh_rows, scratch),
+            _ => blocked::multiply(s, part, pairs.as_ref(), fresh_rows, scratch),
         });
     });
 }
@@ -128,8 +131,7 @@ impl<T: Element> WeightSource for QuantisedWeights<'_, T> {
         upcoming: &mut Upcoming,
     ) {
         if self.has_one_scale_per(1) {
-            let pack = if self.bits == Bits::Four { panels::pack::<S, T, 4> } else { panels::pack::<S, T, 8> };
-            return pack(s, self, group, columns, depth, panel, upcoming);
+            return panels::packer::<S, T, false>(self.bits)(s, self, group, columns, depth, panel, upcoming);
         }
         for (row, at) in panel.chunks_exact_mut(panel_width::<S>()).zip(depth) {
             row.fill(0.0);
