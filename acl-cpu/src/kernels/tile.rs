@@ -3,13 +3,15 @@
 //! The right operand is a *panel*: `[depth, width]` in `f32`, a few vectors wide and small enough for the first-level
 //! cache, packed just before use. The left operand is plain `f32` rows, taken a few at a time.
 
+use std::ops::Range;
+
 use super::element::{Element, Encoding, convert};
 use super::memory::CACHE_LINE;
 use super::prefetch::Upcoming;
 use super::simd::{Simd, vectorized};
 
 /// Rows in a tile. Their sums take three quarters of the registers, which leaves a panel's row and one broadcast.
-const TILE_ROWS: usize = 6;
+pub(super) const TILE_ROWS: usize = 6;
 const MAX_PANEL_VECTORS: usize = 4;
 /// Steps along the depth between rounds of prefetching.
 const ROUND: usize = 8;
@@ -119,6 +121,14 @@ pub(super) fn rounds(rows: usize, depth: usize) -> usize {
     (rows.div_ceil(TILE_ROWS) + PACKING_IN_TILES) * depth.div_ceil(ROUND)
 }
 
+/// Cuts `rows` into tiles of even height, because a very low one has too few sums to hide the latency of its additions.
+#[inline(always)]
+pub(super) fn tiles(rows: usize) -> impl Iterator<Item = Range<usize>> {
+    let count = rows.div_ceil(TILE_ROWS);
+    let (height, taller) = (rows / count.max(1), rows % count.max(1));
+    (0..count).map(move |tile| tile * height + tile.min(taller)..(tile + 1) * height + (tile + 1).min(taller))
+}
+
 /// `sums += left * panel`, where the rows of `sums` are a panel wide and `sums_stride` apart.
 pub(super) fn multiply<S: Simd>(
     s: S,
@@ -140,10 +150,8 @@ pub(super) fn multiply_lanes<S: Simd, const PAIRS: bool>(
     sums_stride: usize,
     upcoming: &mut Upcoming,
 ) {
-    // Tiles of even height, because a very low one has too few sums to hide the latency of its additions.
-    let mut row = 0;
-    for tiles_left in (1..=left.rows.div_ceil(TILE_ROWS)).rev() {
-        let rows = (left.rows - row).div_ceil(tiles_left);
+    for Range { start: row, end } in tiles(left.rows) {
+        let rows = end - row;
         let tile = match rows {
             1 => multiply_tile::<S, 1, PAIRS>,
             2 => multiply_tile::<S, 2, PAIRS>,
@@ -154,7 +162,6 @@ pub(super) fn multiply_lanes<S: Simd, const PAIRS: bool>(
         };
         let left = Block { data: &left.data[row * left.stride..], rows, ..left };
         tile(s, left, panel, &mut sums[row * sums_stride..], sums_stride, upcoming);
-        row += rows;
     }
 }
 

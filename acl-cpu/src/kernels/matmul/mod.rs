@@ -5,6 +5,7 @@
 //! columns by their estimated cost, so one parallel region balances any mix of groups.
 
 mod blocked;
+mod dots;
 mod integer;
 mod quantised;
 mod streaming;
@@ -37,12 +38,15 @@ pub fn matmul<T: Element>(pool: &ThreadPool, x: &[T], w: Weights<T>, out: &mut [
 
 /// Multiplies the next `group_rows[g]` rows of `x` by matrix `g`. Rows past the total are left untouched.
 pub fn grouped_matmul<T: Element>(pool: &ThreadPool, x: &[T], w: Weights<T>, group_rows: &[usize], out: &mut [T]) {
+    let pairs = w.pairs();
     with_backend!(pool.instruction_set(), |s| {
         share_parts(s, pool, x, (&w, [w.n, w.k]), group_rows, out, |part, fresh_rows, scratch| {
-            if part.rows.len() <= streaming::MAX_ROWS && w.layout == WeightLayout::Nk {
+            if let Some(pairs) = pairs.as_ref().filter(|pairs| dots::applies(s, pairs, part.rows.len())) {
+                dots::multiply(s, part, pairs, fresh_rows, scratch);
+            } else if part.rows.len() <= streaming::MAX_ROWS && w.layout == WeightLayout::Nk {
                 streaming::multiply(s, part, fresh_rows, scratch);
             } else {
-                blocked::multiply(s, part, w.pairs().as_ref(), fresh_rows, scratch);
+                blocked::multiply(s, part, pairs.as_ref(), fresh_rows, scratch);
             }
         });
     });

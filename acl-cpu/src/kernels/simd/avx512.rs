@@ -186,6 +186,16 @@ impl Simd for Avx512 {
             _mm512_castsi512_ps(_mm512_or_si512(first, _mm512_castps_si512(pair[1])))
         }
 
+        fn sum_four(vectors: [__m512; 4]) -> [f32; 4] {
+            let [a, b, c, d] = vectors;
+            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+            let all = _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
+            let high = _mm256_castpd_ps(_mm512_extractf64x4_pd::<1>(_mm512_castps_pd(all)));
+            let half = _mm256_add_ps(_mm512_castps512_ps256(all), high);
+            bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps::<1>(half)))
+        }
+
         fn flip_bits(a: __m512, mask: u32) -> __m512 {
             _mm512_castsi512_ps(_mm512_xor_si512(_mm512_castps_si512(a), _mm512_set1_epi32(mask as i32)))
         }

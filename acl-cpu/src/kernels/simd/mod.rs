@@ -292,6 +292,11 @@ pub(super) trait Simd: Copy + Send + Sync {
     }
 
     fn sum_lanes(self, a: Self::Vector) -> f32;
+    /// [`Self::sum_lanes`] of each, perhaps in another order.
+    #[inline(always)]
+    fn sum_four(self, [a, b, c, d]: [Self::Vector; 4]) -> [f32; 4] {
+        [self.sum_lanes(a), self.sum_lanes(b), self.sum_lanes(c), self.sum_lanes(d)]
+    }
     /// Of lanes that are not NaN.
     fn max_lane(self, a: Self::Vector) -> f32;
     /// Whether `a <= b` in every lane, which a NaN makes false.
@@ -387,18 +392,6 @@ pub(super) trait Simd: Copy + Send + Sync {
             max = self.max(self.read_or(x, f32::NEG_INFINITY), max);
         }
         self.max_lane(max)
-    }
-
-    /// The sum of each of the first `LANES` rows of `LANES` values.
-    #[inline(always)]
-    fn sum_rows(self, square: &[f32; MAX_LANES * MAX_LANES]) -> Self::Vector {
-        let mut total = self.splat(0.0);
-        // SAFETY: the square has a row for each lane.
-        let columns = unsafe { self.load_square_across(square.as_ptr().cast(), 4 * Self::LANES) };
-        for &[a, b, c, d] in columns[..Self::LANES].as_chunks().0 {
-            total = self.add(total, self.add(self.add(a, b), self.add(c, d)));
-        }
-        total
     }
 
     /// `sums += weight * x`.

@@ -73,6 +73,7 @@ fn arithmetic<S: Simd>(s: S, a: Lanes, b: Lanes, c: Lanes) -> bool {
             && holds(s, s.mul_add(x, y, z), |i| a[i] * b[i] + c[i])
             && holds(s, s.shift_into_exponent(s.read(&exponents)), |i| f32::from_bits(exponents[i].to_bits() << 23))
             && s.sum_lanes(x) == a[..S::LANES].iter().sum::<f32>()
+            && s.sum_four([x, y, z, s.mul(x, y)]) == [x, y, z, s.mul(x, y)].map(|vector| s.sum_lanes(vector))
     })
 }
 

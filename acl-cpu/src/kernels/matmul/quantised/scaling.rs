@@ -66,6 +66,14 @@ impl<S: Simd, T: Element> Scaling<S, T> {
         self.s.mul_add(integers, self.splitters[1], self.s.mul(integers, self.splitters[0]))
     }
 
+    /// [`Self::weights`] with `SPLITS`, in fewer operations for scales that serve only once.
+    #[inline(always)]
+    pub fn weights_once(&self, q: S::Vector) -> S::Vector {
+        let (s, shift) = (self.s, (1 << dropped_bits::<T>()) as f32);
+        let products = s.mul(s.add(q, self.offsets), self.scales);
+        s.mul_add(products, s.splat(-shift), s.mul(products, s.splat(shift + 1.0)))
+    }
+
     /// [`weight`] for each lane. `SPLITS` may be true only if [`Self::splits`] is, and changes only the speed.
     #[inline(always)]
     pub fn weights<const SPLITS: bool>(&self, q: S::Vector) -> S::Vector {

@@ -62,10 +62,10 @@ impl<'a> Strip<'a> {
         self.later_scales = self.later_scales.wrapping_add(self.span_bytes);
     }
 
-    /// Prefetches as much as is read of so many `columns`, if it is called for each `run`.
+    /// Prefetches as much as is read, if it is called for each `step` of so many `runs`.
     #[inline(always)]
-    pub fn prefetch<S: Simd>(&mut self, s: S, columns: usize, run: usize) {
-        if run.is_multiple_of(Ahead::BYTES / RUN_BYTES / columns) {
+    pub fn prefetch<S: Simd>(&mut self, s: S, runs: usize, step: usize) {
+        if step.is_multiple_of(Ahead::BYTES / RUN_BYTES / runs) {
             self.later_weights.fetch(s);
         }
     }

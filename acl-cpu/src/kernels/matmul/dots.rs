@@ -1,0 +1,113 @@
+//! The product of some dozens of `bf16` rows, where the processor multiplies pairs. That is so fast that packing the
+//! weights would take as long. So lanes lie along `K`, and a few columns meet every row from where they are stored.
+
+use super::Part;
+use super::weights::{WeightSource, Weights};
+use crate::kernels::element::{Element, convert};
+use crate::kernels::memory::Scratch;
+use crate::kernels::prefetch::Upcoming;
+use crate::kernels::simd::{Simd, vectorized};
+use crate::kernels::tile::{TILE_ROWS, tiles};
+
+/// With more rows, panels repay their packing.
+const MAX_ROWS: usize = 192;
+const COLUMNS: usize = 4;
+/// Columns that are prefetched together, and whose sums are written together.
+const STRIP: usize = 16;
+
+/// Whether so many rows should meet these `pairs` here.
+pub(super) fn applies<S: Simd>(s: S, pairs: &Weights<f32>, rows: usize) -> bool {
+    s.has_pair_product() && (2..=MAX_ROWS).contains(&rows) && pairs.k > 0 && pairs.k.is_multiple_of(S::LANES)
+}
+
+/// Computes `part`, if this [`applies`]. `fresh_rows` are its rows of `x`, unless the last call left them in `scratch`.
+pub(super) fn multiply<S: Simd, T: Element>(
+    s: S,
+    mut part: Part<T, Weights<T>>,
+    pairs: &Weights<f32>,
+    fresh_rows: Option<&[T]>,
+    scratch: &mut Scratch,
+) {
+    let (group, rows, k) = (part.group, part.rows.len(), pairs.k);
+    assert!(applies(s, pairs, rows));
+    let [x, sums] = scratch.split([rows * k, rows * STRIP]);
+
+    // `x` is kept as `[tile, vector of K, row]`, the order in which it is read.
+    if let Some(fresh_rows) = fresh_rows {
+        vectorized!(s, {
+            for tile in tiles(rows) {
+                for (row, src) in fresh_rows[2 * k * tile.start..2 * k * tile.end].chunks_exact(2 * k).enumerate() {
+                    let places = x[tile.start * k..tile.end * k].chunks_exact_mut(tile.len() * S::LANES);
+                    for (src, place) in src.chunks_exact(2 * S::LANES).zip(places) {
+                        s.write(&mut place[row * S::LANES..], s.read_bits(bytemuck::cast_slice(src)));
+                    }
+                }
+            }
+        });
+    }
+
+    let rounds = STRIP / COLUMNS * rows.div_ceil(TILE_ROWS) * k / S::LANES;
+    for start in part.columns.clone().step_by(STRIP) {
+        let strip = start..part.columns.end.min(start + STRIP);
+        let next_strip = pairs.bytes_of(group, start + STRIP..start + 2 * STRIP);
+        let mut upcoming = next_strip.map_or(Upcoming::NOTHING, |(at, bytes)| Upcoming::contiguous(at, bytes, rounds));
+        for first in strip.clone().step_by(COLUMNS) {
+            // Past the end, the last column is repeated.
+            let columns = std::array::from_fn(|column| pairs.column(group, (first + column).min(strip.end - 1)));
+            for tile in tiles(rows) {
+                let multiply = match tile.len() {
+                    2 => multiply_tile::<S, 2>,
+                    3 => multiply_tile::<S, 3>,
+                    4 => multiply_tile::<S, 4>,
+                    5 => multiply_tile::<S, 5>,
+                    _ => multiply_tile::<S, TILE_ROWS>,
+                };
+                let sums = &mut sums[tile.start * STRIP + first - start..];
+                multiply(s, &x[tile.start * k..tile.end * k], &columns, sums, &mut upcoming);
+            }
+        }
+        let bias = pairs.bias(group).map(|bias| &bias[strip.clone()]);
+        vectorized!(s, {
+            for (row, sums) in sums.chunks_exact_mut(STRIP).enumerate() {
+                let sums = &mut sums[..strip.len()];
+                if let Some(bias) = bias {
+                    s.add_scaled(sums, 1.0, bias);
+                }
+                convert(s, sums, part.output(row, strip.clone()));
+            }
+        });
+    }
+}
+
+/// Writes each row's products with `columns` to `sums`, whose rows are a strip apart.
+fn multiply_tile<S: Simd, const ROWS: usize>(
+    s: S,
+    x: &[f32],
+    columns: &[&[f32]; COLUMNS],
+    sums: &mut [f32],
+    upcoming: &mut Upcoming,
+) {
+    assert!(s.has_pair_product() && columns.iter().all(|column| ROWS * column.len() == x.len()));
+    vectorized!(s, {
+        let (mut tile, mut ahead, columns) = ([[s.splat(0.0); COLUMNS]; ROWS], *upcoming, *columns);
+        for (step, x) in x.chunks_exact(ROWS * S::LANES).enumerate() {
+            ahead.fetch_round(s);
+            let mut weights = tile[0];
+            for (weights, column) in weights.iter_mut().zip(columns) {
+                // SAFETY: a column has a vector for each step, as asserted.
+                *weights = unsafe { s.load(column.as_ptr().add(step * S::LANES)) };
+            }
+            for (row, sums) in tile.iter_mut().enumerate() {
+                let x = s.read(&x[row * S::LANES..]);
+                for (sum, weights) in sums.iter_mut().zip(weights) {
+                    // SAFETY: the instruction was asserted.
+                    *sum = unsafe { s.mul_add_pairs(x, weights, *sum) };
+                }
+            }
+        }
+        for (row, products) in tile.into_iter().enumerate() {
+            sums[row * STRIP..][..COLUMNS].copy_from_slice(&s.sum_four(products));
+        }
+        *upcoming = ahead;
+    });
+}
