@@ -43,7 +43,7 @@ impl<'a, T> Block<'a, T> {
     }
 
     #[inline(always)]
-    fn check_bounds(&self) {
+    pub fn check_bounds(&self) {
         let inside = self.rows == 0 || (self.rows - 1) * self.stride + self.columns <= self.data.len();
         assert!(inside, "a matrix reaches past the end of its slice");
     }

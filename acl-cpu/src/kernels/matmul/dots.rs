@@ -7,13 +7,15 @@ use crate::kernels::element::{Element, convert};
 use crate::kernels::memory::Scratch;
 use crate::kernels::prefetch::Upcoming;
 use crate::kernels::simd::{Simd, vectorized};
-use crate::kernels::tile::{TILE_ROWS, tiles};
+use crate::kernels::tile::{Block, TILE_ROWS, tiles};
 
 /// With more rows, panels repay their packing.
 const MAX_ROWS: usize = 192;
 const COLUMNS: usize = 4;
 /// Columns that are prefetched together, and whose sums are written together.
-const STRIP: usize = 16;
+const STRIP: usize = 32;
+/// The most pairs along `K` at a time, so that a tile of rows stays in the first-level cache for a whole strip.
+const DEPTH: usize = 512;
 
 /// Whether so many rows should meet these `pairs` here.
 pub(super) fn applies<S: Simd>(s: S, pairs: &Weights<f32>, rows: usize) -> bool {
@@ -51,19 +53,19 @@ pub(super) fn multiply<S: Simd, T: Element>(
         let strip = start..part.columns.end.min(start + STRIP);
         let next_strip = pairs.bytes_of(group, start + STRIP..start + 2 * STRIP);
         let mut upcoming = next_strip.map_or(Upcoming::NOTHING, |(at, bytes)| Upcoming::contiguous(at, bytes, rounds));
-        for first in strip.clone().step_by(COLUMNS) {
-            // Past the end, the last column is repeated.
-            let columns = std::array::from_fn(|column| pairs.column(group, (first + column).min(strip.end - 1)));
-            for tile in tiles(rows) {
-                let multiply = match tile.len() {
-                    2 => multiply_tile::<S, 2>,
-                    3 => multiply_tile::<S, 3>,
-                    4 => multiply_tile::<S, 4>,
-                    5 => multiply_tile::<S, 5>,
-                    _ => multiply_tile::<S, TILE_ROWS>,
-                };
-                let sums = &mut sums[tile.start * STRIP + first - start..];
-                multiply(s, &x[tile.start * k..tile.end * k], &columns, sums, &mut upcoming);
+        sums.fill(0.0);
+        for tile in tiles(rows) {
+            let multiply = match tile.len() {
+                2 => multiply_tile::<S, 2>,
+                3 => multiply_tile::<S, 3>,
+                4 => multiply_tile::<S, 4>,
+                5 => multiply_tile::<S, 5>,
+                _ => multiply_tile::<S, TILE_ROWS>,
+            };
+            for (piece, x) in x[tile.start * k..tile.end * k].chunks(tile.len() * DEPTH).enumerate() {
+                let data = &pairs.data[(group * pairs.n + start) * k + piece * DEPTH..];
+                let weights = Block { data, rows: strip.len(), columns: x.len() / tile.len(), stride: k };
+                multiply(s, x, weights, &mut sums[tile.start * STRIP..], &mut upcoming);
             }
         }
         let bias = pairs.bias(group).map(|bias| &bias[strip.clone()]);
@@ -79,34 +81,43 @@ pub(super) fn multiply<S: Simd, T: Element>(
     }
 }
 
-/// Writes each row's products with `columns` to `sums`, whose rows are a strip apart.
+/// Adds each row's products with the columns in `weights` to `sums`, whose rows are a strip apart.
 fn multiply_tile<S: Simd, const ROWS: usize>(
     s: S,
     x: &[f32],
-    columns: &[&[f32]; COLUMNS],
+    weights: Block<f32>,
     sums: &mut [f32],
     upcoming: &mut Upcoming,
 ) {
-    assert!(s.has_pair_product() && columns.iter().all(|column| ROWS * column.len() == x.len()));
+    weights.check_bounds();
+    assert!(s.has_pair_product() && ROWS * weights.columns == x.len());
     vectorized!(s, {
-        let (mut tile, mut ahead, columns) = ([[s.splat(0.0); COLUMNS]; ROWS], *upcoming, *columns);
-        for (step, x) in x.chunks_exact(ROWS * S::LANES).enumerate() {
-            ahead.fetch_round(s);
-            let mut weights = tile[0];
-            for (weights, column) in weights.iter_mut().zip(columns) {
-                // SAFETY: a column has a vector for each step, as asserted.
-                *weights = unsafe { s.load(column.as_ptr().add(step * S::LANES)) };
+        let (weights, mut ahead) = (weights, *upcoming);
+        for first in (0..weights.rows).step_by(COLUMNS) {
+            let (mut tile, mut columns) = ([[s.splat(0.0); COLUMNS]; ROWS], [std::ptr::null(); COLUMNS]);
+            for (column, start) in columns.iter_mut().enumerate() {
+                // Past the end, the last column is repeated.
+                *start = weights.data.as_ptr().wrapping_add((first + column).min(weights.rows - 1) * weights.stride);
             }
-            for (row, sums) in tile.iter_mut().enumerate() {
-                let x = s.read(&x[row * S::LANES..]);
-                for (sum, weights) in sums.iter_mut().zip(weights) {
-                    // SAFETY: the instruction was asserted.
-                    *sum = unsafe { s.mul_add_pairs(x, weights, *sum) };
+            for (step, x) in x.chunks_exact(ROWS * S::LANES).enumerate() {
+                ahead.fetch_round(s);
+                let mut vectors = tile[0];
+                for (vector, column) in vectors.iter_mut().zip(columns) {
+                    // SAFETY: each column is in bounds and has a vector for each step, as asserted.
+                    *vector = unsafe { s.load(column.add(step * S::LANES)) };
+                }
+                for (row, sums) in tile.iter_mut().enumerate() {
+                    let x = s.read(&x[row * S::LANES..]);
+                    for (sum, vector) in sums.iter_mut().zip(vectors) {
+                        // SAFETY: the instruction was asserted.
+                        *sum = unsafe { s.mul_add_pairs(x, vector, *sum) };
+                    }
                 }
             }
-        }
-        for (row, products) in tile.into_iter().enumerate() {
-            sums[row * STRIP..][..COLUMNS].copy_from_slice(&s.sum_four(products));
+            for (row, products) in tile.into_iter().enumerate() {
+                let sums = &mut sums[row * STRIP + first..][..COLUMNS];
+                sums.iter_mut().zip(s.sum_four(products)).for_each(|(sum, product)| *sum += product);
+            }
         }
         *upcoming = ahead;
     });

@@ -7,12 +7,12 @@ use super::scaling::Scaling;
 use crate::kernels::element::{Element, convert};
 use crate::kernels::matmul::Part;
 use crate::kernels::matmul::streaming::MAX_ROWS;
-use crate::kernels::matmul::weights::WeightSource;
+use crate::kernels::matmul::weights::{WeightLayout, WeightSource};
 use crate::kernels::memory::{CACHE_LINE, Scratch};
 use crate::kernels::simd::{MAX_LANES, Simd, vectorized};
 
 /// How far ahead of each stream to prefetch, in bytes.
-const PREFETCH_DISTANCE: usize = 512;
+const PREFETCH_DISTANCE: usize = 1024;
 
 /// Computes `part`. `fresh_rows` are its rows of `x`, unless the last call left them in `scratch`.
 pub(super) fn multiply<S: Simd, T: Element>(
@@ -41,40 +41,79 @@ fn multiply_rows<S: Simd, T: Element, const ROWS: usize, const STREAMS: usize>(
     x: &[f32],
 ) {
     let (w, group, Range { start, end }) = (part.weights, part.group, part.columns.clone());
-    let (stretch, spans, bias) = ((end - start).div_ceil(STREAMS), w.spans(), w.bias(group));
+    let (stretch, bias) = ((end - start).div_ceil(STREAMS), w.bias(group));
     vectorized!(s, {
+        let (splits, has_offsets) = survey(s, w, group, start..end);
         for step in 0..stretch {
-            let column_of = |stream: usize| (end - 1).min(start + stream * stretch + step);
-            let mut sums = [[s.splat(0.0); ROWS]; STREAMS];
-            for span in 0..spans {
-                let depth = span * w.span..w.k.min((span + 1) * w.span);
-                let mut columns = [(&[][..], Scaling::<S, T>::new(s, s.splat(0.0), s.splat(0.0))); STREAMS];
-                let (mut splits, mut has_offsets) = (true, false);
-                for (stream, column) in columns.iter_mut().enumerate() {
-                    let index = w.scale_layout.index([w.n, spans], group, column_of(stream), span);
-                    let offset = w.offsets.map_or(0.0, |offsets| offsets[index].to_f32());
-                    let scaling = Scaling::new(s, s.splat(w.scales[index].to_f32()), s.splat(offset));
-                    (splits, has_offsets) = (splits && scaling.splits(), has_offsets || offset != 0.0);
-                    *column = (&w.data_from(group, column_of(stream))[depth.clone()], scaling);
-                }
-                match (splits, has_offsets) {
-                    (true, false) => add_span::<S, T, ROWS, STREAMS, true, false>(s, &mut sums, &columns, x, depth),
-                    (true, true) => add_span::<S, T, ROWS, STREAMS, true, true>(s, &mut sums, &columns, x, depth),
-                    (false, _) => add_span::<S, T, ROWS, STREAMS, false, true>(s, &mut sums, &columns, x, depth),
-                }
+            let mut columns = [0; STREAMS];
+            for (stream, column) in columns.iter_mut().enumerate() {
+                *column = (end - 1).min(start + stream * stretch + step);
             }
-            for (stream, sums) in sums.into_iter().enumerate() {
-                let column = column_of(stream);
-                let bias = bias.map_or(0.0, |bias| bias[column]);
-                for (row, sum) in sums.into_iter().enumerate() {
-                    part.output(row, column..column + 1)[0] = T::from_f32(s.sum_lanes(sum) + bias);
+            let sums = match (splits, has_offsets) {
+                (true, false) => sum_columns::<S, T, ROWS, STREAMS, true, false>(s, w, group, columns, x),
+                (true, true) => sum_columns::<S, T, ROWS, STREAMS, true, true>(s, w, group, columns, x),
+                (false, _) => sum_columns::<S, T, ROWS, STREAMS, false, true>(s, w, group, columns, x),
+            };
+            for row in 0..ROWS {
+                let mut four = [s.splat(0.0); 4];
+                for (vector, sums) in four.iter_mut().zip(&sums) {
+                    *vector = sums[row];
+                }
+                for (column, sum) in columns.into_iter().zip(s.sum_four(four)) {
+                    part.output(row, column..column + 1)[0] = T::from_f32(sum + bias.map_or(0.0, |bias| bias[column]));
                 }
             }
         }
     });
 }
 
-/// Adds the products over `depth`, which is what `columns` hold. Every choice of flags that applies gives the same sums.
+/// Whether every scale and offset of `columns` [splits](Scaling::splits), and whether any offset is not zero.
+#[inline(always)]
+fn survey<S: Simd, T: Element>(s: S, w: &QuantisedWeights<T>, group: usize, columns: Range<usize>) -> (bool, bool) {
+    let (spans, mut splits, mut has_offsets) = (w.spans(), true, false);
+    let (pieces, len) = match w.scale_layout {
+        WeightLayout::Nk => (1, columns.len() * spans),
+        WeightLayout::Kn => (spans, columns.len()),
+    };
+    for piece in 0..pieces {
+        let first = w.scale_layout.index([w.n, spans], group, columns.start, piece);
+        for at in (first..first + len).step_by(S::LANES) {
+            let offsets = match w.offsets {
+                Some(offsets) => s.read(&offsets[at..first + len]),
+                None => s.splat(0.0),
+            };
+            splits &= Scaling::<S, T>::new(s, s.read(&w.scales[at..first + len]), offsets).splits();
+            has_offsets |= !s.all_at_most(s.max(offsets, s.sub(s.splat(0.0), offsets)), s.splat(0.0));
+        }
+    }
+    (splits, has_offsets)
+}
+
+/// Every choice of flags that applies gives the same sums.
+#[inline(always)]
+fn sum_columns<S: Simd, T: Element, const ROWS: usize, const STREAMS: usize, const SPLITS: bool, const OFFSETS: bool>(
+    s: S,
+    w: &QuantisedWeights<T>,
+    group: usize,
+    indices: [usize; STREAMS],
+    x: &[f32],
+) -> [[S::Vector; ROWS]; STREAMS] {
+    let (mut sums, spans) = ([[s.splat(0.0); ROWS]; STREAMS], if w.span >= w.k { 1 } else { w.spans() });
+    for span in 0..spans {
+        let depth = span * w.span..w.k.min((span + 1) * w.span);
+        let mut columns = [(&[][..], Scaling::<S, T>::new(s, s.splat(0.0), s.splat(0.0))); STREAMS];
+        for (column, index) in columns.iter_mut().zip(indices) {
+            let at = w.scale_layout.index([w.n, spans], group, index, span);
+            let offset = w.offsets.filter(|_| OFFSETS).map_or(0.0, |offsets| offsets[at].to_f32());
+            let scaling = Scaling::new(s, s.splat(w.scales[at].to_f32()), s.splat(offset));
+            *column = (&w.data[(group * w.n + index) * w.k..][depth.clone()], scaling);
+        }
+        add_span::<S, T, ROWS, STREAMS, SPLITS, OFFSETS>(s, &mut sums, &columns, x, depth);
+    }
+    sums
+}
+
+/// Adds the products over `depth`, which is what `columns` hold.
 #[inline(always)]
 fn add_span<S: Simd, T: Element, const ROWS: usize, const STREAMS: usize, const SPLITS: bool, const OFFSETS: bool>(
     s: S,
@@ -89,19 +128,19 @@ fn add_span<S: Simd, T: Element, const ROWS: usize, const STREAMS: usize, const 
     for (row, start) in rows.iter_mut().enumerate() {
         *start = x[row * k + depth.start..].as_ptr();
     }
-    // Half a line is short enough for the compiler to unroll.
-    const PIECE: usize = CACHE_LINE / 2;
-    for piece in 0..whole / PIECE {
+    // Four vectors are few enough for the compiler to unroll.
+    let piece_len = CACHE_LINE.min(4 * S::LANES);
+    for piece in 0..whole / piece_len {
         for (bytes, _) in columns {
-            s.prefetch(bytes.as_ptr().wrapping_add(piece * PIECE).wrapping_add(PREFETCH_DISTANCE));
+            s.prefetch(bytes.as_ptr().wrapping_add(piece * piece_len).wrapping_add(PREFETCH_DISTANCE));
         }
-        for vector in 0..PIECE / S::LANES {
-            let at = piece * PIECE + vector * S::LANES;
+        for vector in 0..piece_len / S::LANES {
+            let at = piece * piece_len + vector * S::LANES;
             // SAFETY: the vector is within `depth`, which the columns and each row were seen to hold.
             unsafe { add_vector::<S, T, ROWS, STREAMS, SPLITS, OFFSETS>(s, sums, columns, rows, at) };
         }
     }
-    for at in (whole / PIECE * PIECE..whole).step_by(S::LANES) {
+    for at in (whole / piece_len * piece_len..whole).step_by(S::LANES) {
         // SAFETY: as above.
         unsafe { add_vector::<S, T, ROWS, STREAMS, SPLITS, OFFSETS>(s, sums, columns, rows, at) };
     }

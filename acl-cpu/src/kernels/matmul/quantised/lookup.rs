@@ -32,9 +32,10 @@ pub(super) unsafe fn multiply<S: Simd, T: Element, const ROWS: usize>(
         splits &= Scaling::<S, T>::new(s, s.read(scales), s.read(offsets)).splits();
     }
     let tables = [scales, offsets];
+    let is_whole_lines = runs_per_span.is_multiple_of(LINE_RUNS) && floats.len().is_multiple_of(LINE_RUNS);
     // SAFETY: the caller's promise.
     unsafe {
-        if splits && ROWS == 1 && runs_per_span.is_multiple_of(LINE_RUNS) && floats.len().is_multiple_of(LINE_RUNS) {
+        if const { ROWS == 1 && S::REGISTERS == 32 } && splits && is_whole_lines {
             sum_strip::<S, T, ROWS, LINE_RUNS>(s, strip, runs_per_span / LINE_RUNS, floats.as_chunks().0, tables, true)
         } else {
             sum_strip::<S, T, ROWS, 1>(s, strip, runs_per_span, floats.as_chunks().0, tables, splits)
@@ -52,10 +53,8 @@ unsafe fn sum_strip<S: Simd, T: Element, const ROWS: usize, const RUNS: usize>(
     [scales, offsets]: [&[f32]; 2],
     splits: bool,
 ) -> [S::Vector; ROWS] {
-    // Narrow vectors have too few registers for more tables.
-    let columns = if S::REGISTERS == 32 { COLUMNS } else { COLUMNS / 2 };
-    // One row has registers to spare for a second sum.
-    let chains = if ROWS == 1 { 2 } else { 1 };
+    // Narrow vectors have too few registers for more tables. One row has some to spare for a second sum.
+    let (columns, chains) = (if S::REGISTERS == 32 { COLUMNS } else { COLUMNS / 2 }, if ROWS == 1 { 2 } else { 1 });
     let mut by_row = [[0.0f32; MAX_LANES]; ROWS];
     for first in (0..S::LANES).step_by(columns) {
         let (mut sums, mut tables) = ([[[s.splat(0.0); 2]; ROWS]; COLUMNS], [[s.splat(0.0); 4]; COLUMNS]);
