@@ -1,9 +1,13 @@
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::*;
 use crate::acl::{Device, Stream};
 use crate::checkpoint::Checkpoint;
 use crate::group::run_ranks;
+use crate::model::BLOCK_SIZE;
+
+const TINY: &str = "test-data/tiny-qwen3-moe";
 
 /// Runs `drive` on rank 0's executor. Returns its result, the graphs replayed and the taps that followers saw.
 fn on_ranks<T: Default + Send>(
@@ -11,8 +15,18 @@ fn on_ranks<T: Default + Send>(
     options: LoadOptions,
     drive: impl FnOnce(&mut Executor) -> Result<T>,
 ) -> (T, u64, usize) {
-    let checkpoint = Arc::new(Checkpoint::open("test-data/tiny-qwen3-moe").unwrap());
-    let instance = acl_cpu::Instance::new(acl_cpu::Options::default().strict(true).memory(256 << 20).devices(2));
+    on_ranks_of(Path::new(TINY), 256 << 20, ranks, options, drive)
+}
+
+fn on_ranks_of<T: Default + Send>(
+    model: &Path,
+    memory: usize,
+    ranks: usize,
+    options: LoadOptions,
+    drive: impl FnOnce(&mut Executor) -> Result<T>,
+) -> (T, u64, usize) {
+    let checkpoint = Arc::new(Checkpoint::open(model).unwrap());
+    let instance = acl_cpu::Instance::new(acl_cpu::Options::default().strict(true).memory(memory).devices(2));
     let devices: Vec<_> = (0..ranks).map(|index| Device::on_cpu_index(&instance, index).unwrap()).collect();
     let load = |stream: &Stream, group: &Arc<Group<Order>>| {
         Executor::load(
@@ -68,6 +82,35 @@ fn ranks_replay_their_sums_inside_the_graph() {
             "each rank replays 8 buckets at the start, and 4 steps"
         );
     }
+}
+
+/// The table is so wide that the last row is uploaded on its own.
+#[test]
+fn a_replay_sees_the_blocks_that_rows_have_gained() {
+    const ROWS: u32 = 64;
+    let model = tempfile::tempdir().unwrap();
+    let config = std::fs::read_to_string(Path::new(TINY).join("config.json")).unwrap();
+    std::fs::write(model.path().join("config.json"), config.replace("4096", "40960")).unwrap();
+    std::fs::copy(Path::new(TINY).join("model.safetensors"), model.path().join("model.safetensors")).unwrap();
+
+    let drive = |executor: &mut Executor| {
+        let mut logits = Vec::new();
+        // The lone row's graph writes over the indices of the others'.
+        for (step, rows) in [ROWS, ROWS, ROWS, ROWS, 1, ROWS].into_iter().enumerate() {
+            let mut plan = StepPlan::default();
+            for index in 0..rows {
+                let past = step + if index == ROWS - 1 { BLOCK_SIZE - 3 } else { 0 };
+                plan.push(&[5 + index + step as u32], &[], past, &[2 * index, 2 * index + 1], Read::Row);
+            }
+            logits.extend(executor.launch(&plan, None)?.wait()?.iter().map(row));
+        }
+        Ok(logits)
+    };
+    let sizing = Sizing { kv_blocks: Some(320), max_batch: ROWS as usize, ..Sizing::default() }.with_step_tokens(64);
+    let run = |eager| on_ranks_of(model.path(), 1 << 30, 1, LoadOptions { eager, sizing, ..options() }, drive);
+    let ((replayed, replays, _), (eager, ..)) = (run(false), run(true));
+    assert!(replays >= 4, "{replays} replays");
+    assert!(replayed == eager);
 }
 
 #[test]

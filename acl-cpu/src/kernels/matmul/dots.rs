@@ -9,8 +9,10 @@ use crate::kernels::prefetch::Upcoming;
 use crate::kernels::simd::{Simd, vectorized};
 use crate::kernels::tile::{Block, TILE_ROWS, tiles};
 
-/// With more rows, panels repay their packing.
-const MAX_ROWS: usize = 192;
+/// With fewer rows, `streaming` keeps up with memory.
+const MIN_ROWS: usize = 4;
+/// Here every sum must cross the lanes. That costs less than packing while there are this many pairs for each row.
+const PAIRS_PER_ROW: usize = 8;
 const COLUMNS: usize = 4;
 /// Columns that are prefetched together, and whose sums are written together.
 const STRIP: usize = 32;
@@ -19,7 +21,8 @@ const DEPTH: usize = 512;
 
 /// Whether so many rows should meet these `pairs` here.
 pub(super) fn applies<S: Simd>(s: S, pairs: &Weights<f32>, rows: usize) -> bool {
-    s.has_pair_product() && (2..=MAX_ROWS).contains(&rows) && pairs.k > 0 && pairs.k.is_multiple_of(S::LANES)
+    let few_enough = (MIN_ROWS..=pairs.k.min(DEPTH) / PAIRS_PER_ROW).contains(&rows);
+    s.has_pair_product() && few_enough && pairs.k.is_multiple_of(S::LANES)
 }
 
 /// Computes `part`, if this [`applies`]. `fresh_rows` are its rows of `x`, unless the last call left them in `scratch`.
@@ -56,7 +59,6 @@ pub(super) fn multiply<S: Simd, T: Element>(
         sums.fill(0.0);
         for tile in tiles(rows) {
             let multiply = match tile.len() {
-                2 => multiply_tile::<S, 2>,
                 3 => multiply_tile::<S, 3>,
                 4 => multiply_tile::<S, 4>,
                 5 => multiply_tile::<S, 5>,

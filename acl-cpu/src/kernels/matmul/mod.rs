@@ -1,8 +1,9 @@
 //! Plain and grouped matrix products, on weights used where they lie.
 //!
 //! Rows are cut into batches that share a matrix. A batch of a few rows is bound by memory and streams the weights
-//! (`streaming`); a larger one is bound by arithmetic and packs them a panel at a time (`blocked`). Threads claim
-//! columns by their estimated cost, so one parallel region balances any mix of groups.
+//! (`streaming`); a larger one is bound by arithmetic and packs them a panel at a time (`blocked`), unless
+//! packing would take as long as the product (`dots`). Threads claim columns by their estimated cost, so one parallel
+//! region balances any mix of groups.
 
 mod blocked;
 mod dots;

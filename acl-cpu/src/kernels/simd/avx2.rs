@@ -6,13 +6,15 @@ use super::{HIGH_HALF, LIMB_BITS, Limbs, LookedUp, Simd, Table, nibbles, registe
 use crate::kernels::element::{Element, Encoding};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Avx2(());
+pub struct Avx2 {
+    is_amd: bool,
+}
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         let present =
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
+        present.then(|| Self { is_amd: __cpuid(0).ebx.to_le_bytes() == *b"Auth" })
     }
 }
 
@@ -118,7 +120,7 @@ impl Simd for Avx2 {
         fn round<T>(a: __m256) -> __m256 {
             match T::ENCODING {
                 Encoding::Bf16 => {
-                    let bits = Avx2(()).round_high_half(a);
+                    let bits = Avx2 { is_amd: false }.round_high_half(a);
                     _mm256_castsi256_ps(_mm256_and_si256(bits, _mm256_set1_epi32(HIGH_HALF as i32)))
                 }
                 Encoding::F16 => _mm256_cvtph_ps(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)),
@@ -147,7 +149,6 @@ impl Simd for Avx2 {
         }
 
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-        fn prefetch_far(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
 
         // 16-bit values become a vector of their low bytes and one of their high bytes, each in both halves.
         fn table<T>(values: [__m256; 4]) -> Table<Self> {
@@ -173,6 +174,13 @@ impl Simd for Avx2 {
             };
             [_mm256_castsi256_ps(low), _mm256_castsi256_ps(high), a, b]
         }
+    }
+
+    /// Zen 5 is up to a tenth faster if even these lines go to the first-level cache.
+    #[inline(always)]
+    fn prefetch_far(self, address: *const u8) {
+        // SAFETY: every x86-64 processor has the instruction, which takes any address.
+        if self.is_amd { self.prefetch(address) } else { unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) } }
     }
 
     #[inline(always)]

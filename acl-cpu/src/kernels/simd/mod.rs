@@ -304,7 +304,7 @@ pub(super) trait Simd: Copy + Send + Sync {
 
     /// Hints that `address`, which need not be valid, will be read soon.
     fn prefetch(self, address: *const u8);
-    /// The same for a later read, which brings it only as far as the second-level cache.
+    /// The same for a later read, which need bring it only as far as the second-level cache.
     fn prefetch_far(self, address: *const u8);
 
     /// # Safety

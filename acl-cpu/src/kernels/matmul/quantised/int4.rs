@@ -2,7 +2,8 @@
 //!
 //! Each lane has its own column, so a span's scales are one vector and no sum crosses lanes. A vector of columns is a
 //! *strip*. Where its offsets are zero and its scales so short that no weight needs rounding, a scale is applied once to
-//! the sum over a run. Other strips go to `lookup`. Strips start at multiples of the lanes, so that choice does not depend on the number of threads.
+//! the sum over a run. Other strips go to `lookup`. Strips start at multiples of the lanes, so that choice does not
+//! depend on the number of threads.
 
 use super::fields::Fields;
 use super::runs::{self, FIELDS, Floats, Integers, RUN, WORDS};

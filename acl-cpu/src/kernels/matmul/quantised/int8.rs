@@ -91,7 +91,14 @@ fn survey<S: Simd, T: Element>(s: S, w: &QuantisedWeights<T>, group: usize, colu
 
 /// Every choice of flags that applies gives the same sums.
 #[inline(always)]
-fn sum_columns<S: Simd, T: Element, const ROWS: usize, const STREAMS: usize, const SPLITS: bool, const OFFSETS: bool>(
+fn sum_columns<
+    S: Simd,
+    T: Element,
+    const ROWS: usize,
+    const STREAMS: usize,
+    const SPLITS: bool,
+    const OFFSETS: bool,
+>(
     s: S,
     w: &QuantisedWeights<T>,
     group: usize,
