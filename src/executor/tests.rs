@@ -232,7 +232,7 @@ fn a_kind_of_graph_that_the_device_replays_wrongly_is_given_up() {
     use crate::acl::faulty::{AttentionCall, wrong_attention};
     use crate::model::Batch;
 
-    let checkpoint = Arc::new(Checkpoint::open("test-data/tiny-qwen3-moe").unwrap());
+    let checkpoint = Arc::new(Checkpoint::open(TINY).unwrap());
     let replayed = |fault: fn(&AttentionCall) -> bool| {
         let drive = |stream: &Stream, group: &Arc<Group<Order>>| {
             let (stream, checkpoint, cores) = (stream.clone(), checkpoint.clone(), Default::default());

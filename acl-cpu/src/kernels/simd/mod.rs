@@ -74,7 +74,8 @@ impl InstructionSet {
         with_backend!(self, |s| self_check::first_fault(s))
     }
 
-    /// The fastest that this processor has, among those of the kind in `ACL_CPU_SIMD` if that is set.
+    /// The fastest that this processor has, among those of the kind in `ACL_CPU_SIMD` if that is set. It is for
+    /// [`Options::from_env`](crate::Options::from_env) to refuse a kind that the processor lacks.
     pub fn best() -> Self {
         static BEST: LazyLock<InstructionSet> = LazyLock::new(|| {
             let named = std::env::var("ACL_CPU_SIMD").ok().and_then(|kind| InstructionSet::named(kind.trim()));
@@ -278,17 +279,11 @@ pub(super) trait Simd: Copy + Send + Sync {
         unsafe { src.cast::<Self::Vector>().read_unaligned() }
     }
 
-    /// [`Self::load_bits`] from the start of `src`, padded with zeros.
+    /// [`Self::load_bits`] from the start of `src`.
     #[inline(always)]
     fn read_bits(self, src: &[u8]) -> Self::Vector {
-        // SAFETY: both sources have at least `4 * LANES` bytes.
-        unsafe {
-            if src.len() >= 4 * Self::LANES {
-                self.load_bits(src.as_ptr())
-            } else {
-                self.load_bits(pad_bytes(src).as_ptr())
-            }
-        }
+        // SAFETY: the slice has all the bytes.
+        unsafe { self.load_bits(src[..4 * Self::LANES].as_ptr()) }
     }
 
     fn sum_lanes(self, a: Self::Vector) -> f32;
@@ -418,14 +413,6 @@ fn pad<T: Element>(src: &[T], fill: f32) -> [f32; MAX_LANES] {
     let mut lanes = [fill; MAX_LANES];
     lanes.iter_mut().zip(src).for_each(|(lane, x)| *lane = x.to_f32());
     lanes
-}
-
-#[cold]
-#[inline(never)]
-fn pad_bytes(src: &[u8]) -> [u8; 4 * MAX_LANES] {
-    let mut bytes = [0; 4 * MAX_LANES];
-    bytes[..src.len()].copy_from_slice(src);
-    bytes
 }
 
 #[cold]

@@ -30,7 +30,7 @@ impl<const LANES: usize> Simd for Portable<LANES> {
     const REGISTERS: usize = if LANES == MAX_LANES { 32 } else { 16 };
 
     fn name(self) -> &'static str {
-        if self.has_pair_product() { "portable model of AVX-512" } else { "portable" }
+        if self.has_pair_product() { "model of AVX-512" } else { "portable" }
     }
 
     #[inline(never)]
@@ -72,6 +72,14 @@ impl<const LANES: usize> Simd for Portable<LANES> {
     #[inline(always)]
     fn has_pair_product(self) -> bool {
         LANES == MAX_LANES
+    }
+
+    /// Takes subnormal factors for zero, as the instruction does.
+    #[inline(always)]
+    unsafe fn mul_add_pairs(self, a: [f32; LANES], b: [f32; LANES], c: [f32; LANES]) -> [f32; LANES] {
+        let flush = |factor: f32| if factor.is_subnormal() { 0.0 } else { factor };
+        let [a, b] = [a, b].map(|pairs| self.split_pairs(pairs).map(|factors| factors.map(flush)));
+        self.mul_add(a[0], b[0], self.mul_add(a[1], b[1], c))
     }
 
     #[inline(always)]

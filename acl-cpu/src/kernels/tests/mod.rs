@@ -33,7 +33,7 @@ fn every_instruction_set_passes_its_self_check() {
         assert_eq!(set.first_fault(), None, "{}", set.name());
     }
     if cfg!(target_arch = "aarch64") {
-        assert_eq!(InstructionSet::best().name(), "NEON");
+        assert_eq!(InstructionSet::available()[0].name(), "NEON");
     }
 }
 

@@ -201,7 +201,8 @@ fn check_exact_sums<T: Element>(x: &[T], rows: usize, q: &[i8], bits: Bits, scal
 /// The output's own rounding would hide a weight's, so each is seen after a weight of a power of two is taken off it.
 fn check_every_weight<T: Element>(scales: impl Iterator<Item = T>) {
     let scales: Vec<_> = scales.collect();
-    for (bits, offset) in [(Bits::Four, 0.0), (Bits::Eight, 0.0), (Bits::Eight, -128.0), (Bits::Four, 0.3)] {
+    let int4 = [0.0, 3.0, -128.0, 0.3].map(|offset| (Bits::Four, offset));
+    for (bits, offset) in int4.into_iter().chain([(Bits::Eight, 0.0), (Bits::Eight, -128.0)]) {
         let limit = 1i16 << (bits as usize - 1);
         for q in (-limit..limit).map(|q| q as i8) {
             let nearest = if q == 0 { 0 } else { q.signum().wrapping_shl(q.unsigned_abs().ilog2()) };
@@ -219,6 +220,60 @@ fn every_weight_is_rounded_to_nearest_even() {
     check_every_weight((0..0x40).chain(0xa000..0xa400).chain((0x2000..0x2400).step_by(8)).map(f16::from_bits));
     // Without a tiny scale among them, panels hold `bf16` in pairs.
     check_every_weight((0xbc00..0xbc80).chain([0]).map(bf16::from_bits));
+}
+
+/// Each weight is seen as above, wherever it lies in a long column.
+#[test]
+fn every_place_in_a_span_is_rounded() {
+    const K: usize = 128;
+    let q = Vec::from_iter((0..K).map(|at| if at == 0 { 1 } else { (at * 7 % 16) as i8 - 8 }));
+    let mut x = vec![0.0; K * K];
+    for (at, row) in x.chunks_mut(K).enumerate().skip(1) {
+        (row[0], row[at]) = (-f32::from(q[at] + 3) / 4.0, 1.0);
+    }
+    for rows in [1, 7] {
+        let scales = Vec::from_iter((0x3c00..0x3c80).step_by(3).map(bf16::from_bits));
+        check_exact_sums(&Vec::from_iter(x.iter().map(|&x| bf16::from_f32(x))), rows, &q, Bits::Four, &scales, 3.0);
+        let scales = Vec::from_iter((0x2000..0x2400).step_by(29).map(f16::from_bits));
+        check_exact_sums(&Vec::from_iter(x.iter().map(|&x| f16::from_f32(x))), rows, &q, Bits::Four, &scales, 3.0);
+    }
+}
+
+/// Spans this short cannot be streamed, so even one row takes the panels.
+#[test]
+fn a_subnormal_weight_of_a_later_group_counts() {
+    let (n, k, span, bits, layout, bias) = (1, 32, 16, Bits::Four, Nk, None);
+    let power = |exponent: f64| bf16::from_f64(exponent.exp2());
+    for (byte, scale, offset) in [(0x11, power(-130.0), bf16::ZERO), (0, power(-50.0), power(-80.0))] {
+        let (data, x) = (&[byte; 32], vec![power(100.0); 7 * k]);
+        let (scales, offsets) = ([bf16::ZERO, bf16::ZERO, scale, scale], [bf16::ZERO, bf16::ZERO, offset, offset]);
+        let (scales, offsets) = (&scales, Some(&offsets[..]));
+        let w = QuantisedWeights { data, bits, layout, n, k, span, scales, offsets, scale_layout: Nk, bias };
+        check(&[0.0, 0.0, 0.0, 0.0, 0.0, 0.0, (-25f64).exp2()].map(Expected::exactly), &|pool| {
+            let mut out = nans::<bf16>(7);
+            quantised_matmul(pool, &x, w, &[6, 1], &mut out);
+            out
+        });
+    }
+}
+
+#[test]
+fn a_nan_among_the_rows_scales_or_offsets_reaches_the_result() {
+    let (n, k, layout, bias) = (1, 128, Nk, None);
+    for (bits, rows) in [(Bits::Four, 1), (Bits::Four, 6), (Bits::Eight, 1), (Bits::Eight, 6)] {
+        for spoilt in 0..3 {
+            let mut inputs = [(0.5, rows * k), (0.3, 1), (3.0, 1)].map(|(value, len)| vec![bf16::from_f32(value); len]);
+            inputs[spoilt][0] = bf16::NAN;
+            let ([x, scales, offsets], data) = (&inputs, &packed(&vec![1; k], bits));
+            let offsets = Some(&offsets[..]);
+            let w = QuantisedWeights { data, bits, layout, n, k, span: k, scales, offsets, scale_layout: Nk, bias };
+            for [pool, _] in POOLS.iter() {
+                let mut out = vec![bf16::ZERO; rows];
+                quantised_matmul(pool, x, w, &[rows], &mut out);
+                assert!(out[0].is_nan(), "{}: {bits:?}, {rows} rows, input {spoilt}", pool.instruction_set().name());
+            }
+        }
+    }
 }
 
 #[test]

@@ -86,6 +86,12 @@ fn check_swiglu<T: Element>(rows: usize, width: usize, seed: u64) {
     check_output(&Vec::from_iter((0..rows * width).map(expected)), &|pool, out| kernels::swiglu(pool, &x, width, out));
 }
 
+fn check_silu<T: Element>(len: usize, seed: u64) {
+    let x = Noise::new(seed).values::<T>(len, 20.0);
+    let expected = x.iter().map(|&x| Expected::relative(exact(x) / (1.0 + (-exact(x)).exp()), F32_SLACK));
+    check_output(&Vec::from_iter(expected), &|pool, out| kernels::silu(pool, &x, out));
+}
+
 fn check_weighted_row_sum<T: Element>(rows: usize, width: usize, seed: u64) {
     let mut noise = Noise::new(seed);
     let (table, weights) = (noise.values::<T>(7 * width, 2.0), noise.values::<f32>(rows + 5, 1.0));
@@ -189,6 +195,13 @@ fn argmax_takes_the_first_nan_and_copes_with_infinities() {
     let mut x = [f32::NEG_INFINITY; 60];
     (x[22], x[30], x[37], x[59]) = (f32::INFINITY, f32::NAN, f32::NAN, -1e30);
     assert_argmax(&x, 20, &[0, 10, 19]);
+}
+
+#[test]
+fn silu_of_short_and_long_tensors() {
+    for len in [0, 1, 37, 100_003] {
+        for_each_element!(check_silu(len, 0));
+    }
 }
 
 #[test]

@@ -80,7 +80,7 @@ fn multiply_rows<S: Simd, T: Element, const ROWS: usize>(
     let (w, group, floats) = (part.weights, part.group, floats.as_chunks::<ROWS>().0);
     let (spans, runs_per_span) = (w.spans(), w.span.div_ceil(RUN));
     // Experts' scales are a row apart for each span, and staging them waits for every load. So they are read as the
-    // sums go, in the hope that they prove exact, until a strip's do not.
+    // sums go, where the first span's are exact, until that has once been in vain.
     let mut in_place = w.offsets.filter(|_| ROWS == 1 && w.scale_layout == WeightLayout::Kn);
     vectorized!(s, {
         for first in part.columns.clone().step_by(S::LANES) {

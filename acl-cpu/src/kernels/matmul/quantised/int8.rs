@@ -105,6 +105,7 @@ fn sum_columns<
     indices: [usize; STREAMS],
     x: &[f32],
 ) -> [[S::Vector; ROWS]; STREAMS] {
+    // The usual case is spared a division.
     let (mut sums, spans) = ([[s.splat(0.0); ROWS]; STREAMS], if w.span >= w.k { 1 } else { w.spans() });
     for span in 0..spans {
         let depth = span * w.span..w.k.min((span + 1) * w.span);

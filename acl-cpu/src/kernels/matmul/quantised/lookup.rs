@@ -44,6 +44,9 @@ pub(super) unsafe fn multiply<S: Simd, T: Element, const ROWS: usize>(
 }
 
 /// Goes through the columns in steps of `RUNS` runs, which changes only the speed.
+///
+/// # Safety
+/// `strip` must have as many runs as `steps` has in all.
 #[inline(always)]
 unsafe fn sum_strip<S: Simd, T: Element, const ROWS: usize, const RUNS: usize>(
     s: S,

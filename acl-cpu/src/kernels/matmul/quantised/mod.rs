@@ -67,12 +67,11 @@ pub fn quantised_matmul<T: Element>(
     group_rows: &[usize],
     out: &mut [T],
 ) {
-    let streams = |rows: usize| rows <= MAX_ROWS && w.has_one_scale_per(runs::WORDS);
     with_backend!(pool.instruction_set(), |s| {
         let pairs = Pairs::new(s, pool, &w, group_rows);
         share_parts(s, pool, x, (&w, [w.n, w.k]), group_rows, out, |part, fresh_rows, scratch| match w.bits {
-            Bits::Four if streams(part.rows.len()) => int4::multiply(s, part, fresh_rows, scratch),
-            Bits::Eight if streams(part.rows.len()) => int8::multiply(s, part, fresh_rows, scratch),
+            Bits::Four if w.streams(part.rows.len()) => int4::multiply(s, part, fresh_rows, scratch),
+            Bits::Eight if w.streams(part.rows.len()) => int8::multiply(s, part, fresh_rows, scratch),
             _ => blocked::multiply(s, part, pairs.as_ref(), fresh_rows, scratch),
         });
     });
@@ -81,6 +80,11 @@ pub fn quantised_matmul<T: Element>(
 impl<T: Element> QuantisedWeights<'_, T> {
     fn spans(&self) -> usize {
         self.k.div_ceil(self.span)
+    }
+
+    /// Whether so many rows stream the weights, and need no panels.
+    fn streams(&self, rows: usize) -> bool {
+        rows <= MAX_ROWS && self.has_one_scale_per(runs::WORDS)
     }
 
     /// Whether a column is in one piece, and each run of so many 32-bit words in it has a single scale.

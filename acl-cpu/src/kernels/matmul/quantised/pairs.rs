@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{QuantisedWeights, panels};
 use crate::kernels::element::{Element, Encoding};
-use crate::kernels::matmul::streaming::MAX_ROWS;
 use crate::kernels::matmul::weights::WeightSource;
 use crate::kernels::pool::ThreadPool;
 use crate::kernels::prefetch::Upcoming;
@@ -20,12 +19,13 @@ impl<'a, T: Element> Pairs<'a, T> {
     /// The product of pairs takes a subnormal weight for zero, so it is only for matrices that can have none.
     pub fn new<S: Simd>(s: S, pool: &ThreadPool, w: &'a QuantisedWeights<T>, group_rows: &[usize]) -> Option<Self> {
         let applies = T::ENCODING == Encoding::Bf16 && s.has_pair_product() && w.k.is_multiple_of(2);
-        if !applies || !w.has_one_scale_per(1) || group_rows.iter().all(|&rows| rows <= MAX_ROWS) {
+        let takes_panels = |group: usize| group_rows[group] > 0 && !w.streams(group_rows[group]);
+        if !applies || !w.has_one_scale_per(1) || !(0..group_rows.len()).any(takes_panels) {
             return None;
         }
         let (len, has_tiny) = (w.n * w.spans(), AtomicBool::new(false));
         pool.run(group_rows.len(), |group| {
-            for factors in [Some(w.scales), w.offsets].into_iter().flatten().filter(|_| group_rows[group] > MAX_ROWS) {
+            for factors in [Some(w.scales), w.offsets].into_iter().flatten().filter(|_| takes_panels(group)) {
                 // Zero wraps around to the greatest value.
                 let mut least = u16::MAX;
                 vectorized!(s, {
