@@ -228,6 +228,32 @@ fn graphs_of_every_size_fit_in_what_sizing_keeps_free() {
 }
 
 #[test]
+fn a_wide_models_long_prompt_is_replayed_only_for_a_card() {
+    let dir = tempfile::tempdir().unwrap();
+    let config = serde_json::json!({
+        "model_type": "qwen3", "torch_dtype": "bfloat16", "vocab_size": 64, "hidden_size": 1024,
+        "num_hidden_layers": 1, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2,
+        "head_dim": 128, "max_position_embeddings": 512, "tie_word_embeddings": false,
+    });
+    std::fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
+    let checkpoint = Checkpoint::without_weights(dir.path(), &Overrides::default()).unwrap();
+    let graph_rows = |dry_run: bool| {
+        let instance = acl_cpu::Instance::new(acl_cpu::Options::default().dry_run(dry_run).memory(1 << 30));
+        let stream = Stream::new(&Device::on_cpu(&instance).unwrap()).unwrap();
+        let model = Model::load_weightless(&stream, checkpoint.config(), None).unwrap();
+        let executor = Executor::new(model, 8, true, &Group::alone()).unwrap();
+        // The last stands for drafts, of which every row is wanted.
+        [(128, 1), (129, 1), (129, 129)].map(|(tokens, wanted_rows)| {
+            let mut batch = crate::model::Batch::new();
+            batch.push(&vec![0; tokens], 0, &[0, 1], wanted_rows);
+            executor.replayer.graph_rows(&executor.model, &batch)
+        })
+    };
+    assert_eq!(graph_rows(true), [Some(128), Some(192), Some(192)]);
+    assert_eq!(graph_rows(false), [Some(128), None, Some(192)]);
+}
+
+#[test]
 fn a_kind_of_graph_that_the_device_replays_wrongly_is_given_up() {
     use crate::acl::faulty::{AttentionCall, wrong_attention};
     use crate::model::Batch;

@@ -14,7 +14,7 @@ pub fn peak_bandwidth(pool: &ThreadPool, memory: &[u8]) -> f64 {
     let time = |read: fn(&[u8]) -> u8| {
         best_seconds(|| pool.run(pool.threads(), |thread| _ = black_box(read(&memory[thread * share..][..share]))))
     };
-    let ways = [read::<4, 2048>, read::<8, 512>, read::<8, 1024>, read::<16, 512>];
+    let ways = [read::<1, 8192>, read::<2, 4096>, read::<4, 2048>, read::<8, 512>, read::<8, 1024>, read::<16, 512>];
     memory.len() as f64 / ways.map(time).into_iter().fold(f64::INFINITY, f64::min)
 }
 

@@ -1,7 +1,7 @@
 //! Fetching memory while other work goes on.
 //!
-//! A core's own prefetcher follows each page separately, and not far ahead. So a core reaches its bandwidth only when it
-//! reads many pages in step.
+//! A core's own prefetcher follows each page separately, and not far ahead. So an Intel core reaches its bandwidth
+//! only when it reads many pages in step. An AMD core has room for so many prefetches that one stream can be enough.
 
 use std::ptr::null;
 
@@ -11,6 +11,12 @@ use super::simd::Simd;
 const PAGE: usize = 4096;
 /// How many places are prefetched in step.
 const STREAMS: usize = 4;
+
+/// How many bytes ahead of a stream of weights to prefetch, given the distance that suits many streams.
+#[inline(always)]
+pub(super) fn distance<S: Simd>(s: S, for_many: usize) -> usize {
+    if s.prefers_few_streams() { PAGE - 8 * CACHE_LINE } else { for_many }
+}
 
 /// Memory that will be packed next. Packing and multiplying prefetch it bit by bit, so that its arrival overlaps them.
 #[derive(Clone, Copy)]
@@ -53,7 +59,8 @@ impl Upcoming {
     }
 }
 
-/// Prefetches for a reader that goes straight through memory. It stays a window of pages ahead, and takes those in step.
+/// Prefetches for a reader that goes through memory a strip at a time: in order and a strip ahead where few streams are
+/// best, and elsewhere a window of pages ahead, which it takes in step.
 #[derive(Clone, Copy)]
 pub(super) struct Ahead(*const u8);
 
@@ -63,15 +70,21 @@ impl Ahead {
     const WINDOW: usize = STREAMS * PAGE;
 
     #[inline(always)]
-    pub fn of(reader: *const u8) -> Self {
-        Self(reader.wrapping_add(Self::WINDOW + PAGE))
+    pub fn of<S: Simd>(s: S, strip: &[u8]) -> Self {
+        Self(strip.as_ptr().wrapping_add(PAGE + if s.prefers_few_streams() { strip.len() } else { Self::WINDOW }))
     }
 
     #[inline(always)]
     pub fn fetch<S: Simd>(&mut self, s: S) {
-        let first = self.0.map_addr(|address| address / Self::WINDOW * Self::WINDOW + address % Self::WINDOW / STREAMS);
-        for stream in 0..STREAMS {
-            s.prefetch_far(first.wrapping_add(stream * PAGE));
+        if s.prefers_few_streams() {
+            for line in 0..STREAMS {
+                s.prefetch(self.0.wrapping_add(line * CACHE_LINE));
+            }
+        } else {
+            let first = self.0.map_addr(|at| at / Self::WINDOW * Self::WINDOW + at % Self::WINDOW / STREAMS);
+            for stream in 0..STREAMS {
+                s.prefetch_far(first.wrapping_add(stream * PAGE));
+            }
         }
         self.0 = self.0.wrapping_add(Self::BYTES);
     }

@@ -117,6 +117,11 @@ impl Device {
         self.is_card() || matches!(&self.0.provider, Provider::Cpu(instance) if instance.prefers_nz())
     }
 
+    /// Whether a launch costs the host as much as a small kernel takes, as on a card. A dry run stands for one.
+    pub(crate) fn has_costly_launches(&self) -> bool {
+        self.is_card() || !self.computes()
+    }
+
     /// Whether the installed release has `operator`. It may still refuse some modes of it.
     pub fn offers(&self, operator: Operator) -> bool {
         self.0.api.offers(operator)

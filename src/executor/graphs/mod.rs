@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub(super) use self::shape::MAX_MIXED_TOKENS;
-use self::shape::Shape;
 pub(crate) use self::shape::sequence_bucket;
+use self::shape::{Shape, max_prompt_tokens};
 use self::votes::{Outcome, only_with_eager};
 use super::Order;
 use super::pass::{Output, Part, Pass};
@@ -49,6 +49,8 @@ pub(super) struct Replayer {
     graphs: BTreeMap<Key, Captured>,
     is_on: bool,
     allows_mixed: bool,
+    /// A larger step with a prompt is eager.
+    max_prompt_tokens: usize,
     captures: u64,
     padded: Batch,
     mirror: IndexMirror,
@@ -69,6 +71,7 @@ impl Replayer {
             graphs: BTreeMap::new(),
             is_on,
             allows_mixed: backdrops.iter().all(|backdrop| backdrop.captures_any_division()),
+            max_prompt_tokens: max_prompt_tokens(model),
             captures: 0,
             padded: Batch::new(),
             mirror: IndexMirror::default(),
@@ -127,7 +130,9 @@ impl Replayer {
     }
 
     fn shape(&self, model: &Model, batch: &Batch) -> Option<Shape> {
-        let shape = Shape::of(batch, self.allows_mixed).filter(|_| self.is_on)?.within(self.blocks() + 1);
+        let is_worth_it = batch.len() <= self.max_prompt_tokens || batch.wants_every_row();
+        let shape =
+            Shape::of(batch, self.allows_mixed && is_worth_it).filter(|_| self.is_on)?.within(self.blocks() + 1);
         let (sequences, tokens_each) = shape.padding(batch);
         // Older CANN refuses a call whose sequences, padding too, sum to more blocks than the cache has.
         let fits = batch.block_sum() + sequences <= self.blocks() + 1;

@@ -1,6 +1,6 @@
 //! The few sizes that steps are padded to, so that few graphs serve them all.
 
-use crate::model::{BLOCK_SIZE, Batch};
+use crate::model::{BLOCK_SIZE, Batch, Model};
 
 /// A longer step hides its launches behind its own work, and a graph of it would hold much memory for good.
 pub(in crate::executor) const MAX_MIXED_TOKENS: usize = 2048;
@@ -8,6 +8,10 @@ pub(in crate::executor) const MAX_MIXED_TOKENS: usize = 2048;
 const MIXED_SEQUENCES: usize = 320;
 /// Past this, latent attention takes a way whose calls depend on the lengths.
 const MAX_TOKENS_EACH: usize = 16;
+/// The multiplications in a product that takes a CPU about as long as a layer's launches.
+const SMALL_PRODUCT: usize = 1 << 25;
+/// Up to here each expert has so few rows that a CPU waits for its weights.
+const MEMORY_BOUND_TOKENS: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Shape {
@@ -59,6 +63,16 @@ impl Shape {
             Self::Uniform { tokens_each, .. } => (rows / tokens_each.max(1), tokens_each),
             Self::Mixed { .. } => (rows.min(1), rows),
         }
+    }
+}
+
+/// The largest step with a prompt that is worth a graph, which computes padding, and the last layer for every row.
+///
+/// Where launches are cheap, that is one whose time goes to reading the weights, or a small model's.
+pub(super) fn max_prompt_tokens(model: &Model) -> usize {
+    match model.stream().device().has_costly_launches() {
+        true => MAX_MIXED_TOKENS,
+        false => (SMALL_PRODUCT / model.config().hidden_size.pow(2)).max(MEMORY_BOUND_TOKENS),
     }
 }
 

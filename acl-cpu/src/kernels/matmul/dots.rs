@@ -10,7 +10,7 @@ use crate::kernels::simd::{Simd, vectorized};
 use crate::kernels::tile::{Block, TILE_ROWS, tiles};
 
 /// With fewer rows, `streaming` keeps up with memory.
-const MIN_ROWS: usize = 4;
+const MIN_ROWS: usize = 5;
 /// Here every sum must cross the lanes. That costs less than packing while there are this many pairs for each row.
 const PAIRS_PER_ROW: usize = 8;
 const COLUMNS: usize = 4;

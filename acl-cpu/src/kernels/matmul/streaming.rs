@@ -4,13 +4,14 @@ use super::Part;
 use super::weights::{WeightSource, Weights};
 use crate::kernels::element::{Element, Encoding, convert};
 use crate::kernels::memory::Scratch;
+use crate::kernels::prefetch;
 use crate::kernels::simd::{Simd, vectorized};
 
 /// The most rows whose sums fit in registers.
 pub(super) const MAX_ROWS: usize = 5;
 /// Weights per stream between prefetches: a cache line of 16-bit ones.
 const STEP: usize = 32;
-/// How far ahead of each stream to prefetch, in bytes.
+/// How far ahead of each stream to prefetch, in bytes, on a core that wants many.
 const PREFETCH_DISTANCE: usize = 512;
 
 /// Computes `part`. `fresh_rows` are its rows of `x`, unless the last call left them in `scratch`.
@@ -36,18 +37,23 @@ pub(super) fn multiply<S: Simd, T: Element>(
             }
         });
     }
-    // As many columns at once as the registers allow: a core needs about eight streams to reach its bandwidth.
-    match (part.rows.len(), const { S::REGISTERS == 32 }) {
-        (1, _) => multiply_rows::<S, T, 1, 8>(s, part, x),
-        (2, true) => multiply_rows::<S, T, 2, 8>(s, part, x),
-        (3, true) => multiply_rows::<S, T, 3, 7>(s, part, x),
-        (4, true) => multiply_rows::<S, T, 4, 5>(s, part, x),
-        (_, true) => multiply_rows::<S, T, MAX_ROWS, 3>(s, part, x),
-        (2, false) => multiply_rows::<S, T, 2, 5>(s, part, x),
-        (3, false) => multiply_rows::<S, T, 3, 3>(s, part, x),
-        (4, false) => multiply_rows::<S, T, 4, 2>(s, part, x),
-        (_, false) => multiply_rows::<S, T, MAX_ROWS, 2>(s, part, x),
-    }
+    // Few streams, or else as many as the registers allow, up to eight.
+    let multiply = match (part.rows.len(), const { S::REGISTERS == 32 }, s.prefers_few_streams()) {
+        (1, true, true) => multiply_rows::<S, T, 1, 2>,
+        (1, false, true) => multiply_rows::<S, T, 1, 3>,
+        (1, _, false) => multiply_rows::<S, T, 1, 8>,
+        (2, true, true) => multiply_rows::<S, T, 2, 2>,
+        (2, true, false) => multiply_rows::<S, T, 2, 8>,
+        (2, false, _) => multiply_rows::<S, T, 2, 4>,
+        (3, true, true) => multiply_rows::<S, T, 3, 2>,
+        (3, true, false) => multiply_rows::<S, T, 3, 7>,
+        (3, false, _) => multiply_rows::<S, T, 3, 3>,
+        (4, true, false) => multiply_rows::<S, T, 4, 5>,
+        (4, ..) => multiply_rows::<S, T, 4, 2>,
+        (_, true, _) => multiply_rows::<S, T, MAX_ROWS, 3>,
+        (_, false, _) => multiply_rows::<S, T, MAX_ROWS, 2>,
+    };
+    multiply(s, part, x);
 }
 
 /// Two vectors' worth of values. Those of `bf16` come as the even and the odd ones, which takes no shuffle.
@@ -104,10 +110,10 @@ unsafe fn dot_products<S: Simd, T: Element, const ROWS: usize, const STREAMS: us
     columns: [&[T]; STREAMS],
     k: usize,
 ) -> [[f32; ROWS]; STREAMS] {
-    let mut sums = [[s.splat(0.0); ROWS]; STREAMS];
+    let (mut sums, distance) = ([[s.splat(0.0); ROWS]; STREAMS], prefetch::distance(s, PREFETCH_DISTANCE));
     for step in 0..k / STEP {
         for column in columns {
-            s.prefetch(column.as_ptr().wrapping_add(step * STEP).cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
+            s.prefetch(column.as_ptr().wrapping_add(step * STEP).cast::<u8>().wrapping_add(distance));
         }
         for piece in 0..STEP / (2 * S::LANES) {
             let at = step * STEP + piece * 2 * S::LANES;

@@ -176,6 +176,11 @@ impl Simd for Avx2 {
         }
     }
 
+    #[inline(always)]
+    fn prefers_few_streams(self) -> bool {
+        self.is_amd
+    }
+
     /// Zen 5 is up to a tenth faster if even these lines go to the first-level cache.
     #[inline(always)]
     fn prefetch_far(self, address: *const u8) {

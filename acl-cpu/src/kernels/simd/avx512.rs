@@ -248,6 +248,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn prefers_few_streams(self) -> bool {
+        self.narrow.prefers_few_streams()
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         self.narrow.prefetch(address);
     }

@@ -297,6 +297,12 @@ pub(super) trait Simd: Copy + Send + Sync {
     /// Whether `a <= b` in every lane, which a NaN makes false.
     fn all_at_most(self, a: Self::Vector, b: Self::Vector) -> bool;
 
+    /// Whether memory is read fastest in few streams that are prefetched far ahead, as on AMD's cores. Intel's want many.
+    #[inline(always)]
+    fn prefers_few_streams(self) -> bool {
+        false
+    }
+
     /// Hints that `address`, which need not be valid, will be read soon.
     fn prefetch(self, address: *const u8);
     /// The same for a later read, which need bring it only as far as the second-level cache.

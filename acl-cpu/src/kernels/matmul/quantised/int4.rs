@@ -85,7 +85,7 @@ fn multiply_rows<S: Simd, T: Element, const ROWS: usize>(
     vectorized!(s, {
         for first in part.columns.clone().step_by(S::LANES) {
             let columns = first..part.columns.end.min(first + S::LANES);
-            let strip = Strip::new::<S, T>(w, group, columns.clone(), spans, bytemuck::cast_slice_mut(padded));
+            let strip = Strip::new(s, w, group, columns.clone(), spans, bytemuck::cast_slice_mut(padded));
             let sums = 'sums: {
                 if ROWS == 1
                     && columns.len() == S::LANES

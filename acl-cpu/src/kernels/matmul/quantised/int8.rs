@@ -9,9 +9,10 @@ use crate::kernels::matmul::Part;
 use crate::kernels::matmul::streaming::MAX_ROWS;
 use crate::kernels::matmul::weights::{WeightLayout, WeightSource};
 use crate::kernels::memory::{CACHE_LINE, Scratch};
+use crate::kernels::prefetch;
 use crate::kernels::simd::{MAX_LANES, Simd, vectorized};
 
-/// How far ahead of each stream to prefetch, in bytes.
+/// How far ahead of each stream to prefetch, in bytes, on a core that wants many.
 const PREFETCH_DISTANCE: usize = 1024;
 
 /// Computes `part`. `fresh_rows` are its rows of `x`, unless the last call left them in `scratch`.
@@ -26,6 +27,7 @@ pub(super) fn multiply<S: Simd, T: Element>(
         vectorized!(s, convert(s, fresh_rows, x));
     }
     match part.rows.len() {
+        1 if const { S::REGISTERS == 32 } && s.prefers_few_streams() => multiply_rows::<S, T, 1, 3>(s, part, x),
         1 => multiply_rows::<S, T, 1, 4>(s, part, x),
         2 => multiply_rows::<S, T, 2, 3>(s, part, x),
         3 => multiply_rows::<S, T, 3, 2>(s, part, x),
@@ -137,10 +139,10 @@ fn add_span<S: Simd, T: Element, const ROWS: usize, const STREAMS: usize, const 
         *start = x[row * k + depth.start..].as_ptr();
     }
     // Four vectors are few enough for the compiler to unroll.
-    let piece_len = CACHE_LINE.min(4 * S::LANES);
+    let (piece_len, distance) = (CACHE_LINE.min(4 * S::LANES), prefetch::distance(s, PREFETCH_DISTANCE));
     for piece in 0..whole / piece_len {
         for (bytes, _) in columns {
-            s.prefetch(bytes.as_ptr().wrapping_add(piece * piece_len).wrapping_add(PREFETCH_DISTANCE));
+            s.prefetch(bytes.as_ptr().wrapping_add(piece * piece_len).wrapping_add(distance));
         }
         for vector in 0..piece_len / S::LANES {
             let at = piece * piece_len + vector * S::LANES;

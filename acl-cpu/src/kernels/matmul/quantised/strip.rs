@@ -28,6 +28,7 @@ impl<'a> Strip<'a> {
     /// A strip that is short of columns, or whose last run is short, is copied to `padded`.
     #[inline(always)]
     pub fn new<S: Simd, T: Element>(
+        s: S,
         w: &'a QuantisedWeights<T>,
         group: usize,
         columns: Range<usize>,
@@ -35,7 +36,7 @@ impl<'a> Strip<'a> {
         padded: &'a mut [u8],
     ) -> Self {
         let mut data = &w.data_from(group, columns.start)[..columns.len() * w.k / 2];
-        let later_weights = Ahead::of(data.as_ptr());
+        let later_weights = Ahead::of(s, data);
         if data.len() < padded.len() {
             pad(data, w.k / 2, padded, padded.len() / S::LANES);
             data = padded;
