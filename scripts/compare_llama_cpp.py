@@ -51,8 +51,16 @@ def race(row: Row, model: Model, contestants: Contestants, kernel_bench: Path, c
         instruction_set, before = measure_machine(kernel_bench, threads)
         ours = contestants.ours(row, model)
         runs.append(Run(ours, theirs, max(before, measure_machine(kernel_bench, threads)[1])))
-        print(f"{row.title}, run {number}: {ours:.1f} against {theirs:.1f} tokens/s", file=sys.stderr)
+        print(f"{row.title}, run {number}: {ours:.1f} against {max(theirs.values()):.1f} tokens/s", file=sys.stderr)
     return Result(runs, bytes_per_token(row, checkpoint), threads, instruction_set)
+
+
+def read_results(path: Path) -> dict[str, Result]:
+    try:
+        saved = json.loads(path.read_text())
+        return {name: Result(**row | {"runs": [Run(**run) for run in row["runs"]]}) for name, row in saved.items()}
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise RaceError(f"{path} holds no results of this script ({error}); give another file") from error
 
 
 def positive(text: str) -> int:
@@ -77,21 +85,26 @@ def parse_arguments() -> argparse.Namespace:
 
 def compare(args: argparse.Namespace) -> None:
     llama_cpp = args.llama_cpp / "bin" if (args.llama_cpp / "bin").is_dir() else args.llama_cpp
-    if not (llama_cpp / "llama-bench").is_file():
-        raise RaceError(f"{llama_cpp} has no llama-bench; give the folder that llama.cpp was built in")
+    for program in ("llama-bench", "llama-batched-bench", "llama-quantize"):
+        if not (llama_cpp / program).is_file():
+            raise RaceError(f"{llama_cpp} has no {program}; build it, and give the folder that llama.cpp was built in")
     if not (args.model / "config.json").is_file():
         raise RaceError(f"{args.model} has no config.json; give a folder that scripts/make_model.py has written")
     ascend_llm = args.ascend_llm or build("--bin", "ascend-llm")
     kernel_bench = args.kernel_bench or build("-p", "ascend-acl-cpu", "--example", "kernel_bench")
     contestants = Contestants(ascend_llm.resolve(), llama_cpp.resolve(), args.threads)
 
-    saved = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
-    results = {name: Result(**row | {"runs": [Run(**run) for run in row["runs"]]}) for name, row in saved.items()}
+    results = read_results(args.results) if args.results and args.results.exists() else {}
+    setup = (args.threads, measure_machine(kernel_bench.resolve(), args.threads)[0])
+    if any((result.threads, result.instruction_set) != setup for result in results.values()):
+        raise RaceError(f"{args.results} has rows of other threads or another instruction set; give another file")
     for name in args.rows:
         model = find_model(ROWS[name].model, args.model)
         results[name] = race(ROWS[name], model, contestants, kernel_bench.resolve(), args.runs)
         if args.results:
-            args.results.write_text(json.dumps({key: asdict(result) for key, result in results.items()}, indent=1))
+            partial = args.results.with_suffix(".partial")
+            partial.write_text(json.dumps({key: asdict(result) for key, result in results.items()}, indent=1))
+            partial.replace(args.results)
     rows = [(row, results[name]) for name, row in ROWS.items() if name in results]
     print(table(rows))
     if args.chart:

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from bench.models import Model
@@ -56,8 +56,6 @@ class Contestants:
     ascend_llm: Path
     llama_cpp: Path
     threads: int
-    # The faster setting for each row, found in its first run.
-    flash_attention: dict[Row, str] = field(default_factory=dict)
 
     def ours(self, row: Row, model: Model) -> float:
         sizes = ["--prompt-tokens", row.prompt_tokens, "--new-tokens", row.decode_steps + 1, "--batch", row.batch]
@@ -68,12 +66,11 @@ class Contestants:
         )
         return float(report["decode_tokens_per_second" if row.decode_steps else "prefill_tokens_per_second"])
 
-    def theirs(self, row: Row, model: Model) -> float:
+    def theirs(self, row: Row, model: Model) -> dict[str, float]:
+        """With flash attention on and off."""
         measure = self._batched if row.batch > 1 else self._single
         common = ["-m", self._gguf(row, model), "-t", self.threads, "-ngl", 0]
-        settings = [self.flash_attention[row]] if row in self.flash_attention else ["on", "off"]
-        speed, self.flash_attention[row] = max((measure(row, [*common, "-fa", fa]), fa) for fa in settings)
-        return speed
+        return {setting: measure(row, [*common, "-fa", setting]) for setting in ("on", "off")}
 
     def checkpoint(self, row: Row, model: Model) -> Path:
         """Each side's quantised form is made beside the GGUF file, the first time that it is needed."""

@@ -12,7 +12,8 @@ class Run:
     """Each side's tokens per second, one right after the other."""
 
     ours: float
-    theirs: float
+    # By the setting of flash attention.
+    theirs: dict[str, float]
     # The faster of two measurements, just before ours and just after.
     gigabytes_per_second: float
 
@@ -28,9 +29,14 @@ class Result:
     instruction_set: str
 
     @property
+    def theirs(self) -> list[float]:
+        """With the setting whose median is the best."""
+        return max(([run.theirs[setting] for run in self.runs] for setting in self.runs[0].theirs), key=median)
+
+    @property
     def ratios(self) -> list[float]:
         """Run by run, so that a slow minute of the host counts against both sides."""
-        return [run.ours / run.theirs for run in self.runs]
+        return [run.ours / theirs for run, theirs in zip(self.runs, self.theirs, strict=True)]
 
     @property
     def ratio(self) -> float:
@@ -38,9 +44,9 @@ class Result:
 
     @property
     def bandwidth_share(self) -> float | None:
-        """A run above 1 shows only that its bandwidth was measured in a slow moment, so it does not count."""
-        shares = [share for run in self.runs if 0 < (share := run.bandwidth_share(self.bytes_per_token)) <= 1]
-        return median(shares) if shares else None
+        """A median above 1 is no share: the bandwidth was measured in slow moments, or the weights fit a cache."""
+        share = median(run.bandwidth_share(self.bytes_per_token) for run in self.runs)
+        return share if 0 < share <= 1 else None
 
     def meets(self, row: Row) -> bool:
         is_at_limit = row.bandwidth_target is not None and (self.bandwidth_share or 0) >= row.bandwidth_target
@@ -56,10 +62,10 @@ def table(rows: list[tuple[Row, Result]]) -> str:
         cells = [
             row.title,
             f"{median(run.ours for run in result.runs):.1f}",
-            f"{median(run.theirs for run in result.runs):.1f}",
+            f"{median(result.theirs):.1f}",
             f"{result.ratio:.2f}",
             f"{min(result.ratios):.2f} to {max(result.ratios):.2f}",
-            f"{result.bandwidth_share:.0%}" if result.bandwidth_share else "",
+            f"{result.bandwidth_share:.0%}" if result.bandwidth_share else "unknown" if result.bytes_per_token else "",
             f"{row.target}" + (f", or {row.bandwidth_target:.0%} of bandwidth" if row.bandwidth_target else ""),
             "yes" if result.meets(row) else "no",
         ]

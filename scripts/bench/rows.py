@@ -40,7 +40,9 @@ ROWS = {
     "long": Row("decode at 4,096 tokens", 1.5, prompt_tokens=4096),
     "prefill": prefill("prefill, 512 tokens", 3.0),
     "int8": in_int8(Row("decode", 1.0)),
-    "int4": Row("decode, int4 and Q4_0", 1.2, decode_steps=128, bandwidth_target=0.9, quantize="int4", gguf_type="Q4_0"),
+    "int4": Row(
+        "decode, int4 and Q4_0", 1.2, decode_steps=128, bandwidth_target=0.9, quantize="int4", gguf_type="Q4_0"
+    ),
     "gptq": Row("decode, f16 GPTQ and Q4_0", 1.0, "gptq", decode_steps=128, gguf_type="Q4_0"),
     "awq": Row("decode, bf16 AWQ and Q4_0", 1.0, "awq", decode_steps=128, gguf_type="Q4_0"),
     "granite-decode": GRANITE_DECODE,

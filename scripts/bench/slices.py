@@ -1,7 +1,7 @@
 """Slices of large models with random weights.
 
-Every matrix has its real shape. A slice keeps the same share of the layers and of the vocabulary, so the mix of work
-per token is the real model's.
+Every matrix has its real shape. A slice keeps the same share of the layers and of the vocabulary, so a decode
+step's mix of work is the real model's.
 """
 
 import json
@@ -114,6 +114,7 @@ class Slice:
     def write(self, out: Path, convert: Callable[[Weights], Weights] = lambda shard: shard) -> None:
         """A Hugging Face checkpoint without a tokenizer. Its config comes last, and so marks it as whole."""
         out.mkdir(parents=True, exist_ok=True)
+        (out / "config.json").unlink(missing_ok=True)
         weight_map, size = {}, 0
         for number, shard in enumerate(map(convert, self.shards()), 1):
             name = f"model-{number:05}-of-{self.config['num_hidden_layers'] + 1:05}.safetensors"

@@ -90,7 +90,9 @@ fn a_replay_sees_the_blocks_that_rows_have_gained() {
     const ROWS: u32 = 64;
     let model = tempfile::tempdir().unwrap();
     let config = std::fs::read_to_string(Path::new(TINY).join("config.json")).unwrap();
-    std::fs::write(model.path().join("config.json"), config.replace("4096", "40960")).unwrap();
+    let mut config: serde_json::Value = serde_json::from_str(&config).unwrap();
+    config["max_position_embeddings"] = 40_960.into();
+    std::fs::write(model.path().join("config.json"), config.to_string()).unwrap();
     std::fs::copy(Path::new(TINY).join("model.safetensors"), model.path().join("model.safetensors")).unwrap();
 
     let drive = |executor: &mut Executor| {
@@ -242,10 +244,9 @@ fn a_wide_models_long_prompt_is_replayed_only_for_a_card() {
         let stream = Stream::new(&Device::on_cpu(&instance).unwrap()).unwrap();
         let model = Model::load_weightless(&stream, checkpoint.config(), None).unwrap();
         let executor = Executor::new(model, 8, true, &Group::alone()).unwrap();
-        // The last stands for drafts, of which every row is wanted.
-        [(128, 1), (129, 1), (129, 129)].map(|(tokens, wanted_rows)| {
+        [&[128][..], &[1, 129], &[128, 1]].map(|pieces| {
             let mut batch = crate::model::Batch::new();
-            batch.push(&vec![0; tokens], 0, &[0, 1], wanted_rows);
+            pieces.iter().for_each(|&tokens| batch.push(&vec![0; tokens], 0, &[0, 1], 1));
             executor.replayer.graph_rows(&executor.model, &batch)
         })
     };

@@ -49,7 +49,7 @@ pub(super) struct Replayer {
     graphs: BTreeMap<Key, Captured>,
     is_on: bool,
     allows_mixed: bool,
-    /// A larger step with a prompt is eager.
+    /// A step in which one sequence brings more tokens is eager.
     max_prompt_tokens: usize,
     captures: u64,
     padded: Batch,
@@ -130,7 +130,7 @@ impl Replayer {
     }
 
     fn shape(&self, model: &Model, batch: &Batch) -> Option<Shape> {
-        let is_worth_it = batch.len() <= self.max_prompt_tokens || batch.wants_every_row();
+        let is_worth_it = batch.sequences().all(|sequence| sequence.tokens.len() <= self.max_prompt_tokens);
         let shape =
             Shape::of(batch, self.allows_mixed && is_worth_it).filter(|_| self.is_on)?.within(self.blocks() + 1);
         let (sequences, tokens_each) = shape.padding(batch);

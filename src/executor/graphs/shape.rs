@@ -66,7 +66,7 @@ impl Shape {
     }
 }
 
-/// The largest step with a prompt that is worth a graph, which computes padding, and the last layer for every row.
+/// The longest piece of a prompt that is worth a graph, which computes padding, and the last layer for every row.
 ///
 /// Where launches are cheap, that is one whose time goes to reading the weights, or a small model's.
 pub(super) fn max_prompt_tokens(model: &Model) -> usize {

@@ -297,7 +297,8 @@ pub(super) trait Simd: Copy + Send + Sync {
     /// Whether `a <= b` in every lane, which a NaN makes false.
     fn all_at_most(self, a: Self::Vector, b: Self::Vector) -> bool;
 
-    /// Whether memory is read fastest in few streams that are prefetched far ahead, as on AMD's cores. Intel's want many.
+    /// Whether memory is read fastest in few streams that are prefetched far ahead, as on Zen 5. Ice Lake wants many.
+    /// Other cores are taken to be like their maker's.
     #[inline(always)]
     fn prefers_few_streams(self) -> bool {
         false
