@@ -48,7 +48,7 @@ fn pack<S: Simd, T: Element, const BITS: usize, const PAIRS: bool>(
                         s.load_square_across(by_column.as_ptr(), 4 * MAX_LANES)
                     }
                 };
-                for word in 0..S::LANES.min((depth.end - block).div_ceil(fields)) {
+                for (word, &words) in by_word[..S::LANES.min((depth.end - block).div_ceil(fields))].iter().enumerate() {
                     let at = block + word * fields;
                     if at >= span_end {
                         let span = at / w.span;
@@ -62,7 +62,7 @@ fn pack<S: Simd, T: Element, const BITS: usize, const PAIRS: bool>(
                         splits = scaling.splits();
                     }
                     ahead.fetch_round(s);
-                    let words = Fields::<BITS>::unsigned(s, by_word[word]);
+                    let words = Fields::<BITS>::unsigned(s, words);
                     let rows = &mut panel[(at - depth.start) / per_row * width + first - columns.start..];
                     if splits {
                         write_word::<S, T, BITS, PAIRS, true>(s, &scaling, words, rows);
