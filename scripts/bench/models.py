@@ -31,7 +31,7 @@ def write_quantised(benchmark: Path, form: Format, dtype: str, out: Path) -> Non
 
     def as_array(tensor: torch.Tensor) -> np.ndarray:
         if tensor.dtype == torch.bfloat16:
-            return tensor.contiguous().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+            return np.asarray(tensor.contiguous().view(torch.int16).numpy().view(ml_dtypes.bfloat16))
         return tensor.contiguous().numpy()
 
     def quantise(shard: Weights) -> Weights:
