@@ -65,7 +65,7 @@ fn shapes_at_the_edges() {
         for_each_element!(check_groups(&[1, 7], [18, 6146], layout, false, 2));
         for_each_element!(check_groups(&[1, 2, 3, 4], [512, 256], layout, true, 3));
         // Whole vectors of pairs, in two and a bit pieces. Neighbouring groups take different kernels.
-        check_groups::<half::bf16>(&[3, 4, 5, 7, 23, 64, 65], [67, 2080], layout, true, 6);
+        check_groups::<half::bf16>(&[3, 4, 5, 7, 12, 13, 23, 64, 65], [67, 2080], layout, true, 6);
         for_each_element!(check_groups(&[1, 5], [3, 0], layout, true, 4));
         for_each_element!(check_groups(&[1, 5], [0, 3], layout, true, 5));
     }
