@@ -73,16 +73,7 @@ fn multiply_panels<S: Simd, T: Element, const PAIRS: bool>(
             let left = Block { data: &x[depth.start * rows..], rows, columns: depth.len(), stride: depth.len() };
             tile::multiply_lanes::<S, PAIRS>(s, left, panel, sums, width, &mut upcoming);
         }
-        let bias = weights.bias(group).map(|bias| &bias[columns.clone()]);
-        vectorized!(s, {
-            for (row, sums) in sums.chunks_exact_mut(width).enumerate() {
-                let sums = &mut sums[..columns.len()];
-                if let Some(bias) = bias {
-                    s.add_scaled(sums, 1.0, bias);
-                }
-                convert(s, sums, part.output(row, columns.clone()));
-            }
-        });
+        part.write_sums(s, columns, sums, width);
     }
 }
 

@@ -3,7 +3,7 @@
 
 use super::Part;
 use super::weights::{WeightSource, Weights};
-use crate::kernels::element::{Element, convert};
+use crate::kernels::element::Element;
 use crate::kernels::memory::Scratch;
 use crate::kernels::prefetch::Upcoming;
 use crate::kernels::simd::{Simd, vectorized};
@@ -69,16 +69,7 @@ pub(super) fn multiply<S: Simd, T: Element>(
                 multiply(s, x, weights, &mut sums[tile.start * STRIP..], &mut upcoming);
             }
         }
-        let bias = pairs.bias(group).map(|bias| &bias[strip.clone()]);
-        vectorized!(s, {
-            for (row, sums) in sums.chunks_exact_mut(STRIP).enumerate() {
-                let sums = &mut sums[..strip.len()];
-                if let Some(bias) = bias {
-                    s.add_scaled(sums, 1.0, bias);
-                }
-                convert(s, sums, part.output(row, strip.clone()));
-            }
-        });
+        part.write_sums(s, strip, sums, STRIP);
     }
 }
 

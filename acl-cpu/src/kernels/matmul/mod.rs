@@ -16,9 +16,11 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use self::weights::WeightSource;
+use super::element::convert;
 use super::memory::{Scratch, SharedOutput};
 use super::pool::MIN_CYCLES;
-use super::simd::{Simd, with_backend};
+use super::simd::{Simd, vectorized, with_backend};
 use super::tile::panel_width;
 use super::{Element, ThreadPool};
 pub use integer::{IntegerWeights, Outputs, integer_matmul};
@@ -103,6 +105,23 @@ impl<T, W> Part<'_, T, W> {
         assert!(row < self.rows.len() && self.columns.start <= columns.start && columns.end <= self.columns.end);
         // SAFETY: parts do not overlap, the slice lies within this one, and it borrows the part exclusively.
         unsafe { self.out.part((self.rows.start + row) * self.out_width + columns.start, columns.len()) }
+    }
+}
+
+impl<T: Element, W: WeightSource> Part<'_, T, W> {
+    /// Adds the bias to each row's `sums` for `columns`, which are `stride` apart, and rounds them into the output.
+    #[inline(always)]
+    fn write_sums<S: Simd>(&mut self, s: S, columns: Range<usize>, sums: &mut [f32], stride: usize) {
+        let bias = self.weights.bias(self.group).map(|bias| &bias[columns.clone()]);
+        vectorized!(s, {
+            for (row, sums) in sums.chunks_exact_mut(stride).enumerate() {
+                let sums = &mut sums[..columns.len()];
+                if let Some(bias) = bias {
+                    s.add_scaled(sums, 1.0, bias);
+                }
+                convert(s, sums, self.output(row, columns.clone()));
+            }
+        });
     }
 }
 
